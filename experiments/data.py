@@ -1,0 +1,106 @@
+"""The public data sets. sources.tsv has each file's origin, checksum and credit.
+
+Files come from the folder in JBRNN_DATA where it has them, and are otherwise downloaded into
+the user's cache. Both are checked against the checksum.
+"""
+
+import csv
+import functools
+import hashlib
+import os
+import pathlib
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.io
+
+
+class Table(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    test_rows: list[np.ndarray]  # One array for each fold or split.
+
+    def splits(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each split's training rows and test rows."""
+        return [(np.setdiff1d(np.arange(len(self.y)), test), test) for test in self.test_rows]
+
+
+def path(name: str) -> pathlib.Path:
+    with open(pathlib.Path(__file__).with_name("sources.tsv"), encoding="utf-8") as file:
+        source = next(row for row in csv.DictReader(file, delimiter="\t") if row["file"] == name)
+    folder = os.environ.get("JBRNN_DATA")
+    if folder and (local := pathlib.Path(folder, name)).exists():
+        if hashlib.sha256(local.read_bytes()).hexdigest() != source["sha256"]:
+            raise ValueError(f"{local} does not have the checksum in sources.tsv. Replace it.")
+        return local
+    import pooch
+
+    url = "https://raw.githubusercontent.com/{repo}/{commit}/{path}".format(**source)
+    return pathlib.Path(pooch.retrieve(url, source["sha256"], path=pooch.os_cache("jbrnn")))
+
+
+def twoinput() -> Table:
+    frame = _r_objects("twoinput.RData")["twoinput"]
+    return Table(_floats(frame[["x1", "x2"]]), _floats(frame["y"]), [])
+
+
+def wheat(environment: int = 0) -> Table:
+    """Grain yield from markers, in one of four environments, with the data's own ten folds."""
+    r = _r_objects("wheat.RData")
+    return Table(
+        _floats(r["wheat.X"]), _floats(r["wheat.Y"])[:, environment], _folds(r["wheat.sets"])
+    )
+
+
+def jersey() -> Table:
+    """Milk yield from the rows of the relationship matrix, with the data's own ten folds."""
+    r = _r_objects("Jersey.RData")
+    return Table(_floats(r["G"]), _floats(r["pheno"]["yield_devMilk"]), _folds(r["partitions"]))
+
+
+def mice() -> Table:
+    """Body weight from markers, with five random folds."""
+    r = _r_objects("mice.RData")
+    y = _floats(r["mice.pheno"]["Obesity.EndNormalBW"])
+    return Table(_floats(r["mice.X"]), y, _folds(np.random.default_rng(0).permutation(len(y)) % 5))
+
+
+def year() -> Table:
+    """Songs' release years: 5,000 training rows and then 2,000 test rows."""
+    train, test = (scipy.io.loadmat(path(f"year/sm_{part}.mat")) for part in ("train", "test"))
+    x, y = (_floats(np.vstack([train[f"train{a}"], test[f"test{a}"]])) for a in "xy")
+    return Table(x, y[:, 0], [np.arange(len(train["trainy"]), len(y))])
+
+
+def uci(name: str) -> Table:
+    """A regression benchmark with its 20 standard splits."""
+    table = np.loadtxt(path(f"uci/{name}.txt"))
+    generator, n = np.random.RandomState(1), len(table)
+    tests = [generator.permutation(n)[round(0.9 * n) :] for _ in range(20)]
+    return Table(table[:, :-1], table[:, -1], tests)
+
+
+def made_up(rows: int, inputs: int) -> Table:
+    """Normal inputs, and a noisy function of eight directions among them."""
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal((rows, inputs))
+    signal = np.sin(x @ generator.standard_normal((inputs, 8)) / np.sqrt(inputs)).sum(axis=1)
+    return Table(x, signal + generator.standard_normal(rows), [])
+
+
+@functools.cache
+def _r_objects(name: str) -> dict[str, Any]:
+    import rdata
+
+    with warnings.catch_warnings(action="ignore"):  # The files do not name their encoding.
+        return rdata.read_rda(path(name))
+
+
+def _floats(values: Any) -> np.ndarray:
+    return np.ascontiguousarray(values, dtype=np.float64)
+
+
+def _folds(labels: Any) -> list[np.ndarray]:
+    labels = np.ravel(labels)
+    return [np.flatnonzero(labels == label) for label in np.unique(labels)]

@@ -1,0 +1,120 @@
+"""The user's options, and the default recipe that they adjust."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.brnn.problem import Problem
+from jbrnn.brnn.recipe import Iterate, Search, Survey, Trial
+from jbrnn.core import checks, scaling
+from jbrnn.core.scaling import Scaling
+from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.networks.network import Architecture
+
+
+@pytree
+class Options:
+    """When to stop, and how to start. Only a new `epochs` is compiled anew.
+
+    Attributes:
+        epochs: The most epochs to run.
+        tolerance: The rise in log evidence, per row, that counts as progress. A rise of t per
+            row is what lowering the error by a fraction t gives.
+        patience: The fit has converged after this many epochs without progress.
+        warmup: For this many epochs alpha and beta stay as they started, so that the network
+            finds the signal before the prior can close in on it.
+        occam: The strength, from 0 to 1, of the term that holds the built-in network's output
+            weights to the scale that the evidence favours. With 0 the steps minimise F alone.
+    """
+
+    epochs: int = static(default=1000)
+    tolerance: float | Array = 3e-4
+    patience: int | Array = 20
+    warmup: int | Array = 5
+    occam: float | Array = 1.0
+
+
+class Watch(NamedTuple):
+    level: Array  # The log evidence when it last made progress.
+    idle: Array  # Epochs since then.
+
+
+@pytree
+class Default:
+    """The recipe behind `jbrnn.fit`."""
+
+    tolerance: Array
+    patience: Array
+    warmup: Array
+    occam: Array
+
+    @classmethod
+    def of(cls, options: Options, dtype: np.dtype) -> "Default":
+        """Checks the options and places them on the device."""
+        if not isinstance(options, Options):
+            raise ValueError(f"options must be a jbrnn.Options, not {options!r}.")
+        checks.whole_number("epochs", options.epochs)
+        checks.within("tolerance", options.tolerance, 0)
+        checks.within("patience", options.patience, 1)
+        checks.within("warmup", options.warmup, 0)
+        checks.within("occam", options.occam, 0, 1)
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: checks.place(getattr(options, name), dtype) for name in names})
+
+    @property
+    def mu_max(self) -> float:
+        return 1e25
+
+    @property
+    def scaling(self) -> Callable[[Array, Array], Scaling]:
+        return scaling.standard
+
+    def draw(self, network: Architecture, key: Array, varying: Array, count: Array) -> PyTree:
+        return network.init(key, varying)
+
+    def begin(self, problem: Problem, theta: Array) -> tuple[Array, Array, Array, Watch]:
+        """Priors twice as wide as the starting weights, and noise of half y's variance."""
+        prior, one = problem.spec.prior, jnp.ones((), theta.dtype)
+        drawn, size = prior.totals((theta != 0).astype(theta.dtype)), prior.totals(theta**2)
+        alpha = jnp.where(size > 0, drawn / (8 * size), 0.5)
+        return alpha, one, jnp.maximum(4 * alpha.max(), 1), Watch(-jnp.inf * one, 0 * one)
+
+    def judge(self, survey: Survey, search: Search, trial: Trial) -> tuple[Array, Array]:
+        """Nielsen's rule: mu follows how well the quadratic model foresaw the fall.
+
+        It settles where most first trials succeed. Fixed factors swing about that level, and
+        waste one factorization in every epoch.
+        """
+        fall = survey.objective - trial.objective
+        rounding = 16 * jnp.finfo(fall.dtype).eps * survey.objective
+        too_small_to_judge = (abs(trial.promised) <= rounding) & (fall >= -rounding)
+        ratio = jnp.where(too_small_to_judge, 1, jnp.clip(fall / trial.promised, 0, 1))
+        accepted = (fall > 0) | too_small_to_judge
+        eased = jnp.maximum(1 / 3, 1 - (2 * ratio - 1) ** 3)
+        raised = jnp.exp2(1 + search.trials.astype(fall.dtype))
+        return accepted, jnp.maximum(search.mu * jnp.where(accepted, eased, raised), 1e-12)
+
+    def stop(
+        self, problem: Problem, now: Iterate, survey: Survey, search: Search
+    ) -> tuple[Array, Watch]:
+        level, idle = now.watch
+        progress = survey.log_evidence > level + self.tolerance * problem.count
+        progress |= now.epochs.astype(idle.dtype) <= self.warmup
+        watch = Watch(jnp.where(progress, survey.log_evidence, level), (idle + 1) * ~progress)
+        return watch.idle >= self.patience, watch
+
+    def temper(
+        self, now: Iterate, alpha: Array, beta: Array, converged: Array
+    ) -> tuple[Array, Array]:
+        """Keeps them finite. The last epoch keeps those that its weights were fitted under."""
+        held = converged | (now.epochs.astype(beta.dtype) < self.warmup)
+        least_noise = max(jnp.finfo(beta.dtype).eps, 1e-12)  # As a share of y's variance.
+        alpha, beta = jnp.clip(alpha, 1e-8, 1e12), jnp.minimum(beta, 1 / (2 * least_noise))
+        return jnp.where(held, now.alpha, alpha), jnp.where(held, now.beta, beta)
+
+    def gamma(self, last_epoch: Array, final: Array) -> Array:
+        return final

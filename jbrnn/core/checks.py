@@ -1,0 +1,247 @@
+"""The door: turns what users pass into arrays on the device, or says what is wrong with it.
+
+Shapes are always checked. Values are checked only on the host, because a JAX array is never
+pulled back; `status_of` finds the same faults on the device.
+"""
+
+import numbers
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.core import rows, status
+from jbrnn.core.rows import Rows
+from jbrnn.core.status import Status
+
+Data: TypeAlias = Any  # An array, a nested list, a data frame or a series.
+Values: TypeAlias = Array | np.ndarray
+Names: TypeAlias = tuple[str, ...] | None
+
+_LEAVE_OUT = "Fill it in, or leave the row out by giving it 0 in `weights`."
+_ENABLE_X64 = 'Enable x64 with jax.config.update("jax_enable_x64", True) and pass float64'
+
+
+class Table(NamedTuple):
+    """Checked training data on the device, in the shapes and dtypes that it came in."""
+
+    x: Array
+    y: Array
+    weights: Array | None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _working_dtype(self.x, self.y)
+
+    def rows(self) -> Rows:
+        """The data in one dtype and in standard shapes. Call it inside the compiled program."""
+        x, y = self.x.astype(self.dtype), self.y.astype(self.dtype).ravel()
+        weights = jnp.ones_like(y) if self.weights is None else self.weights.astype(self.dtype)
+        return Rows(x.reshape(len(x), -1), y, weights)
+
+
+def table(x: Data, y: Data, weights: Data | None) -> Table:
+    """Checks training data and places it on the device."""
+    names = column_names(x)
+    x, y = as_numbers("x", x), as_numbers("y", y)
+    weights = None if weights is None else as_numbers("weights", weights)
+    _check_shapes(x, y, weights)
+    dtype = _working_dtype(x, y)
+    if isinstance(weights, np.ndarray):
+        _check_weights(weights)
+    if not isinstance(weights, Array):  # Otherwise the host cannot know which rows count.
+        counted = None if weights is None else weights > 0
+        for name, values, columns in (("x", x, names), ("y", y, None)):
+            if isinstance(values, np.ndarray):
+                _check_finite(name, values, columns, _LEAVE_OUT, counted)
+                _check_precision(name, values, columns, dtype, counted)
+    placed = None if weights is None else place(weights, dtype)
+    return Table(place(x, dtype), place(y, dtype), placed)
+
+
+def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
+    """Checks rows to predict for, matching named columns by name, and places them."""
+    given = column_names(x)
+    if names and given and given != names:
+        if missing := [name for name in names if name not in set(given)]:
+            raise ValueError(f"x lacks columns that the model was fitted on: {missing[:10]}.")
+        x = x[list(names)]
+    x = as_numbers("x", x)
+    if x.shape[1:] != (inputs,) and not (x.ndim == 1 and inputs == 1):
+        hint = " For a single row, pass x[None]." if x.shape == (inputs,) else ""
+        raise ValueError(f"x must have shape (n, {inputs}) for this model, not {x.shape}.{hint}")
+    if isinstance(x, np.ndarray):
+        _check_finite("x", x, names, "Fill it in, or drop the row.")
+    return place(x, dtype)
+
+
+def vector(name: str, data: Data, length: int) -> Values:
+    """Checks a flat array of finite numbers."""
+    values = as_numbers(name, data)
+    if values.shape != (length,):
+        raise ValueError(f"{name} must have shape ({length},), not {values.shape}.")
+    if isinstance(values, np.ndarray):
+        _check_finite(name, values, None, "Every value must be finite.")
+    return values
+
+
+def status_of(data: Rows) -> Array:
+    """RUNNING for data that can be fitted, and otherwise what is wrong with it."""
+    x, y, weights = data
+    counts = rows.every(weights >= 0) & (rows.count(weights) >= 2)
+    counts &= jnp.isfinite(rows.count(weights))
+    finite = rows.every((weights == 0) | (jnp.isfinite(x).all(axis=1) & jnp.isfinite(y)))
+    faults = [(~counts, Status.BAD_WEIGHTS), (~finite, Status.NONFINITE_INPUT)]
+    return status.first(faults, otherwise=Status.RUNNING)
+
+
+def column_names(x: Data) -> Names:
+    """A data frame's column names, if they are distinct strings."""
+    names = tuple(getattr(x, "columns", ()))
+    usable = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+    return tuple(map(str, names)) if names and usable else None
+
+
+def as_numbers(name: str, data: Data) -> Values:
+    """A JAX array as it is, and anything else as a NumPy array of real numbers."""
+    if hasattr(data, "toarray"):
+        raise ValueError(f"{name} is sparse. Pass {name}.toarray().")
+    if np.ma.isMaskedArray(data):
+        data = data.astype(float).filled(np.nan)
+    try:
+        values = data if isinstance(data, Array) else np.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} must all have the same length.") from error
+    if any(jnp.issubdtype(values.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        return values
+    if isinstance(values, Array) or values.dtype.kind not in "OUS" or values.ndim == 0:
+        raise ValueError(f"{name} must be an array of real numbers, not of {values.dtype}.")
+    try:
+        return values.astype(float)
+    except (TypeError, ValueError) as error:
+        index = next(i for i, cell in np.ndenumerate(values) if not _is_number(cell))
+        raise ValueError(
+            f"{name} holds {str(values[index])!r} at {_place_name(index, column_names(data))}, "
+            "which is not a number. Fill in missing values, and encode text as numbers."
+        ) from error
+
+
+def place(values: Any, dtype: np.dtype) -> Array:
+    """Moves a host value to the device explicitly, which `jax.transfer_guard` allows."""
+    if isinstance(values, Array):
+        return values
+    with np.errstate(over="ignore"):  # Rows of weight 0 may hold anything.
+        return jax.device_put(np.asarray(values, dtype))
+
+
+def key(value: Any) -> Array:
+    """Checks for one random key, typed or raw."""
+    if isinstance(value, Array | np.ndarray):
+        typed = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        if value.ndim == 0 if typed else (value.dtype == np.uint32 and value.ndim == 1):
+            return value if isinstance(value, Array) else jax.device_put(value)
+    raise ValueError("key must be one random key, such as jax.random.key(0). For many, use vmap.")
+
+
+def whole_number(name: str, value: Any) -> int:
+    """Checks a size, which has to be known when the program is compiled."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a Python integer of at least 1, not {value!r}.")
+    return int(value)
+
+
+def within(name: str, value: Any, low: float, high: float = np.inf, *, ends: bool = True) -> None:
+    """Checks a setting's range, unless it is on the device. `ends` allows the limits."""
+    if isinstance(value, Array) and value.ndim == 0:
+        return
+    scalar = isinstance(value, numbers.Real) or (isinstance(value, np.ndarray) and not value.ndim)
+    if not scalar or not (low <= value <= high if ends else low < value < high):
+        span = f"[{low}, {high}]" if ends else f"({low}, {high})"
+        raise ValueError(f"{name} must be one number in {span}, not {value!r}.")
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+
+
+def _working_dtype(*arrays: Values) -> np.dtype:
+    """The widest float among the arrays, at least float32; JAX's default if there is none."""
+    sizes = [a.dtype.itemsize for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
+
+
+def _check_shapes(x: Values, y: Values, weights: Values | None) -> None:
+    shapes = f"x has shape {x.shape} and y has shape {y.shape}"
+    if x.ndim not in (1, 2) or x.shape[1:] == (0,):
+        raise ValueError(f"x must have shape (n, p) or (n,), with at least one input: {shapes}.")
+    if y.ndim == 0 or y.shape[1:] not in ((), (1,)):
+        raise ValueError(f"y must have shape (n,) or (n, 1): {shapes}. Fit each output by itself.")
+    if len(x) != len(y):
+        raise ValueError(f"x and y must have the same number of rows: {shapes}.")
+    if len(x) < 2:
+        raise ValueError(f"A fit needs at least 2 rows: {shapes}.")
+    if weights is not None and weights.shape != (len(x),):
+        raise ValueError(f"weights must have shape ({len(x)},), one a row, not {weights.shape}.")
+
+
+def _check_weights(weights: np.ndarray) -> None:
+    rule = "weights are counts of rows: finite, not negative, and adding up to at least 2"
+    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+        raise ValueError(f"{rule}. Row {bad[0]} has weight {weights[bad[0]]}.")
+    if (total := weights.sum(dtype=float)) < 2:
+        raise ValueError(f"{rule}. These add up to {total:g}; scale them to the number of rows.")
+
+
+def _check_finite(
+    name: str, values: np.ndarray, names: Names, remedy: str, counted: np.ndarray | None = None
+) -> None:
+    bad = ~np.isfinite(values)
+    if counted is not None:
+        bad[~counted] = False
+    if bad.any():
+        index = np.unravel_index(bad.argmax(), bad.shape)
+        more = f" (and in {bad.sum() - 1:,} more places)" if bad.sum() > 1 else ""
+        what = "NaN" if np.isnan(values[index]) else "infinity"
+        raise ValueError(f"{name} holds {what} at {_place_name(index, names)}{more}. {remedy}")
+
+
+def _check_precision(
+    name: str, values: np.ndarray, names: Names, dtype: np.dtype, counted: np.ndarray | None
+) -> None:
+    """Refuses a cast that would overflow, or leave a column fewer than about 500 levels."""
+    if np.can_cast(values.dtype, dtype) or dtype == np.float64:
+        return
+    table = (values if counted is None else values[counted]).reshape(-1, values[0].size)
+    low, high = table.min(axis=0).astype(float), table.max(axis=0).astype(float)
+    size, info = np.maximum(abs(low), abs(high)), np.finfo(dtype)
+    varies = high - low > 2 * np.finfo(float).eps * size
+    coarse = varies & (high - low < 500 * np.maximum(info.eps * size, info.tiny))
+    for column in np.flatnonzero(coarse | (size > info.max)):
+        resolved = high[column] - low[column] > 4 * info.eps * size[column] >= info.tiny
+        exact = size[column] <= info.max and all(table[:, column].astype(dtype) == table[:, column])
+        if not (resolved and exact):
+            where = f"{_column_name(column, names)} of " if name == "x" else ""
+            raise ValueError(
+                f"float32 cannot hold the variation in {where}{name}, which runs from "
+                f"{low[column]} to {high[column]}. {_ENABLE_X64}, or centre and rescale it."
+            )
+
+
+def _is_number(cell: Any) -> bool:
+    try:
+        np.array([cell], object).astype(float).item()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _place_name(index: tuple[Any, ...], names: Names) -> str:
+    return f"row {index[0]}" + (f", {_column_name(index[1], names)}" if len(index) > 1 else "")
+
+
+def _column_name(column: Any, names: Names) -> str:
+    return f"column {column}" + (f" ({names[column]!r})" if names else "")

@@ -1,0 +1,47 @@
+"""What a program is tuned for: the kind of device, and how much memory it has."""
+
+import contextlib
+import os
+import pathlib
+
+import jax
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def _default() -> jax.Device:
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def on_cpu() -> bool:
+    """Whether JAX's default device is a CPU. Every path gives the same result on any device."""
+    return _default().platform == "cpu"
+
+
+def chunk_rows(bytes_per_row: int) -> int:
+    """How many rows to work on at once: what a CPU's cache holds, or enough to fill a GPU."""
+    return max(128, (2**22 if on_cpu() else 2**29) // bytes_per_row)
+
+
+def memory() -> int | None:
+    """The default device's memory in bytes, or None where the system does not say."""
+    if not on_cpu():
+        return (_default().memory_stats() or {}).get("bytes_limit")
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf.
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+            limits.append(int(pathlib.Path(path).read_text()))
+    return min(limits, default=None)
+
+
+def require_memory(needed: int, what: str, remedy: str) -> None:
+    """Refuses work that cannot fit, before any of it is allocated."""
+    available = memory()
+    if available is not None and needed > available:
+        raise ValueError(
+            f"{what} needs about {needed / 1e9:,.1f} GB of memory, and the device has "
+            f"{available / 1e9:,.1f} GB. {remedy}"
+        )

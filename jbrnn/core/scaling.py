@@ -1,0 +1,55 @@
+"""Affine maps between the user's units and the units that a fit works in."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn.core import rows
+
+
+class Scaling(NamedTuple):
+    """Maps a column to (value - center) / scale. A constant column has scale 0 and maps to 0."""
+
+    center: Array
+    scale: Array
+
+    def apply(self, values: Array) -> Array:
+        """From the user's units to scaled units."""
+        center, scale = (jnp.broadcast_to(a, values.shape) for a in self)
+        return jnp.where(scale == 0, 0, (values - center) / jnp.where(scale == 0, 1, scale))
+
+    def invert(self, scaled: Array) -> Array:
+        """From scaled units back to the user's."""
+        center, scale = (jnp.broadcast_to(a, scaled.shape) for a in self)
+        return center + scale * scaled
+
+    def invertible(self) -> "Scaling":
+        """Gives a constant the scale of its own rounding, so that its density stays finite."""
+        rounding = jnp.finfo(self.scale.dtype).eps * jnp.where(self.center == 0, 1, self.center)
+        return Scaling(self.center, jnp.where(self.scale == 0, abs(rounding), self.scale))
+
+
+def identity(values: Array, weights: Array) -> Scaling:
+    """Leaves every column as it is."""
+    zeros = jnp.zeros_like(values, shape=values.shape[1:])
+    return Scaling(zeros, zeros + 1)
+
+
+def unit_range(values: Array, weights: Array) -> Scaling:
+    """Maps each column onto [-1, 1]. One that varies only in its last bits is constant."""
+    low, high = rows.extremes(values, weights)
+    center, half = low / 2 + high / 2, high / 2 - low / 2
+    return Scaling(center, jnp.where(half <= jnp.finfo(values.dtype).eps * abs(center), 0, half))
+
+
+def standard(values: Array, weights: Array) -> Scaling:
+    """Gives each column mean 0 and variance 1.
+
+    The moments are taken on [-1, 1], where neither an offset nor a large unit can spoil them.
+    """
+    box = unit_range(values, weights)
+    boxed = box.apply(values)
+    mean = rows.mean(boxed, weights)
+    variance = rows.mean((boxed - mean[None]) ** 2, weights)
+    return Scaling(box.invert(mean), box.scale * jnp.sqrt(variance))

@@ -1,0 +1,74 @@
+"""Why a fit stopped, and what to do about it."""
+
+import enum
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+
+class Status(enum.IntEnum):
+    """How a fit ended. A result carries it as an int32 array, which compares equal to these.
+
+    >>> Status(1)
+    <Status.CONVERGED: 1>
+    """
+
+    RUNNING = 0
+    CONVERGED = 1
+    EPOCH_LIMIT = 2
+    STALLED = 3
+    NO_SIGNAL = 4
+    INTERPOLATING = 5
+    NONFINITE_INPUT = 6
+    BAD_WEIGHTS = 7
+    NUMERICAL_FAILURE = 8
+
+    @property
+    def advice(self) -> str:
+        """What the status means and what to do next."""
+        return _ADVICE[self]
+
+
+def first(cases: Sequence[tuple[Array, Status | Array]], otherwise: Status | Array) -> Array:
+    """The status of the first case whose condition holds."""
+    status = jnp.asarray(otherwise, jnp.int32)
+    for condition, value in reversed(cases):
+        status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
+    return status
+
+
+_ADVICE = {
+    Status.RUNNING: "The fit has not stopped yet. Call step again to go on.",
+    Status.CONVERGED: "The fit has settled. Nothing needs doing.",
+    Status.EPOCH_LIMIT: (
+        "The fit was still moving at the epoch limit. It can be used; for a better one, "
+        "allow more epochs."
+    ),
+    Status.STALLED: (
+        "No step lowered the objective, however much it was damped. The last accepted weights "
+        "are kept, and may well be good. If not, enable x64 or try another key."
+    ),
+    Status.NO_SIGNAL: (
+        "Almost no parameter is determined by the data (gamma is near 0), so the model predicts "
+        "about the mean of y. Either y is constant or the inputs tell little about it. If you "
+        "expect a signal, try more neurons or another key, and look for outliers."
+    ),
+    Status.INTERPOLATING: (
+        "The model uses about one parameter for each row (gamma is near n), so it cannot tell "
+        "noise from signal and its noise level is too low to trust. Check it on held-out rows, "
+        "and add rows or drop inputs."
+    ),
+    Status.NONFINITE_INPUT: (
+        "The data holds NaN or infinity, so nothing was fitted and predictions are NaN. Fill in "
+        "those values or give their rows weight 0. Pass NumPy arrays to be told where they are."
+    ),
+    Status.BAD_WEIGHTS: (
+        "Weights are counts: they must be finite, not negative, and add up to at least 2. "
+        "Nothing was fitted and predictions are NaN."
+    ),
+    Status.NUMERICAL_FAILURE: (
+        "The objective is not finite or its curvature could not be factorized, so do not use "
+        "this model. Enable x64, and check that a custom network and its derivatives are finite."
+    ),
+}

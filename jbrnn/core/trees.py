@@ -1,0 +1,45 @@
+"""Frozen dataclasses as pytrees, and two things done to whole trees."""
+
+import dataclasses
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+PyTree: TypeAlias = Any
+T = TypeVar("T")
+
+
+def static(**kwargs: Any) -> Any:
+    """Marks a field as hashable metadata: another value means another compilation."""
+    return dataclasses.field(metadata={"static": True}, **kwargs)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Makes a class a frozen, keyword-only dataclass that JAX can pass through its transforms."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
+
+
+def where(condition: Array, chosen: T, other: T) -> T:
+    """`jnp.where` over two trees of one structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def varying_like(tree: T, like: PyTree) -> T:
+    """Marks every leaf as varying over each `shard_map` axis that a leaf of `like` varies over.
+
+    A loop's carry must enter with the type that it leaves with, and a derivative with respect
+    to a replicated value is silently summed over devices. Outside `shard_map` it does nothing.
+    """
+
+    def axes(leaf: Array) -> frozenset[str]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    def mark(leaf: Array) -> Array:
+        missing = tuple(wanted - axes(leaf))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    wanted = frozenset[str]().union(*map(axes, jax.tree.leaves(like)))
+    return jax.tree.map(mark, tree)

@@ -1,0 +1,1 @@
+"""What is fitted: `init` and `apply` pairs, their starting weights and their size."""
