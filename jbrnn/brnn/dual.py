@@ -55,30 +55,27 @@ class DualCurvature:
     def step(self, theta: Array, precision: Array, mu: Array) -> Array:
         damped = precision + mu
         shrink = -precision / damped * theta  # The step that the prior alone would take.
-        system, _ = self._system(damped)
-        coefficients = linalg.solve(system, self.residuals - self.jacobian.times(shrink))
-        return shrink + self.jacobian.transpose_times(coefficients) / damped
+        kernel, jitter = self._kernel(damped)
+        dual = linalg.solve(kernel, 1 + jitter, self.residuals - self.jacobian.times(shrink))
+        return shrink + self.jacobian.transpose_times(dual) / damped
 
     def posterior(self, precision: Array) -> Posterior:
-        system, noise = self._system(precision)
-        root, log_det = linalg.inverse_factor(system)
+        kernel, jitter = self._kernel(precision)
+        root, leverages, log_det = linalg.invert(kernel, jnp.ones_like(jitter), jitter)
         factored = self.jacobian.factored
         rest = jnp.sum((root @ self.jacobian.rest) ** 2, axis=0) / precision[factored:]
         # Gamma is also the sum of the leverages. Giving the factored layer what the other
         # parameters leave of it saves forming C^-1.
-        gamma = jnp.sum(1 - noise * jnp.sum(root**2, axis=0))
-        layer = jnp.full(factored, (gamma - jnp.sum(rest)) / max(factored, 1))
+        layer = jnp.full(factored, (leverages.sum() - rest.sum()) / max(factored, 1))
         covariance = DualCovariance(root=root, jacobian=self.jacobian, precision=precision)
-        effective = jnp.concatenate([layer, rest])
-        return Posterior(covariance, effective, log_det - jnp.log(noise).sum())
+        return Posterior(covariance, jnp.concatenate([layer, rest]), log_det)
 
-    def _system(self, precision: Array) -> tuple[Array, Array]:
-        """C for a diagonal precision, and its identity part, which takes the jitter."""
+    def _kernel(self, precision: Array) -> tuple[Array, Array]:
+        """S A^-1 S' for a diagonal precision A, and the jitter that it needs."""
         rest = self.jacobian.rest
         scaled = rest / precision[None, self.jacobian.factored :]
         diagonal = jnp.diagonal(self.layer_kernel) / precision[0] + jnp.sum(scaled * rest, axis=1)
-        noise = 1 + linalg.jitter(diagonal)
-        return linalg.add_diagonal(self.layer_kernel / precision[0] + scaled @ rest.T, noise), noise
+        return self.layer_kernel / precision[0] + scaled @ rest.T, linalg.jitter(diagonal)
 
 
 @pytree

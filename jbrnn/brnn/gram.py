@@ -1,4 +1,9 @@
-"""J'J for a chunk of rows, with its symmetries left out and filled in after the last chunk."""
+"""J'J for a chunk of rows, with its symmetries left out and filled in after the last chunk.
+
+The entry for a dense layer's weights (i, k) and (j, l) is the sum over rows of x_i x_j d_k d_l,
+which swapping i with j, or k with l, leaves as it is. The methods here differ in how much of that
+they use, and in how much they must write to memory for it.
+"""
 
 import dataclasses
 import itertools
@@ -24,78 +29,133 @@ class Gram(Protocol):
 
 
 def choose(jacobian: Jacobian) -> Gram:
-    """The faster method for a Jacobian of these shapes on the default device."""
-    p, s, rest = (factor.shape[1] for factor in jacobian)
-    if device.on_cpu() and min(p, s) >= 4 and p * s >= 128:
+    """The fastest method for a Jacobian of these shapes on the default device."""
+    n, (p, s, rest) = len(jacobian.rest), (factor.shape[1] for factor in jacobian)
+    if device.on_cpu() and p >= 24 and s >= 6:
         return Pairs(p, s, rest)
-    return Panels(p, s, rest, count=max(1, min(4, p, p * s // 180)))
+    # Nine products in place of one pay only once there is enough work to hide their overhead.
+    if min(p, s) >= 2 and p * s >= 256 and (device.on_cpu() or n >= 30_000):
+        return Quarters(p, s, rest)
+    return Plain(p, s, rest)
 
 
 @dataclasses.dataclass(frozen=True)
-class Pairs:
-    """Uses both of a dense layer's symmetries, for a quarter of the arithmetic.
-
-    The entry for weights (i, k) and (j, l) is the sum over rows of (x_i x_j) (d_k d_l). So one
-    product, of the pairs i <= j with the pairs k <= l, holds them all. The pairs have to be
-    written out, which a CPU does within its cache and a GPU only through its main memory.
-    """
-
+class _Shapes:
     p: int
     s: int
     rest: int
 
     def row_width(self) -> int:
-        return (self.p**2 + self.s**2) // 2 + min(self.p, self.rest) * self.s
+        return self.p * self.s + self.rest
+
+
+class Plain(_Shapes):
+    """One product, with no symmetry used."""
 
     def parts(self, jacobian: Jacobian) -> list[Array]:
+        (dense,) = _lanes(jacobian.dense())
+        return [_product(dense, dense)]
+
+    def assemble(self, parts: list[Array]) -> Array:
+        return parts[0]
+
+
+class Quarters(_Shapes):
+    """Both symmetries, by halves: 9 of 16 blocks, with nothing larger than J written out.
+
+    Each half of the inputs with each half of the neurons makes one panel of J's columns. The
+    first panel also takes the rest of J, and so fewer inputs.
+    """
+
+    _BLOCKS = tuple(
+        pair for pair in itertools.combinations_with_replacement(range(4), 2) if pair != (1, 2)
+    )
+
+    def _halves(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        inputs = max(1, (self.p - self.rest // (self.s // 2) + 1) // 2)
+        return (inputs, self.p - inputs), (self.s // 2, self.s - self.s // 2)
+
+    def parts(self, jacobian: Jacobian) -> list[Array]:
+        (inputs, _), (neurons, _) = self._halves()
         x, d, rest = jacobian
-        if self.p <= self.rest:  # Write out the narrower of the two products.
-            cross = row_products(x, d).T @ rest
-        else:
-            cross = (x.T @ row_products(d, rest)).reshape(self.p * self.s, self.rest)
-        return [_pairs(x) @ _pairs(d).T, cross, rest.T @ rest]
+        panels = [
+            row_products(a, b)
+            for a in (x[:, :inputs], x[:, inputs:])
+            for b in (d[:, :neurons], d[:, neurons:])
+        ]
+        panels = _lanes(jnp.concatenate([panels[0], rest], axis=1), *panels[1:])
+        return [_product(panels[u], panels[v]) for u, v in self._BLOCKS]
+
+    def assemble(self, parts: list[Array]) -> Array:
+        stored, (inputs, neurons) = dict(zip(self._BLOCKS, parts, strict=True)), self._halves()
+        shapes = list(itertools.product(inputs, neurons))
+        sizes = [a * b for a, b in shapes]
+
+        def block(u: int, v: int) -> Array:
+            if u > v:
+                return block(v, u).transpose(2, 3, 0, 1)
+            if (u, v) == (1, 2):
+                return block(0, 3).transpose(0, 3, 2, 1)
+            return stored[u, v][: sizes[u], : sizes[v]].reshape(*shapes[u], *shapes[v])
+
+        def cross(v: int) -> Array:
+            return stored[0, v][sizes[0] :, : sizes[v]].reshape(self.rest, *shapes[v])
+
+        halves = ((0, 1), (2, 3))
+        layer = jnp.block([[[[block(u, v) for v in b] for b in halves] for u in a] for a in halves])
+        side = jnp.block([[cross(v) for v in half] for half in halves]).reshape(self.rest, -1)
+        return _joined(layer, side.T, stored[0, 0][sizes[0] :, sizes[0] :])
+
+
+class Pairs(_Shapes):
+    """Both symmetries in full: one product of the pairs i <= j with the pairs k <= l.
+
+    That is a quarter of the arithmetic. But the pairs have to be written out, which a CPU does
+    within its cache and a GPU only through its main memory.
+    """
+
+    def row_width(self) -> int:
+        return (self.p**2 + self.s**2) // 2 + self.rest * self.s
+
+    def parts(self, jacobian: Jacobian) -> list[Array]:
+        # Transposed, so that each product of two columns is one pass over contiguous memory.
+        x, d, rest = lax.optimization_barrier(tuple(factor.T for factor in jacobian))
+        cross = x @ (d[:, None] * rest[None]).reshape(self.s * self.rest, -1).T
+        return [_pairs(x) @ _pairs(d).T, cross, rest @ rest.T]
 
     def assemble(self, parts: list[Array]) -> Array:
         pairs, cross, corner = parts
         layer = pairs[:, _pair_index(self.s)][_pair_index(self.p)].transpose(0, 2, 1, 3)
-        return jnp.block([[layer.reshape(len(cross), len(cross)), cross], [cross.T, corner]])
+        return _joined(layer, cross.reshape(-1, self.rest), corner)
+
+
+def _joined(layer: Array, cross: Array, corner: Array) -> Array:
+    return jnp.block([[layer.reshape(len(cross), len(cross)), cross], [cross.T, corner]])
 
 
 def _pairs(a: Array) -> Array:
-    """The products of columns i <= j, as rows: each is then one pass over contiguous memory."""
-    columns = lax.optimization_barrier(a.T)
-    i, j = np.triu_indices(len(columns))
-    return columns[i] * columns[j]
+    """The products of rows i <= j."""
+    i, j = np.triu_indices(len(a))
+    return a[i] * a[j]
 
 
 def _pair_index(size: int) -> Array:
-    """Where `_pairs` puts the product of columns i and j, for every i and j."""
+    """Where `_pairs` puts the product of rows i and j, for every i and j."""
     i, j = jnp.indices((size, size), dtype=jnp.int32)
     low, high = jnp.minimum(i, j), jnp.maximum(i, j)
     return low * size - low * (low + 1) // 2 + high
 
 
-@dataclasses.dataclass(frozen=True)
-class Panels:
-    """Writes out the chunk's J in `count` panels of columns, and multiplies each pair once."""
+def _lanes(*panels: Array) -> list[Array]:
+    """Deals the rows into lanes. A long, narrow product has too few tiles to fill a GPU.
 
-    p: int
-    s: int
-    rest: int
-    count: int
+    44 lanes of 3 x 3 tiles fill an H100's 132 processors evenly; 22 took twice the time.
+    """
+    n = len(panels[0])
+    count = 1 if device.on_cpu() or n < 10_000 else 44
+    padded = (jnp.pad(a, ((0, -n % count), (0, 0))) for a in panels)
+    return [a.reshape(count, -1, a.shape[1]) for a in padded]
 
-    def row_width(self) -> int:
-        return self.p * self.s + self.rest
 
-    def parts(self, jacobian: Jacobian) -> list[Array]:
-        x, d, rest = jacobian
-        inputs = -(-self.row_width() // (max(self.s, 1) * self.count))
-        *starts, last = range(0, inputs * self.count, inputs)
-        panels = [row_products(x[:, start : start + inputs], d) for start in starts]
-        panels.append(Jacobian(x[:, last:], d, rest).dense())
-        return [a.T @ b for a, b in itertools.combinations_with_replacement(panels, 2)]
-
-    def assemble(self, parts: list[Array]) -> Array:
-        order = range(self.count)
-        upper = dict(zip(itertools.combinations_with_replacement(order, 2), parts, strict=True))
-        return jnp.block([[upper[a, b] if a <= b else upper[b, a].T for b in order] for a in order])
+def _product(a: Array, b: Array) -> Array:
+    return jnp.einsum("lni,lnj->lij", a, b).sum(axis=0)

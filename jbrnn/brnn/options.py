@@ -15,6 +15,10 @@ from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.networks.network import Architecture
 
+# A fit to noiseless data can creep on for ever. Below this RMSE, as a share of y's standard
+# deviation, it no longer counts as making progress.
+_EXACT = 1e-4
+
 
 @pytree
 class Options:
@@ -32,7 +36,7 @@ class Options:
     """
 
     epochs: int = static(default=1000)
-    tolerance: float | Array = 3e-4
+    tolerance: float | Array = 1e-3
     patience: int | Array = 20
     warmup: int | Array = 5
     occam: float | Array = 1.0
@@ -103,6 +107,7 @@ class Default:
     ) -> tuple[Array, Watch]:
         level, idle = now.watch
         progress = survey.log_evidence > level + self.tolerance * problem.count
+        progress &= search.best.misfit.error > _EXACT**2 * problem.count
         progress |= now.epochs.astype(idle.dtype) <= self.warmup
         watch = Watch(jnp.where(progress, survey.log_evidence, level), (idle + 1) * ~progress)
         return watch.idle >= self.patience, watch

@@ -28,7 +28,7 @@ def linearize(problem: Problem, recipe: Recipe, now: Iterate) -> Survey:
             now.theta, now.alpha, now.beta, curvature.misfit, posterior
         ),
         precision=precision,
-        objective=curvature.misfit.loss + jnp.sum(precision * now.theta**2) / 2,
+        objective=curvature.misfit.loss + precision @ now.theta**2 / 2,
         descent=curvature.score - precision * now.theta,
     )
 
@@ -42,8 +42,8 @@ def evaluate(problem: Problem, now: Iterate, survey: Survey, mu: Array, delta: A
     """Measures the objective at theta + delta."""
     theta = now.theta + delta
     misfit = problem.misfit(theta, now.beta)
-    objective = misfit.loss + jnp.sum(survey.precision * theta**2) / 2
-    return Trial(theta, misfit, objective, jnp.sum(delta * (survey.descent + mu * delta)) / 2)
+    objective = misfit.loss + survey.precision @ theta**2 / 2
+    return Trial(theta, misfit, objective, delta @ (survey.descent + mu * delta) / 2)
 
 
 def accept(

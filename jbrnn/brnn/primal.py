@@ -51,18 +51,16 @@ class PrimalCurvature:
     misfit: Misfit
 
     def step(self, theta: Array, precision: Array, mu: Array) -> Array:
-        damped = linalg.add_diagonal(self.information, self._guarded(precision) + mu)
-        return linalg.solve(damped, self.score - precision * theta)
+        damped = precision + mu + self._jitter()
+        return linalg.solve(self.information, damped, self.score - precision * theta)
 
     def posterior(self, precision: Array) -> Posterior:
-        precision = self._guarded(precision)
-        root, log_det = linalg.inverse_factor(linalg.add_diagonal(self.information, precision))
-        effective = 1 - precision * jnp.sum(root**2, axis=0)
-        return Posterior(PrimalCovariance(root=root), effective, log_det - jnp.log(precision).sum())
+        # The jitter counts as prior, so that gamma leaves out what rounding has hidden.
+        inverse = linalg.invert(self.information, precision, self._jitter())
+        return Posterior(PrimalCovariance(root=inverse.root), inverse.shares, inverse.log_det)
 
-    def _guarded(self, precision: Array) -> Array:
-        """The jitter counts as prior, so that gamma leaves out what rounding has hidden."""
-        return precision + linalg.jitter(jnp.diagonal(self.information))
+    def _jitter(self) -> Array:
+        return linalg.jitter(jnp.diagonal(self.information))
 
 
 @pytree

@@ -36,12 +36,11 @@ class Prior:
     def totals(self, values: Array) -> Array:
         """Adds up one value for each parameter into one for each group."""
         groups = jnp.concatenate([jnp.full(size, group) for group, size in self.runs])
-        members = groups[None] == jnp.arange(len(self.names))[:, None]
-        return jnp.sum(jnp.where(members, values[None], 0), axis=1)
+        return jax.nn.one_hot(groups, len(self.names), dtype=values.dtype, axis=0) @ values
 
     def penalty(self, theta: Array, alpha: Array) -> Array:
         """The prior's term in F: the sum of alpha_g E_g."""
-        return jnp.sum(self.precision(alpha) * theta**2) / 2
+        return alpha @ self.totals(theta**2)
 
     def by_name(self, values: Array) -> dict[str, Array]:
         """Splits the last axis into the groups."""

@@ -59,7 +59,7 @@ class Problem:
     form: Form
 
     def misfit(self, theta: Array, beta: Array) -> Misfit:
-        chunk = device.chunk_rows(self.data.x.shape[1] * theta.dtype.itemsize + 256)
+        chunk = device.chunk_rows(32)  # Outputs take little room, and slicing copies the rows.
         return rows.total(lambda part: self.spec.misfit(theta, beta, part), self.data, chunk=chunk)
 
     def curvature(self, theta: Array, beta: Array) -> Curvature:

@@ -21,7 +21,7 @@ def on_cpu() -> bool:
 
 def chunk_rows(bytes_per_row: int) -> int:
     """How many rows to work on at once: what a CPU's cache holds, or enough to fill a GPU."""
-    return max(128, (2**22 if on_cpu() else 2**29) // bytes_per_row)
+    return max(128, (2**22 if on_cpu() else 2**30) // bytes_per_row)
 
 
 def memory() -> int | None:

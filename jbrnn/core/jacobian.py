@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 def row_products(a: Array, b: Array) -> Array:
@@ -44,7 +44,9 @@ class Jacobian(NamedTuple):
 
     def transpose_times(self, vector: Array) -> Array:
         """J' vector."""
-        layer = (self.slopes.T * vector[None]) @ self.inputs
+        # The barriers keep XLA from transposing the large operand in place of the small one.
+        layer = lax.optimization_barrier(self.slopes.T * vector[None]) @ self.inputs
+        layer = lax.optimization_barrier(layer)
         return jnp.concatenate([layer.T.ravel(), vector @ self.rest])
 
     def dense(self) -> Array:

@@ -4,15 +4,16 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from jbrnn.core import device
+from jbrnn.core.trees import varying_like
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,46 +32,76 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
 
 def jitter(diagonal: Array) -> Array:
     """What to add to a Gram matrix's diagonal so that its rounding cannot make it indefinite."""
-    return 2 * math.sqrt(len(diagonal)) * jnp.finfo(diagonal.dtype).eps * diagonal
+    return 4 * math.sqrt(len(diagonal)) * jnp.finfo(diagonal.dtype).eps * diagonal
 
 
-def add_diagonal(matrix: Array, diagonal: Array) -> Array:
-    """matrix + diag(diagonal), in one fused pass."""
-    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + diagonal[None], matrix)
+def solve(matrix: Array, diagonal: Array, vector: Array) -> Array:
+    """(matrix + diag(diagonal))^-1 vector, where the sum is symmetric and positive definite."""
+
+    def single(matrix: Array, diagonal: Array, vector: Array) -> Array:
+        return cho_solve((_factor(matrix, diagonal), True), vector)
+
+    return _unbatched_on_cpu(single)(matrix, diagonal, vector)
 
 
-def solve(matrix: Array, vector: Array) -> Array:
-    """matrix^-1 vector, for a symmetric positive definite matrix."""
-    return _unbatched_on_cpu(lambda a, b: cho_solve((_factor(a), True), b))(matrix, vector)
+class Inverse(NamedTuple):
+    """The inverse of a matrix with a diagonal added, L L'. Parts that go unused cost nothing."""
+
+    root: Array  # L^-1, so that the inverse is root' root.
+    shares: Array  # 1 - added * diag(inverse): the matrix's part in each direction, from 0 to 1.
+    log_det: Array  # log |L L'| - log |diag(added)|
 
 
-def inverse_factor(matrix: Array) -> tuple[Array, Array]:
-    """R = L^-1, where matrix = L L' and so matrix^-1 = R'R, and the matrix's log-determinant."""
-    invert = _invert_by_panels if device.on_cpu() else _invert_by_doubling
-    root = _unbatched_on_cpu(lambda a: invert(_factor(a)))(matrix)
-    return root, -2 * jnp.sum(jnp.log(jnp.diagonal(root)))
+def invert(matrix: Array, diagonal: Array, jitter: Array) -> Inverse:
+    """Inverts matrix + diag(diagonal + jitter). float32 gets more jitter where it needs it."""
+
+    def single(matrix: Array, diagonal: Array, jitter: Array) -> Inverse:
+        if matrix.dtype == jnp.float32:
+            factor, jitter = _factor_with_retries(matrix, diagonal, jitter)
+        else:
+            factor = _factor(matrix, diagonal + jitter)
+        added = diagonal + jitter
+        panels = _invert_by_panels(factor) if device.on_cpu() else [_invert_by_doubling(factor)]
+        return Inverse(
+            root=jnp.hstack([jnp.pad(a, ((len(matrix) - len(a), 0), (0, 0))) for a in panels]),
+            shares=1 - added * jnp.concatenate([jnp.sum(a**2, axis=0) for a in panels]),
+            log_det=jnp.sum(jnp.log(jnp.diagonal(factor) ** 2 / added)),
+        )
+
+    return _unbatched_on_cpu(single)(matrix, diagonal, jitter)
 
 
-def _factor(matrix: Array) -> Array:
+def _factor(matrix: Array, diagonal: Array) -> Array:
+    total = jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + diagonal[None], matrix)
     # LAPACK is column-major, so the transpose of a symmetric matrix reaches it without a copy.
-    return cho_factor(matrix.T, lower=True)[0]
+    return cho_factor(total.T, lower=True)[0]
 
 
-def _unbatched_on_cpu(function: Callable[..., Array]) -> Callable[..., Array]:
+def _factor_with_retries(matrix: Array, diagonal: Array, jitter: Array) -> tuple[Array, Array]:
+    def failed(carry: tuple[Array, Array]) -> Array:
+        return jnp.isnan(carry[0][-1, -1]) & (carry[1] < 4**5)
+
+    def attempt(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        return _factor(matrix, diagonal + 4 * carry[1] * jitter), 4 * carry[1]
+
+    untried = jnp.full_like(matrix, jnp.nan), jnp.full((), 1 / 4, matrix.dtype)
+    factor, times = lax.while_loop(failed, attempt, varying_like(untried, (matrix, diagonal)))
+    return factor, times * jitter
+
+
+def _unbatched_on_cpu(function: Callable[P, T]) -> Callable[P, T]:
     """Batched LAPACK calls wait on XLA's thread pool, and two at once can deadlock it."""
     return sequential_vmap(function) if device.on_cpu() else function
 
 
-def _invert_by_panels(factor: Array) -> Array:
-    """Solves for a few columns at a time, skipping the zeros above them: half the arithmetic."""
+def _invert_by_panels(factor: Array) -> list[Array]:
+    """Solves for a few columns at a time, without the zeros above them: half the arithmetic."""
     n = len(factor)
     count = min(4, -(-n // 128))
-    panels = []
-    for start, stop in itertools.pairwise(n * i // count for i in range(count + 1)):
-        unit = jnp.eye(n - start, stop - start, dtype=factor.dtype)
-        panel = solve_triangular(factor[start:, start:], unit, lower=True)
-        panels.append(jnp.pad(panel, ((start, 0), (0, 0))))
-    return jnp.concatenate(panels, axis=1)
+    return [
+        solve_triangular(factor[a:, a:], jnp.eye(n - a, b - a, dtype=factor.dtype), lower=True)
+        for a, b in itertools.pairwise(n * i // count for i in range(count + 1))
+    ]
 
 
 def _invert_by_doubling(factor: Array) -> Array:

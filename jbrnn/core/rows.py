@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbrnn.core import device
+
 T = TypeVar("T")
 
 
@@ -18,27 +20,9 @@ class Rows(NamedTuple):
     weights: Array
 
 
-def total(term: Callable[[Rows], T], rows: Rows, *, chunk: int | None = None) -> T:
-    """Adds up `term` over chunks of at most `chunk` rows. It must ignore rows of weight 0.
-
-    The last chunk overlaps the one before, with the shared rows at weight 0, because padding
-    would copy the data.
-    """
-    n = len(rows.weights)
-    count, size = _split(n, chunk or n)
-    if count == 1:
-        return term(rows)
-
-    @jax.jit  # So that `term` is traced once, for its shapes and for the loop.
-    def part(index: Array) -> T:
-        start = jnp.minimum(index * size, n - size)
-        x, y, weights = (lax.dynamic_slice_in_dim(a, start, size) for a in rows)
-        fresh = start + jnp.arange(size, dtype=start.dtype) >= index * size
-        return term(Rows(x, y, jnp.where(fresh, weights, 0)))
-
-    indices = jnp.arange(count, dtype=jnp.int32)
-    zeros = jax.tree.map(jnp.zeros_like, part(indices[0]))
-    return lax.scan(lambda sums, i: (jax.tree.map(jnp.add, sums, part(i)), None), zeros, indices)[0]
+def total(term: Callable[[Rows], T], rows: Rows, *, chunk: int) -> T:
+    """Adds up `term` over chunks of at most `chunk` rows. It must ignore rows of weight 0."""
+    return _fold(jnp.add, 0, term, rows, chunk)
 
 
 def each(value: Callable[[Array], Array], x: Array, *, chunk: int) -> Array:
@@ -67,14 +51,57 @@ def mask(values: Array, weights: Array, fill: float = 0.0) -> Array:
     return jnp.where(lax.broadcast_in_dim(weights > 0, values.shape, (0,)), values, fill)
 
 
-def mean(values: Array, weights: Array) -> Array:
-    """Each column's weighted mean."""
-    return weights @ mask(values, weights) / count(weights)
+def mean(function: Callable[[Array], Array], values: Array, weights: Array) -> Array:
+    """Each column's weighted mean of `function(values)`, which is never held whole."""
+
+    def term(part: Rows) -> Array:
+        return part.weights @ mask(function(part.x), part.weights)
+
+    return total(term, Rows(values, weights, weights), chunk=_chunk(values)) / count(weights)
 
 
 def extremes(values: Array, weights: Array) -> tuple[Array, Array]:
     """Each column's minimum and maximum over the rows that count."""
-    return mask(values, weights, jnp.inf).min(0), mask(values, weights, -jnp.inf).max(0)
+
+    def term(part: Rows) -> list[Array]:
+        return [mask(signed, part.weights, -jnp.inf).max(axis=0) for signed in (-part.x, part.x)]
+
+    low, high = _fold(jnp.maximum, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
+    return -low, high
+
+
+def _fold(
+    join: Callable[[Array, Array], Array],
+    neutral: float,
+    term: Callable[[Rows], T],
+    rows: Rows,
+    chunk: int,
+) -> T:
+    """Joins `term` over chunks of rows.
+
+    The last chunk overlaps the one before, with the shared rows at weight 0, because padding
+    would copy the data.
+    """
+    n = len(rows.weights)
+    count, size = _split(n, chunk)
+    if count == 1:
+        return term(rows)
+
+    @jax.jit  # So that `term` is traced once, for its shapes and for the loop.
+    def part(index: Array) -> T:
+        start = jnp.minimum(index * size, n - size)
+        x, y, weights = (lax.dynamic_slice_in_dim(a, start, size) for a in rows)
+        fresh = start + jnp.arange(size, dtype=start.dtype) >= index * size
+        return term(Rows(x, y, jnp.where(fresh, weights, 0)))
+
+    indices = jnp.arange(count, dtype=jnp.int32)
+    first = jax.tree.map(lambda a: jnp.full_like(a, neutral), part(indices[0]))
+    return lax.scan(lambda done, i: (jax.tree.map(join, done, part(i)), None), first, indices)[0]
+
+
+def _chunk(values: Array) -> int:
+    """Chunks for work that is done once, where only memory matters: some millions of values."""
+    return device.chunk_rows(values.size // len(values))
 
 
 def _split(n: int, most: int) -> tuple[int, int]:

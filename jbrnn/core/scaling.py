@@ -49,7 +49,6 @@ def standard(values: Array, weights: Array) -> Scaling:
     The moments are taken on [-1, 1], where neither an offset nor a large unit can spoil them.
     """
     box = unit_range(values, weights)
-    boxed = box.apply(values)
-    mean = rows.mean(boxed, weights)
-    variance = rows.mean((boxed - mean[None]) ** 2, weights)
+    mean = rows.mean(box.apply, values, weights)
+    variance = rows.mean(lambda part: (box.apply(part) - mean[None]) ** 2, values, weights)
     return Scaling(box.invert(mean), box.scale * jnp.sqrt(variance))

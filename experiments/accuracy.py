@@ -1,0 +1,135 @@
+"""Held-out accuracy with default settings, beside ridge regression and R's brnn where installed.
+
+The "occam=0" column leaves out the term that holds the output weights' scale.
+"""
+
+import argparse
+import collections
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import jbrnn
+from experiments import data, peers, report
+
+Method = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+def correlation(y: np.ndarray, predicted: np.ndarray) -> float:
+    return np.corrcoef(y, predicted)[0, 1]
+
+
+def rmse(y: np.ndarray, predicted: np.ndarray) -> float:
+    return np.sqrt(np.mean((y - predicted) ** 2))
+
+
+def relative_rmse(y: np.ndarray, predicted: np.ndarray) -> float:
+    return rmse(y, predicted) / y.std()
+
+
+class Case(NamedTuple):
+    load: Callable[[], list[data.Table]]  # Scores are averaged over these.
+    score: Callable[[np.ndarray, np.ndarray], float]  # Of all held-out rows together.
+    neurons: int | None = None
+
+
+CASES = {
+    "wheat": Case(lambda: [data.wheat(environment) for environment in range(4)], correlation),
+    "jersey": Case(lambda: [data.jersey()], relative_rmse),
+    "mice": Case(lambda: [data.mice()], correlation),
+    "year-2": Case(lambda: [data.year()], rmse, neurons=2),
+    "year-8": Case(lambda: [data.year()], rmse, neurons=8),
+    "yacht": Case(lambda: [data.uci("yacht")], rmse),
+    "energy": Case(lambda: [data.uci("energy")], rmse),
+    "concrete": Case(lambda: [data.uci("concrete")], rmse),
+}
+
+
+def held_out(table: data.Table, method: Method) -> tuple[np.ndarray, np.ndarray]:
+    """The test rows' targets, and their predictions, over all splits."""
+    (x, y, _), splits = table, table.splits()
+    predictions = [method(x[train], y[train], x[test]) for train, test in splits]
+    return np.concatenate([y[test] for _, test in splits]), np.concatenate(predictions, axis=-1)
+
+
+def compare(name: str, r_limit: int) -> None:
+    case, statuses, epochs, sizes = CASES[name], collections.Counter(), [], set()
+
+    def default(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
+        model = jbrnn.fit(jax.random.key(len(epochs)), x, y, neurons=case.neurons)
+        statuses[jbrnn.Status(int(model.status)).name.lower().replace("_", " ")] += 1
+        epochs.append(int(model.epochs))
+        sizes.add(len(model.params.biases[0]))
+        p = jbrnn.predictive(model, new)
+        return np.array([p.mean, *p.interval(0.95)])
+
+    def plain(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
+        options = jbrnn.Options(occam=0)
+        model = jbrnn.fit(jax.random.key(0), x, y, neurons=case.neurons, options=options)
+        return np.asarray(jbrnn.predict(model, new))
+
+    def r_neurons() -> int:
+        """As many as `fit` has, or R's own default of 2 where that would take it too long."""
+        return max(sizes) if max(sizes) * (inputs + 2) <= r_limit else 2
+
+    def r_brnn(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
+        return peers.r_brnn(x, y, new, neurons=r_neurons()).predictions[0]
+
+    def score(method: Method) -> str:
+        return f"{np.mean([case.score(*held_out(table, method)) for table in tables]):.3f}"
+
+    tables = case.load()
+    inputs = tables[0].x.shape[1]
+    results = [held_out(table, default) for table in tables]
+    covered = np.concatenate([(low <= y) & (y <= high) for y, (_, low, high) in results])
+    with_r = peers.has_r() and r_neurons() * (inputs + 2) <= r_limit
+    report.row(
+        f"{name}: {case.score.__name__.replace('_', ' ').replace('rmse', 'RMSE')}",
+        f"{np.mean([case.score(y, p[0]) for y, p in results]):.3f} ({max(sizes)})",
+        score(plain),
+        score(peers.ridge),
+        f"{score(r_brnn)} ({r_neurons()})" if with_r else None,
+        f"{covered.mean():.1%}",
+        f"{np.median(epochs):.0f}",
+        ", ".join(f"{count} {status}" for status, count in statuses.items()),
+    )
+
+
+def gamma_spread(seeds: int = 20, neurons: int = 10) -> None:
+    """R and the preset draw different random numbers, so it is their spreads that should agree."""
+    x, y, _ = data.twoinput()
+    fits = (jbrnn.compat.brnn(jax.random.key(i), x, y, neurons=neurons) for i in range(seeds))
+    gammas = {"`compat.brnn`": np.array([model.gamma for model in fits])}
+    if peers.has_r():
+        gammas["R"] = peers.r_brnn(x, y, x[:2], neurons=neurons, seeds=seeds).gamma
+    report.header(f"twoinput: gamma over {seeds} seeds", "Lowest", "Mean", "Highest")
+    for name, gamma in gammas.items():
+        report.row(name, *(f"{value:.1f}" for value in (gamma.min(), gamma.mean(), gamma.max())))
+
+
+def main() -> None:
+    names = [*CASES, "twoinput"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=names, help=", ".join(names))
+    parser.add_argument(
+        "--r-limit", type=int, default=1000, help="run R on networks of up to this many weights"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(names):
+        parser.error(f"unknown cases: {', '.join(unknown)}")
+    jax.config.update("jax_enable_x64", True)
+    if held := [name for name in arguments.cases if name in CASES]:
+        methods = "`fit` (neurons)", "`occam=0`", "Ridge", "R (neurons)"
+        report.header("Case", *methods, "95% intervals cover", "Median epochs", "Fits")
+        for name in held:
+            compare(name, arguments.r_limit)
+        print()
+    if "twoinput" in arguments.cases:
+        gamma_spread()
+    print(f"\n{report.hardware()}")
+
+
+if __name__ == "__main__":
+    main()
