@@ -5,6 +5,8 @@ The "occam=0" column leaves out the term that holds the output weights' scale.
 
 import argparse
 import collections
+import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,19 +27,19 @@ def rmse(y: np.ndarray, predicted: np.ndarray) -> float:
     return np.sqrt(np.mean((y - predicted) ** 2))
 
 
-def relative_rmse(y: np.ndarray, predicted: np.ndarray) -> float:
-    return rmse(y, predicted) / y.std()
+def in_sd(table: data.Table) -> data.Table:
+    return table._replace(y=table.y / table.y.std())
 
 
 class Case(NamedTuple):
-    load: Callable[[], list[data.Table]]  # Scores are averaged over these.
-    score: Callable[[np.ndarray, np.ndarray], float]  # Of all held-out rows together.
+    load: Callable[[], list[data.Table]]
+    score: Callable[[np.ndarray, np.ndarray], float]  # Averaged over all splits of all tables.
     neurons: int | None = None
 
 
 CASES = {
     "wheat": Case(lambda: [data.wheat(environment) for environment in range(4)], correlation),
-    "jersey": Case(lambda: [data.jersey()], relative_rmse),
+    "jersey": Case(lambda: [in_sd(data.jersey())], rmse),
     "mice": Case(lambda: [data.mice()], correlation),
     "year-2": Case(lambda: [data.year()], rmse, neurons=2),
     "year-8": Case(lambda: [data.year()], rmse, neurons=8),
@@ -47,15 +49,19 @@ CASES = {
 }
 
 
-def held_out(table: data.Table, method: Method) -> tuple[np.ndarray, np.ndarray]:
-    """The test rows' targets, and their predictions, over all splits."""
-    (x, y, _), splits = table, table.splits()
-    predictions = [method(x[train], y[train], x[test]) for train, test in splits]
-    return np.concatenate([y[test] for _, test in splits]), np.concatenate(predictions, axis=-1)
+def held_out(tables: list[data.Table], method: Method) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each split, the test rows' targets and their predictions."""
+    return [
+        (table.y[test], method(table.x[train], table.y[train], table.x[test]))
+        for table in tables
+        for train, test in table.splits()
+    ]
 
 
 def compare(name: str, r_limit: int) -> None:
     case, statuses, epochs, sizes = CASES[name], collections.Counter(), [], set()
+
+    seeds = itertools.count()  # Each split has its own start, the same with and without occam.
 
     def default(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
         model = jbrnn.fit(jax.random.key(len(epochs)), x, y, neurons=case.neurons)
@@ -67,7 +73,7 @@ def compare(name: str, r_limit: int) -> None:
 
     def plain(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
         options = jbrnn.Options(occam=0)
-        model = jbrnn.fit(jax.random.key(0), x, y, neurons=case.neurons, options=options)
+        model = jbrnn.fit(jax.random.key(next(seeds)), x, y, neurons=case.neurons, options=options)
         return np.asarray(jbrnn.predict(model, new))
 
     def r_neurons() -> int:
@@ -78,18 +84,19 @@ def compare(name: str, r_limit: int) -> None:
         return peers.r_brnn(x, y, new, neurons=r_neurons()).predictions[0]
 
     def score(method: Method) -> str:
-        return f"{np.mean([case.score(*held_out(table, method)) for table in tables]):.3f}"
+        return f"{np.mean([case.score(*split) for split in held_out(tables, method)]):.3f}"
 
     tables = case.load()
     inputs = tables[0].x.shape[1]
-    results = [held_out(table, default) for table in tables]
+    results = held_out(tables, default)
     covered = np.concatenate([(low <= y) & (y <= high) for y, (_, low, high) in results])
     with_r = peers.has_r() and r_neurons() * (inputs + 2) <= r_limit
     report.row(
-        f"{name}: {case.score.__name__.replace('_', ' ').replace('rmse', 'RMSE')}",
+        f"{name}: {'RMSE' if case.score is rmse else 'correlation'}",
         f"{np.mean([case.score(y, p[0]) for y, p in results]):.3f} ({max(sizes)})",
         score(plain),
         score(peers.ridge),
+        score(functools.partial(peers.ridge, scaled=False)),
         f"{score(r_brnn)} ({r_neurons()})" if with_r else None,
         f"{covered.mean():.1%}",
         f"{np.median(epochs):.0f}",
@@ -121,7 +128,7 @@ def main() -> None:
         parser.error(f"unknown cases: {', '.join(unknown)}")
     jax.config.update("jax_enable_x64", True)
     if held := [name for name in arguments.cases if name in CASES]:
-        methods = "`fit` (neurons)", "`occam=0`", "Ridge", "R (neurons)"
+        methods = "`fit` (neurons)", "`occam=0`", "Ridge", "Ridge, raw x", "R (neurons)"
         report.header("Case", *methods, "95% intervals cover", "Median epochs", "Fits")
         for name in held:
             compare(name, arguments.r_limit)

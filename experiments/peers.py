@@ -50,9 +50,12 @@ def r_brnn(
     return RFits(*results.T[:3], results[:, 3:])
 
 
-def ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Ridge regression on standardised inputs (GBLUP), with the penalty of highest evidence."""
-    center, scale = x.mean(axis=0), np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf)
+def ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray, *, scaled: bool = True) -> np.ndarray:
+    """Ridge regression (GBLUP) with the penalty of highest evidence, on standardised or raw x."""
+    center, scale = (
+        x.mean(axis=0),
+        np.where(np.ptp(x, axis=0) > 0, x.std(axis=0) if scaled else 1, np.inf),
+    )
     x, new, centred = (x - center) / scale, (new - center) / scale, y - y.mean()
     u, singular, vt = np.linalg.svd(x, full_matrices=False)
     projected = u.T @ centred

@@ -75,8 +75,9 @@ def brnn(
         theta=None if theta is None else checks.place(theta, table.dtype),
         normalize=bool(normalize),
     )
-    plan, limit = Plan(network, SHARED, solver), checks.whole_number("epochs", epochs)
-    return fit_with(key, table, plan, recipe, limit, checks.column_names(x))
+    return fit_with(
+        key, table, Plan(network, SHARED, solver), recipe, epochs, checks.column_names(x)
+    )
 
 
 def coef(model: Model) -> Array:

@@ -2,8 +2,8 @@
 
 from jbrnn.brnn.fitting import finish, fit, init, step
 from jbrnn.brnn.loop import State
-from jbrnn.brnn.model import History, Model
 from jbrnn.brnn.loss import objective
+from jbrnn.brnn.model import History, Model
 from jbrnn.brnn.options import Options
 from jbrnn.brnn.posterior import Predictive, predict, predictive
 from jbrnn.brnn.report import summary

@@ -66,13 +66,14 @@ def fit(
     """
     key, table = checks.key(key), checks.table(x, y, weights)
     plan, recipe = _plan(table, neurons, network, prior, solver), Default.of(options, table.dtype)
-    return fit_with(key, table, plan, recipe, int(options.epochs), checks.column_names(x))
+    return fit_with(key, table, plan, recipe, options.epochs, checks.column_names(x))
 
 
 def fit_with(
     key: Array, table: Table, plan: Plan, recipe: Recipe, limit: int, columns: checks.Names
 ) -> Model:
     """A whole fit by any recipe."""
+    limit = checks.whole_number("epochs", limit, most=loop.MOST_EPOCHS)
     model = _fit(key, table, recipe, plan, limit)
     return dataclasses.replace(model, _layout=Layout(columns, table.y.ndim == 2))
 
@@ -158,5 +159,5 @@ def _step(fixed: Problem, recipe: Recipe, now: Iterate) -> tuple[Iterate, Histor
 @full_precision
 def _finish(fixed: Problem, recipe: Recipe, last: Iterate, history: History | None) -> Model:
     if history is None:
-        history = History.blank(fixed.spec.prior.names, 0, last.theta.dtype)
+        history = History.blank(fixed.spec.prior.names, last.theta.dtype, shape=(0,))
     return posterior.conclude(fixed, recipe, last, history)

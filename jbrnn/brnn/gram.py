@@ -102,9 +102,9 @@ class Quarters(_Shapes):
             return stored[0, v][sizes[0] :, : sizes[v]].reshape(self.rest, *shapes[v])
 
         halves = ((0, 1), (2, 3))
-        layer = jnp.block([[[[block(u, v) for v in b] for b in halves] for u in a] for a in halves])
+        grid: list = [[[[block(u, v) for v in b] for b in halves] for u in a] for a in halves]
         side = jnp.block([[cross(v) for v in half] for half in halves]).reshape(self.rest, -1)
-        return _joined(layer, side.T, stored[0, 0][sizes[0] :, sizes[0] :])
+        return _joined(jnp.block(grid), side.T, stored[0, 0][sizes[0] :, sizes[0] :])
 
 
 class Pairs(_Shapes):

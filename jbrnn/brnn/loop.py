@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
@@ -15,6 +16,8 @@ from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.trees import pytree, static
 from jbrnn.networks.network import Architecture
+
+MOST_EPOCHS = 1_000_000  # The history has room for every epoch up to the limit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,19 +95,24 @@ def epoch(problem: Problem, recipe: Recipe, now: Iterate) -> tuple[Iterate, Hist
 
 def run(problem: Problem, recipe: Recipe, first: Iterate, limit: int) -> tuple[Iterate, History]:
     """Runs epochs until the fit stops or reaches the limit."""
+    # One row of one array takes each epoch's record, where a write for each field would be slow.
+    blank, dtype = History.blank(problem.spec.prior.names, first.theta.dtype), first.theta.dtype
+    fields, structure = jax.tree.flatten(blank)
 
-    def going(carry: tuple[Iterate, History]) -> Array:
+    def going(carry: tuple[Iterate, Array]) -> Array:
         return (carry[0].status == Status.RUNNING) & (carry[0].epochs < limit)
 
-    def advance(carry: tuple[Iterate, History]) -> tuple[Iterate, History]:
-        now, history = carry
+    def advance(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
+        now, log = carry
         after, record = epoch(problem, recipe, now)
-        # Writing to every later slot as well leaves a history that ends level, not in padding.
-        later = jnp.arange(limit, dtype=jnp.int32) >= now.epochs
-        return after, trees.where(later, record, history)
+        row = jnp.stack([value.astype(dtype) for value in jax.tree.leaves(record)])
+        return after, lax.dynamic_update_index_in_dim(log, row, now.epochs, axis=0)
 
-    blank = History.blank(problem.spec.prior.names, limit, first.theta.dtype)
-    return lax.while_loop(going, advance, (first, trees.varying_like(blank, first)))
+    log = trees.varying_like(jnp.zeros((limit, len(fields)), dtype), first)
+    last, log = lax.while_loop(going, advance, (first, log))
+    log = log[jnp.minimum(jnp.arange(limit, dtype=jnp.int32), last.epochs - 1)]
+    columns = [log[:, i].astype(field.dtype) for i, field in enumerate(fields)]
+    return last, jax.tree.unflatten(structure, columns)
 
 
 def _search(problem: Problem, recipe: Recipe, now: Iterate, survey: Survey) -> Search:

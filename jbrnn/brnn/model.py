@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,11 +38,13 @@ class History:
     trials: Array
 
     @classmethod
-    def blank(cls, groups: Sequence[str], length: int, dtype: np.dtype) -> "History":
-        zeros = jnp.zeros(length, dtype)
-        fields = {field.name: zeros for field in dataclasses.fields(cls)}
-        others = {"alpha": dict.fromkeys(groups, zeros), "trials": jnp.zeros(length, jnp.int32)}
-        return cls(**fields | others)  # type: ignore[arg-type]
+    def blank(
+        cls, groups: Sequence[str], dtype: np.dtype, shape: tuple[int, ...] = ()
+    ) -> "History":
+        zeros = jnp.zeros(shape, dtype)
+        fields: dict[str, Any] = {field.name: zeros for field in dataclasses.fields(cls)}
+        fields |= {"alpha": dict.fromkeys(groups, zeros), "trials": jnp.zeros(shape, jnp.int32)}
+        return cls(**fields)
 
 
 @dataclasses.dataclass(frozen=True)

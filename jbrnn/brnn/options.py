@@ -61,7 +61,6 @@ class Default:
         """Checks the options and places them on the device."""
         if not isinstance(options, Options):
             raise ValueError(f"options must be a jbrnn.Options, not {options!r}.")
-        checks.whole_number("epochs", options.epochs)
         checks.within("tolerance", options.tolerance, 0)
         checks.within("patience", options.patience, 1)
         checks.within("warmup", options.warmup, 0)
@@ -109,7 +108,9 @@ class Default:
         progress = survey.log_evidence > level + self.tolerance * problem.count
         progress &= search.best.misfit.error > _EXACT**2 * problem.count
         progress |= now.epochs.astype(idle.dtype) <= self.warmup
-        watch = Watch(jnp.where(progress, survey.log_evidence, level), (idle + 1) * ~progress)
+        watch = Watch(
+            jnp.where(progress, survey.log_evidence, level), jnp.where(progress, 0, idle + 1)
+        )
         return watch.idle >= self.patience, watch
 
     def temper(
@@ -117,7 +118,7 @@ class Default:
     ) -> tuple[Array, Array]:
         """Keeps them finite. The last epoch keeps those that its weights were fitted under."""
         held = converged | (now.epochs.astype(beta.dtype) < self.warmup)
-        least_noise = max(jnp.finfo(beta.dtype).eps, 1e-12)  # As a share of y's variance.
+        least_noise = max(float(jnp.finfo(beta.dtype).eps), 1e-12)  # As a share of y's variance.
         alpha, beta = jnp.clip(alpha, 1e-8, 1e12), jnp.minimum(beta, 1 / (2 * least_noise))
         return jnp.where(held, now.alpha, alpha), jnp.where(held, now.beta, beta)
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy import special, stats
 
+from jbrnn.brnn.likelihoods import Misfit
 from jbrnn.brnn.model import History, Model
 from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.recipe import Iterate, Recipe
@@ -23,10 +24,11 @@ def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) 
     evidence = problem.log_evidence(last.theta, last.alpha, last.beta, curvature.misfit, posterior)
     gamma = recipe.gamma(last.gamma, jnp.maximum(posterior.effective.sum(), 0))
     refused = (last.status == Status.NONFINITE_INPUT) | (last.status == Status.BAD_WEIGHTS)
-    verdicts = [
+    verdicts: list[tuple[Array, Status | Array]] = [
         (refused | (last.status == Status.NUMERICAL_FAILURE), last.status),
         (~jnp.isfinite(evidence), Status.NUMERICAL_FAILURE),
         (gamma < 0.5, Status.NO_SIGNAL),
+        ((last.status == Status.CONVERGED) & _flat(problem, curvature.misfit), Status.NO_SIGNAL),
         (gamma > 0.9 * problem.count, Status.INTERPOLATING),
         (last.status == Status.RUNNING, Status.EPOCH_LIMIT),
     ]
@@ -48,6 +50,14 @@ def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) 
         _network=spec.network,
         _likelihood=spec.likelihood,
     )
+
+
+def _flat(problem: Problem, misfit: Misfit) -> Array:
+    """Whether the fit explains less of y than a parameter would by chance."""
+    _, y, weights = problem.data
+    mean = rows.mean(lambda part: part, y, weights)
+    variance = rows.mean(lambda part: (part - mean) ** 2, y, weights)
+    return misfit.error >= (problem.count - 0.5) * variance
 
 
 @pytree

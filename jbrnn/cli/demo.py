@@ -31,13 +31,14 @@ def run(seed: int) -> str:
 
     methods = {"jbrnn": network, "least squares": linear, "the training mean": average}
     errors = {name: np.sqrt(np.mean((y - predicted) ** 2)) for name, predicted in methods.items()}
+    coverage = np.mean((low <= y) & (y <= high))
     return "\n".join(
         [
             f"Diabetes: {len(y)} patients, {x.shape[1]} measurements, and the disease's progress "
             "a year later.",
             f"\nHeld-out RMSE over {FOLDS} folds",
             *(f"  {name:<18} {error:.2f}" for name, error in errors.items()),
-            f"\n95% interval coverage of held-out patients: {np.mean((low <= y) & (y <= high)):.1%}",
+            f"\n95% interval coverage of held-out patients: {coverage:.1%}",
             f"The first fit took {seconds[0]:.1f} s with compiling, and the others "
             f"{1e3 * np.mean(seconds[1:]):.0f} ms each.",
             f"\n{jbrnn.summary(jbrnn.fit(key, x, y, weights=np.ones(len(y))))}",

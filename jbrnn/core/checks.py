@@ -109,8 +109,8 @@ def as_numbers(name: str, data: Data) -> Values:
     """A JAX array as it is, and anything else as a NumPy array of real numbers."""
     if hasattr(data, "toarray"):
         raise ValueError(f"{name} is sparse. Pass {name}.toarray().")
-    if np.ma.isMaskedArray(data):
-        data = data.astype(float).filled(np.nan)
+    if isinstance(data, np.ma.MaskedArray):
+        data = np.ma.filled(data.astype(float), np.nan)
     try:
         values = data if isinstance(data, Array) else np.asarray(data)
     except ValueError as error:
@@ -146,10 +146,12 @@ def key(value: Any) -> Array:
     raise ValueError("key must be one random key, such as jax.random.key(0). For many, use vmap.")
 
 
-def whole_number(name: str, value: Any) -> int:
+def whole_number(name: str, value: Any, most: int = 2**31 - 1) -> int:
     """Checks a size, which has to be known when the program is compiled."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a Python integer of at least 1, not {value!r}.")
+    if int(value) > most:
+        raise ValueError(f"{name} can be at most {most:,}, not {value}.")
     return int(value)
 
 

@@ -50,9 +50,9 @@ _ADVICE = {
         "are kept, and may well be good. If not, enable x64 or try another key."
     ),
     Status.NO_SIGNAL: (
-        "Almost no parameter is determined by the data (gamma is near 0), so the model predicts "
-        "about the mean of y. Either y is constant or the inputs tell little about it. If you "
-        "expect a signal, try more neurons or another key, and look for outliers."
+        "The data determines almost nothing (gamma is near 0, or the fit is flat), so the model "
+        "predicts about the mean of y. Either y is constant or the inputs tell little about it. "
+        "If you expect a signal, try more neurons or another key, and look for outliers."
     ),
     Status.INTERPOLATING: (
         "The model uses about one parameter for each row (gamma is near n), so it cannot tell "

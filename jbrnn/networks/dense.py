@@ -53,7 +53,7 @@ class Dense:
         return outputs, Jacobian(x, slopes, jnp.concatenate([hidden, slopes, ones], axis=1))
 
     def layers(self, params: Layers) -> PyTree:
-        return params._replace(weights=("layer1", "other"), biases=("other",) * len(params.biases))
+        return ("layer1", "other"), ("other",) * len(params.biases)
 
     def occam(self, params: Layers, effective: Layers) -> Layers:
         """Holds the scale of the output weights w against that of the input weights B.

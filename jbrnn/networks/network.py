@@ -45,7 +45,7 @@ class Architecture(Protocol):
         """The outputs, and their Jacobian with respect to the flat parameters."""
 
     def layers(self, params: PyTree) -> PyTree:
-        """A prior group's name in place of each array of parameters."""
+        """A prior group's name for each array of parameters, in a tree of the same order."""
 
     def occam(self, params: PyTree, effective: PyTree) -> PyTree:
         """A precision for each parameter that stands in for the pull of log|H| / 2 on it.
@@ -76,7 +76,7 @@ class General:
                 "network.init must return a pytree of floating-point arrays. Keep anything that "
                 "is not fitted outside the parameters."
             )
-        return structure.unflatten(jnp.asarray(leaf, varying.dtype) for leaf in leaves)
+        return jax.tree.unflatten(structure, [jnp.asarray(a, varying.dtype) for a in leaves])
 
     def apply(self, params: PyTree, x: Array) -> Array:
         outputs = self.network.apply(params, x)

@@ -1,0 +1,120 @@
+"""Both forms, with and without the dense layer's short cuts, against the equations in NumPy."""
+
+import jax
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+import jbrnn
+from jbrnn.brnn import gram
+from jbrnn.core import device
+from jbrnn.networks.dense import Dense
+from tests.cases import LINEAR, NEW, X, Y, as_general, fit, sample
+
+COUNTS = np.random.default_rng(5).integers(0, 4, 100).astype(float)
+
+
+def jacobian(dense, params, x):
+    theta, unravel = ravel_pytree(params)
+    return np.asarray(jax.jacfwd(lambda theta: dense.apply(unravel(theta), x))(theta))
+
+
+def check_posterior(model, dense, x, y, weights, new):
+    """The evidence, gamma and the error bars at the model's own weights, alpha and beta."""
+    center, scale = (np.average(a, axis=0, weights=weights) for a in (x, x**2))
+    xs, new_xs = ((a - center) / np.sqrt(scale - center**2) for a in (x, new))
+    repeated = np.repeat(y, weights.astype(int))
+    n, ys = len(repeated), (y - repeated.mean()) / repeated.std()
+    theta, beta = np.asarray(ravel_pytree(model.params)[0]), float(model.beta)
+    a = np.full(len(theta), 2 * model.alpha["other"])
+    a[: model.params.weights[0].size] = 2 * model.alpha["layer1"]
+    j, new_j = jacobian(dense, model.params, xs), jacobian(dense, model.params, new_xs)
+    hessian = 2 * beta * j.T @ (weights[:, None] * j) + np.diag(a)
+    f = beta * weights @ (ys - np.asarray(dense.apply(model.params, xs))) ** 2 + a @ theta**2 / 2
+    evidence = -f - np.linalg.slogdet(hessian / a)[1] / 2 + n / 2 * np.log(beta / np.pi)
+    variance = 1 / (2 * beta) + np.sum(new_j * np.linalg.solve(hessian, new_j.T).T, axis=1)
+    np.testing.assert_allclose(model.log_evidence, evidence - n * np.log(repeated.std()), rtol=1e-8)
+    np.testing.assert_allclose(model.gamma, len(a) - a @ np.diag(np.linalg.inv(hessian)), rtol=1e-8)
+    found = jbrnn.predictive(model, new).std
+    np.testing.assert_allclose(found, repeated.std() * np.sqrt(variance), rtol=1e-8)
+    scaled = {"alpha": model.alpha, "beta": model.beta, "weights": weights}
+    np.testing.assert_allclose(jbrnn.brnn.objective(model.params, xs, ys, **scaled), f)
+
+
+@pytest.mark.parametrize("solver", ["primal", "dual"])
+def test_the_posterior_is_laplaces(solver):
+    check_posterior(fit(weights=COUNTS, solver=solver), Dense(4), X, Y, COUNTS, NEW)
+
+
+@pytest.mark.parametrize(("neurons", "method"), [(6, gram.Pairs), (4, gram.Quarters)])
+def test_the_tuned_primal_paths_give_the_duals_fit(monkeypatch, neurons, method):
+    monkeypatch.setattr(gram, "choose", lambda j: method(*(factor.shape[1] for factor in j)))
+    monkeypatch.setattr(device, "chunk_rows", lambda size: 40)
+    x, y = sample(inputs=9)
+    settings = {"neurons": neurons, "weights": COUNTS, "options": jbrnn.Options(epochs=12)}
+    primal, dual = (fit(x, y, solver=solver, **settings) for solver in ("primal", "dual"))
+    np.testing.assert_allclose(*(ravel_pytree(m.params)[0] for m in (primal, dual)), atol=1e-8)
+    check_posterior(primal, Dense(neurons), x, y, COUNTS, sample(seed=1, inputs=9)[0])
+
+
+def test_the_general_forms_take_the_same_steps_as_the_short_cuts():
+    settings = {"prior": "shared", "options": jbrnn.Options(epochs=15, occam=0)}
+    general = {"neurons": None, "network": as_general(Dense(4))}
+    tuned, *others = (
+        fit(solver=solver, **settings, **network)
+        for network in ({}, general)
+        for solver in ("primal", "dual")
+    )
+    for other in others:
+        np.testing.assert_allclose(*(ravel_pytree(m.params)[0] for m in (tuned, other)), atol=1e-8)
+        np.testing.assert_allclose(*(m.history.log_evidence for m in (tuned, other)), rtol=1e-8)
+        np.testing.assert_allclose(*(jbrnn.predictive(m, NEW).std for m in (tuned, other)), 1e-7)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-7), ("float32", 3e-3)])
+@pytest.mark.parametrize(("rows", "inputs"), [(60, 5), (30, 45)], ids=["primal", "dual"])
+def test_a_linear_model_gives_the_closed_forms(rows, inputs, dtype, tolerance):
+    """Bayesian linear regression as a Gaussian process, which shares no formula with the fit."""
+    x, y = sample(3, rows, 8, noise=1.0, function=lambda x: x.sum(axis=1))
+    x = x @ sample(5, 8, inputs)[0]  # Of low rank, so that the wide case cannot interpolate.
+    new = sample(4, 10, inputs)[0]
+    model = fit(x.astype(dtype), y.astype(dtype), neurons=None, network=LINEAR)
+    xs, new_xs = ((a - x.mean(0)) / x.std(0) for a in (x, new))
+    (alpha,) = map(float, model.alpha.values())
+    signal, noise = y.var() / (2 * alpha), y.var() / (2 * float(model.beta))
+    covariance, cross = signal * xs @ xs.T + noise * np.eye(rows), signal * new_xs @ xs.T
+    solved = np.linalg.solve(covariance, y - y.mean())
+    evidence = -((y - y.mean()) @ solved + np.linalg.slogdet(2 * np.pi * covariance)[1]) / 2
+    explained = np.sum(cross * np.linalg.solve(covariance, cross.T).T, axis=1)
+    p = jbrnn.predictive(model, new)
+    assert model.status == jbrnn.Status.CONVERGED
+    np.testing.assert_allclose(model.log_evidence, evidence, rtol=tolerance)
+    np.testing.assert_allclose(p.mean, y.mean() + cross @ solved, atol=tolerance)
+    variance = noise + signal * np.sum(new_xs**2, axis=1) - explained
+    np.testing.assert_allclose(p.std**2, variance, rtol=tolerance)
+
+
+def test_a_linear_models_alpha_and_beta_are_scikit_learns():
+    from sklearn.linear_model import BayesianRidge
+
+    x, y = sample(3, 60, 5, noise=1.0, function=lambda x: x.sum(axis=1))
+    model = fit(x, y, neurons=None, network=LINEAR)
+    flat = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0.0)
+    peer = BayesianRidge(tol=1e-14, fit_intercept=False, **flat)
+    peer.fit((x - x.mean(0)) / x.std(0), (y - y.mean()) / y.std())
+    np.testing.assert_allclose(2 * model.alpha["other"], peer.lambda_, rtol=1e-6)
+    np.testing.assert_allclose(2 * model.beta, peer.alpha_, rtol=1e-6)
+
+
+def test_the_dual_holds_neither_j_nor_a_square_of_the_parameters():
+    rows, inputs, neurons = 40, 50_000, 16
+    x, y = (jax.ShapeDtypeStruct(shape, float) for shape in ((rows, inputs), (rows,)))
+    program = jax.jit(lambda x, y: jbrnn.predictive(fit(x, y, neurons=neurons), x)).lower(x, y)
+    assert program.compile().memory_analysis().temp_size_in_bytes < 8 * rows * inputs * neurons / 2
+
+
+def test_the_primal_never_holds_j_whole():
+    rows, inputs, neurons = 4_000_000, 10, 16
+    x, y = (jax.ShapeDtypeStruct(shape, float) for shape in ((rows, inputs), (rows,)))
+    program = jax.jit(lambda x, y: jbrnn.predictive(fit(x, y, neurons=neurons), x)).lower(x, y)
+    assert program.compile().memory_analysis().temp_size_in_bytes < 8 * rows * inputs * neurons / 2

@@ -1,0 +1,116 @@
+"""`objective`, `init`, `step` and `finish`, and what a fit reports."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+from jax.flatten_util import ravel_pytree
+
+import jbrnn
+from jbrnn import Status, brnn
+from tests.cases import NEW, X, Y, fit, sample
+
+
+def run(state):
+    records = []
+    while state.status == Status.RUNNING:
+        state, record = brnn.step(state)
+        records.append(record)
+    return state, jax.tree.map(lambda *a: np.stack(a), *records)
+
+
+def test_stepping_by_hand_is_the_fit():
+    state, history = run(brnn.init(jax.random.key(0), X, Y, neurons=4))
+    by_hand, model = brnn.finish(state, history=history), fit()
+    assert (by_hand.epochs, by_hand.status) == (model.epochs, model.status)
+    np.testing.assert_allclose(jbrnn.predict(by_hand, NEW), jbrnn.predict(model, NEW), atol=1e-5)
+    np.testing.assert_allclose(history.rmse, model.history.rmse[: model.epochs], rtol=1e-5)
+    np.testing.assert_array_equal(history.trials[:20], model.history.trials[:20])
+    jax.tree.map(np.testing.assert_array_equal, brnn.step(state)[0], state)
+
+
+def test_a_state_resumes_after_a_trip_to_the_host():
+    state = brnn.step(brnn.init(jax.random.key(0), X, Y, neurons=4))[0]
+    assert brnn.finish(state).status == Status.EPOCH_LIMIT
+    resumed = jax.device_put(jax.device_get(state))
+    np.testing.assert_array_equal(run(resumed)[1].rmse, run(state)[1].rmse)
+
+
+def test_without_the_occam_term_a_fit_ends_at_a_minimum_of_f_and_mackays_fixed_point():
+    model = fit(options=jbrnn.Options(occam=0, patience=400))
+    x, y = model.x_scaling.apply(X), model.y_scaling.apply(Y)
+    gradient = jax.grad(brnn.objective)(model.params, x, y, alpha=model.alpha, beta=model.beta)
+    assert abs(ravel_pytree(gradient)[0]).max() < 1e-3
+    penalty = brnn.objective(model.params, x, y, alpha=model.alpha, beta=0)
+    misfit = brnn.objective(model.params, x, y, alpha=0, beta=model.beta)
+    np.testing.assert_allclose([2 * penalty, 2 * misfit], [model.gamma, 100 - model.gamma], 1e-3)
+
+
+def test_the_objective_names_the_groups_that_it_wants():
+    with pytest.raises(ValueError, match=r"groups \('layer1', 'other'\)"):
+        brnn.objective(fit().params, X, Y, alpha={"layer1": 1}, beta=1)
+    with pytest.raises(ValueError, match="their network"):
+        brnn.objective(np.ones(3), X, Y, alpha=1, beta=1)
+
+
+def test_the_history_ends_level_at_the_model():
+    model = fit()
+    history, last = model.history, int(model.epochs) - 1
+    assert all(a.shape == (1000,) and (a[last:] == a[last]).all() for a in jax.tree.leaves(history))
+    assert history.beta[last] == model.beta
+    assert history.alpha["layer1"][last] == model.alpha["layer1"]
+    np.testing.assert_allclose(history.rmse[last], model.rmse)
+    assert history.log_evidence[0] < history.log_evidence[last] - 50
+
+
+def test_options_move_the_start_and_the_stop():
+    model = fit(options=jbrnn.Options(warmup=9, patience=4, tolerance=1e9))
+    assert (model.history.beta[:9] == 1).all()
+    assert model.history.beta[9] != 1
+    assert model.epochs == 9 + 1 + 4
+
+
+def test_the_summary_says_why_the_fit_stopped():
+    text = jbrnn.summary(fit())
+    assert all(part in text for part in ("4 tanh neurons, 21 parameters", "100 rows", "converged"))
+    cut_short = fit(options=jbrnn.Options(epochs=3))
+    assert (cut_short.status, cut_short.epochs) == (Status.EPOCH_LIMIT, 3)
+    assert "more epochs" in " ".join(jbrnn.summary(cut_short).split())
+    assert all(status.advice for status in Status)
+
+
+def test_intervals_and_densities_are_a_normals():
+    p, y = jbrnn.predictive(fit(), NEW), NEW[:, 0]
+    normal = scipy.stats.norm(np.asarray(p.mean), np.asarray(p.std))
+    np.testing.assert_allclose(p.interval(0.8), normal.interval(0.8))
+    np.testing.assert_allclose(p.log_prob(y), normal.logpdf(y))
+    with pytest.raises(ValueError, match=r"level must be one number in \(0, 1\)"):
+        p.interval(95)
+    with pytest.raises(ValueError, match=r"shape \(500,\)"):
+        p.log_prob(y[:, None])
+
+
+def test_intervals_cover_new_rows_and_widen_away_from_the_data():
+    covered = []
+    for seed in range(10):
+        model, (x, y) = fit(*sample(seed), seed), sample(100 + seed, rows=500)
+        low, high = jbrnn.predictive(model, x).interval(0.95)
+        covered.append(np.mean((low <= y) & (y <= high)))
+    assert 0.92 < np.mean(covered) < 0.98
+    assert jbrnn.predictive(model, 3 * x).std.mean() > 2 * jbrnn.predictive(model, x).std.mean()
+
+
+def test_new_rows_are_checked():
+    model = fit()
+    with pytest.raises(ValueError, match=r"shape \(n, 3\).*not \(3,\).*x\[None\]"):
+        jbrnn.predict(model, NEW[0])
+    with pytest.raises(ValueError, match="NaN at row 0, column 1"):
+        jbrnn.predictive(model, [[0, np.nan, 0]])
+    assert jbrnn.predictive(model, NEW[:0]).std.shape == (0,)
+
+
+def test_predictions_can_be_differentiated_with_respect_to_x():
+    model, x, step = fit(), NEW[:1], np.array([[1e-6, 0, 0]])
+    slope = jax.grad(lambda x: jbrnn.predict(model, x)[0])(x)[0, 0]
+    rise = jbrnn.predict(model, x + step) - jbrnn.predict(model, x - step)
+    np.testing.assert_allclose(slope, rise[0] / 2e-6, rtol=1e-6)

@@ -1,0 +1,31 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jbrnn.core import device, linalg
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize("size", [1, 33, 300])
+def test_the_inverse_is_numpys_by_either_route(monkeypatch, size, on_cpu):
+    monkeypatch.setattr(device, "on_cpu", lambda: on_cpu)
+    generator = np.random.default_rng(size)
+    a, diagonal = generator.normal(size=(size, size)), generator.uniform(1, 2, size)
+    found = jax.jit(lambda *args: linalg.invert(*args))(a @ a.T, diagonal, np.zeros(size))
+    whole = a @ a.T + np.diag(diagonal)
+    np.testing.assert_allclose(found.root.T @ found.root, np.linalg.inv(whole), atol=1e-11)
+    np.testing.assert_allclose(found.shares, np.diag(np.linalg.solve(whole, a @ a.T)), atol=1e-11)
+    np.testing.assert_allclose(found.log_det, np.linalg.slogdet(whole / diagonal)[1])
+
+
+def test_an_indefinite_matrix_gives_nan():
+    matrix, ones = jnp.array([[1.0, 5], [5, 1]]), jnp.ones(2)
+    assert np.isnan(linalg.solve(matrix, ones, ones)).all()
+    assert np.isnan(linalg.invert(matrix, ones, 0 * ones).log_det)
+
+
+def test_float32_gets_more_jitter_until_it_factorizes():
+    matrix, zeros = jnp.array([[1, 1.00001], [1.00001, 1]], jnp.float32), jnp.zeros(2, jnp.float32)
+    assert np.isfinite(linalg.invert(matrix, zeros, zeros + 1e-6).root).all()
+    assert np.isnan(linalg.invert(matrix, zeros, zeros + 1e-12).log_det)

@@ -1,0 +1,43 @@
+"""The experiments' data and peers, and real data where JBRNN_DATA names a folder that has it."""
+
+import os
+
+import numpy as np
+import pytest
+from sklearn.linear_model import BayesianRidge
+
+import jbrnn
+from experiments import accuracy, data, peers
+from tests.cases import fit, sample
+
+needs_data = pytest.mark.skipif(
+    not os.environ.get("JBRNN_DATA"), reason="JBRNN_DATA does not name the experiments' data"
+)
+
+
+def test_ridge_is_scikit_learns_bayesian_ridge():
+    x, y = sample(rows=220, inputs=30, noise=1, function=lambda x: x.sum(axis=1) / 4)
+    scaled = (x - x[:200].mean(0)) / x[:200].std(0)
+    expected = BayesianRidge().fit(scaled[:200], y[:200]).predict(scaled[200:])
+    np.testing.assert_allclose(peers.ridge(x[:200], y[:200], x[200:]), expected, atol=0.02)
+
+
+def test_a_file_with_the_wrong_checksum_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "wheat.RData").write_text("something else")
+    monkeypatch.setenv("JBRNN_DATA", str(tmp_path))
+    with pytest.raises(ValueError, match="checksum"):
+        data.path("wheat.RData")
+
+
+@needs_data
+def test_the_uci_splits_are_the_published_ones():
+    assert data.uci("yacht").test_rows[0][:3].tolist() == [121, 115, 286]
+
+
+@needs_data
+def test_jersey_is_within_one_percent_of_ridge():
+    ours, theirs = (
+        np.mean([accuracy.rmse(*split) for split in accuracy.held_out([data.jersey()], method)])
+        for method in (lambda x, y, new: jbrnn.predict(fit(x, y), new), peers.ridge)
+    )
+    assert ours < 1.01 * theirs

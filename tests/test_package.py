@@ -1,0 +1,41 @@
+"""The package's layers, and the examples in its documentation."""
+
+import ast
+import re
+import sys
+
+import pytest
+
+from tests.cases import ROOT, python
+
+FLOORS = {"core": 1, "networks": 2, "brnn": 3, "compat": 4, "cli": 5}
+BASE = {"jax", "optax", "numpy", "chex"} | sys.stdlib_module_names
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("part", [part for part in FLOORS if FLOORS[part] < 5])
+def test_a_floor_imports_only_what_lies_under_it(part):
+    paths = [*ROOT.glob(f"jbrnn/{part}/*.py"), *ROOT.glob(f"jbrnn/{part}.py")]
+    assert paths
+    for path in paths:
+        for package, *inner in imports(path):
+            if package == "jbrnn":
+                assert inner[0] == part or FLOORS[inner[0]] < FLOORS[part], path
+            else:
+                assert package in BASE, path
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/fitting.md", "docs/r.md"])
+def test_the_examples_run_without_any_extra(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['typer', 'sklearn', 'pandas']))"
+    result = python("\n".join([hidden, *blocks]))
+    assert blocks
+    assert result.returncode == 0, result.stderr
