@@ -104,16 +104,17 @@ def compare(name: str, r_limit: int) -> None:
     )
 
 
-def gamma_spread(seeds: int = 20, neurons: int = 10) -> None:
+def gamma_spread(seeds: int = 300, neurons: int = 10) -> None:
     """R and the preset draw different random numbers, so it is their spreads that should agree."""
     x, y, _ = data.twoinput()
     fits = (jbrnn.compat.brnn(jax.random.key(i), x, y, neurons=neurons) for i in range(seeds))
     gammas = {"`compat.brnn`": np.array([model.gamma for model in fits])}
     if peers.has_r():
         gammas["R"] = peers.r_brnn(x, y, x[:2], neurons=neurons, seeds=seeds).gamma
-    report.header(f"twoinput: gamma over {seeds} seeds", "Lowest", "Mean", "Highest")
-    for name, gamma in gammas.items():
-        report.row(name, *(f"{value:.1f}" for value in (gamma.min(), gamma.mean(), gamma.max())))
+    report.header("twoinput: gamma", "Seeds", "Lowest", "5%", "Mean", "95%", "Highest")
+    for count, (name, gamma) in itertools.product((20, seeds), gammas.items()):
+        figures = np.insert(np.percentile(gamma[:count], [0, 5, 95, 100]), 2, gamma[:count].mean())
+        report.row(name, count, *(f"{value:.1f}" for value in figures))
 
 
 def main() -> None:

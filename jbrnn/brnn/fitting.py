@@ -108,14 +108,24 @@ def init(
 
 def step(state: State) -> tuple[State, History]:
     """Runs one epoch, and gives its entry in the history. A fit that has stopped stays as it is."""
+    _require_state(state)
     after, record = _step(state._problem, state._recipe, state._now)
     return dataclasses.replace(state, _now=after), record
 
 
 def finish(state: State, *, history: History | None = None) -> Model:
     """The model at this state, which can still be stepped on. `history` is `step`'s, stacked."""
+    _require_state(state)
     model = _finish(state._problem, state._recipe, state._now, history)
     return dataclasses.replace(model, _layout=state._layout)
+
+
+def _require_state(state: State) -> None:
+    if not isinstance(state, State):
+        raise ValueError(
+            f"state must come from init or step, not be a {type(state).__name__}. "
+            "step returns a pair: state, entry = step(state)."
+        )
 
 
 def _plan(

@@ -86,6 +86,7 @@ class Model:
     y_scaling: Scaling
     _count: Array
     _covariance: Covariance
+    _dtype: np.dtype = static()  # Outlives a load without x64, which casts the arrays.
     _network: Architecture = static()
     _likelihood: Gaussian = static()
     _layout: Layout = static(default=Layout())

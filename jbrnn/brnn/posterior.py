@@ -29,7 +29,7 @@ def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) 
         (~jnp.isfinite(evidence), Status.NUMERICAL_FAILURE),
         (gamma < 0.5, Status.NO_SIGNAL),
         ((last.status == Status.CONVERGED) & _flat(problem, curvature.misfit), Status.NO_SIGNAL),
-        (gamma > 0.9 * problem.count, Status.INTERPOLATING),
+        (gamma > jnp.minimum(0.9 * problem.count, problem.count - 1), Status.INTERPOLATING),
         (last.status == Status.RUNNING, Status.EPOCH_LIMIT),
     ]
     void = jnp.where(refused, jnp.nan, jnp.zeros_like(gamma))  # Nothing may pass for a result.
@@ -47,6 +47,7 @@ def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) 
         y_scaling=problem.y_scaling,
         _count=problem.count,
         _covariance=posterior.covariance,
+        _dtype=last.theta.dtype,
         _network=spec.network,
         _likelihood=spec.likelihood,
     )
@@ -66,7 +67,7 @@ class Predictive:
 
     Attributes:
         mean: The prediction.
-        std: Its standard deviation, from the noise and from doubt about the weights together.
+        std: Its standard deviation, from the noise and from the weights' uncertainty together.
     """
 
     mean: Array
@@ -110,6 +111,11 @@ def require_one(model: Model) -> None:
 
 def _new_rows(model: Model, x: Data) -> Array:
     require_one(model)
+    if jax.dtypes.canonicalize_dtype(model._dtype) != model._dtype:
+        raise ValueError(
+            "This model was fitted in float64, which float32 may not hold. Call "
+            'jax.config.update("jax_enable_x64", True) before loading or using it.'
+        )
     return checks.new_rows(x, len(model.x_scaling.scale), model.columns, model.beta.dtype)
 
 
@@ -122,6 +128,8 @@ def _scaled(model: Model, x: Array) -> Array:
 @full_precision
 def _mean(model: Model, x: Array) -> Array:
     mean = model.y_scaling.invert(model._network.apply(model.params, _scaled(model, x)))
+    # tanh would turn an infinite input into a plausible prediction.
+    mean = jnp.where(jnp.isfinite(x).all(axis=tuple(range(1, x.ndim))), mean, jnp.nan)
     return mean[:, None] if model._layout.y_is_column else mean
 
 

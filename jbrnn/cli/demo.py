@@ -31,6 +31,7 @@ def run(seed: int) -> str:
 
     methods = {"jbrnn": network, "least squares": linear, "the training mean": average}
     errors = {name: np.sqrt(np.mean((y - predicted) ** 2)) for name, predicted in methods.items()}
+    gaps = ((y - network) ** 2 - (y - linear) ** 2) / (errors["jbrnn"] + errors["least squares"])
     coverage = np.mean((low <= y) & (y <= high))
     return "\n".join(
         [
@@ -38,6 +39,9 @@ def run(seed: int) -> str:
             "a year later.",
             f"\nHeld-out RMSE over {FOLDS} folds",
             *(f"  {name:<18} {error:.2f}" for name, error in errors.items()),
+            f"The difference is {gaps.mean():+.2f}, with a standard error of "
+            f"{gaps.std() / np.sqrt(len(y)):.2f}. This table is close to linear,\nso the test is "
+            "whether a flexible network avoids overfitting it, with nothing tuned.",
             f"\n95% interval coverage of held-out patients: {coverage:.1%}",
             f"The first fit took {seconds[0]:.1f} s with compiling, and the others "
             f"{1e3 * np.mean(seconds[1:]):.0f} ms each.",

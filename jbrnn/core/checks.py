@@ -4,6 +4,7 @@ Shapes are always checked. Values are checked only on the host, because a JAX ar
 pulled back; `status_of` finds the same faults on the device.
 """
 
+import collections
 import numbers
 from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
@@ -21,6 +22,7 @@ Data: TypeAlias = Any  # An array, a nested list, a data frame or a series.
 Values: TypeAlias = Array | np.ndarray
 Names: TypeAlias = tuple[str, ...] | None
 
+_FEWEST = 1.9999  # Two rows, less the rounding of a sum of weights.
 _LEAVE_OUT = "Fill it in, or leave the row out by giving it 0 in `weights`."
 _ENABLE_X64 = 'Enable x64 with jax.config.update("jax_enable_x64", True) and pass float64'
 
@@ -52,29 +54,29 @@ def table(x: Data, y: Data, weights: Data | None) -> Table:
     dtype = _working_dtype(x, y)
     if isinstance(weights, np.ndarray):
         _check_weights(weights)
-    if not isinstance(weights, Array):  # Otherwise the host cannot know which rows count.
-        counted = None if weights is None else weights > 0
-        for name, values, columns in (("x", x, names), ("y", y, None)):
-            if isinstance(values, np.ndarray):
-                _check_finite(name, values, columns, _LEAVE_OUT, counted)
-                _check_precision(name, values, columns, dtype, counted)
+    for name, values, columns in (("x", x, names), ("y", y, None)):
+        if not isinstance(values, np.ndarray):
+            continue
+        if isinstance(weights, Array):  # Which rows count is not known, so bad ones get a status.
+            counted = (abs(values) <= np.finfo(dtype).max).reshape(len(values), -1).all(axis=1)
+        else:
+            counted = None if weights is None else weights > 0
+            _check_finite(name, values, columns, _LEAVE_OUT, counted)
+        _check_precision(name, values, columns, dtype, counted)
     placed = None if weights is None else place(weights, dtype)
     return Table(place(x, dtype), place(y, dtype), placed)
 
 
 def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
     """Checks rows to predict for, matching named columns by name, and places them."""
-    given = column_names(x)
-    if names and given and given != names:
-        if missing := [name for name in names if name not in set(given)]:
-            raise ValueError(f"x lacks columns that the model was fitted on: {missing[:10]}.")
-        x = x[list(names)]
-    x = as_numbers("x", x)
+    row_hint = "x.to_frame().T" if hasattr(x, "to_frame") else "x[None]"
+    x = as_numbers("x", _in_order(x, names, inputs))
     if x.shape[1:] != (inputs,) and not (x.ndim == 1 and inputs == 1):
-        hint = " For a single row, pass x[None]." if x.shape == (inputs,) else ""
+        hint = f" For a single row, pass {row_hint}." if x.shape == (inputs,) else ""
         raise ValueError(f"x must have shape (n, {inputs}) for this model, not {x.shape}.{hint}")
     if isinstance(x, np.ndarray):
-        _check_finite("x", x, names, "Fill it in, or drop the row.")
+        x = _cast(x, dtype)
+        _check_finite("x", x, names, f"Drop the row, or fill in a value that {dtype} can hold.")
     return place(x, dtype)
 
 
@@ -91,7 +93,7 @@ def vector(name: str, data: Data, length: int) -> Values:
 def status_of(data: Rows) -> Array:
     """RUNNING for data that can be fitted, and otherwise what is wrong with it."""
     x, y, weights = data
-    counts = rows.every(weights >= 0) & (rows.count(weights) >= 2)
+    counts = rows.every(weights >= 0) & (rows.count(weights) >= _FEWEST)
     counts &= jnp.isfinite(rows.count(weights))
     finite = rows.every((weights == 0) | (jnp.isfinite(x).all(axis=1) & jnp.isfinite(y)))
     faults = [(~counts, Status.BAD_WEIGHTS), (~finite, Status.NONFINITE_INPUT)]
@@ -99,10 +101,9 @@ def status_of(data: Rows) -> Array:
 
 
 def column_names(x: Data) -> Names:
-    """A data frame's column names, if they are distinct strings."""
-    names = tuple(getattr(x, "columns", ()))
-    usable = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
-    return tuple(map(str, names)) if names and usable else None
+    """A data frame's column labels as text, unless they only number the columns."""
+    names = tuple(map(str, getattr(x, "columns", ())))
+    return None if names == _numbered(len(names)) else names
 
 
 def as_numbers(name: str, data: Data) -> Values:
@@ -119,6 +120,8 @@ def as_numbers(name: str, data: Data) -> Values:
         return values
     if isinstance(values, Array) or values.dtype.kind not in "OUS" or values.ndim == 0:
         raise ValueError(f"{name} must be an array of real numbers, not of {values.dtype}.")
+    if hasattr(data, "isna"):  # pandas has markers for missing values that are not floats.
+        values = np.where(data.isna(), np.nan, values)
     try:
         return values.astype(float)
     except (TypeError, ValueError) as error:
@@ -131,10 +134,7 @@ def as_numbers(name: str, data: Data) -> Values:
 
 def place(values: Any, dtype: np.dtype) -> Array:
     """Moves a host value to the device explicitly, which `jax.transfer_guard` allows."""
-    if isinstance(values, Array):
-        return values
-    with np.errstate(over="ignore"):  # Rows of weight 0 may hold anything.
-        return jax.device_put(np.asarray(values, dtype))
+    return values if isinstance(values, Array) else jax.device_put(_cast(values, dtype))
 
 
 def key(value: Any) -> Array:
@@ -170,6 +170,32 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
 
 
+def _cast(values: Any, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):  # Rows of weight 0 may hold anything.
+        return np.asarray(values, dtype)
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def _in_order(x: Data, names: Names, inputs: int) -> Data:
+    """A frame's columns in the order of `names`. Without names on both sides, position counts."""
+    given, wanted = column_names(x), names or _numbered(inputs)
+    if not given or given == wanted or (not names and set(given) != set(wanted)):
+        return x
+    have, need = collections.Counter(given), collections.Counter(wanted)
+    if missing := [name for name in need if name not in have]:
+        raise ValueError(f"x lacks columns that the model was fitted on: {missing[:10]}.")
+    if repeated := [name for name in need if max(have[name], need[name]) > 1]:
+        raise ValueError(
+            f"Columns cannot be matched by the repeated names {repeated[:10]}. Give x the columns "
+            "that the model was fitted on, in the same order."
+        )
+    labels = dict(zip(given, x.columns, strict=True))
+    return x[[labels[name] for name in wanted]]
+
+
 def _working_dtype(*arrays: Values) -> np.dtype:
     """The widest float among the arrays, at least float32; JAX's default if there is none."""
     sizes = [a.dtype.itemsize for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
@@ -194,7 +220,7 @@ def _check_weights(weights: np.ndarray) -> None:
     rule = "weights are counts of rows: finite, not negative, and adding up to at least 2"
     if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
         raise ValueError(f"{rule}. Row {bad[0]} has weight {weights[bad[0]]}.")
-    if (total := weights.sum(dtype=float)) < 2:
+    if (total := weights.sum(dtype=float)) < _FEWEST:
         raise ValueError(f"{rule}. These add up to {total:g}; scale them to the number of rows.")
 
 
@@ -215,7 +241,11 @@ def _check_precision(
     name: str, values: np.ndarray, names: Names, dtype: np.dtype, counted: np.ndarray | None
 ) -> None:
     """Refuses a cast that would overflow, or leave a column fewer than about 500 levels."""
-    if np.can_cast(values.dtype, dtype) or dtype == np.float64:
+    if (
+        np.can_cast(values.dtype, dtype)
+        or dtype == np.float64
+        or not np.any(counted is None or counted)
+    ):
         return
     table = (values if counted is None else values[counted]).reshape(-1, values[0].size)
     low, high = table.min(axis=0).astype(float), table.max(axis=0).astype(float)

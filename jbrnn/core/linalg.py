@@ -48,8 +48,8 @@ class Inverse(NamedTuple):
     """The inverse of a matrix with a diagonal added, L L'. Parts that go unused cost nothing."""
 
     root: Array  # L^-1, so that the inverse is root' root.
-    shares: Array  # 1 - added * diag(inverse): the matrix's part in each direction, from 0 to 1.
-    log_det: Array  # log |L L'| - log |diag(added)|
+    shares: Array  # The matrix's part in each direction, against what was added: from 0 to 1.
+    log_det: Array  # log(|matrix + diag(diagonal)| / |diag(diagonal)|)
 
 
 def invert(matrix: Array, diagonal: Array, jitter: Array) -> Inverse:
@@ -60,12 +60,14 @@ def invert(matrix: Array, diagonal: Array, jitter: Array) -> Inverse:
             factor, jitter = _factor_with_retries(matrix, diagonal, jitter)
         else:
             factor = _factor(matrix, diagonal + jitter)
-        added = diagonal + jitter
         panels = _invert_by_panels(factor) if device.on_cpu() else [_invert_by_doubling(factor)]
+        variances = jnp.concatenate([jnp.sum(a**2, axis=0) for a in panels])
+        # The jitter is taken back out of the determinant, to first order.
+        kept = jnp.maximum(1 - jitter * variances, diagonal / (diagonal + jitter))
         return Inverse(
             root=jnp.hstack([jnp.pad(a, ((len(matrix) - len(a), 0), (0, 0))) for a in panels]),
-            shares=1 - added * jnp.concatenate([jnp.sum(a**2, axis=0) for a in panels]),
-            log_det=jnp.sum(jnp.log(jnp.diagonal(factor) ** 2 / added)),
+            shares=1 - (diagonal + jitter) * variances,
+            log_det=jnp.sum(jnp.log(kept * jnp.diagonal(factor) ** 2 / diagonal)),
         )
 
     return _unbatched_on_cpu(single)(matrix, diagonal, jitter)

@@ -1,8 +1,9 @@
 """Affine maps between the user's units and the units that a fit works in."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jbrnn.core import rows
@@ -16,11 +17,13 @@ class Scaling(NamedTuple):
 
     def apply(self, values: Array) -> Array:
         """From the user's units to scaled units."""
+        values = _array(values)
         center, scale = (jnp.broadcast_to(a, values.shape) for a in self)
         return jnp.where(scale == 0, 0, (values - center) / jnp.where(scale == 0, 1, scale))
 
     def invert(self, scaled: Array) -> Array:
         """From scaled units back to the user's."""
+        scaled = _array(scaled)
         center, scale = (jnp.broadcast_to(a, scaled.shape) for a in self)
         return center + scale * scaled
 
@@ -28,6 +31,10 @@ class Scaling(NamedTuple):
         """Gives a constant the scale of its own rounding, so that its density stays finite."""
         rounding = jnp.finfo(self.scale.dtype).eps * jnp.where(self.center == 0, 1, self.center)
         return Scaling(self.center, jnp.where(self.scale == 0, abs(rounding), self.scale))
+
+
+def _array(values: Any) -> Any:
+    return values if isinstance(values, Array) else np.asarray(values)
 
 
 def identity(values: Array, weights: Array) -> Scaling:

@@ -19,8 +19,9 @@ def jacobian(dense, params, x):
     return np.asarray(jax.jacfwd(lambda theta: dense.apply(unravel(theta), x))(theta))
 
 
-def check_posterior(model, dense, x, y, weights, new):
-    """The evidence, gamma and the error bars at the model's own weights, alpha and beta."""
+def laplace(model, dense, x, y, weights, new):
+    """The evidence, gamma, error bars and F at the model's own weights, alpha and beta."""
+    model = jax.tree.map(lambda a: a.astype(float), model)
     center, scale = (np.average(a, axis=0, weights=weights) for a in (x, x**2))
     xs, new_xs = ((a - center) / np.sqrt(scale - center**2) for a in (x, new))
     repeated = np.repeat(y, weights.astype(int))
@@ -33,12 +34,30 @@ def check_posterior(model, dense, x, y, weights, new):
     f = beta * weights @ (ys - np.asarray(dense.apply(model.params, xs))) ** 2 + a @ theta**2 / 2
     evidence = -f - np.linalg.slogdet(hessian / a)[1] / 2 + n / 2 * np.log(beta / np.pi)
     variance = 1 / (2 * beta) + np.sum(new_j * np.linalg.solve(hessian, new_j.T).T, axis=1)
-    np.testing.assert_allclose(model.log_evidence, evidence - n * np.log(repeated.std()), rtol=1e-8)
-    np.testing.assert_allclose(model.gamma, len(a) - a @ np.diag(np.linalg.inv(hessian)), rtol=1e-8)
-    found = jbrnn.predictive(model, new).std
-    np.testing.assert_allclose(found, repeated.std() * np.sqrt(variance), rtol=1e-8)
-    scaled = {"alpha": model.alpha, "beta": model.beta, "weights": weights}
-    np.testing.assert_allclose(jbrnn.brnn.objective(model.params, xs, ys, **scaled), f)
+    gamma = len(a) - a @ np.diag(np.linalg.inv(hessian))
+    return evidence - n * np.log(repeated.std()), gamma, repeated.std() * np.sqrt(variance), f
+
+
+def check_posterior(model, dense, x, y, weights, new):
+    scaled = model.x_scaling.apply(x), model.y_scaling.apply(y)
+    settings = {"alpha": model.alpha, "beta": model.beta, "weights": weights}
+    f = jbrnn.brnn.objective(model.params, *scaled, **settings)
+    found = model.log_evidence, model.gamma, jbrnn.predictive(model, new).std, f
+    for pair in zip(found, laplace(model, dense, x, y, weights, new), strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "noise"), [(100, 3, 0.1), (1000, 3, 0.02), (50, 100, 0)]
+)
+def test_float32_gives_the_evidence_to_within_a_few_units(rows, inputs, noise):
+    x, y = sample(0, rows, inputs, noise)
+    if inputs > rows:  # Few directions and no noise, so that beta grows as far as it can.
+        y = x @ x[:3].sum(axis=0)
+    model = fit(x.astype("float32"), y.astype("float32"))
+    evidence, _, std, _ = laplace(model, Dense(4), x, y, np.ones(rows), x[:10] / 2)
+    assert abs(float(model.log_evidence) - evidence) < 8
+    np.testing.assert_allclose(jbrnn.predictive(model, x[:10] / 2).std, std, rtol=0.05)
 
 
 @pytest.mark.parametrize("solver", ["primal", "dual"])

@@ -187,6 +187,24 @@ def test_named_columns_are_matched_by_name():
     assert "'c' (ignored)" in jbrnn.summary(fit(train.assign(c=1)))
 
 
+def test_any_labels_are_names_and_repeated_ones_are_refused():
+    numbered = pd.DataFrame(NEW, columns=[101, 205, 307])
+    model = fit(pd.DataFrame(X, columns=numbered.columns))
+    expected = jbrnn.predict(model, NEW)
+    np.testing.assert_array_equal(jbrnn.predict(model, numbered[[307, 101, 205]]), expected)
+    np.testing.assert_array_equal(jbrnn.predict(model, pd.DataFrame(NEW)), expected)
+    np.testing.assert_array_equal(jbrnn.predict(fit(), pd.DataFrame(NEW)[[2, 0, 1]]), expected)
+    np.testing.assert_array_equal(model.x_scaling.apply(numbered), model.x_scaling.apply(NEW))
+    with pytest.raises(ValueError, match="repeated names"):
+        jbrnn.predict(model, numbered[[307, 101, 205, 101]])
+
+
+def test_pandas_missing_values_may_stand_in_rows_of_weight_0():
+    x, weights = pd.DataFrame(X).convert_dtypes(), np.arange(100) > 0
+    x.iloc[0, 1] = pd.NA
+    assert fit(x, weights=weights).log_evidence == fit(weights=weights).log_evidence
+
+
 def test_training_rows_as_new_rows_give_the_fitted_values():
     model = fit()
     np.testing.assert_allclose(rmse(jbrnn.predict(model, X), Y), model.rmse)

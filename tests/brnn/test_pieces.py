@@ -1,5 +1,7 @@
 """`objective`, `init`, `step` and `finish`, and what a fit reports."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -32,6 +34,8 @@ def test_stepping_by_hand_is_the_fit():
 def test_a_state_resumes_after_a_trip_to_the_host():
     state = brnn.step(brnn.init(jax.random.key(0), X, Y, neurons=4))[0]
     assert brnn.finish(state).status == Status.EPOCH_LIMIT
+    with pytest.raises(ValueError, match="step returns a pair"):
+        brnn.step(brnn.step(state))
     resumed = jax.device_put(jax.device_get(state))
     np.testing.assert_array_equal(run(resumed)[1].rmse, run(state)[1].rmse)
 
@@ -107,6 +111,9 @@ def test_new_rows_are_checked():
     with pytest.raises(ValueError, match="NaN at row 0, column 1"):
         jbrnn.predictive(model, [[0, np.nan, 0]])
     assert jbrnn.predictive(model, NEW[:0]).std.shape == (0,)
+    assert np.isnan(jbrnn.predict(model, jax.device_put(np.array([[np.inf, 0, 0]]))))
+    with jax.enable_x64(False), pytest.raises(ValueError, match="fitted in float64"):
+        jbrnn.predict(pickle.loads(pickle.dumps(model)), NEW)
 
 
 def test_predictions_can_be_differentiated_with_respect_to_x():

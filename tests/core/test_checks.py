@@ -107,6 +107,14 @@ def test_what_float32_cannot_hold_asks_for_x64(x, y, place):
         fit(x, y)
 
 
+def test_weights_on_the_device_do_not_hide_what_float32_cannot_hold():
+    y, weights = changed(Y, 0, np.nan), jax.device_put(np.arange(100) > 0)
+    with jax.enable_x64(False):
+        assert checks.table(X, y, weights).y.shape == (100,)
+        with pytest.raises(ValueError, match="Enable x64"):
+            checks.table(X, y + 1e9, weights)
+
+
 @pytest.mark.parametrize("column", [np.full(100, 1e9 + 0.1), np.arange(100) + 1e6, X[:, 0] * 1e6])
 def test_what_float32_can_hold_is_let_in(column):
     with jax.enable_x64(False):
