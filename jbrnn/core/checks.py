@@ -1,7 +1,7 @@
 """The door: turns what users pass into arrays on the device, or says what is wrong with it.
 
 Shapes are always checked. Values are checked only on the host, because a JAX array is never
-pulled back; `status_of` finds the same faults on the device.
+copied to it; `status_of` finds the same faults on the device.
 """
 
 import collections
