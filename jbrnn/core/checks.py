@@ -241,13 +241,11 @@ def _check_precision(
     name: str, values: np.ndarray, names: Names, dtype: np.dtype, counted: np.ndarray | None
 ) -> None:
     """Refuses a cast that would overflow, or leave a column fewer than about 500 levels."""
-    if (
-        np.can_cast(values.dtype, dtype)
-        or dtype == np.float64
-        or not np.any(counted is None or counted)
-    ):
+    if np.can_cast(values.dtype, dtype) or dtype == np.float64:
         return
     table = (values if counted is None else values[counted]).reshape(-1, values[0].size)
+    if len(table) == 0:
+        return
     low, high = table.min(axis=0).astype(float), table.max(axis=0).astype(float)
     size, info = np.maximum(abs(low), abs(high)), np.finfo(dtype)
     varies = high - low > 2 * np.finfo(float).eps * size

@@ -1,12 +1,11 @@
 """Affine maps between the user's units and the units that a fit works in."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jbrnn.core import rows
+from jbrnn.core import checks, rows
 
 
 class Scaling(NamedTuple):
@@ -15,15 +14,15 @@ class Scaling(NamedTuple):
     center: Array
     scale: Array
 
-    def apply(self, values: Array) -> Array:
+    def apply(self, values: checks.Data) -> Array:
         """From the user's units to scaled units."""
-        values = _array(values)
+        values = checks.as_numbers("values", values)
         center, scale = (jnp.broadcast_to(a, values.shape) for a in self)
         return jnp.where(scale == 0, 0, (values - center) / jnp.where(scale == 0, 1, scale))
 
-    def invert(self, scaled: Array) -> Array:
+    def invert(self, scaled: checks.Data) -> Array:
         """From scaled units back to the user's."""
-        scaled = _array(scaled)
+        scaled = checks.as_numbers("scaled", scaled)
         center, scale = (jnp.broadcast_to(a, scaled.shape) for a in self)
         return center + scale * scaled
 
@@ -31,10 +30,6 @@ class Scaling(NamedTuple):
         """Gives a constant the scale of its own rounding, so that its density stays finite."""
         rounding = jnp.finfo(self.scale.dtype).eps * jnp.where(self.center == 0, 1, self.center)
         return Scaling(self.center, jnp.where(self.scale == 0, abs(rounding), self.scale))
-
-
-def _array(values: Any) -> Any:
-    return values if isinstance(values, Array) else np.asarray(values)
 
 
 def identity(values: Array, weights: Array) -> Scaling:
