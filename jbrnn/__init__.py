@@ -1,6 +1,6 @@
-"""Bayesian regularized neural networks in JAX, each fit one compiled program."""
+"""Bayesian regularized neural networks and clustering in JAX, each fit one compiled program."""
 
-from jbrnn import brnn, compat
+from jbrnn import brnn, compat, xcm
 from jbrnn.brnn import Model, Options, Predictive, fit, predict, predictive, summary
 from jbrnn.core.status import Status
 from jbrnn.networks.network import Network
@@ -19,4 +19,5 @@ __all__ = [
     "predict",
     "predictive",
     "summary",
+    "xcm",
 ]

@@ -68,7 +68,7 @@ def brnn(
     if normalize not in (True, False):
         raise ValueError(f"normalize must be True or False, not {normalize!r}.")
     if theta is not None:
-        theta = checks.vector("theta", theta, neurons * (table.x.size // len(table.x) + 2))
+        theta = checks.array("theta", theta, neurons * (table.x.size // len(table.x) + 2))
     numbers = mu, mu_dec, mu_inc, mu_max, min_grad, change
     recipe = _R(
         settings=_Settings(*(checks.place(value, table.dtype) for value in numbers)),

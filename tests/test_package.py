@@ -8,7 +8,7 @@ import pytest
 
 from tests.cases import ROOT, python
 
-FLOORS = {"core": 1, "networks": 2, "brnn": 3, "compat": 4, "cli": 5}
+FLOORS = {"core": 1, "networks": 2, "brnn": 3, "xcm": 3, "compat": 4, "cli": 5}
 BASE = {"jax", "optax", "numpy", "chex"} | sys.stdlib_module_names
 
 

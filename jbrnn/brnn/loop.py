@@ -72,7 +72,8 @@ def start(key: Array, table: checks.Table, plan: Plan, recipe: Recipe) -> tuple[
     theta = ravel_pytree(params)[0]
     alpha, beta, mu, watch = recipe.begin(problem, theta)
     gamma, epochs = jnp.zeros_like(beta), jnp.zeros((), jnp.int32)
-    first = Iterate(theta, alpha, beta, mu, gamma, epochs, checks.status_of(raw), watch)
+    status = checks.status_of(raw.x, raw.y, weights=raw.weights)
+    first = Iterate(theta, alpha, beta, mu, gamma, epochs, status, watch)
     return problem, trees.varying_like(first, (first, data, recipe))
 
 

@@ -102,20 +102,12 @@ def predictive(model: Model, x: Data) -> Predictive:
 def require_one(model: Model) -> None:
     if not isinstance(model, Model):
         raise ValueError(f"model must be the result of a fit, not a {type(model).__name__}.")
-    if model.status.shape:
-        raise ValueError(
-            f"This is a batch of models of shape {model.status.shape}. Map over it with jax.vmap, "
-            "or pick one with jax.tree.map(lambda a: a[0], model)."
-        )
+    checks.single(model.status, "model")
 
 
 def _new_rows(model: Model, x: Data) -> Array:
     require_one(model)
-    if jax.dtypes.canonicalize_dtype(model._dtype) != model._dtype:
-        raise ValueError(
-            "This model was fitted in float64, which float32 may not hold. Call "
-            'jax.config.update("jax_enable_x64", True) before loading or using it.'
-        )
+    checks.held(model._dtype)
     return checks.new_rows(x, len(model.x_scaling.scale), model.columns, model.beta.dtype)
 
 

@@ -36,7 +36,7 @@ class Table(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        return _working_dtype(self.x, self.y)
+        return working_dtype(self.x, self.y)
 
     def rows(self) -> Rows:
         """The data in one dtype and in standard shapes. Call it inside the compiled program."""
@@ -51,20 +51,28 @@ def table(x: Data, y: Data, weights: Data | None) -> Table:
     x, y = as_numbers("x", x), as_numbers("y", y)
     weights = None if weights is None else as_numbers("weights", weights)
     _check_shapes(x, y, weights)
-    dtype = _working_dtype(x, y)
+    dtype = working_dtype(x, y)
     if isinstance(weights, np.ndarray):
-        _check_weights(weights)
-    for name, values, columns in (("x", x, names), ("y", y, None)):
-        if not isinstance(values, np.ndarray):
-            continue
-        if isinstance(weights, Array):  # Which rows count is not known, so bad ones get a status.
-            counted = (abs(values) <= np.finfo(dtype).max).reshape(len(values), -1).all(axis=1)
-        else:
-            counted = None if weights is None else weights > 0
-            _check_finite(name, values, columns, _LEAVE_OUT, counted)
-        _check_precision(name, values, columns, dtype, counted)
+        _check_weights(weights, _FEWEST, "at least 2")
+    _check_values("x", x, names, weights, dtype)
+    _check_values("y", y, None, weights, dtype)
     placed = None if weights is None else place(weights, dtype)
     return Table(place(x, dtype), place(y, dtype), placed)
+
+
+def points(x: Data, weights: Data | None) -> tuple[Array, Array | None]:
+    """Checks rows that have no target, and places them. Their weights may add up to little."""
+    names, x = column_names(x), as_numbers("x", x)
+    if x.ndim not in (1, 2) or x.size == 0:
+        raise ValueError(f"x must have shape (n, d) or (n,), and not be empty; it has {x.shape}.")
+    dtype = working_dtype(x)
+    if weights is not None:
+        weights = as_numbers("weights", weights)
+        _check_one_a_row(weights, len(x))
+        if isinstance(weights, np.ndarray):
+            _check_weights(weights, float(np.finfo(dtype).tiny), "more than 0")
+    _check_values("x", x, names, weights, dtype)
+    return place(x, dtype), None if weights is None else place(weights, dtype)
 
 
 def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
@@ -80,22 +88,22 @@ def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
     return place(x, dtype)
 
 
-def vector(name: str, data: Data, length: int) -> Values:
-    """Checks a flat array of finite numbers."""
+def array(name: str, data: Data, *shape: int) -> Values:
+    """Checks an array of finite numbers."""
     values = as_numbers(name, data)
-    if values.shape != (length,):
-        raise ValueError(f"{name} must have shape ({length},), not {values.shape}.")
+    if values.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {values.shape}.")
     if isinstance(values, np.ndarray):
         _check_finite(name, values, None, "Every value must be finite.")
     return values
 
 
-def status_of(data: Rows) -> Array:
-    """RUNNING for data that can be fitted, and otherwise what is wrong with it."""
-    x, y, weights = data
-    counts = rows.every(weights >= 0) & (rows.count(weights) >= _FEWEST)
+def status_of(*data: Array, weights: Array, least: float = _FEWEST) -> Array:
+    """RUNNING for arrays that can be fitted, and otherwise what is wrong with them."""
+    counts = rows.every(weights >= 0) & (rows.count(weights) >= least)
     counts &= jnp.isfinite(rows.count(weights))
-    finite = rows.every((weights == 0) | (jnp.isfinite(x).all(axis=1) & jnp.isfinite(y)))
+    finite = jnp.stack([jnp.isfinite(a).reshape(len(a), -1).all(axis=1) for a in data]).all(axis=0)
+    finite = rows.every((weights == 0) | finite)
     faults = [(~counts, Status.BAD_WEIGHTS), (~finite, Status.NONFINITE_INPUT)]
     return status.first(faults, otherwise=Status.RUNNING)
 
@@ -132,6 +140,12 @@ def as_numbers(name: str, data: Data) -> Values:
         ) from error
 
 
+def working_dtype(*arrays: Values) -> np.dtype:
+    """The widest float among the arrays, at least float32; JAX's default if there is none."""
+    sizes = [a.dtype.itemsize for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
+    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
+
+
 def place(values: Any, dtype: np.dtype) -> Array:
     """Moves a host value to the device explicitly, which `jax.transfer_guard` allows."""
     return values if isinstance(values, Array) else jax.device_put(_cast(values, dtype))
@@ -146,10 +160,28 @@ def key(value: Any) -> Array:
     raise ValueError("key must be one random key, such as jax.random.key(0). For many, use vmap.")
 
 
-def whole_number(name: str, value: Any, most: int = 2**31 - 1) -> int:
+def single(status: Array, name: str) -> None:
+    """Refuses a batch of results, which its status gives away."""
+    if status.shape:
+        raise ValueError(
+            f"This is a batch of models of shape {status.shape}. Map over it with jax.vmap, "
+            f"or pick one with jax.tree.map(lambda a: a[0], {name})."
+        )
+
+
+def held(dtype: np.dtype) -> None:
+    """Refuses to use a result in less precision than it was fitted in."""
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            "This model was fitted in float64, which float32 may not hold. Call "
+            'jax.config.update("jax_enable_x64", True) before loading or using it.'
+        )
+
+
+def whole_number(name: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> int:
     """Checks a size, which has to be known when the program is compiled."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a Python integer of at least 1, not {value!r}.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a Python integer of at least {least}, not {value!r}.")
     if int(value) > most:
         raise ValueError(f"{name} can be at most {most:,}, not {value}.")
     return int(value)
@@ -196,12 +228,6 @@ def _in_order(x: Data, names: Names, inputs: int) -> Data:
     return x[[labels[name] for name in wanted]]
 
 
-def _working_dtype(*arrays: Values) -> np.dtype:
-    """The widest float among the arrays, at least float32; JAX's default if there is none."""
-    sizes = [a.dtype.itemsize for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
-    return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
-
-
 def _check_shapes(x: Values, y: Values, weights: Values | None) -> None:
     shapes = f"x has shape {x.shape} and y has shape {y.shape}"
     if x.ndim not in (1, 2) or x.shape[1:] == (0,):
@@ -212,15 +238,33 @@ def _check_shapes(x: Values, y: Values, weights: Values | None) -> None:
         raise ValueError(f"x and y must have the same number of rows: {shapes}.")
     if len(x) < 2:
         raise ValueError(f"A fit needs at least 2 rows: {shapes}.")
-    if weights is not None and weights.shape != (len(x),):
-        raise ValueError(f"weights must have shape ({len(x)},), one a row, not {weights.shape}.")
+    if weights is not None:
+        _check_one_a_row(weights, len(x))
 
 
-def _check_weights(weights: np.ndarray) -> None:
-    rule = "weights are counts of rows: finite, not negative, and adding up to at least 2"
+def _check_one_a_row(weights: Values, n: int) -> None:
+    if weights.shape != (n,):
+        raise ValueError(f"weights must have shape ({n},), one a row, not {weights.shape}.")
+
+
+def _check_values(
+    name: str, values: Values, names: Names, weights: Values | None, dtype: np.dtype
+) -> None:
+    if not isinstance(values, np.ndarray):
+        return
+    if isinstance(weights, Array):  # Which rows count is not known, so bad ones get a status.
+        counted = (abs(values) <= np.finfo(dtype).max).reshape(len(values), -1).all(axis=1)
+    else:
+        counted = None if weights is None else weights > 0
+        _check_finite(name, values, names, _LEAVE_OUT, counted)
+    _check_precision(name, values, names, dtype, counted)
+
+
+def _check_weights(weights: np.ndarray, least: float, in_words: str) -> None:
+    rule = f"weights are counts of rows: finite, not negative, and adding up to {in_words}"
     if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
         raise ValueError(f"{rule}. Row {bad[0]} has weight {weights[bad[0]]}.")
-    if (total := weights.sum(dtype=float)) < _FEWEST:
+    if (total := weights.sum(dtype=float)) < least:
         raise ValueError(f"{rule}. These add up to {total:g}; scale them to the number of rows.")
 
 

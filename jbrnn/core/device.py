@@ -3,8 +3,12 @@
 import contextlib
 import os
 import pathlib
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
+
+T = TypeVar("T")
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -17,6 +21,21 @@ def _default() -> jax.Device:
 def on_cpu() -> bool:
     """Whether JAX's default device is a CPU. Every path gives the same result on any device."""
     return _default().platform == "cpu"
+
+
+def on_hopper() -> bool:
+    """Whether JAX's default device is an NVIDIA GPU of the H100's generation."""
+    return getattr(_default(), "compute_capability", None) == "9.0"
+
+
+def batch(function: Callable[..., T], *arguments: Any) -> T:
+    """Maps over a leading axis: all at once on a GPU, and in turn on a CPU.
+
+    A CPU gains nothing from a batch, whose loops all run as long as the slowest.
+    """
+    if on_cpu():
+        return jax.lax.map(lambda each: function(*each), arguments)
+    return jax.vmap(function)(*arguments)
 
 
 def chunk_rows(bytes_per_row: int) -> int:

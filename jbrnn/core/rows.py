@@ -1,7 +1,7 @@
 """Work over rows. Whatever a fit learns from its data passes through this module."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array, lax
 from jbrnn.core import device
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Any)  # `Rows`, or another named tuple of arrays by row, with `weights`.
 
 
 class Rows(NamedTuple):
@@ -20,20 +21,22 @@ class Rows(NamedTuple):
     weights: Array
 
 
-def total(term: Callable[[Rows], T], rows: Rows, *, chunk: int) -> T:
+def total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:
     """Adds up `term` over chunks of at most `chunk` rows. It must ignore rows of weight 0."""
     return _fold(jnp.add, 0, term, rows, chunk)
 
 
-def each(value: Callable[[Array], Array], x: Array, *, chunk: int) -> Array:
-    """One number for each row of x, computed at most `chunk` rows at a time."""
+def each(value: Callable[[Array], T], x: Array, *, chunk: int) -> T:
+    """One number for each row of x, or a tree of them, computed at most `chunk` rows at a time."""
     n = len(x)
     if n <= chunk:
         return value(x)
     count, size = _split(n, chunk)
     starts = jnp.minimum(jnp.arange(count) * size, n - size)
     parts = lax.map(lambda start: value(lax.dynamic_slice_in_dim(x, start, size)), starts)
-    return jnp.concatenate([parts[:-1].ravel(), parts[-1, count * size - n :]])
+    return jax.tree.map(
+        lambda a: jnp.concatenate([a[:-1].ravel(), a[-1, count * size - n :]]), parts
+    )
 
 
 def count(weights: Array) -> Array:
@@ -70,11 +73,46 @@ def extremes(values: Array, weights: Array) -> tuple[Array, Array]:
     return -low, high
 
 
+def by_label(values: Array, labels: Array, count: int) -> Array:
+    """Adds up the rows of `values` (n, m) that share a label, into (count, m).
+
+    A GPU's scatter adds in an order that changes from run to run, so there it works with
+    indicators. Many labels are split into two digits, which keeps the indicators small.
+    """
+    if device.on_cpu():
+        sums = jnp.zeros_like(values, shape=(count, values.shape[1]))
+        return sums.at[labels].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    if count * values.shape[1] <= 256:  # As fast as a product, and much quicker to compile.
+        own = jnp.arange(count, dtype=labels.dtype)[:, None] == labels[None]
+        return jnp.where(own[:, None], values.T[None], 0).sum(axis=2)
+    base = min(count, 128)
+    low = jax.nn.one_hot(labels % base, base, dtype=values.dtype)
+    high = jax.nn.one_hot(labels // base, -(-count // base), dtype=values.dtype)
+    sums = jnp.einsum("nl,nhm->hlm", low, high[:, :, None] * values[:, None])
+    return sums.reshape(-1, values.shape[1])[:count]
+
+
+def quantiles(mass: Array, levels: Array) -> Array:
+    """The rows at which the running sum of `mass` passes these shares of the whole.
+
+    Uniform levels draw rows in proportion to their mass, and a row's repeats act as its weight.
+    """
+    running = jnp.cumsum(mass)
+    method = "compare_all" if len(levels) < 16 else "scan"
+    found = jnp.searchsorted(running, levels * running[-1], side="right", method=method)
+    return jnp.where(mass.at[found].get(mode="fill", fill_value=0) > 0, found, largest(mass))
+
+
+def largest(values: Array) -> Array:
+    """The first row with the largest value."""
+    return lax.argmax(values, 0, jnp.int32)
+
+
 def _fold(
     join: Callable[[Array, Array], Array],
     neutral: float,
-    term: Callable[[Rows], T],
-    rows: Rows,
+    term: Callable[[R], T],
+    rows: R,
     chunk: int,
 ) -> T:
     """Joins `term` over chunks of rows.
@@ -90,9 +128,9 @@ def _fold(
     @jax.jit  # So that `term` is traced once, for its shapes and for the loop.
     def part(index: Array) -> T:
         start = jnp.minimum(index * size, n - size)
-        x, y, weights = (lax.dynamic_slice_in_dim(a, start, size) for a in rows)
+        sliced = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
         fresh = start + jnp.arange(size, dtype=start.dtype) >= index * size
-        return term(Rows(x, y, jnp.where(fresh, weights, 0)))
+        return term(sliced._replace(weights=jnp.where(fresh, sliced.weights, 0)))
 
     indices = jnp.arange(count, dtype=jnp.int32)
     first = jax.tree.map(lambda a: jnp.full_like(a, neutral), part(indices[0]))

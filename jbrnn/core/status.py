@@ -23,6 +23,9 @@ class Status(enum.IntEnum):
     NONFINITE_INPUT = 6
     BAD_WEIGHTS = 7
     NUMERICAL_FAILURE = 8
+    ITERATION_LIMIT = 9
+    FEW_DISTINCT_ROWS = 10
+    EMPTY_CLUSTER = 11
 
     @property
     def advice(self) -> str:
@@ -60,15 +63,28 @@ _ADVICE = {
         "and add rows or drop inputs."
     ),
     Status.NONFINITE_INPUT: (
-        "The data holds NaN or infinity, so nothing was fitted and predictions are NaN. Fill in "
+        "The data holds NaN or infinity, so nothing was fitted and the results are NaN. Fill in "
         "those values or give their rows weight 0. Pass NumPy arrays to be told where they are."
     ),
     Status.BAD_WEIGHTS: (
-        "Weights are counts: they must be finite, not negative, and add up to at least 2. "
-        "Nothing was fitted and predictions are NaN."
+        "Weights are counts: they must be finite, not negative, and add up to at least 2 (for "
+        "clusters, to more than 0). Nothing was fitted and the results are NaN."
     ),
     Status.NUMERICAL_FAILURE: (
         "The objective is not finite or its curvature could not be factorized, so do not use "
-        "this model. Enable x64, and check that a custom network and its derivatives are finite."
+        "this result. Enable x64 or rescale the data, and check that a custom network and its "
+        "derivatives are finite."
+    ),
+    Status.ITERATION_LIMIT: (
+        "The centres were still moving at the limit on iterations. They can be used; to let them "
+        "settle, allow more iterations."
+    ),
+    Status.FEW_DISTINCT_ROWS: (
+        "There are fewer distinct rows than clusters. Each has a centre of its own, the inertia is "
+        "0, and the other centres have no rows. Ask for fewer clusters."
+    ),
+    Status.EMPTY_CLUSTER: (
+        "A centre is nearest to no row. Turn on Lloyd's steps, which move such centres, or ask "
+        "for fewer clusters."
     ),
 }

@@ -1,6 +1,7 @@
-"""Frozen dataclasses as pytrees, and two things done to whole trees."""
+"""Frozen dataclasses as pytrees, and things done to whole trees."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -25,6 +26,16 @@ def pytree(cls: type[T]) -> type[T]:
 def where(condition: Array, chosen: T, other: T) -> T:
     """`jnp.where` over two trees of one structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def take(tree: T, index: Array | int) -> T:
+    """Indexes every leaf's leading axis."""
+    return jax.tree.map(lambda a: a[index], tree)
+
+
+def loop(goes_on: Callable[[T], Array], step: Callable[[T], T], first: T) -> T:
+    """`lax.while_loop`, for a carry that starts with constants beside the data's own values."""
+    return jax.lax.while_loop(goes_on, step, varying_like(first, first))
 
 
 def varying_like(tree: T, like: PyTree) -> T:

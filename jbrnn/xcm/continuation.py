@@ -1,0 +1,52 @@
+"""Xavier's method: L-BFGS on a sequence of ever less smooth problems."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbrnn.core import rows
+from jbrnn.xcm import lbfgs, smooth
+from jbrnn.xcm.options import Options
+from jbrnn.xcm.points import Points, nearest_two, tally
+from jbrnn.xcm.result import History
+from jbrnn.xcm.roots import Smoothing
+
+_TOLERANCE = 1e-4  # Of the first stage, as a share of the value. It halves at each stage.
+
+
+def solve(centers: Array, points: Points, options: Options) -> tuple[Array, History]:
+    """Runs every stage, each from the centres that the last one found."""
+    least = jnp.finfo(centers.dtype).eps
+    tau = options.smoothing * _first_tau(centers, points)
+    first = Smoothing(4 * tau, tau, tau / 100)
+    factors = Smoothing(options.epsilon_factor, options.tau_factor, options.gamma_factor)
+
+    def stage(centers: Array, index: Array) -> tuple[Array, History]:
+        smoothing = jax.tree.map(lambda a, b: jnp.maximum(a * b**index, least), first, factors)
+        sizes = tally(centers, points).sizes
+        # In these units the curvature is about 1 for every centre, large or small.
+        units = lax.rsqrt(2 * jnp.where(sizes > 0, sizes, sizes.mean()))[:, None]
+
+        def function(scaled: Array) -> tuple[Array, Array]:
+            value, gradient = smooth.value_and_gradient(scaled * units, points, smoothing)
+            return value, gradient * units
+
+        tolerance = jnp.maximum(_TOLERANCE / 2**index, 4 * least)
+        found = lbfgs.minimise(function, centers / units, tolerance, options.iterations)
+        centers = found.position * units
+        inertia = tally(centers, points).inertia
+        return centers, History(*smoothing, found.value, inertia, found.evaluations)
+
+    return lax.scan(stage, centers, jnp.arange(options.stages, dtype=centers.dtype))
+
+
+def _first_tau(centers: Array, points: Points) -> Array:
+    """A quarter of the clusters' radius, or of the margin between a row's two nearest centres.
+
+    In many dimensions the margin is far the smaller, and smoothing over more than that merges
+    centres. Each far centre adds about tau^2 / 4 to a root's equation, hence the limit on k tau.
+    """
+    _, first, second = nearest_two(centers, points.x)
+    by_row = jnp.column_stack([first, jnp.sqrt(second) - jnp.sqrt(first)])
+    square, margin = rows.mean(lambda part: part, by_row, points.weights)
+    return jnp.minimum(jnp.minimum(jnp.sqrt(square), margin) / 4, 2 / len(centers))

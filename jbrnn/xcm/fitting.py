@@ -1,0 +1,178 @@
+"""The entry points: each checks its arguments, places them, and calls a compiled core."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn.core import checks, device, trees
+from jbrnn.core.checks import Data
+from jbrnn.core.linalg import full_precision
+from jbrnn.xcm import options as settings
+from jbrnn.xcm import program, smooth, units
+from jbrnn.xcm.options import Options
+from jbrnn.xcm.points import Points
+from jbrnn.xcm.result import Clusters
+from jbrnn.xcm.roots import Smoothing
+
+_DEFAULTS = Options()
+_MOST_CLUSTERS = 2**16  # `points.lowest` takes their bits from float32's 23.
+
+
+def fit(
+    key: Array,
+    x: Data,
+    k: int,
+    *,
+    weights: Data | None = None,
+    centers: Data | None = None,
+    options: Options = _DEFAULTS,
+) -> Clusters:
+    """Finds k centres with a low sum of squared distances to the rows, as one compiled program.
+
+    Several starts go through a sequence of smoothed problems. Relocation then searches among the
+    local minima, and Lloyd's steps make the centres exact means.
+
+    Args:
+        key: A random key for the starts and the search.
+        x: The rows, (n, d) or (n,). Columns are not rescaled against each other.
+        k: The number of clusters, at most n.
+        weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
+        centers: Where the first start begins, (k, d).
+        options: How hard to search. `Options.plain()` is the smoothing alone.
+
+    Raises:
+        ValueError: For a wrong shape or option, for bad values in host arrays, and for a problem
+            too large for the device. Bad values in JAX arrays end in `status` instead.
+
+    >>> clusters = fit(jax.random.key(0), [[0, 1], [1, 3], [6, 0], [8, 0]], 2)
+    >>> sorted(clusters.centers.tolist()), float(clusters.inertia)
+    ([[0.5, 2.0], [7.0, 0.0]], 4.5)
+    """
+    key, columns, k = checks.key(key), checks.column_names(x), checks.whole_number("k", k)
+    x, weights = checks.points(x, weights)
+    if k > len(x):
+        raise ValueError(
+            f"k can be at most the number of rows: k is {k} and x has shape {x.shape}."
+        )
+    checks.whole_number("k", k, most=_MOST_CLUSTERS)
+    options = settings.placed(options, checks.working_dtype(x))
+    _require_memory(x, k, options)
+    centers = None if centers is None else _centers(centers, x, k)
+    return dataclasses.replace(_fit(key, x, weights, centers, options, k), columns=columns)
+
+
+def predict(clusters: Clusters, x: Data) -> Array:
+    """The nearest centre to each row, (n,). A row of a JAX array that is not finite gets k.
+
+    If both x and the fitted rows have named columns, they are matched by name.
+    """
+    if not isinstance(clusters, Clusters):
+        kind = type(clusters).__name__
+        raise ValueError(f"clusters must be the result of xcm.fit, not a {kind}.")
+    checks.single(clusters.status, "clusters")
+    checks.held(clusters._dtype)
+    centers = clusters.centers
+    return _predict(centers, checks.new_rows(x, centers.shape[1], clusters.columns, centers.dtype))
+
+
+def objective(
+    centers: Data,
+    x: Data,
+    *,
+    tau: float | Array,
+    epsilon: float | Array | None = None,
+    gamma: float | Array | None = None,
+    weights: Data | None = None,
+) -> Array:
+    """The smoothed sum of squares, sum_j weights_j z_j^2.
+
+    z_j solves sum_i phi(z_j - theta_ij) = epsilon, where phi(y) = (y + sqrt(y^2 + tau^2)) / 2 and
+    theta_ij = sqrt(|x_j - centers_i|^2 + gamma^2). Derivatives of any order, in any argument,
+    come from that equation and not from the steps that solve it.
+
+    Args:
+        centers: (k, d).
+        x: The rows, (n, d) or (n,).
+        tau: A positive length in x's units, like the next two.
+        epsilon: 4 tau unless given.
+        gamma: tau / 100 unless given.
+        weights: How many times each row counts, (n,).
+
+    >>> centers, x = jnp.array([[0.0], [10.0]]), jnp.array([-1.0, 2.0, 10.0])
+    >>> value, gradient = jax.value_and_grad(objective)(centers, x, tau=1e-4)
+    >>> round(float(value), 2), round(float(gradient[0, 0]), 2)
+    (5.0, -2.0)
+    """
+    x, weights = checks.points(x, weights)
+    lengths = {"epsilon": epsilon, "tau": tau, "gamma": gamma}
+    for name, length in lengths.items():
+        if length is not None or name == "tau":
+            checks.within(name, length, 0, ends=False)
+    placed = jax.tree.map(lambda length: checks.place(length, checks.working_dtype(x)), lengths)
+    return _objective(_centers(centers, x), x, weights, **placed)
+
+
+def _centers(centers: Data, x: Array, k: int | None = None) -> Array:
+    """Checks centres against the rows. In one dimension they may be flat."""
+    centers, d = checks.as_numbers("centers", centers), x.size // len(x)
+    k = k or max(1, len(centers) if centers.ndim else 0)
+    shape = (k,) if d == 1 and centers.ndim == 1 else (k, d)
+    return checks.place(checks.array("centers", centers, *shape), checks.working_dtype(x))
+
+
+def _require_memory(x: Array, k: int, options: Options) -> None:
+    n, d = len(x), x.size // len(x)
+    together = 1 if device.on_cpu() else options.starts
+    by_row = 4 * d + 8 * (1 if options.sketch else together)
+    values = n * by_row + options.starts * 8 * k * d + options.relocation * together * 16 * k * k
+    device.require_memory(
+        values * checks.working_dtype(x).itemsize,
+        f"Finding {k:,} clusters in {n:,} x {d:,} values",
+        "Use fewer rows, clusters or starts, or Options(relocation=False).",
+    )
+
+
+@functools.partial(jax.jit, static_argnames="k")
+@full_precision
+def _fit(
+    key: Array, x: Array, weights: Array | None, centers: Array | None, options: Options, k: int
+) -> Clusters:
+    data = _points(x, weights)
+    given = None if centers is None else _like(centers, data.x)
+    inputs = key, data, given, settings.cast(options, data.x.dtype)
+    return program.run(*trees.varying_like(inputs, inputs), k=k)
+
+
+@jax.jit
+def _predict(centers: Array, x: Array) -> Array:
+    return units.labels(centers, _like(x, centers))
+
+
+@jax.jit
+@full_precision
+def _objective(
+    centers: Array,
+    x: Array,
+    weights: Array | None,
+    epsilon: Array | None,
+    tau: Array,
+    gamma: Array | None,
+) -> Array:
+    x, weights = _points(x, weights)
+    lengths = 4 * tau if epsilon is None else epsilon, tau, tau / 100 if gamma is None else gamma
+    smoothing = Smoothing(*(length.astype(x.dtype) for length in lengths))
+    # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
+    kept = (weights[:, None] != 0) | (abs(x) < float(jnp.finfo(x.dtype).max) ** 0.4)
+    return smooth.value(_like(centers, x), Points(jnp.where(kept, x, 0), weights), smoothing)
+
+
+def _points(x: Array, weights: Array | None) -> Points:
+    x = x.astype(checks.working_dtype(x)).reshape(len(x), -1)
+    return Points(x, jnp.ones_like(x[:, 0]) if weights is None else weights.astype(x.dtype))
+
+
+def _like(values: Array, table: Array) -> Array:
+    return values.astype(table.dtype).reshape(len(values), table.shape[1])

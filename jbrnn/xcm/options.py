@@ -1,0 +1,87 @@
+"""How hard to search, and which parts of the search to use."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.core import checks
+from jbrnn.core.trees import pytree, static
+
+_FACTORS = ("epsilon_factor", "tau_factor", "gamma_factor")
+_COUNTS = ("iterations", "rounds", "patience")
+_SWITCHES = ("relocation", "lloyd", "sketch")
+
+
+@pytree
+class Options:
+    """The settings of `xcm.fit`. A new `starts`, `stages` or switch is compiled anew.
+
+    Attributes:
+        starts: How many starts to solve. It is also the size of relocation's population.
+        stages: How many smoothed problems each start goes through. 0 turns the smoothing off.
+        smoothing: Multiplies the first stage's epsilon, tau and gamma, which otherwise follow
+            the clusters' radius.
+        epsilon_factor: What epsilon is multiplied by from one stage to the next.
+        tau_factor: The same for tau.
+        gamma_factor: The same for gamma.
+        iterations: The most passes over the rows in one stage, or in one run of Lloyd's steps.
+        relocation: Whether to search on from the starts, by moving centres and solving again.
+        rounds: The most rounds of relocation. Each tries one move for each member.
+        patience: Relocation stops after this many rounds without a better solution.
+        lloyd: Whether to use Lloyd's steps. Without them the centres are not exact means, and
+            relocation solves by smoothing.
+        sketch: Whether the search may work on a few weighted points in place of many rows.
+    """
+
+    starts: int = static(default=8)
+    stages: int = static(default=3)
+    smoothing: float | Array = 1.0
+    epsilon_factor: float | Array = 0.5
+    tau_factor: float | Array = 0.5
+    gamma_factor: float | Array = 0.5
+    iterations: int | Array = 500
+    relocation: bool = static(default=True)
+    rounds: int | Array = 50
+    patience: int | Array = 20
+    lloyd: bool = static(default=True)
+    sketch: bool = static(default=True)
+
+    @classmethod
+    def plain(cls, **changes: Any) -> "Options":
+        """Plain XCM: one start, smoothed on all rows, with no relocation and no Lloyd's steps."""
+        settings: dict[str, Any] = {"starts": 1, "stages": 5} | dict.fromkeys(_SWITCHES, False)
+        return cls(**settings | changes)
+
+
+def placed(options: Options, dtype: np.dtype) -> Options:
+    """Checks the options, and moves those that are not compiled in to the device."""
+    if not isinstance(options, Options):
+        raise ValueError(f"options must be a jbrnn.xcm.Options, not {options!r}.")
+    checks.whole_number("starts", options.starts, most=4096)
+    checks.whole_number("stages", options.stages, least=0, most=1000)
+    for name in _SWITCHES:
+        if not isinstance(value := getattr(options, name), bool | np.bool_):
+            raise ValueError(f"{name} must be True or False, not {value!r}.")
+    if not options.stages and not options.lloyd:
+        raise ValueError("With stages=0 and lloyd=False nothing would move the centres. Keep one.")
+    checks.within("smoothing", options.smoothing, 0, ends=False)
+    for name in _FACTORS:
+        checks.within(name, getattr(options, name), 1e-6, 1)
+    for name in _COUNTS:
+        if not (isinstance(value := getattr(options, name), Array) and value.ndim == 0):
+            checks.whole_number(name, value, least=0 if name == "rounds" else 1)
+    return _each(options, checks.place, dtype)
+
+
+def cast(options: Options, dtype: np.dtype) -> Options:
+    """Gives settings that came as JAX arrays their dtypes. Call it inside the compiled program."""
+    return _each(options, jnp.astype, dtype)
+
+
+def _each(options: Options, convert: Any, dtype: np.dtype) -> Options:
+    dtypes = dict.fromkeys(("smoothing", *_FACTORS), dtype) | dict.fromkeys(_COUNTS, np.dtype("i4"))
+    changes = {name: convert(getattr(options, name), kind) for name, kind in dtypes.items()}
+    return dataclasses.replace(options, **changes)

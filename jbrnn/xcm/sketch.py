@@ -1,0 +1,62 @@
+"""A few weighted points that stand in for many, so that the search's cost does not grow with n."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbrnn.core import rows
+from jbrnn.xcm.points import Points, means
+
+_CELLS_UP_TO = 3  # Dimensions. Beyond, a cell is about as wide as a cluster.
+
+
+def fine(key: Array, points: Points, k: int) -> Points:
+    """Enough to tell close minima apart."""
+    return _sketch(key, points, cells=max(4096, 128 * k), draws=max(32768, 256 * k))
+
+
+def coarse(key: Array, points: Points, k: int) -> Points:
+    """Enough to lay the centres out."""
+    return _sketch(key, points, cells=max(256, 8 * k), draws=max(512, 32 * k))
+
+
+def _sketch(key: Array, points: Points, cells: int, draws: int) -> Points:
+    n, d = points.x.shape
+    if d > _CELLS_UP_TO:
+        return sample(key, points, draws) if n > draws else points
+    depth = (cells - 1).bit_length()
+    return split(points, depth) if n > 2**depth else points
+
+
+def split(points: Points, depth: int) -> Points:
+    """The means and weights of 2^depth cells, made by halving each at its mean, across its length.
+
+    Centres have the same inertia on the cells as on the points, less a constant, except for the
+    cells that a boundary cuts. Empty cells have weight 0.
+    """
+    (x, weights), count = points, 2**depth
+    axes = jnp.arange(x.shape[1], dtype=jnp.int32)
+
+    def halve(_: Array, cells: Array) -> Array:
+        mean, square = jnp.split(means(jnp.hstack([x, x**2]), weights, cells, count)[1], 2, axis=1)
+        longest = lax.argmax(square - mean**2, 1, jnp.int32)
+        cuts = jnp.where(axes[None] == longest[:, None], mean, jnp.inf)
+        return 2 * cells + (x > cuts[cells]).any(axis=1).astype(jnp.int32)
+
+    cells = lax.fori_loop(0, depth, halve, jnp.zeros_like(weights, jnp.int32))
+    sizes, centers = means(x, weights, cells, count)
+    return Points(centers, sizes)
+
+
+def sample(key: Array, points: Points, size: int) -> Points:
+    """Draws rows, half by weight and half by squared distance from the origin.
+
+    The second half finds small, far clusters. The new weights undo the uneven odds.
+    """
+    x, weights = points
+    squares = jnp.sum(x**2, axis=1)
+    typical = rows.count(weights * squares) / rows.count(weights)
+    odds = 1 + squares / jnp.where(typical > 0, typical, 1)
+    strata = jnp.arange(size, dtype=x.dtype) + jax.random.uniform(key, (size,), x.dtype)
+    drawn = rows.quantiles(weights * odds, strata / size)
+    return Points(x[drawn], rows.count(weights * odds) / (size * odds[drawn]))

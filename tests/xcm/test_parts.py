@@ -1,0 +1,55 @@
+"""The search's parts, each against a direct computation."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.cluster.hierarchy import fcluster, ward
+
+from jbrnn.core import device
+from jbrnn.xcm import merging, points, sketch
+from jbrnn.xcm.points import Points
+from tests.clouds import blobs, inertia, squares
+
+RANDOM = np.random.default_rng(0)
+CLOUD = Points(RANDOM.normal(size=(20_000, 2)), RANDOM.integers(3, size=20_000) * 1.0)
+CENTERS = RANDOM.normal(size=(9, 2))
+
+
+@pytest.mark.parametrize("on_cpu", [True, False], ids=["CPU's path", "GPU's path"])
+@pytest.mark.parametrize(("d", "k"), [(2, 5), (7, 300)])
+def test_a_tally_in_chunks(monkeypatch, on_cpu, d, k):
+    monkeypatch.setattr(device, "on_cpu", lambda: on_cpu)
+    monkeypatch.setattr(device, "chunk_rows", lambda _: 128)
+    generator = np.random.default_rng(k)
+    x, weights = generator.normal(size=(1001, d)), generator.random(1001)
+    centers = generator.normal(size=(k, d))
+    found = jax.jit(lambda *both: points.tally(*both))(centers, Points(x, weights))
+    own = weights[:, None] * np.eye(k)[squares(centers, x).argmin(axis=1)]
+    np.testing.assert_allclose(found.sizes, own.sum(axis=0))
+    np.testing.assert_allclose(found.inertia, inertia(centers, x, weights))
+    moments = own.T @ x - own.sum(axis=0)[:, None] * centers
+    np.testing.assert_allclose(found.sizes[:, None] * found.shifts, moments, atol=1e-10)
+
+
+def test_merging_is_wards_method():
+    x, _ = blobs(10 * np.random.default_rng(1).normal(size=(10, 3)), rows=20, spread=1)
+    labels = fcluster(ward(x), 10, "maxclust")
+    expected = [x[labels == label].mean(axis=0) for label in np.unique(labels)]
+    merged = jax.jit(merging.merge, static_argnums=2)(x, np.ones(20), 10)
+    np.testing.assert_allclose(squares(merged, expected).min(axis=1), 0, atol=1e-20)
+
+
+def test_cells_keep_the_inertia_up_to_a_constant():
+    cells = jax.jit(sketch.split, static_argnums=1)(CLOUD, 12)
+    np.testing.assert_allclose(cells.weights @ cells.x, CLOUD.weights @ CLOUD.x)
+    within = inertia([[0, 0]], *CLOUD) - inertia([[0, 0]], *cells)
+    assert 0 < within < 0.01 * inertia(CENTERS, *CLOUD)
+    assert inertia(CENTERS, *cells) + within == pytest.approx(inertia(CENTERS, *CLOUD), rel=1e-3)
+
+
+def test_a_sample_keeps_the_inertia_on_average():
+    draw = jax.jit(sketch.sample, static_argnums=2)
+    samples = [draw(jax.random.key(seed), CLOUD, 1000) for seed in range(40)]
+    mean = np.mean([inertia(CENTERS, *sample) for sample in samples])
+    assert mean == pytest.approx(inertia(CENTERS, *CLOUD), rel=0.02)
+    assert not np.isin(samples[0].x, CLOUD.x[CLOUD.weights == 0]).any()
