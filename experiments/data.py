@@ -81,6 +81,13 @@ def uci(name: str) -> Table:
     return Table(table[:, :-1], table[:, -1], tests)
 
 
+def points(name: str) -> np.ndarray:
+    """A clustering benchmark, unscaled as its published sums of squares are."""
+    if name in ("pendigit", "letter"):
+        return np.loadtxt(path(f"clustering/{name}.txt"), skiprows=1)
+    return np.loadtxt(path(f"clustering/{name}.tsp"), skiprows=6, comments="EOF", usecols=(1, 2))
+
+
 def made_up(rows: int, inputs: int) -> Table:
     """Normal inputs, and a noisy function of eight directions among them."""
     generator = np.random.default_rng(0)

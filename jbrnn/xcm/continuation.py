@@ -1,6 +1,5 @@
 """Xavier's method: L-BFGS on a sequence of ever less smooth problems."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -17,12 +16,14 @@ _TOLERANCE = 1e-4  # Of the first stage, as a share of the value. It halves at e
 def solve(centers: Array, points: Points, options: Options) -> tuple[Array, History]:
     """Runs every stage, each from the centres that the last one found."""
     least = jnp.finfo(centers.dtype).eps
-    tau = options.smoothing * _first_tau(centers, points)
-    first = Smoothing(4 * tau, tau, tau / 100)
-    factors = Smoothing(options.epsilon_factor, options.tau_factor, options.gamma_factor)
+    first = _first_tau(centers, points) * options.smoothing
 
     def stage(centers: Array, index: Array) -> tuple[Array, History]:
-        smoothing = jax.tree.map(lambda a, b: jnp.maximum(a * b**index, least), first, factors)
+        smoothing = Smoothing(
+            epsilon=jnp.maximum(4 * first * options.epsilon_factor**index, least),
+            tau=jnp.maximum(first * options.tau_factor**index, least),
+            gamma=jnp.maximum(first / 100 * options.gamma_factor**index, least),
+        )
         sizes = tally(centers, points).sizes
         # In these units the curvature is about 1 for every centre, large or small.
         units = lax.rsqrt(2 * jnp.where(sizes > 0, sizes, sizes.mean()))[:, None]
@@ -35,7 +36,8 @@ def solve(centers: Array, points: Points, options: Options) -> tuple[Array, Hist
         found = lbfgs.minimise(function, centers / units, tolerance, options.iterations)
         centers = found.position * units
         inertia = tally(centers, points).inertia
-        return centers, History(*smoothing, found.value, inertia, found.evaluations)
+        epsilon, tau, gamma = smoothing
+        return centers, History(epsilon, tau, gamma, found.value, inertia, found.evaluations)
 
     return lax.scan(stage, centers, jnp.arange(options.stages, dtype=centers.dtype))
 

@@ -24,7 +24,10 @@ class Descent(NamedTuple):
 
 
 def minimise(
-    function: Callable[[Array], tuple[Array, Array]], start: Array, tolerance: Array, limit: Array
+    function: Callable[[Array], tuple[Array, Array]],
+    start: Array,
+    tolerance: Array,
+    limit: Array | int,
 ) -> Descent:
     """Descends until the next step promises less than `tolerance` of the value.
 

@@ -54,12 +54,12 @@ def descend(
             best, best.centers + push, pace, ~taken | (now.steps < 2), done, now.steps + 1
         )
 
-    zero = jnp.zeros((), centers.dtype)
-    first = _Descent(Solution(centers, zero + jnp.inf), centers, zero, True, False, jnp.int32(0))
+    zero, no = jnp.zeros((), centers.dtype), jnp.bool_(False)
+    first = _Descent(Solution(centers, zero + jnp.inf), centers, zero, ~no, no, jnp.int32(0))
     return trees.loop(lambda now: ~now.done & (now.steps < limit), step, first).best
 
 
-def settle(centers: Array, points: Points, limit: Array) -> tuple[Array, Array]:
+def settle(centers: Array, points: Points, limit: Array | int) -> tuple[Array, Array]:
     """Exact steps, which also find rows for empty centres. Says whether they came to rest."""
 
     def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -44,8 +44,8 @@ class Options:
     gamma_factor: float | Array = 0.5
     iterations: int | Array = 500
     relocation: bool = static(default=True)
-    rounds: int | Array = 50
-    patience: int | Array = 20
+    rounds: int | Array = 60
+    patience: int | Array = 25
     lloyd: bool = static(default=True)
     sketch: bool = static(default=True)
 

@@ -1,5 +1,6 @@
 """Weighted points, and what centres make of them. Nothing here holds n x k values at once."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array, lax
 from jbrnn.core import device, rows
 from jbrnn.core.rows import Rows
 
-FEW = 4  # Up to this many dimensions, a loop over them beats a matrix product.
+_FEW = 4  # Up to this many dimensions, a loop over them beats a matrix product.
 
 
 class Points(NamedTuple):
@@ -33,7 +34,7 @@ class Tally(NamedTuple):
 
 def chunk(centers: Array) -> int:
     """How many rows to take at once. A GPU may have a whole population at work."""
-    return device.chunk_rows((1 if device.on_cpu() else 8) * sum(centers.shape) * 8)
+    return device.chunk_rows((2 if device.on_cpu() else 64) * sum(centers.shape))
 
 
 def squared_distances(centers: Array, x: Array, *, exact: bool = False) -> Array:
@@ -43,8 +44,10 @@ def squared_distances(centers: Array, x: Array, *, exact: bool = False) -> Array
     from the origin, unless asked to be exact.
     """
     d = x.shape[1]
-    if d <= FEW or (exact and d <= 32):
-        return sum(((centers[:, a, None] - x[None, :, a]) ** 2 for a in range(d)), start=0)
+    if d <= _FEW or (exact and d <= 32):
+        return functools.reduce(
+            jnp.add, ((centers[:, a, None] - x[None, :, a]) ** 2 for a in range(d))
+        )
     if exact:
         return jnp.sum((centers[:, None] - x[None]) ** 2, axis=2)
     norms = jnp.sum(centers**2, axis=1)[:, None] + jnp.sum(x**2, axis=1)[None]

@@ -34,7 +34,7 @@ def run(key: Array, data: Points, given: Array | None, options: Options, k: int)
     sizes, _, inertia = exact_tally(centers, points, jnp.minimum(labels, k - 1))
     own_inertia = inertia / frame.share / frame.power / frame.power
 
-    cases = [
+    cases: list[tuple[Array, Status | Array]] = [
         (~sound, fault),
         (~jnp.isfinite(own_inertia), Status.NUMERICAL_FAILURE),
         ((sizes == 0).any() & (inertia == 0), Status.FEW_DISTINCT_ROWS),

@@ -44,17 +44,16 @@ def search(
     def breed(now: Search) -> Search:
         parents, inertias = now.population
 
-        def child(key: Array, centers: Array) -> Solution:
-            coin, choice, move = jax.random.split(key, 3)
-            mate = parents[jax.random.randint(choice, (), 0, size)]
-            crossed = jax.random.bernoulli(coin)
-            centers = lax.cond(
-                crossed, lambda: merging.cross(centers, mate, points), lambda: centers
-            )
-            return solve(relocate(move, centers, points), inertias.max())
+        def child(key: Array, centers: Array, mate: Array) -> Solution:
+            def crossed() -> Array:
+                return merging.cross(centers, parents[mate], points)
 
-        keys = jax.random.split(jax.random.fold_in(key, now.rounds), size)
-        children = device.batch(child, keys, parents)
+            start = lax.cond(mate < size, crossed, lambda: centers)  # Half have no mate.
+            return solve(relocate(key, start, points), inertias.max())
+
+        keys = jax.random.split(jax.random.fold_in(key, now.rounds), size + 1)
+        mates = jax.random.randint(keys[0], (size,), 0, 2 * size)
+        children = device.batch(child, keys[1:], parents, mates)
         population = _fittest(
             jax.tree.map(lambda *a: jnp.concatenate(a), now.population, children), size
         )
@@ -65,29 +64,31 @@ def search(
 
 
 def relocate(key: Array, centers: Array, points: Points) -> Array:
-    """Moves one to three of the least useful centres into the clusters with the most error.
+    """Moves up to three of the least useful centres into the clusters with the most error.
 
     A centre's use is how far the inertia would rise without it. Both choices are random, with
-    odds that are steep powers of use and of error, so that repeated tries differ.
+    odds that are steep powers of use and of error, so that repeated tries differ. Where the draw
+    is to move none, all are shaken instead, which finds minima that differ by a few rows.
     """
-    (x, weights), k = points, len(centers)
-    most = min(_MOST_MOVED, k - 1)
-
+    (x, weights), (k, d) = points, centers.shape
+    most, tiny = min(_MOST_MOVED, k - 1), jnp.finfo(x.dtype).tiny
+    # One draw for everything, since each is slow to compile.
+    draws = jax.random.uniform(key, (2 + most + k + k * d,), x.dtype, tiny, 1)
+    count, strength, levels, luck, noise = jnp.split(draws, (1, 2, 2 + most, 2 + most + k))
     labels, first, second = nearest_two(centers, x)
-    error, use = rows.by_label(
-        weights[:, None] * jnp.column_stack([first, second - first]), labels, k
-    ).T
+    by_row = weights[:, None] * jnp.column_stack([jnp.ones_like(first), first, second - first])
+    size, error, use = rows.by_label(by_row, labels, k).T + tiny
 
-    count, luck, place = jax.random.split(key, 3)
-    noise, tiny = jax.random.gumbel(luck, (k,), x.dtype), jnp.finfo(x.dtype).tiny
-    moved = lax.top_k(noise - 8 * jnp.log(use + tiny), most)[1]
-    chosen = jnp.arange(most) <= jax.random.randint(count, (), 0, most)
+    leaving = lax.top_k(-jnp.log(-jnp.log(luck)) - 8 * jnp.log(use), most)[1]
+    chosen = jnp.arange(1, most + 1, dtype=x.dtype) < count * (most + 1)
     odds = (error / error.max()) ** 5
-    odds = odds.at[moved].multiply(jnp.where(chosen, 1e-3, 1).astype(x.dtype))
-    targets = rows.quantiles(
-        weights * first * odds[labels], jax.random.uniform(place, (most,), x.dtype)
-    )
-    return centers.at[moved].set(jnp.where(chosen[:, None], x[targets], centers[moved]))
+    odds = odds.at[leaving].set(jnp.where(chosen, odds[leaving] / 1000, odds[leaving]))
+    targets = x[rows.quantiles(weights * first * odds[labels], levels)]
+    moved = centers.at[leaving].set(jnp.where(chosen[:, None], targets, centers[leaving]))
+
+    reach = strength * jnp.sqrt(error / size / d)  # Up to about half of a cluster's radius.
+    shaken = centers + reach[:, None] * (2 * noise.reshape(k, d) - 1)
+    return jnp.where(chosen.any(), moved, shaken)
 
 
 def _fittest(solutions: Solution, size: int) -> Solution:

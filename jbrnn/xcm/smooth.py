@@ -21,7 +21,7 @@ def value(centers: Array, points: Points, smoothing: Smoothing) -> Array:
 
 def value_and_gradient(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
     """f and its gradient in the centres, in one pass over points that lie about the origin."""
-    term = kernel.value_and_gradient if kernel.suits(centers, points) else _by_formula
+    term = kernel.value_and_gradient if kernel.suits(centers, points) else by_formula
     return rows.total(lambda part: term(centers, part, smoothing), points, chunk=chunk(centers))
 
 
@@ -37,7 +37,7 @@ def plain(centers: Array, points: Points, smoothing: Smoothing) -> Array:
     return rows.total(jax.checkpoint(term) if len(points.x) > most else term, points, chunk=most)
 
 
-def _by_formula(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
+def by_formula(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
     """df/dc_i = sum_j 2 weight_j z_j (phi'_ij / sum_l phi'_lj) (c_i - x_j) / theta_ij."""
     x, weights = points
     theta = jnp.sqrt(squared_distances(centers, x) + smoothing.gamma**2)

@@ -62,9 +62,13 @@ class Frame(NamedTuple):
     def report(self, history: History) -> History:
         """From the search's units to the data's."""
         length = self.spread / self.power
-        lengths = (a * length for a in (history.epsilon, history.tau, history.gamma))
-        sums = (a / self.share * length * length for a in (history.objective, history.inertia))
-        return History(*lengths, *sums, history.evaluations)
+        return history._replace(
+            epsilon=history.epsilon * length,
+            tau=history.tau * length,
+            gamma=history.gamma * length,
+            objective=history.objective / self.share * length * length,
+            inertia=history.inertia / self.share * length * length,
+        )
 
 
 def labels(centers: Array, x: Array) -> Array:
