@@ -32,7 +32,9 @@ def test_a_floor_imports_only_what_lies_under_it(part):
                 assert package in BASE, path
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/fitting.md", "docs/r.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/fitting.md", "docs/r.md", "docs/clustering.md"]
+)
 def test_the_examples_run_without_any_extra(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     hidden = "import sys; sys.modules.update(dict.fromkeys(['typer', 'sklearn', 'pandas']))"

@@ -16,7 +16,10 @@ _TOLERANCE = 1e-4  # Of the first stage, as a share of the value. It halves at e
 def solve(centers: Array, points: Points, options: Options) -> tuple[Array, History]:
     """Runs every stage, each from the centres that the last one found."""
     least = jnp.finfo(centers.dtype).eps
-    first = _first_tau(centers, points) * options.smoothing
+    radius, margin = _lengths(centers, points)
+    # In many dimensions the margin is far the smaller, and smoothing over more than that merges
+    # centres. Every far centre adds about tau^2 / 4 to a root's equation, so k tau is limited too.
+    first = jnp.minimum(jnp.minimum(radius, margin) / 4, 2 / len(centers)) * options.smoothing
 
     def stage(centers: Array, index: Array) -> tuple[Array, History]:
         smoothing = Smoothing(
@@ -33,7 +36,8 @@ def solve(centers: Array, points: Points, options: Options) -> tuple[Array, Hist
             return value, gradient * units
 
         tolerance = jnp.maximum(_TOLERANCE / 2**index, 4 * least)
-        found = lbfgs.minimise(function, centers / units, tolerance, options.iterations)
+        reach = (radius / 2 + least) / units  # A longer step can fling a centre clear of all rows.
+        found = lbfgs.minimise(function, centers / units, reach, tolerance, options.iterations)
         centers = found.position * units
         inertia = tally(centers, points).inertia
         epsilon, tau, gamma = smoothing
@@ -42,13 +46,9 @@ def solve(centers: Array, points: Points, options: Options) -> tuple[Array, Hist
     return lax.scan(stage, centers, jnp.arange(options.stages, dtype=centers.dtype))
 
 
-def _first_tau(centers: Array, points: Points) -> Array:
-    """A quarter of the clusters' radius, or of the margin between a row's two nearest centres.
-
-    In many dimensions the margin is far the smaller, and smoothing over more than that merges
-    centres. Each far centre adds about tau^2 / 4 to a root's equation, hence the limit on k tau.
-    """
+def _lengths(centers: Array, points: Points) -> tuple[Array, Array]:
+    """The clusters' radius, and the mean margin between a row's two nearest centres."""
     _, first, second = nearest_two(centers, points.x)
     by_row = jnp.column_stack([first, jnp.sqrt(second) - jnp.sqrt(first)])
     square, margin = rows.mean(lambda part: part, by_row, points.weights)
-    return jnp.minimum(jnp.minimum(jnp.sqrt(square), margin) / 4, 2 / len(centers))
+    return jnp.sqrt(square), margin

@@ -26,13 +26,15 @@ class Descent(NamedTuple):
 def minimise(
     function: Callable[[Array], tuple[Array, Array]],
     start: Array,
+    reach: Array,
     tolerance: Array,
     limit: Array | int,
 ) -> Descent:
     """Descends until the next step promises less than `tolerance` of the value.
 
     `function` gives the value and the gradient, and each turn of the loop calls it once. A line
-    search with a loop of its own would cost a GPU more waiting than arithmetic.
+    search with a loop of its own would cost a GPU more waiting than arithmetic. No step
+    moves a row of the position farther than its `reach`.
     """
     blank, zeros = _LBFGS.init(start), jnp.zeros_like(start)
     # With x64, optax makes these float64 whatever the parameters are.
@@ -49,6 +51,7 @@ def minimise(
         convex = jnp.vdot(now.gradient - gradient, now.step) > 0
         with jax.numpy_dtype_promotion("standard"):  # optax mixes widths of integers.
             step, memory = _LBFGS.update(gradient, trees.where(convex, now.memory, blank), position)
+        step /= jnp.maximum(1, jnp.max(jnp.linalg.norm(step, axis=1, keepdims=True) / reach))
         return trees.where(
             value <= now.value - 1e-4 * jnp.vdot(now.gradient, now.step),
             Descent(position, value, gradient, step, memory, evaluations),
