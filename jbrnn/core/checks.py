@@ -53,7 +53,7 @@ def table(x: Data, y: Data, weights: Data | None) -> Table:
     _check_shapes(x, y, weights)
     dtype = working_dtype(x, y)
     if isinstance(weights, np.ndarray):
-        _check_weights(weights, _FEWEST, "at least 2")
+        _check_weights(weights, dtype, _FEWEST, "at least 2")
     _check_values("x", x, names, weights, dtype)
     _check_values("y", y, None, weights, dtype)
     placed = None if weights is None else place(weights, dtype)
@@ -70,7 +70,7 @@ def points(x: Data, weights: Data | None) -> tuple[Array, Array | None]:
         weights = as_numbers("weights", weights)
         _check_one_a_row(weights, len(x))
         if isinstance(weights, np.ndarray):
-            _check_weights(weights, float(np.finfo(dtype).tiny), "more than 0")
+            _check_weights(weights, dtype, float(np.finfo(dtype).tiny), "more than 0")
     _check_values("x", x, names, weights, dtype)
     return place(x, dtype), None if weights is None else place(weights, dtype)
 
@@ -78,7 +78,7 @@ def points(x: Data, weights: Data | None) -> tuple[Array, Array | None]:
 def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
     """Checks rows to predict for, matching named columns by name, and places them."""
     row_hint = "x.to_frame().T" if hasattr(x, "to_frame") else "x[None]"
-    x = as_numbers("x", _in_order(x, names, inputs))
+    x = as_numbers("x", in_order("x", x, names, inputs))
     if x.shape[1:] != (inputs,) and not (x.ndim == 1 and inputs == 1):
         hint = f" For a single row, pass {row_hint}." if x.shape == (inputs,) else ""
         raise ValueError(f"x must have shape (n, {inputs}) for this model, not {x.shape}.{hint}")
@@ -112,6 +112,23 @@ def column_names(x: Data) -> Names:
     """A data frame's column labels as text, unless they only number the columns."""
     names = tuple(map(str, getattr(x, "columns", ())))
     return None if names == _numbered(len(names)) else names
+
+
+def in_order(name: str, x: Data, names: Names, inputs: int) -> Data:
+    """A frame's columns in the order of `names`. Without names on both sides, position counts."""
+    given, wanted = column_names(x), names or _numbered(inputs)
+    if not given or given == wanted or (not names and set(given) != set(wanted)):
+        return x
+    have, need = collections.Counter(given), collections.Counter(wanted)
+    if missing := [name for name in need if name not in have]:
+        raise ValueError(f"{name} lacks columns that the model was fitted on: {missing[:10]}.")
+    if repeated := [name for name in need if max(have[name], need[name]) > 1]:
+        raise ValueError(
+            f"Columns cannot be matched by the repeated names {repeated[:10]}. Give {name} the "
+            "columns that the model was fitted on, in the same order."
+        )
+    labels = dict(zip(given, x.columns, strict=True))
+    return x[[labels[name] for name in wanted]]
 
 
 def as_numbers(name: str, data: Data) -> Values:
@@ -211,23 +228,6 @@ def _numbered(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def _in_order(x: Data, names: Names, inputs: int) -> Data:
-    """A frame's columns in the order of `names`. Without names on both sides, position counts."""
-    given, wanted = column_names(x), names or _numbered(inputs)
-    if not given or given == wanted or (not names and set(given) != set(wanted)):
-        return x
-    have, need = collections.Counter(given), collections.Counter(wanted)
-    if missing := [name for name in need if name not in have]:
-        raise ValueError(f"x lacks columns that the model was fitted on: {missing[:10]}.")
-    if repeated := [name for name in need if max(have[name], need[name]) > 1]:
-        raise ValueError(
-            f"Columns cannot be matched by the repeated names {repeated[:10]}. Give x the columns "
-            "that the model was fitted on, in the same order."
-        )
-    labels = dict(zip(given, x.columns, strict=True))
-    return x[[labels[name] for name in wanted]]
-
-
 def _check_shapes(x: Values, y: Values, weights: Values | None) -> None:
     shapes = f"x has shape {x.shape} and y has shape {y.shape}"
     if x.ndim not in (1, 2) or x.shape[1:] == (0,):
@@ -260,12 +260,13 @@ def _check_values(
     _check_precision(name, values, names, dtype, counted)
 
 
-def _check_weights(weights: np.ndarray, least: float, in_words: str) -> None:
+def _check_weights(weights: np.ndarray, dtype: np.dtype, least: float, in_words: str) -> None:
     rule = f"weights are counts of rows: finite, not negative, and adding up to {in_words}"
     if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
         raise ValueError(f"{rule}. Row {bad[0]} has weight {weights[bad[0]]}.")
-    if (total := weights.sum(dtype=float)) < least:
-        raise ValueError(f"{rule}. These add up to {total:g}; scale them to the number of rows.")
+    if not least <= (total := weights.sum(dtype=float)) <= np.finfo(dtype).max:
+        remedy = "scale them to the number of rows" if total else "give some row a weight"
+        raise ValueError(f"{rule}. These add up to {total:g}; {remedy}.")
 
 
 def _check_finite(

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jbrnn.core import device
 
 T = TypeVar("T")
-R = TypeVar("R", bound=Any)  # `Rows`, or another named tuple of arrays by row, with `weights`.
+R = TypeVar("R", bound=Any)  # `Rows`, or a like tuple of arrays by row and of scalars.
 
 
 class Rows(NamedTuple):
@@ -128,7 +128,9 @@ def _fold(
     @jax.jit  # So that `term` is traced once, for its shapes and for the loop.
     def part(index: Array) -> T:
         start = jnp.minimum(index * size, n - size)
-        sliced = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
+        sliced = jax.tree.map(
+            lambda a: lax.dynamic_slice_in_dim(a, start, size) if a.ndim else a, rows
+        )
         fresh = start + jnp.arange(size, dtype=start.dtype) >= index * size
         return term(sliced._replace(weights=jnp.where(fresh, sliced.weights, 0)))
 

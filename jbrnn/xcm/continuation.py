@@ -15,7 +15,8 @@ _TOLERANCE = 1e-4  # Of the first stage, as a share of the value. It halves at e
 
 def solve(centers: Array, points: Points, options: Options) -> tuple[Array, History]:
     """Runs every stage, each from the centres that the last one found."""
-    least = jnp.finfo(centers.dtype).eps
+    info = jnp.finfo(centers.dtype)
+    least = float(info.tiny) ** 0.4  # A length whose square does not underflow.
     radius, margin = _lengths(centers, points)
     # In many dimensions the margin is far the smaller, and smoothing over more than that merges
     # centres. Every far centre adds about tau^2 / 4 to a root's equation, so k tau is limited too.
@@ -35,7 +36,7 @@ def solve(centers: Array, points: Points, options: Options) -> tuple[Array, Hist
             value, gradient = smooth.value_and_gradient(scaled * units, points, smoothing)
             return value, gradient * units
 
-        tolerance = jnp.maximum(_TOLERANCE / 2**index, 4 * least)
+        tolerance = jnp.maximum(_TOLERANCE / 2**index, 4 * info.eps)
         reach = (radius / 2 + least) / units  # A longer step can fling a centre clear of all rows.
         found = lbfgs.minimise(function, centers / units, reach, tolerance, options.iterations)
         centers = found.position * units
@@ -48,7 +49,7 @@ def solve(centers: Array, points: Points, options: Options) -> tuple[Array, Hist
 
 def _lengths(centers: Array, points: Points) -> tuple[Array, Array]:
     """The clusters' radius, and the mean margin between a row's two nearest centres."""
-    _, first, second = nearest_two(centers, points.x)
+    _, first, second = nearest_two(centers, points)
     by_row = jnp.column_stack([first, jnp.sqrt(second) - jnp.sqrt(first)])
     square, margin = rows.mean(lambda part: part, by_row, points.weights)
     return jnp.sqrt(square), margin

@@ -60,7 +60,7 @@ def fit(
     checks.whole_number("k", k, most=_MOST_CLUSTERS)
     options = settings.placed(options, checks.working_dtype(x))
     _require_memory(x, k, options)
-    centers = None if centers is None else _centers(centers, x, k)
+    centers = None if centers is None else _centers(centers, x, columns, k)
     return dataclasses.replace(_fit(key, x, weights, centers, options, k), columns=columns)
 
 
@@ -106,18 +106,22 @@ def objective(
     >>> round(float(value), 2), round(float(gradient[0, 0]), 2)
     (5.0, -2.0)
     """
+    columns = checks.column_names(x)
     x, weights = checks.points(x, weights)
     lengths = {"epsilon": epsilon, "tau": tau, "gamma": gamma}
     for name, length in lengths.items():
         if length is not None or name == "tau":
             checks.within(name, length, 0, ends=False)
     placed = jax.tree.map(lambda length: checks.place(length, checks.working_dtype(x)), lengths)
-    return _objective(_centers(centers, x), x, weights, **placed)
+    return _objective(_centers(centers, x, columns), x, weights, **placed)
 
 
-def _centers(centers: Data, x: Array, k: int | None = None) -> Array:
+def _centers(centers: Data, x: Array, columns: checks.Names, k: int | None = None) -> Array:
     """Checks centres against the rows. In one dimension they may be flat."""
-    centers, d = checks.as_numbers("centers", centers), x.size // len(x)
+    if isinstance(centers, Clusters):
+        raise ValueError("centers must be an array. Pass clusters.centers.")
+    d = x.size // len(x)
+    centers = checks.as_numbers("centers", checks.in_order("centers", centers, columns, d))
     k = k or max(1, len(centers) if centers.ndim else 0)
     shape = (k,) if d == 1 and centers.ndim == 1 else (k, d)
     return checks.place(checks.array("centers", centers, *shape), checks.working_dtype(x))
@@ -161,12 +165,13 @@ def _objective(
     tau: Array,
     gamma: Array | None,
 ) -> Array:
-    x, weights = _points(x, weights)
+    x, weights, _ = _points(x, weights)
     lengths = 4 * tau if epsilon is None else epsilon, tau, tau / 100 if gamma is None else gamma
     smoothing = Smoothing(*(length.astype(x.dtype) for length in lengths))
     # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
     kept = (weights[:, None] != 0) | (abs(x) < float(jnp.finfo(x.dtype).max) ** 0.4)
-    return smooth.value(_like(centers, x), Points(jnp.where(kept, x, 0), weights), smoothing)
+    value = smooth.value(_like(centers, x), Points(jnp.where(kept, x, 0), weights), smoothing)
+    return jnp.where(jnp.stack(smoothing).min() > 0, value, jnp.nan)
 
 
 def _points(x: Array, weights: Array | None) -> Points:

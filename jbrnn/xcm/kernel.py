@@ -23,7 +23,9 @@ _NOWHERE = 1e18  # Where the centres that fill up a tile lie. Its square is stil
 def suits(centers: Array, points: Points) -> bool:
     """Whether the kernel runs here and wins. With larger tiles it runs out of registers."""
     width, d = _width(len(centers)), centers.shape[1]
-    sharded = any(jax.typeof(a).manual_axis_type.varying for a in (centers, *points))
+    sharded = any(
+        jax.typeof(a).manual_axis_type.varying for a in (centers, points.x, points.weights)
+    )
     fits = centers.dtype == jnp.float32 and width <= 128 and width * d <= 512
     return device.on_hopper() and fits and not sharded
 

@@ -11,10 +11,10 @@ def cross(first: Array, second: Array, points: Points) -> Array:
     """Centres that take after whichever solution does better in each region."""
     pooled = jnp.concatenate([first, second])
     found = tally(pooled, points)
-    return merge(pooled + found.shifts, found.sizes, len(first))
+    return merge(pooled + found.shifts, found.sizes, len(first), points.delicate)
 
 
-def merge(centers: Array, sizes: Array, k: int) -> Array:
+def merge(centers: Array, sizes: Array, k: int, exact: Array | None = None) -> Array:
     """Ward's method down to k clusters, many pairs at a time.
 
     Joining clusters of sizes a and b raises the inertia by a b / (a + b) times their squared
@@ -26,7 +26,8 @@ def merge(centers: Array, sizes: Array, k: int) -> Array:
     def join(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         centers, sizes = carry
         alive = sizes > 0
-        costs = squared_distances(centers, centers) / (1 / sizes[:, None] + 1 / sizes[None])
+        distances = squared_distances(centers, centers, exact=exact)
+        costs = distances / (1 / sizes[:, None] + 1 / sizes[None])
         allowed = alive[:, None] & alive[None] & (index[:, None] != index[None])
         partner, cost = lowest(jnp.where(allowed, costs, jnp.inf))
         mutual = alive & (partner[partner] == index) & (index < partner)

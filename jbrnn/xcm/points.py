@@ -17,6 +17,7 @@ class Points(NamedTuple):
 
     x: Array
     weights: Array
+    delicate: Array | None = None  # Whether the clusters are too small for quick distances.
 
 
 class Tally(NamedTuple):
@@ -37,21 +38,34 @@ def chunk(centers: Array) -> int:
     return device.chunk_rows((2 if device.on_cpu() else 64) * sum(centers.shape))
 
 
-def squared_distances(centers: Array, x: Array, *, exact: bool = False) -> Array:
+def squared_distances(centers: Array, x: Array, *, exact: Array | bool | None = None) -> Array:
     """From each centre to each row, (k, n). Rows go last, where a CPU's vectors run.
 
-    In many dimensions it takes a matrix product, whose rounding error grows with the distance
-    from the origin, unless asked to be exact.
+    In many dimensions the quick way is a matrix product, whose rounding error grows with the
+    squared distance from the origin. `exact` subtracts first.
     """
     d = x.shape[1]
-    if d <= _FEW or (exact and d <= 32):
-        return functools.reduce(
-            jnp.add, ((centers[:, a, None] - x[None, :, a]) ** 2 for a in range(d))
-        )
-    if exact:
-        return jnp.sum((centers[:, None] - x[None]) ** 2, axis=2)
-    norms = jnp.sum(centers**2, axis=1)[:, None] + jnp.sum(x**2, axis=1)[None]
-    return jnp.maximum(norms - 2 * centers @ x.T, 0)
+
+    def by_differences() -> Array:
+        if d > 32:
+            return jnp.sum((centers[:, None] - x[None]) ** 2, axis=2)
+        squares = ((centers[:, a, None] - x[None, :, a]) ** 2 for a in range(d))
+        return functools.reduce(jnp.add, squares)
+
+    def by_product() -> Array:
+        norms = jnp.sum(centers**2, axis=1)[:, None] + jnp.sum(x**2, axis=1)[None]
+        return jnp.maximum(norms - 2 * centers @ x.T, 0)
+
+    if d <= _FEW or exact is True:
+        return by_differences()
+    return by_product() if exact is None else lax.cond(exact, by_differences, by_product)
+
+
+def marked(points: Points, variance: Array) -> Points:
+    """Notes whether rounding would blur clusters of this variance, where the rows' own is 1."""
+    if points.x.shape[1] <= _FEW:
+        return points
+    return points._replace(delicate=variance < 1000 * jnp.finfo(variance.dtype).eps)
 
 
 def nearest(centers: Array, x: Array) -> Array:
@@ -75,28 +89,34 @@ def lowest(distances: Array) -> tuple[Array, Array]:
     return (least & low).astype(jnp.int32), lax.bitcast_convert_type(least & ~low, distances.dtype)
 
 
-def nearest_two(centers: Array, x: Array) -> tuple[Array, Array, Array]:
+def nearest_two(centers: Array, points: Points) -> tuple[Array, Array, Array]:
     """Each row's label, and its squared distances from that centre and from the next nearest."""
 
     def of(x: Array) -> tuple[Array, Array, Array]:
-        distances = squared_distances(centers, x)
+        distances = squared_distances(centers, x, exact=points.delicate)
         labels, first = lowest(distances)
         own = jnp.arange(len(centers), dtype=jnp.int32)[:, None] == labels[None]
         return labels, first, lowest(jnp.where(own, jnp.inf, distances))[1]
 
-    return rows.each(of, x, chunk=chunk(centers))
+    return rows.each(of, points.x, chunk=chunk(centers))
 
 
 def tally(centers: Array, points: Points) -> Tally:
-    """One quick pass over points that lie about the origin."""
+    """One pass over points that lie about the origin."""
 
     def term(part: Points) -> tuple[Array, Array]:
         labels, errors = lowest(squared_distances(centers, part.x))
         return _sums(part.x, part.weights, labels, len(centers)), jnp.sum(part.weights * errors)
 
-    sums, inertia = rows.total(term, points, chunk=chunk(centers))
-    sizes, means = _means(sums)
-    return Tally(sizes, rows.mask(means - centers, sizes), inertia)
+    def quick() -> Tally:
+        sums, inertia = rows.total(term, points, chunk=chunk(centers))
+        sizes, means = _means(sums)
+        return Tally(sizes, rows.mask(means - centers, sizes), inertia)
+
+    def exact() -> Tally:
+        return exact_tally(centers, points, nearest(centers, points.x))
+
+    return quick() if points.delicate is None else lax.cond(points.delicate, exact, quick)
 
 
 def exact_tally(centers: Array, points: Points, labels: Array) -> Tally:

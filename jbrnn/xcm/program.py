@@ -9,7 +9,7 @@ from jbrnn.core.status import Status
 from jbrnn.xcm import continuation, lloyd, relocation, seeding, sketch, units
 from jbrnn.xcm.lloyd import Solution
 from jbrnn.xcm.options import Options
-from jbrnn.xcm.points import Points, exact_tally
+from jbrnn.xcm.points import Points, exact_tally, marked
 from jbrnn.xcm.result import Clusters, History
 
 _ROUGH = 1e-5  # The gain, as a share of the inertia, at which the search takes a descent as done.
@@ -68,6 +68,13 @@ def _search(
     keys = jax.random.split(key, 4)
     fine = sketch.fine(keys[0], points, k) if options.sketch else points
     coarse = sketch.coarse(keys[1], fine, k) if options.sketch else points
+    sketched, twice = fine is not points, coarse is not fine
+
+    seeds, variances = device.batch(
+        lambda key: seeding.spread(key, coarse, k), jax.random.split(keys[2], options.starts)
+    )
+    seeds = seeds if given is None else seeds.at[0].set(given)
+    points, fine, coarse = (marked(each, variances.min()) for each in (points, fine, coarse))
 
     def solve(centers: Array, goal: Array | float = jnp.inf) -> Solution:
         if options.lloyd:
@@ -75,20 +82,19 @@ def _search(
         centers, history = continuation.solve(centers, fine, options)
         return Solution(centers, history.inertia[-1])
 
-    def start(key: Array, index: Array) -> tuple[Solution, History]:
-        centers = seeding.spread(key, coarse, k)
-        centers = centers if given is None else jnp.where(index == 0, given, centers)
-        centers, history = continuation.solve(centers, coarse, options)
-        if not options.lloyd and coarse is fine:
-            return Solution(centers, history.inertia[-1]), history
-        return solve(centers), history
-
-    indices = jnp.arange(options.starts)
-    found, histories = device.batch(start, jax.random.split(keys[2], options.starts), indices)
+    smoothed, histories = device.batch(
+        lambda seed: continuation.solve(seed, coarse, options), seeds
+    )
+    if given is not None and options.relocation and options.lloyd:
+        smoothed = smoothed.at[0].set(given)  # So that the search cannot end above them.
+    if options.lloyd or twice:
+        found = device.batch(solve, smoothed)
+    else:
+        found = Solution(smoothed, histories.inertia[:, -1])
     history, rounds = trees.take(histories, jnp.argmin(found.inertia)), jnp.int32(0)
     if options.relocation and k > 1:
         found, rounds, _ = relocation.search(keys[3], found, fine, solve, options)
-    if options.lloyd and fine is not points:
+    if options.lloyd and sketched:
         found = jax.lax.map(
             lambda centers: lloyd.descend(centers, points, 0, _AUDITION), found.centers
         )

@@ -35,11 +35,10 @@ def search(
     `solve` descends from given centres, and may give up if it cannot reach a given inertia.
     """
     size = len(starts.inertia)
-    exact = jnp.finfo(points.x.dtype).eps ** 2
 
     def goes_on(now: Search) -> Array:
         wanted = (now.rounds < options.rounds) & (now.idle < options.patience)
-        return wanted & (now.population.inertia[0] > exact)
+        return wanted & (now.population.inertia[0] > 0)
 
     def breed(now: Search) -> Search:
         parents, inertias = now.population
@@ -70,12 +69,12 @@ def relocate(key: Array, centers: Array, points: Points) -> Array:
     odds that are steep powers of use and of error, so that repeated tries differ. Where the draw
     is to move none, all are shaken instead, which finds minima that differ by a few rows.
     """
-    (x, weights), (k, d) = points, centers.shape
+    (x, weights, _), (k, d) = points, centers.shape
     most, tiny = min(_MOST_MOVED, k - 1), jnp.finfo(x.dtype).tiny
     # One draw for everything, since each is slow to compile.
     draws = jax.random.uniform(key, (2 + most + k + k * d,), x.dtype, tiny, 1)
     count, strength, levels, luck, noise = jnp.split(draws, (1, 2, 2 + most, 2 + most + k))
-    labels, first, second = nearest_two(centers, x)
+    labels, first, second = nearest_two(centers, points)
     by_row = weights[:, None] * jnp.column_stack([jnp.ones_like(first), first, second - first])
     size, error, use = rows.by_label(by_row, labels, k).T + tiny
 

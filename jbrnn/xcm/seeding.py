@@ -8,9 +8,9 @@ from jbrnn.core import rows, trees
 from jbrnn.xcm.points import Points
 
 
-def spread(key: Array, points: Points, k: int) -> Array:
-    """k-means++: each centre is a row, drawn in proportion to its error so far."""
-    x, weights = points
+def spread(key: Array, points: Points, k: int) -> tuple[Array, Array]:
+    """k-means++: rows drawn in proportion to their error so far, and the mean error left."""
+    x, weights, _ = points
 
     def place(errors: Array, level: Array) -> tuple[Array, Array]:
         center = x[rows.quantiles(weights * errors, level)[0]]
@@ -18,12 +18,13 @@ def spread(key: Array, points: Points, k: int) -> Array:
 
     levels = jax.random.uniform(key, (k, 1), x.dtype)
     first = x[rows.quantiles(weights, levels[0])]
-    return jnp.concatenate([first, lax.scan(place, _from(first[0], x), levels[1:])[1]])
+    errors, rest = lax.scan(place, _from(first[0], x), levels[1:])
+    return jnp.concatenate([first, rest]), rows.count(weights * errors) / rows.count(weights)
 
 
 def refill(centers: Array, empty: Array, points: Points, labels: Array) -> Array:
     """Moves each empty centre to the row with the largest error, while any row has one."""
-    x, weights = points
+    x, weights, _ = points
 
     def goes_on(carry: tuple[Array, Array, Array]) -> Array:
         _, empty, errors = carry

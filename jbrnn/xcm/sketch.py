@@ -34,7 +34,7 @@ def split(points: Points, depth: int) -> Points:
     Centres have the same inertia on the cells as on the points, less a constant, except for the
     cells that a boundary cuts. Empty cells have weight 0.
     """
-    (x, weights), count = points, 2**depth
+    (x, weights, _), count = points, 2**depth
     axes = jnp.arange(x.shape[1], dtype=jnp.int32)
 
     def halve(_: Array, cells: Array) -> Array:
@@ -53,7 +53,7 @@ def sample(key: Array, points: Points, size: int) -> Points:
 
     The second half finds small, far clusters. The new weights undo the uneven odds.
     """
-    x, weights = points
+    x, weights, _ = points
     squares = jnp.sum(x**2, axis=1)
     typical = rows.count(weights * squares) / rows.count(weights)
     odds = 1 + squares / jnp.where(typical > 0, typical, 1)

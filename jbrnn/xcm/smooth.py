@@ -39,8 +39,8 @@ def plain(centers: Array, points: Points, smoothing: Smoothing) -> Array:
 
 def by_formula(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
     """df/dc_i = sum_j 2 weight_j z_j (phi'_ij / sum_l phi'_lj) (c_i - x_j) / theta_ij."""
-    x, weights = points
-    theta = jnp.sqrt(squared_distances(centers, x) + smoothing.gamma**2)
+    x, weights, _ = points
+    theta = jnp.sqrt(squared_distances(centers, x, exact=points.delicate) + smoothing.gamma**2)
     least = theta.min(axis=0)
     gaps = theta - least[None]
     u = roots.root(gaps, smoothing)

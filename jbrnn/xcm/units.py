@@ -25,7 +25,7 @@ class Frame(NamedTuple):
     @classmethod
     def of(cls, data: Points) -> "Frame":
         """Puts the origin among the bulk of the rows, and their mean square from it at 1."""
-        x, weights = data
+        x, weights, _ = data
         low, high = rows.extremes(x, weights)
         middle, count = low / 2 + high / 2, rows.count(weights)
         power = _power(jnp.max(high / 2 - low / 2), jnp.max(abs(middle)))

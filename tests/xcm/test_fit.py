@@ -121,6 +121,12 @@ def test_relocation_escapes_where_a_start_is_stuck(lloyd):
     assert free.rounds == 10
 
 
+def test_given_centres_are_never_ended_above():
+    best = cluster(UNIFORM)
+    hasty = xcm.Options(starts=1, rounds=0, smoothing=20)
+    assert cluster(UNIFORM, centers=best.centers, options=hasty).inertia <= best.inertia + 1e-12
+
+
 def test_a_centre_without_rows_is_moved_by_lloyds_steps_and_otherwise_reported():
     lost = np.array([[0, 0], [10, 1], [8, 11], [1e6, 1e6]])
     assert cluster(centers=lost, options=PLAIN).status == Status.EMPTY_CLUSTER

@@ -86,6 +86,14 @@ def test_fewer_distinct_rows_than_clusters(distinct, dtype):
     assert np.isfinite(clusters.centers).all()
 
 
+def test_codes_for_missing_values_do_not_blind_the_search_in_float32():
+    """Each kind of code is best served the same way, however large it is."""
+    x, _ = blobs(3 * np.random.default_rng(1).normal(size=(20, 8)), rows=1000, spread=1)
+    for where, small, large in [(np.s_[0], 999, 999_999_999), (np.s_[:100, 0], -99, -99_999)]:
+        mild, wild = (cluster(changed(x, where, code).astype("f"), 25) for code in (small, large))
+        assert wild.inertia == pytest.approx(float(mild.inertia), rel=0.005)
+
+
 def test_the_four_points():
     clusters = xcm.fit(jax.random.key(3), [(0, 1), (1, 3), (6, 0), (8, 0)], 2)
     assert sorted(clusters.centers.tolist()) == [[0.5, 2], [7, 0]]
@@ -114,6 +122,8 @@ def test_named_columns_are_matched_by_name():
     frame = pd.DataFrame(X, columns=["east", "north"])
     clusters = cluster(frame)
     np.testing.assert_array_equal(xcm.predict(clusters, frame[["north", "east"]]), clusters.labels)
+    centers = pd.DataFrame(np.array(clusters.centers), columns=frame.columns)[["north", "east"]]
+    np.testing.assert_allclose(xcm.objective(centers, frame, tau=1e-9), clusters.inertia)
     assert xcm.predict(clusters, X[:0]).shape == (0,)
 
 

@@ -67,6 +67,10 @@ def test_it_tends_to_the_sum_of_squares():
         assert 0 < xcm.objective(**ARGUMENTS, tau=tau) / true - 1 < 10 * tau
 
 
+def test_a_length_on_the_device_that_is_not_positive_gives_nan():
+    assert np.isnan(xcm.objective(**ARGUMENTS, tau=jnp.array(-0.1)))
+
+
 def test_weights_are_counts():
     counts, x = np.arange(40) % 3, X.copy()
     x[counts == 0] = np.nan

@@ -42,14 +42,16 @@ def test_merging_is_wards_method():
 def test_cells_keep_the_inertia_up_to_a_constant():
     cells = jax.jit(sketch.split, static_argnums=1)(CLOUD, 12)
     np.testing.assert_allclose(cells.weights @ cells.x, CLOUD.weights @ CLOUD.x)
-    within = inertia([[0, 0]], *CLOUD) - inertia([[0, 0]], *cells)
-    assert 0 < within < 0.01 * inertia(CENTERS, *CLOUD)
-    assert inertia(CENTERS, *cells) + within == pytest.approx(inertia(CENTERS, *CLOUD), rel=1e-3)
+    within = inertia([[0, 0]], *CLOUD[:2]) - inertia([[0, 0]], *cells[:2])
+    assert 0 < within < 0.01 * inertia(CENTERS, *CLOUD[:2])
+    assert inertia(CENTERS, *cells[:2]) + within == pytest.approx(
+        inertia(CENTERS, *CLOUD[:2]), rel=1e-3
+    )
 
 
 def test_a_sample_keeps_the_inertia_on_average():
     draw = jax.jit(sketch.sample, static_argnums=2)
     samples = [draw(jax.random.key(seed), CLOUD, 1000) for seed in range(40)]
-    mean = np.mean([inertia(CENTERS, *sample) for sample in samples])
-    assert mean == pytest.approx(inertia(CENTERS, *CLOUD), rel=0.02)
+    mean = np.mean([inertia(CENTERS, *sample[:2]) for sample in samples])
+    assert mean == pytest.approx(inertia(CENTERS, *CLOUD[:2]), rel=0.02)
     assert not np.isin(samples[0].x, CLOUD.x[CLOUD.weights == 0]).any()
