@@ -58,7 +58,7 @@ def fit(
             f"k can be at most the number of rows: k is {k} and x has shape {x.shape}."
         )
     checks.whole_number("k", k, most=_MOST_CLUSTERS)
-    options = settings.placed(options, checks.working_dtype(x))
+    options = settings.placed(options, checks.working_dtype(x), len(x) * k)
     _require_memory(x, k, options)
     centers = None if centers is None else _centers(centers, x, columns, k)
     return dataclasses.replace(_fit(key, x, weights, centers, options, k), columns=columns)

@@ -1,5 +1,7 @@
 """Lloyd's steps, which move each centre to the mean of its rows."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,11 +9,11 @@ from jax import Array
 
 from jbrnn.core import trees
 from jbrnn.xcm import seeding
-from jbrnn.xcm.points import Points, exact_tally, nearest, tally
+from jbrnn.xcm.points import Points, Tally, exact_tally, nearest, with_tally
 
 SETTLED = 1e-9  # A step's gain, as a share of the inertia. Small tables reach exactly 0 first.
 _MOMENTUM = 0.9
-_HOPE = 15  # A descent gives up when this many steps at its pace would not reach its goal.
+_HOPE = 10  # A descent gives up when this many steps at its pace would not reach its goal.
 
 
 class Solution(NamedTuple):
@@ -40,8 +42,8 @@ def descend(
     It needs about half as many steps as Lloyd's own, and rolls over the shallowest minima.
     """
 
-    def step(now: _Descent) -> _Descent:
-        found = tally(now.trial, points)
+    def step(tally: Callable[[Array], Tally], now: _Descent) -> _Descent:
+        found = tally(now.trial)
         moved = Solution(now.trial + found.shifts, found.inertia - found.gain)
         taken = now.plain | (moved.inertia < now.best.inertia)
         best = trees.where(taken, moved, now.best)
@@ -56,7 +58,12 @@ def descend(
 
     zero, no = jnp.zeros((), centers.dtype), jnp.bool_(False)
     first = _Descent(Solution(centers, zero + jnp.inf), centers, zero, ~no, no, jnp.int32(0))
-    return trees.loop(lambda now: ~now.done & (now.steps < limit), step, first).best
+
+    def run(tally: Callable[[Array], Tally]) -> Solution:
+        turn = functools.partial(step, tally)
+        return trees.loop(lambda now: ~now.done & (now.steps < limit), turn, first).best
+
+    return with_tally(run, points)
 
 
 def settle(centers: Array, points: Points, limit: Array | int) -> tuple[Array, Array]:

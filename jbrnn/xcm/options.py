@@ -30,7 +30,8 @@ class Options:
         iterations: The most passes over the rows in one stage, or in one run of Lloyd's steps.
         relocation: Whether to search on from the starts, by moving centres and solving again.
         rounds: The most rounds of relocation. Each tries one move for each member.
-        patience: Relocation stops after this many rounds without a better solution.
+        patience: Relocation stops after this many rounds without a better solution. The default
+            is 20, or 40 for a problem so small that rounds cost next to nothing.
         lloyd: Whether to use Lloyd's steps. Without them the centres are not exact means, and
             relocation solves by smoothing.
         sketch: Whether the search may work on a few weighted points in place of many rows.
@@ -45,7 +46,7 @@ class Options:
     iterations: int | Array = 500
     relocation: bool = static(default=True)
     rounds: int | Array = 60
-    patience: int | Array = 25
+    patience: int | Array | None = None
     lloyd: bool = static(default=True)
     sketch: bool = static(default=True)
 
@@ -56,10 +57,15 @@ class Options:
         return cls(**settings | changes)
 
 
-def placed(options: Options, dtype: np.dtype) -> Options:
-    """Checks the options, and moves those that are not compiled in to the device."""
+def placed(options: Options, dtype: np.dtype, pairs: int) -> Options:
+    """Checks the options, and moves those that are not compiled in to the device.
+
+    `pairs` is the number of rows times k.
+    """
     if not isinstance(options, Options):
         raise ValueError(f"options must be a jbrnn.xcm.Options, not {options!r}.")
+    if options.patience is None:
+        options = dataclasses.replace(options, patience=40 if pairs <= 10_000 else 20)
     checks.whole_number("starts", options.starts, most=4096)
     checks.whole_number("stages", options.stages, least=0, most=1000)
     for name in _SWITCHES:

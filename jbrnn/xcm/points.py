@@ -1,13 +1,16 @@
 """Weighted points, and what centres make of them. Nothing here holds n x k values at once."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn.core import device, rows
 from jbrnn.core.rows import Rows
+
+T = TypeVar("T")
 
 _FEW = 4  # Up to this many dimensions, a loop over them beats a matrix product.
 
@@ -101,22 +104,35 @@ def nearest_two(centers: Array, points: Points) -> tuple[Array, Array, Array]:
     return rows.each(of, points.x, chunk=chunk(centers))
 
 
-def tally(centers: Array, points: Points) -> Tally:
-    """One pass over points that lie about the origin."""
+def with_tally(work: Callable[[Callable[[Array], Tally]], T], points: Points) -> T:
+    """Gives `work` the function that tallies centres on these points, quickly if that is safe.
 
-    def term(part: Points) -> tuple[Array, Array]:
-        labels, errors = lowest(squared_distances(centers, part.x))
-        return _sums(part.x, part.weights, labels, len(centers)), jnp.sum(part.weights * errors)
+    The choice is made outside any loop of `work`, so that XLA can lift what is constant out of it.
+    """
 
-    def quick() -> Tally:
+    columns = points.x.T  # Lifted out too, this makes a CPU's product a third faster.
+
+    def quick(centers: Array) -> Tally:
+        def term(part: Points) -> tuple[Array, Array]:
+            x = columns.T if part is points and device.on_cpu() else part.x
+            labels, errors = lowest(squared_distances(centers, x))
+            return _sums(part.x, part.weights, labels, len(centers)), jnp.sum(part.weights * errors)
+
         sums, inertia = rows.total(term, points, chunk=chunk(centers))
         sizes, means = _means(sums)
         return Tally(sizes, rows.mask(means - centers, sizes), inertia)
 
-    def exact() -> Tally:
+    def exact(centers: Array) -> Tally:
         return exact_tally(centers, points, nearest(centers, points.x))
 
-    return quick() if points.delicate is None else lax.cond(points.delicate, exact, quick)
+    if points.delicate is None:
+        return work(quick)
+    return lax.cond(points.delicate, lambda: work(exact), lambda: work(quick))
+
+
+def tally(centers: Array, points: Points) -> Tally:
+    """One pass over points that lie about the origin."""
+    return with_tally(lambda tally: tally(centers), points)
 
 
 def exact_tally(centers: Array, points: Points, labels: Array) -> Tally:

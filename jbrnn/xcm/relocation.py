@@ -37,7 +37,7 @@ def search(
     size = len(starts.inertia)
 
     def goes_on(now: Search) -> Array:
-        wanted = (now.rounds < options.rounds) & (now.idle < options.patience)
+        wanted = (now.rounds < options.rounds) & (now.idle < jnp.asarray(options.patience))
         return wanted & (now.population.inertia[0] > 0)
 
     def breed(now: Search) -> Search:
