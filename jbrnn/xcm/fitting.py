@@ -167,11 +167,10 @@ def _objective(
 ) -> Array:
     x, weights, _ = _points(x, weights)
     lengths = 4 * tau if epsilon is None else epsilon, tau, tau / 100 if gamma is None else gamma
-    smoothing = Smoothing(*(length.astype(x.dtype) for length in lengths))
+    smoothing = Smoothing(*(jnp.where(a > 0, a.astype(x.dtype), jnp.nan) for a in lengths))
     # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
     kept = (weights[:, None] != 0) | (abs(x) < float(jnp.finfo(x.dtype).max) ** 0.4)
-    value = smooth.value(_like(centers, x), Points(jnp.where(kept, x, 0), weights), smoothing)
-    return jnp.where(jnp.stack(smoothing).min() > 0, value, jnp.nan)
+    return smooth.value(_like(centers, x), Points(jnp.where(kept, x, 0), weights), smoothing)
 
 
 def _points(x: Array, weights: Array | None) -> Points:
