@@ -8,6 +8,7 @@ from sklearn.linear_model import BayesianRidge
 
 import jbrnn
 from experiments import accuracy, data, peers
+from experiments.clustering import trials
 from tests.cases import fit, sample
 
 needs_data = pytest.mark.skipif(
@@ -27,6 +28,13 @@ def test_a_file_with_the_wrong_checksum_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("JBRNN_DATA", str(tmp_path))
     with pytest.raises(ValueError, match="checksum"):
         data.path("wheat.RData")
+
+
+@needs_data
+def test_pcb3038_reaches_its_best_known_value():
+    problem = trials.Problem.named("pcb3038:20")
+    runs = trials.run(problem, trials.ours(problem, jbrnn.xcm.Options()), range(5))
+    assert abs(runs.medians()[0]) < 0.05
 
 
 @needs_data

@@ -69,7 +69,7 @@ def column(case: str, seeds: int) -> list[str]:
     singles = [trials.peer(problem, "scikit-learn", 1)]
     singles += [trials.ours(problem, options) for options in FROM_ONE_START.values()]
     runs += [trials.run(problem, method, range(2 * seeds)) for method in singles]
-    return [f"{np.mean(gaps):.3f} ({np.median(seconds):.2g} s)" for gaps, seconds in runs]
+    return [f"{np.mean(gaps):z.3f} ({np.median(seconds):.2g} s)" for gaps, seconds in runs]
 
 
 def main() -> None:

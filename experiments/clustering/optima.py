@@ -12,24 +12,25 @@ from experiments.clustering import trials
 from jbrnn import xcm
 
 
-def compare(case: str, dtype: str, seeds: range) -> None:
+def compare(case: str, dtype: str, seeds: range, turns: int) -> None:
     problem, options = trials.Problem.named(case, dtype), xcm.Options()
     first = trials.timed(trials.fit, problem, options, 0)[1]
-    runs = trials.run(problem, trials.ours(problem, options), seeds)
-    gap, seconds = runs.medians()
-    cells = [
-        f"{gap:.3f} ({max(runs.gaps):.3f})",
-        f"{seconds:.3f}",
-        f"{first - runs.seconds[0]:.0f}",
-    ]
+    methods = [trials.ours(problem, options)]
     if jax.default_backend() == "cpu":
-        for name, starts in (("scikit-learn", 10), ("bkmeans", 1)):
-            their_gap, theirs = trials.run(
-                problem, trials.peer(problem, name, starts), seeds
-            ).medians()
-            cells += [f"{their_gap:.3f}", f"{theirs:.3f}"]
-        cells.append(f"{seconds / theirs:.1f}")
-    report.row(*case.split(":"), *(cell.replace("-0.000", "0.000") for cell in cells))
+        methods += [trials.peer(problem, "scikit-learn", 10), trials.peer(problem, "bkmeans", 1)]
+    rounds = [[trials.run(problem, method, seeds) for method in methods] for _ in range(turns)]
+    ours, *peers = (
+        min(runs, key=lambda run: run.medians()[1]) for runs in zip(*rounds, strict=True)
+    )
+    gap, seconds = ours.medians()
+    cells = [
+        f"{gap:z.3f} ({max(ours.gaps):z.3f})",
+        f"{seconds:.3f}",
+        f"{first - ours.seconds[0]:.0f}",
+    ]
+    cells += [f"{value:z.3f}" for peer in peers for value in peer.medians()]
+    cells += [f"{seconds / peer.medians()[1]:.1f}" for peer in peers[-1:]]
+    report.row(*case.split(":"), *cells)
 
 
 def main() -> None:
@@ -37,6 +38,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=trials.ALL, help="such as pcb3038:30")
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=1, help="each method's fastest turn counts")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(trials.ALL):
         parser.error(f"unknown cases: {', '.join(unknown)}. Choose from {', '.join(trials.ALL)}.")
@@ -45,7 +47,7 @@ def main() -> None:
     ours = ["Data", "k", "Gap, % (worst)", "s", "Compile, s"]
     report.header(*ours, *(peers if jax.default_backend() == "cpu" else []))
     for case in arguments.cases:
-        compare(case, arguments.dtype, range(arguments.seeds))
+        compare(case, arguments.dtype, range(arguments.seeds), arguments.turns)
     print(f"\n{report.hardware()}, {arguments.dtype}")
 
 

@@ -51,7 +51,7 @@ def gap_against_time(folder: pathlib.Path) -> None:
 
 
 def clusters(folder: pathlib.Path) -> None:
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     cases = ["pcb3038:30", "d15112:30", "pla85900:30"]
     for axes, case in zip(figure.subplots(1, 3, width_ratios=(3, 3.1, 4.6)), cases, strict=True):
         problem = trials.Problem.named(case)
