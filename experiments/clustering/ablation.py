@@ -74,11 +74,8 @@ def column(case: str, seeds: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, help="such as pcb3038:30")
     parser.add_argument("--seeds", type=int, default=10, help="twice as many for single starts")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(trials.ALL):
-        parser.error(f"unknown cases: {', '.join(unknown)}. Choose from {', '.join(trials.ALL)}.")
+    arguments = trials.parse_with_cases(parser, CASES)
     rows = zip(*(column(case, arguments.seeds) for case in arguments.cases), strict=True)
     tables = {
         "At equal time": ["Default", *AT_EQUAL_TIME],

@@ -35,13 +35,10 @@ def compare(case: str, dtype: str, seeds: range, turns: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=trials.ALL, help="such as pcb3038:30")
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--turns", type=int, default=1, help="each method's fastest turn counts")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(trials.ALL):
-        parser.error(f"unknown cases: {', '.join(unknown)}. Choose from {', '.join(trials.ALL)}.")
+    arguments = trials.parse_with_cases(parser, trials.ALL)
     jax.config.update("jax_enable_x64", arguments.dtype == "float64")
     peers = ["scikit-learn, %", "s", "bkmeans, %", "s", "Time / bkmeans's"]
     ours = ["Data", "k", "Gap, % (worst)", "s", "Compile, s"]

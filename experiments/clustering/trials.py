@@ -1,5 +1,6 @@
 """The problems, their best known values, and how a method is timed and scored on one."""
 
+import argparse
 import functools
 import time
 from collections.abc import Callable, Iterable
@@ -68,6 +69,15 @@ class Runs(NamedTuple):
 
     def medians(self) -> tuple[float, float]:
         return float(np.median(self.gaps)), float(np.median(self.seconds))
+
+
+def parse_with_cases(parser: argparse.ArgumentParser, default: list[str]) -> argparse.Namespace:
+    """Parses the command line, whose positional arguments name problems."""
+    parser.add_argument("cases", nargs="*", default=default, help="such as pcb3038:30")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(ALL):
+        parser.error(f"unknown cases: {', '.join(unknown)}. Choose from {', '.join(ALL)}.")
+    return arguments
 
 
 def inertia(centers: np.ndarray, x: np.ndarray) -> float:
