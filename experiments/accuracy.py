@@ -67,7 +67,7 @@ def compare(name: str, r_limit: int) -> None:
         model = jbrnn.fit(jax.random.key(len(epochs)), x, y, neurons=case.neurons)
         statuses[jbrnn.Status(int(model.status)).name.lower().replace("_", " ")] += 1
         epochs.append(int(model.epochs))
-        sizes.add(len(model.params.biases[0]))
+        sizes.add(model.neurons[0])
         p = jbrnn.predictive(model, new)
         return np.array([p.mean, *p.interval(0.95)])
 

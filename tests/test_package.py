@@ -8,7 +8,7 @@ import pytest
 
 from tests.cases import ROOT, python
 
-FLOORS = {"core": 1, "networks": 2, "brnn": 3, "xcm": 3, "compat": 4, "cli": 5}
+FLOORS = {"core": 1, "networks": 2, "brnn": 3, "xcm": 3, "compat": 4, "likelihoods": 4, "cli": 5}
 BASE = {"jax", "optax", "numpy", "chex"} | sys.stdlib_module_names
 
 
@@ -22,7 +22,7 @@ def imports(path):
 
 @pytest.mark.parametrize("part", [part for part in FLOORS if FLOORS[part] < 5])
 def test_a_floor_imports_only_what_lies_under_it(part):
-    paths = [*ROOT.glob(f"jbrnn/{part}/*.py"), *ROOT.glob(f"jbrnn/{part}.py")]
+    paths = [*ROOT.glob(f"jbrnn/{part}/**/*.py"), *ROOT.glob(f"jbrnn/{part}.py")]
     assert paths
     for path in paths:
         for package, *inner in imports(path):

@@ -1,25 +1,36 @@
 """Bayesian regularized networks, and the pieces that a fit is made of."""
 
-from jbrnn.brnn.fitting import finish, fit, init, step
-from jbrnn.brnn.loop import State
+from jbrnn.brnn.distributions import Predictive
+from jbrnn.brnn.draws import draw, draw_params
+from jbrnn.brnn.fitting import fit
+from jbrnn.brnn.folds import CrossValidation, cross_validate
 from jbrnn.brnn.loss import objective
 from jbrnn.brnn.model import History, Model
 from jbrnn.brnn.options import Options
-from jbrnn.brnn.posterior import Predictive, predict, predictive
+from jbrnn.brnn.prediction import predict, predictive
 from jbrnn.brnn.report import summary
+from jbrnn.brnn.selection import Selection, leave_one_out, select
+from jbrnn.brnn.stepping import State, finish, init, step
 
 __all__ = [
+    "CrossValidation",
     "History",
     "Model",
     "Options",
     "Predictive",
+    "Selection",
     "State",
+    "cross_validate",
+    "draw",
+    "draw_params",
     "finish",
     "fit",
     "init",
+    "leave_one_out",
     "objective",
     "predict",
     "predictive",
+    "select",
     "step",
     "summary",
 ]

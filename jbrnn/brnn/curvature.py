@@ -2,7 +2,7 @@
 
 S = W^(1/2) J is the Jacobian in units of the noise, e the residuals in the same units, and A
 the prior's diagonal precision. F's gradient is A theta - S'e, and its Gauss-Newton Hessian is
-H = S'S + A. The primal form works with m x m matrices and the dual with n x n; both are exact.
+H = S'S + A. The primal form works with m x m matrices and the dual with n q x n q; both are exact.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from jax import Array
 
-from jbrnn.brnn.likelihoods import Misfit
+from jbrnn.brnn.likelihoods.base import Cuts, Misfit
 from jbrnn.core.jacobian import Jacobian
 from jbrnn.core.rows import Rows
 
@@ -19,8 +19,9 @@ class Linear(NamedTuple):
     """The linear model of some rows at one theta."""
 
     jacobian: Jacobian  # S
-    residuals: Array  # e
+    sides: Array  # (n, q, 1 + r): e, then a column for each of the likelihood's cuts.
     misfit: Misfit
+    cuts: Cuts
 
 
 class Covariance(Protocol):
@@ -28,11 +29,17 @@ class Covariance(Protocol):
 
     form: ClassVar[str]
 
-    def variance(self, jacobian: Jacobian) -> Array:
-        """j' H^-1 j for each row j."""
+    def of_outputs(self, jacobian: Jacobian) -> Array:
+        """J H^-1 J' for each row, (n, q, q)."""
+
+    def times(self, vector: Array) -> Array:
+        """H^-1 vector."""
+
+    def draw(self, key: Array) -> Array:
+        """A normal vector of mean 0 with this covariance."""
 
     def row_width(self) -> int:
-        """About how many numbers `variance` works with for each row."""
+        """About how many numbers `of_outputs` works with for each row and output."""
 
 
 class Posterior(NamedTuple):
@@ -40,6 +47,7 @@ class Posterior(NamedTuple):
 
     covariance: Covariance
     effective: Array  # (m,): added up over a prior group, that group's gamma.
+    by_output: Array  # Each output's share of gamma if it has its own beta, and else the whole.
     log_det: Array  # log|H| - log|A|
 
 
@@ -50,11 +58,14 @@ class Curvature(Protocol):
     def misfit(self) -> Misfit: ...
 
     @property
-    def score(self) -> Array:
-        """S'e."""
+    def cuts(self) -> Cuts: ...
 
-    def step(self, theta: Array, precision: Array, mu: Array) -> Array:
-        """Solves (H + mu I) delta = S'e - A theta. It is NaN if the factorization fails."""
+    @property
+    def scores(self) -> Array:
+        """S' times each side, (1 + r, m). The first is S'e."""
+
+    def solve(self, pulls: Array, damped: Array) -> Array:
+        """(S'S + diag(damped))^-1 (scores - pulls), by row. NaN if the factorization fails."""
 
     def posterior(self, precision: Array) -> Posterior: ...
 

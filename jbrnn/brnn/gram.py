@@ -2,35 +2,62 @@
 
 The entry for a dense layer's weights (i, k) and (j, l) is the sum over rows of x_i x_j d_k d_l,
 which swapping i with j, or k with l, leaves as it is. The methods here differ in how much of that
-they use, and in how much they must write to memory for it.
+they use, and in how much they must write to memory for it. Several outputs add their d_k d_l.
 """
 
+import abc
 import dataclasses
 import itertools
-from typing import Protocol
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jbrnn.core import device
-from jbrnn.core.jacobian import Jacobian, row_products
+from jbrnn.core.jacobian import row_products, stacked
 
 
-class Gram(Protocol):
+class Factors(NamedTuple):
+    """J = [inputs (x) slopes, rest], row by row. Without a dense layer, p and s are 0."""
+
+    inputs: Array  # (n, p)
+    slopes: Array  # (n, q, s)
+    rest: Array  # (n, q, m - p s)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gram(abc.ABC):
+    p: int
+    s: int
+    rest: int
+
     def row_width(self) -> int:
-        """About how many numbers `parts` works with for each row."""
+        """About how many numbers `parts` works with for each row and output."""
+        return self.p * self.s + self.rest
 
-    def parts(self, jacobian: Jacobian) -> list[Array]:
+    @abc.abstractmethod
+    def parts(self, factors: Factors) -> list[Array]:
         """The distinct parts of J'J. They add up over chunks."""
 
+    def parts_by_output(self, factors: Factors) -> list[Array]:
+        """The parts of each output's own J'J, along a first axis."""
+        x, d, rest = factors
+        return jax.vmap(lambda d, rest: self.parts(Factors(x, d[:, None], rest[:, None])), 1)(
+            d, rest
+        )
+
+    @abc.abstractmethod
     def assemble(self, parts: list[Array]) -> Array:
         """J'J, whole."""
 
 
-def choose(jacobian: Jacobian) -> Gram:
-    """The fastest method for a Jacobian of these shapes on the default device."""
-    n, (p, s, rest) = len(jacobian.rest), (factor.shape[1] for factor in jacobian)
+def choose(factors: Factors, separate: bool) -> Gram:
+    """The fastest method for factors of these shapes on the default device."""
+    (n, q, _), (p, s, rest) = factors.rest.shape, (factor.shape[-1] for factor in factors)
+    if q > 2 and not separate and p >= 16:  # The outputs then share one product.
+        return Pairs(p, s, rest)
     if device.on_cpu() and p >= 24 and s >= 6:
         return Pairs(p, s, rest)
     # Nine products in place of one pay only once there is enough work to hide their overhead.
@@ -39,28 +66,19 @@ def choose(jacobian: Jacobian) -> Gram:
     return Plain(p, s, rest)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Shapes:
-    p: int
-    s: int
-    rest: int
-
-    def row_width(self) -> int:
-        return self.p * self.s + self.rest
-
-
-class Plain(_Shapes):
+class Plain(Gram):
     """One product, with no symmetry used."""
 
-    def parts(self, jacobian: Jacobian) -> list[Array]:
-        (dense,) = _lanes(jacobian.dense())
+    def parts(self, factors: Factors) -> list[Array]:
+        x, d, rest = factors
+        (dense,) = _lanes(jnp.concatenate([row_products(x, d), rest], axis=2))
         return [_product(dense, dense)]
 
     def assemble(self, parts: list[Array]) -> Array:
         return parts[0]
 
 
-class Quarters(_Shapes):
+class Quarters(Gram):
     """Both symmetries, by halves: 9 of 16 blocks, with nothing larger than J written out.
 
     Each half of the inputs with each half of the neurons makes one panel of J's columns. The
@@ -75,15 +93,15 @@ class Quarters(_Shapes):
         inputs = max(1, (self.p - self.rest // (self.s // 2) + 1) // 2)
         return (inputs, self.p - inputs), (self.s // 2, self.s - self.s // 2)
 
-    def parts(self, jacobian: Jacobian) -> list[Array]:
+    def parts(self, factors: Factors) -> list[Array]:
         (inputs, _), (neurons, _) = self._halves()
-        x, d, rest = jacobian
+        x, d, rest = factors
         panels = [
             row_products(a, b)
             for a in (x[:, :inputs], x[:, inputs:])
-            for b in (d[:, :neurons], d[:, neurons:])
+            for b in (d[..., :neurons], d[..., neurons:])
         ]
-        panels = _lanes(jnp.concatenate([panels[0], rest], axis=1), *panels[1:])
+        panels = _lanes(jnp.concatenate([panels[0], rest], axis=2), *panels[1:])
         return [_product(panels[u], panels[v]) for u, v in self._BLOCKS]
 
     def assemble(self, parts: list[Array]) -> Array:
@@ -107,7 +125,7 @@ class Quarters(_Shapes):
         return _joined(jnp.block(grid), side.T, stored[0, 0][sizes[0] :, sizes[0] :])
 
 
-class Pairs(_Shapes):
+class Pairs(Gram):
     """Both symmetries in full: one product of the pairs i <= j with the pairs k <= l.
 
     That is a quarter of the arithmetic. But the pairs have to be written out, which a CPU does
@@ -117,11 +135,12 @@ class Pairs(_Shapes):
     def row_width(self) -> int:
         return (self.p**2 + self.s**2) // 2 + self.rest * self.s
 
-    def parts(self, jacobian: Jacobian) -> list[Array]:
+    def parts(self, factors: Factors) -> list[Array]:
         # Transposed, so that each product of two columns is one pass over contiguous memory.
-        x, d, rest = lax.optimization_barrier(tuple(factor.T for factor in jacobian))
-        cross = x @ (d[:, None] * rest[None]).reshape(self.s * self.rest, -1).T
-        return [_pairs(x) @ _pairs(d).T, cross, rest @ rest.T]
+        x, d, rest = lax.optimization_barrier(tuple(factor.T for factor in factors))
+        cross = x @ (d[:, None] * rest[None]).sum(axis=2).reshape(self.s * self.rest, -1).T
+        rest = rest.reshape(self.rest, -1)
+        return [_pairs(x) @ _pairs(d).sum(axis=1).T, cross, rest @ rest.T]
 
     def assemble(self, parts: list[Array]) -> Array:
         pairs, cross, corner = parts
@@ -151,6 +170,7 @@ def _lanes(*panels: Array) -> list[Array]:
 
     44 lanes of 3 x 3 tiles fill an H100's 132 processors evenly; 22 took twice the time.
     """
+    panels = tuple(map(stacked, panels))
     n = len(panels[0])
     count = 1 if device.on_cpu() or n < 10_000 else 44
     padded = (jnp.pad(a, ((0, -n % count), (0, 0))) for a in panels)

@@ -8,15 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jbrnn.brnn import priors
-from jbrnn.brnn.problem import Spec
-from jbrnn.core import checks, rows
+from jbrnn.brnn import arguments, priors
+from jbrnn.brnn.likelihoods.base import Likelihood, Noise
+from jbrnn.brnn.likelihoods.classes import Classes
+from jbrnn.brnn.priors import Prior
+from jbrnn.brnn.problem import Spec, Units
+from jbrnn.core import checks, scaling
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.linalg import full_precision
-from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
-from jbrnn.networks.dense import Dense
-from jbrnn.networks.network import Architecture, General, Network
+from jbrnn.networks import building
+from jbrnn.networks.dense import Activation
+from jbrnn.networks.network import Architecture, Network
 
 
 def objective(
@@ -25,42 +28,66 @@ def objective(
     y: Data,
     *,
     alpha: float | Array | Mapping[str, float | Array],
-    beta: float | Array,
+    beta: float | Array = 1.0,
+    thresholds: Data = (),
+    activation: Activation | None = None,
+    groups: building.Groups | None = None,
     network: Network | None = None,
+    likelihood: Likelihood | None = None,
+    prior: str | PyTree | None = None,
     weights: Data | None = None,
 ) -> Array:
     """F = beta sum_i weights_i (y_i - f(x_i))^2 + sum_g alpha_g |theta_g|^2.
 
-    x and y are taken as they are. To get a fitted model's F, scale them first with
+    Another likelihood replaces the first term by minus its log, less what f does not move. x and
+    y are taken as they are. To get a fitted model's F, scale them first with
     `model.x_scaling.apply` and `model.y_scaling.apply`.
 
     Args:
         params: Parameters like a model's, of the built-in network or of `network`.
         alpha: One number for all parameters, or one for each group as in `model.alpha`.
+        beta, thresholds: As on a model. The other arguments are as in `fit`.
 
     >>> line = Network(init=lambda key, x: jnp.zeros(1), apply=lambda w, x: x @ w)
     >>> float(objective(jnp.ones(1), [1, 2], [2, 2], alpha=0.5, beta=3, network=line))
     3.5
     """
-    table = checks.table(x, y, weights)
-    architecture = Dense.of(params) if network is None else General.of(network)
+    table, likelihood, layout = arguments.outcome(x, y, weights, likelihood)
+    shape = len(table.x), table.inputs, likelihood.outputs(table.outputs)
+    built = building.behind(params, shape, layout.columns, activation, groups, network)
     alpha = alpha if isinstance(alpha, Mapping) else {priors.SHARED: alpha}
     for name, value in [("beta", beta), *(("alpha", value) for value in alpha.values())]:
-        checks.within(name, value, 0)
-    values = params, dict(alpha), beta
+        if not getattr(value, "ndim", 0):
+            checks.within(name, value, 0)
+    if prior is None:
+        prior = priors.SHARED if set(alpha) == {priors.SHARED} else "layer"
+    ordered = isinstance(likelihood, Classes) and likelihood.ordered and layout.classes
+    cuts = checks.array("thresholds", thresholds, len(ordered.values) - 1 if ordered else 0)
+    values = params, dict(alpha), Noise(beta, cuts)  # type: ignore[arg-type]
     placed = jax.tree.map(lambda value: checks.place(value, table.dtype), values)
-    return _objective(*placed, table, architecture)
+    return _objective(*placed, table, built, likelihood, priors.choice(prior))
 
 
-@functools.partial(jax.jit, static_argnames="network")
+@functools.partial(jax.jit, static_argnames=("network", "likelihood", "choice"))
 @full_precision
 def _objective(
-    params: PyTree, alpha: dict[str, Array], beta: Array, table: Table, network: Architecture
+    params: PyTree,
+    alpha: dict[str, Array],
+    noise: Noise,
+    table: Table,
+    network: Architecture,
+    likelihood: Likelihood,
+    choice: priors.Choice,
 ) -> Array:
-    params, alpha, beta = jax.tree.map(lambda a: a.astype(table.dtype), (params, alpha, beta))
-    spec = Spec.of(network, priors.SHARED if set(alpha) == {priors.SHARED} else "layer", params)
-    if set(alpha) != set(spec.prior.names):
-        raise ValueError(f"alpha must name the groups {spec.prior.names}, not {tuple(alpha)}.")
-    theta, (x, y, weights) = ravel_pytree(params)[0], table.rows()
-    misfit = spec.misfit(theta, beta, Rows(rows.mask(x, weights), rows.mask(y, weights), weights))
-    return misfit.loss + spec.prior.penalty(theta, jnp.stack([alpha[g] for g in spec.prior.names]))
+    params, alpha, noise = jax.tree.map(lambda a: a.astype(table.dtype), (params, alpha, noise))
+    prior, (theta, unravel) = Prior.of(choice, network, params, table.inputs), ravel_pytree(params)
+    if {name: a.shape for name, a in alpha.items()} != prior.shapes:
+        raise ValueError(
+            f"alpha must name the groups {tuple(prior.shapes)}, with shapes "
+            f"{tuple(prior.shapes.values())}. For others, pass their prior as well."
+        )
+    x, y, weights = raw = table.rows()
+    data = Units(scaling.identity(x, weights), scaling.identity(y, weights)).apply(raw, likelihood)
+    noise = noise._replace(beta=jnp.broadcast_to(noise.beta, likelihood.start(data).beta.shape))
+    misfit = Spec(network, likelihood, prior, unravel).misfit(theta, noise, data)
+    return misfit.loss + prior.penalty(theta, prior.flat(alpha))

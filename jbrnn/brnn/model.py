@@ -1,18 +1,22 @@
 """What a fit returns."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array
 
 from jbrnn.brnn.curvature import Covariance
-from jbrnn.brnn.likelihoods import Gaussian
+from jbrnn.brnn.likelihoods.base import Likelihood, Noise
+from jbrnn.brnn.priors import Prior
+from jbrnn.core import checks
 from jbrnn.core.checks import Names
+from jbrnn.core.labels import Labels
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.networks.additive import Additive
+from jbrnn.networks.dense import Dense
 from jbrnn.networks.network import Architecture
 
 
@@ -24,8 +28,10 @@ class History:
         objective: What the step minimised, at the accepted weights.
         rmse: The error on the training rows after the step, in y's units.
         log_evidence: The log evidence before the step.
-        alpha, beta, gamma, mu: Their values after the epoch.
+        alpha, beta, gamma, mu: Their values after the epoch. Where each input has an alpha, this
+            is their geometric mean.
         trials: How many damped steps the epoch tried.
+        validation: Minus the mean log-likelihood of the validation rows, if there are any.
     """
 
     objective: Array
@@ -36,15 +42,7 @@ class History:
     gamma: Array
     mu: Array
     trials: Array
-
-    @classmethod
-    def blank(
-        cls, groups: Sequence[str], dtype: np.dtype, shape: tuple[int, ...] = ()
-    ) -> "History":
-        zeros = jnp.zeros(shape, dtype)
-        fields: dict[str, Any] = {field.name: zeros for field in dataclasses.fields(cls)}
-        fields |= {"alpha": dict.fromkeys(groups, zeros), "trials": jnp.zeros(shape, jnp.int32)}
-        return cls(**fields)
+    validation: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,16 +51,17 @@ class Layout:
 
     columns: Names = None
     y_is_column: bool = False
+    classes: Labels | None = None
 
 
 @pytree
 class Model:
-    """A fitted network and its posterior, as a pytree.
+    """A fitted network and its posterior, as a pytree. An ensemble's arrays have a leading axis.
 
     Attributes:
-        params: The weights, which map scaled inputs to a scaled output.
+        params: The weights, which map scaled inputs to scaled outputs.
         alpha: Each prior group's alpha, by name, in scaled units.
-        beta: The noise has variance 1 / (2 beta), in scaled units.
+        beta: The noise has variance 1 / (2 beta), in scaled units. Each output has its own.
         gamma: The effective number of parameters.
         log_evidence: The log marginal likelihood of y in its own units. Higher is better.
         epochs: How many epochs ran.
@@ -71,6 +70,9 @@ class Model:
         rmse: The error on the training rows, in y's units.
         x_scaling, y_scaling: A `center` and a `scale`, with `apply` to go into scaled units and
             `invert` to come back.
+        relevance: With `prior="input"`, the output's root-mean-square slope along each input, in
+            scaled units.
+        thresholds: The k - 1 cuts between ordered classes. It is empty for other likelihoods.
     """
 
     params: PyTree
@@ -84,11 +86,16 @@ class Model:
     rmse: Array
     x_scaling: Scaling
     y_scaling: Scaling
+    relevance: Array | None
+    thresholds: Array
+    _pull: Array
     _count: Array
     _covariance: Covariance
     _dtype: np.dtype = static()  # Outlives a load without x64, which casts the arrays.
     _network: Architecture = static()
-    _likelihood: Gaussian = static()
+    _likelihood: Likelihood = static()
+    _prior: Prior = static()
+    _members: int = static(default=1)
     _layout: Layout = static(default=Layout())
 
     @property
@@ -96,6 +103,38 @@ class Model:
         """The inputs' names, if x was a data frame."""
         return self._layout.columns
 
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """The classes' labels, in the order of their probabilities."""
+        return None if self._layout.classes is None else self._layout.classes.values
+
+    @property
+    def neurons(self) -> tuple[int, ...] | dict[str, tuple[int, ...]] | None:
+        """The built-in network's hidden layers, by group if it has groups."""
+        if isinstance(self._network, Additive):
+            return {part.name: part.network.neurons for part in self._network.parts}
+        return self._network.neurons if isinstance(self._network, Dense) else None
+
+    @property
+    def _noise(self) -> Noise:
+        return Noise(self.beta, self.thresholds)
+
     def __repr__(self) -> str:
         shown = ("status", "epochs", "gamma", "log_evidence")
         return f"Model({self._network}, {', '.join(f'{n}={getattr(self, n)}' for n in shown)})"
+
+
+def members(model: Model, name: str = "model") -> int:
+    """How many members a model has. Refuses anything but one fit's result."""
+    if not isinstance(model, Model):
+        raise ValueError(f"{name} must be the result of a fit, not a {type(model).__name__}.")
+    checks.held(model._dtype)
+    if model._members > 1 and model.status.shape == (model._members,):
+        return model._members
+    checks.single(model.status, name)
+    return 1
+
+
+def by_member(model: Model) -> Model:
+    """The model with a leading axis for its members, also if there is only one."""
+    return model if model.status.ndim else jax.tree.map(lambda a: a[None], model)

@@ -1,63 +1,108 @@
 """The primal form: m x m matrices, added up over chunks of rows so that J never exists whole."""
 
+import functools
 from collections.abc import Callable
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jbrnn.brnn import gram
 from jbrnn.brnn.curvature import Linear, Posterior
-from jbrnn.brnn.likelihoods import Misfit
+from jbrnn.brnn.likelihoods.base import Cuts, Misfit
 from jbrnn.core import device, linalg
-from jbrnn.core.jacobian import Jacobian
+from jbrnn.core.jacobian import Jacobian, inner
 from jbrnn.core.rows import Rows, total
 from jbrnn.core.trees import pytree, static
 
 
 @pytree
 class Primal:
-    method: gram.Gram = static()
-
-    @classmethod
-    def prepare(cls, jacobian: Jacobian) -> "Primal":
-        return cls(method=gram.choose(_bordered(jacobian, jacobian.rest[:, 0])))
+    separate: bool = static()  # Whether each output's S'S is kept, for its share of gamma.
 
     @staticmethod
-    def working_size(jacobian: Jacobian) -> int:
+    def working_size(jacobian: Jacobian, separate: bool) -> int:
         """About how many numbers a fit holds at once, besides its data."""
-        return 6 * jacobian.parameters**2
+        n, q, m = jacobian.shape
+        return (6 + 3 * q * separate) * m**2 + 3 * q * m * min(n, device.chunk_rows(8 * q * m))
 
     def curvature(self, linearize: Callable[[Rows], Linear], rows: Rows) -> "PrimalCurvature":
-        def sums(chunk: Rows) -> tuple[list[Array], Misfit]:
-            jacobian, residuals, misfit = linearize(chunk)
-            return self.method.parts(_bordered(jacobian, residuals)), misfit
+        linearize = jax.jit(linearize)  # So that it is traced once, where there is one chunk.
+        shapes = jax.eval_shape(linearize, rows)
+        method = gram.choose(jax.eval_shape(_factors, shapes), self.separate)
+        _, q, m = shapes.jacobian.shape
 
-        chunk = device.chunk_rows(self.method.row_width() * rows.x.dtype.itemsize)
-        parts, misfit = total(sums, rows, chunk=chunk)
-        product = self.method.assemble(parts)
-        return PrimalCurvature(information=product[:-1, :-1], score=product[-1, :-1], misfit=misfit)
+        def sums(chunk: Rows) -> tuple[list[Array], Misfit, Cuts]:
+            linear = linearize(chunk)
+            factors = _factors(linear)
+            parts = method.parts_by_output(factors) if self.separate else method.parts(factors)
+            return parts, linear.misfit, linear.cuts
+
+        def whole(parts: list[Array]) -> Array:
+            return _in_flat_order(method.assemble(parts), shapes.jacobian)
+
+        chunk = device.chunk_rows(q * method.row_width() * rows.x.dtype.itemsize)
+        parts, misfit, cuts = total(sums, rows, chunk=chunk)
+        each = jax.vmap(whole)(parts) if self.separate else None
+        product = whole(parts) if each is None else each.sum(axis=0)
+        return PrimalCurvature(
+            information=product[:m, :m],
+            by_output=None if each is None else each[:, :m, :m],
+            scores=product[m:, :m],
+            misfit=misfit,
+            cuts=cuts,
+        )
 
 
-def _bordered(jacobian: Jacobian, residuals: Array) -> Jacobian:
-    """[S e], whose Gram matrix holds S'e beside S'S."""
-    return jacobian._replace(rest=jnp.column_stack([jacobian.rest, residuals]))
+def _lead(jacobian: Jacobian) -> int | None:
+    """The largest dense layer: the one whose symmetries are worth using."""
+    sizes = {i: block.size for i, block in enumerate(jacobian.blocks) if block.inputs is not None}
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _factors(linear: Linear) -> gram.Factors:
+    """[S e], with the lead layer first. Its Gram matrix holds S'e beside S'S."""
+    blocks, lead, sides = list(linear.jacobian.blocks), _lead(linear.jacobian), linear.sides
+    inputs, slopes = sides[:, 0, :0], sides[:, :, :0]
+    if lead is not None:
+        layer = blocks.pop(lead)
+        assert layer.inputs is not None
+        inputs, slopes = layer.inputs, layer.slopes
+    return gram.Factors(inputs, slopes, jnp.concatenate([*(b.dense() for b in blocks), sides], 2))
+
+
+def _in_flat_order(product: Array, jacobian: Jacobian) -> Array:
+    """Moves the lead layer's rows and columns back to their place."""
+    if not (lead := _lead(jacobian)):
+        return product
+    size, before = jacobian.blocks[lead].size, sum(b.size for b in jacobian.blocks[:lead])
+
+    def move(a: Array, axis: int) -> Array:
+        layer, earlier, later = jnp.split(a, [size, size + before], axis)
+        return jnp.concatenate([earlier, layer, later], axis)
+
+    return functools.reduce(move, (0, 1), product)
 
 
 @pytree
 class PrimalCurvature:
     information: Array  # S'S
-    score: Array
+    by_output: Array | None
+    scores: Array
     misfit: Misfit
+    cuts: Cuts
 
-    def step(self, theta: Array, precision: Array, mu: Array) -> Array:
-        damped = precision + mu + self._jitter()
-        return linalg.solve(self.information, damped, self.score - precision * theta)
+    def solve(self, pulls: Array, damped: Array) -> Array:
+        return linalg.solve(self.information, damped + self._jitter(), (self.scores - pulls).T).T
 
     def posterior(self, precision: Array) -> Posterior:
         # The jitter counts as prior, so that gamma leaves out what rounding has hidden.
-        inverse = linalg.invert(self.information, precision, self._jitter())
-        return Posterior(PrimalCovariance(root=inverse.root), inverse.shares, inverse.log_det)
+        root, effective, log_det = linalg.invert(self.information, precision, self._jitter())
+        shares = effective.sum()
+        if self.by_output is not None:
+            shares = jnp.sum(self.by_output * (root.T @ root)[None], axis=(1, 2))
+        return Posterior(PrimalCovariance(root=root), effective, shares, log_det)
 
     def _jitter(self) -> Array:
         return linalg.jitter(jnp.diagonal(self.information))
@@ -68,8 +113,15 @@ class PrimalCovariance:
     form: ClassVar[str] = "primal"
     root: Array  # H^-1 = root' root
 
-    def variance(self, jacobian: Jacobian) -> Array:
-        return jnp.sum((jacobian.dense() @ self.root.T) ** 2, axis=1)
+    def of_outputs(self, jacobian: Jacobian) -> Array:
+        whitened = jacobian.dense() @ self.root.T
+        return inner(whitened, whitened)
+
+    def times(self, vector: Array) -> Array:
+        return (self.root @ vector) @ self.root
+
+    def draw(self, key: Array) -> Array:
+        return jax.random.normal(key, (len(self.root),), self.root.dtype) @ self.root
 
     def row_width(self) -> int:
-        return 2 * len(self.root)
+        return 2 * self.root.shape[-1]

@@ -2,16 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jbrnn.brnn.curvature import Curvature, Form, Linear, Posterior
-from jbrnn.brnn.dual import Dual
-from jbrnn.brnn.likelihoods import Gaussian, Misfit
-from jbrnn.brnn.primal import Primal
+from jbrnn.brnn.likelihoods.base import Likelihood, Misfit, Noise
 from jbrnn.brnn.priors import Prior
 from jbrnn.core import device, rows
 from jbrnn.core.rows import Rows
@@ -19,51 +17,64 @@ from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.networks.network import Architecture
 
-SOLVERS = ("auto", "primal", "dual")
-
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
     """The model, apart from any numbers. `unravel` turns the flat theta into the parameters."""
 
     network: Architecture
-    likelihood: Gaussian
+    likelihood: Likelihood
     prior: Prior
     unravel: Callable[[Array], PyTree]
 
-    @classmethod
-    def of(cls, network: Architecture, prior: str, params: PyTree) -> "Spec":
-        return cls(network, Gaussian(), Prior.of(prior, network, params), ravel_pytree(params)[1])
+    def misfit(self, theta: Array, noise: Noise, data: Rows) -> Misfit:
+        def term(part: Rows) -> Misfit:
+            outputs = self.network.apply(self.unravel(theta), part.x)
+            return self.likelihood.misfit(outputs, part.y, part.weights, noise)
 
-    def misfit(self, theta: Array, beta: Array, data: Rows) -> Misfit:
-        outputs = self.network.apply(self.unravel(theta), data.x)
-        return self.likelihood.misfit(outputs, data.y, data.weights, beta)
+        # Outputs take little room, and slicing copies the rows.
+        return rows.total(term, data, chunk=device.chunk_rows(32))
 
-    def linear(self, theta: Array, beta: Array, data: Rows) -> Linear:
+    def linear(self, theta: Array, noise: Noise, data: Rows) -> Linear:
         outputs, jacobian = self.network.linearize(self.unravel(theta), data.x)
-        root, residuals = self.likelihood.whiten(outputs, data.y, data.weights, beta)
-        misfit = self.likelihood.misfit(outputs, data.y, data.weights, beta)
-        return Linear(jacobian.scale_rows(root), residuals, misfit)
+        local = self.likelihood.local(outputs, data.y, data.weights, noise)
+        misfit = self.likelihood.misfit(outputs, data.y, data.weights, noise)
+        return Linear(jacobian.mix(local.whiten), local.sides, misfit, local.cuts)
 
     def occam(self, theta: Array, effective: Array) -> Array:
         return ravel_pytree(self.network.occam(self.unravel(theta), self.unravel(effective)))[0]
 
 
+class Units(NamedTuple):
+    """The maps from the user's units to the fit's."""
+
+    x: Scaling
+    y: Scaling
+
+    def apply(self, raw: Rows, likelihood: Likelihood) -> Rows:
+        """Rows as the loop takes them, with zeros in those of weight 0."""
+        weights = rows.mask(raw.weights, raw.weights)  # So that those have no derivative.
+        x, y = (
+            rows.mask(scaling.apply(rows.mask(values, weights)), weights)
+            for scaling, values in ((self.x, raw.x), (self.y, raw.y))
+        )
+        return Rows(x, likelihood.targets(y, weights), weights)
+
+
 @pytree
 class Problem:
     spec: Spec = static()
-    data: Rows  # In scaled units, with zeros in the rows of weight 0.
+    data: Rows
+    validation: Rows | None
     count: Array  # n
-    x_scaling: Scaling
-    y_scaling: Scaling
+    units: Units
     form: Form
 
-    def misfit(self, theta: Array, beta: Array) -> Misfit:
-        chunk = device.chunk_rows(32)  # Outputs take little room, and slicing copies the rows.
-        return rows.total(lambda part: self.spec.misfit(theta, beta, part), self.data, chunk=chunk)
+    def misfit(self, theta: Array, noise: Noise) -> Misfit:
+        return self.spec.misfit(theta, noise, self.data)
 
-    def curvature(self, theta: Array, beta: Array) -> Curvature:
-        return self.form.curvature(lambda part: self.spec.linear(theta, beta, part), self.data)
+    def curvature(self, theta: Array, noise: Noise) -> Curvature:
+        return self.form.curvature(lambda part: self.spec.linear(theta, noise, part), self.data)
 
     def log_evidence(
         self, theta: Array, alpha: Array, beta: Array, misfit: Misfit, posterior: Posterior
@@ -73,21 +84,9 @@ class Problem:
         normalizer = self.spec.likelihood.log_normalizer(beta, self.count)
         return normalizer - objective - posterior.log_det / 2
 
-    def in_own_units(self, log_density: Array) -> Array:
-        """Turns a log density of the scaled y into one of y."""
-        return log_density - self.count * jnp.log(self.y_scaling.scale)
+    def log_unit(self) -> Array:
+        """How much lower one row's log density is in y's own units than in scaled ones."""
+        return jnp.sum(jnp.log(self.units.y.scale))
 
-
-def choose_form(solver: str, network: Architecture, params: PyTree, x: Array) -> Form:
-    """The form with the smaller matrix, unless `solver` names one. Refuses what cannot fit."""
-    shapes = jax.eval_shape(network.linearize, params, x)[1]
-    n, m = len(x), shapes.parameters
-    smaller = "dual" if m > n else "primal"
-    solver = smaller if solver == "auto" else solver
-    form = Dual if solver == "dual" else Primal
-    device.require_memory(
-        (form.working_size(shapes) + 2 * x.size) * x.dtype.itemsize,
-        f"The {solver} form for {n:,} rows and {m:,} parameters",
-        "Use fewer neurons, inputs or rows." if solver == smaller else f'Use solver="{smaller}".',
-    )
-    return form.prepare(network.linearize(params, x)[1])
+    def rmse(self, misfit: Misfit) -> Array:
+        return self.units.y.scale * jnp.sqrt(misfit.error / self.count)

@@ -1,44 +1,84 @@
 """A fitted model in words."""
 
+import collections
 import textwrap
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jbrnn.brnn.model import Model
-from jbrnn.brnn.posterior import require_one
+from jbrnn.brnn.likelihoods.numbers import Gaussian
+from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.core.status import Status
 
 
 def summary(model: Model) -> str:
     """What was fitted, why the fit stopped, and what to do about it."""
-    require_one(model)
-    m = jax.device_get(model)
-    status, inputs = Status(int(m.status)), len(m.x_scaling.scale)
-    size = sum(leaf.size for leaf in jax.tree.leaves(m.params))
-    noise = m.y_scaling.scale * np.sqrt(m._likelihood.variance(m.beta))
+    size = members(model)
+    m = by_member(jax.device_get(model))
+    statuses = collections.Counter(Status(int(status)) for status in m.status)
+    stops = (
+        f"{f'{n} ' * (size > 1)}{s.name.lower().replace('_', ' ')}" for s, n in statuses.items()
+    )
+    inputs, epochs = m.x_scaling.scale.shape[1], round(m.epochs.mean())
     lines = {
-        "network": f"{m._network}, {_many(size, 'parameter')}",
-        "data": f"{_many(m._count, 'row')}, {_many(inputs, 'input')}, {m.beta.dtype}",
-        "constant inputs": _constant_inputs(m) if m.epochs else "",
+        "network": f"{m._network}, {_many(m._pull.shape[1], 'parameter')}",
+        "members": f"{size}, whose means follow" if size > 1 else "",
+        "likelihood": "" if m._likelihood == Gaussian() else str(m._likelihood),
+        "classes": str(m._layout.classes or ""),
+        "data": f"{_many(m._count[0], 'row')}, {_many(inputs, 'input')}, {m.beta.dtype}",
+        "constant inputs": _constant_inputs(m) if epochs else "",
         "solver": m._covariance.form,
-        "gamma": f"{m.gamma:.1f} effective parameters",
-        "alpha": ", ".join(f"{name} {value:.4g}" for name, value in m.alpha.items()),
-        "beta": f"{m.beta:.4g} (noise of sd {noise:.4g} in y's units)",
-        "training RMSE": f"{m.rmse:.4g}",
-        "log evidence": f"{m.log_evidence:.2f}",
-        "status": f"{status.name.lower().replace('_', ' ')}, after {_many(m.epochs, 'epoch')}",
+        "gamma": f"{m.gamma.mean():.1f} effective parameters",
+        "alpha": ", ".join(f"{name} {_alpha(a.mean(axis=0))}" for name, a in m.alpha.items()),
+        "relevance": _relevance(m),
+        "thresholds": _figures(m.thresholds),
+        "beta": "" if m.classes else _noise(m),
+        "training RMSE": "" if m.classes else _figures(m.rmse),
+        "log evidence": f"{m.log_evidence.mean():.2f}",
+        "status": f"{', '.join(stops)}, after {_many(epochs, 'epoch')}",
     }
     table = [f"  {name:<16} {text}" for name, text in lines.items() if text]
-    return "\n".join(["Bayesian regularized network", *table, textwrap.fill(status.advice, 88)])
+    notable = sorted(set(statuses) - {Status.CONVERGED}) or [Status.CONVERGED]
+    advice = [textwrap.fill(status.advice, 88) for status in notable]
+    return "\n".join(["Bayesian regularized network", *table, *advice])
 
 
 def _many(count: float | jax.Array, noun: str) -> str:
     return f"{float(count):,.7g} {noun}{'' if count == 1 else 's'}"
 
 
-def _constant_inputs(model: Model, most: int = 20) -> str:
-    constant = np.flatnonzero(model.x_scaling.scale == 0)
-    names = [repr(model.columns[i]) if model.columns else f"column {i}" for i in constant[:most]]
-    more = f" and {len(constant) - most:,} more" if len(constant) > most else ""
-    return f"{', '.join(names)}{more} (ignored)" if names else ""
+def _figures(by_member: ArrayLike) -> str:
+    return ", ".join(f"{value:.4g}" for value in np.ravel(np.mean(np.array(by_member), axis=0)))
+
+
+def _alpha(alpha: jax.Array) -> str:
+    return f"{alpha.min():.4g} to {alpha.max():.4g}" if alpha.ndim else f"{alpha:.4g}"
+
+
+def _noise(m: Model) -> str:
+    kind = "sd" if m._likelihood == Gaussian() else "scale"
+    noise = _figures(m.y_scaling.scale / np.sqrt(2 * m.beta))
+    return f"{_figures(m.beta)} (noise of {kind} {noise} in y's units)"
+
+
+def _name(m: Model, column: int) -> str:
+    return repr(m.columns[column]) if m.columns else f"column {column}"
+
+
+def _listed(items: list[str], count: int) -> str:
+    return ", ".join(items) + (f" and {count - len(items):,} more" if count > len(items) else "")
+
+
+def _constant_inputs(m: Model) -> str:
+    constant = np.flatnonzero(m.x_scaling.scale[0] == 0).tolist()
+    names = _listed([_name(m, i) for i in constant[:20]], len(constant))
+    return names and f"{names} (ignored)"
+
+
+def _relevance(m: Model) -> str:
+    if m.relevance is None:
+        return ""
+    relevance = m.relevance.mean(axis=0)
+    first = np.argsort(-relevance)[:8]
+    return _listed([f"{_name(m, i)} {relevance[i]:.2g}" for i in first], len(relevance))

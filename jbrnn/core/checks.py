@@ -23,7 +23,7 @@ Values: TypeAlias = Array | np.ndarray
 Names: TypeAlias = tuple[str, ...] | None
 
 _FEWEST = 1.9999  # Two rows, less the rounding of a sum of weights.
-_LEAVE_OUT = "Fill it in, or leave the row out by giving it 0 in `weights`."
+LEAVE_OUT = "Fill it in, or leave the row out by giving it 0 in `weights`."
 _ENABLE_X64 = 'Enable x64 with jax.config.update("jax_enable_x64", True) and pass float64'
 
 
@@ -38,16 +38,25 @@ class Table(NamedTuple):
     def dtype(self) -> np.dtype:
         return working_dtype(self.x, self.y)
 
+    @property
+    def inputs(self) -> int:
+        return self.x.size // len(self.x)
+
+    @property
+    def outputs(self) -> int:
+        return self.y.size // len(self.y)
+
     def rows(self) -> Rows:
         """The data in one dtype and in standard shapes. Call it inside the compiled program."""
-        x, y = self.x.astype(self.dtype), self.y.astype(self.dtype).ravel()
-        weights = jnp.ones_like(y) if self.weights is None else self.weights.astype(self.dtype)
-        return Rows(x.reshape(len(x), -1), y, weights)
+        x, y = self.x.astype(self.dtype), self.y.astype(self.dtype)
+        weights = jnp.ones_like(y, shape=len(y)) if self.weights is None else self.weights
+        y = y.ravel() if self.outputs == 1 else y
+        return Rows(x.reshape(len(x), -1), y, weights.astype(self.dtype))
 
 
 def table(x: Data, y: Data, weights: Data | None) -> Table:
     """Checks training data and places it on the device."""
-    names = column_names(x)
+    names, y_names = column_names(x), column_names(y)
     x, y = as_numbers("x", x), as_numbers("y", y)
     weights = None if weights is None else as_numbers("weights", weights)
     _check_shapes(x, y, weights)
@@ -55,7 +64,7 @@ def table(x: Data, y: Data, weights: Data | None) -> Table:
     if isinstance(weights, np.ndarray):
         _check_weights(weights, dtype, _FEWEST, "at least 2")
     _check_values("x", x, names, weights, dtype)
-    _check_values("y", y, None, weights, dtype)
+    _check_values("y", y, y_names, weights, dtype)
     placed = None if weights is None else place(weights, dtype)
     return Table(place(x, dtype), place(y, dtype), placed)
 
@@ -232,8 +241,8 @@ def _check_shapes(x: Values, y: Values, weights: Values | None) -> None:
     shapes = f"x has shape {x.shape} and y has shape {y.shape}"
     if x.ndim not in (1, 2) or x.shape[1:] == (0,):
         raise ValueError(f"x must have shape (n, p) or (n,), with at least one input: {shapes}.")
-    if y.ndim == 0 or y.shape[1:] not in ((), (1,)):
-        raise ValueError(f"y must have shape (n,) or (n, 1): {shapes}. Fit each output by itself.")
+    if y.ndim not in (1, 2) or y.shape[1:] == (0,):
+        raise ValueError(f"y must have shape (n,) or (n, outputs): {shapes}.")
     if len(x) != len(y):
         raise ValueError(f"x and y must have the same number of rows: {shapes}.")
     if len(x) < 2:
@@ -256,7 +265,7 @@ def _check_values(
         counted = (abs(values) <= np.finfo(dtype).max).reshape(len(values), -1).all(axis=1)
     else:
         counted = None if weights is None else weights > 0
-        _check_finite(name, values, names, _LEAVE_OUT, counted)
+        _check_finite(name, values, names, LEAVE_OUT, counted)
     _check_precision(name, values, names, dtype, counted)
 
 
@@ -299,7 +308,7 @@ def _check_precision(
         resolved = high[column] - low[column] > 4 * info.eps * size[column] >= info.tiny
         exact = size[column] <= info.max and all(table[:, column].astype(dtype) == table[:, column])
         if not (resolved and exact):
-            where = f"{_column_name(column, names)} of " if name == "x" else ""
+            where = f"{_column_name(column, names)} of " if name == "x" or len(low) > 1 else ""
             raise ValueError(
                 f"float32 cannot hold the variation in {where}{name}, which runs from "
                 f"{low[column]} to {high[column]}. {_ENABLE_X64}, or centre and rescale it."

@@ -28,14 +28,20 @@ def on_hopper() -> bool:
     return getattr(_default(), "compute_capability", None) == "9.0"
 
 
-def batch(function: Callable[..., T], *arguments: Any) -> T:
+def batch(function: Callable[..., T], *arguments: Any, bytes_each: int = 0) -> T:
     """Maps over a leading axis: all at once on a GPU, and in turn on a CPU.
 
-    A CPU gains nothing from a batch, whose loops all run as long as the slowest.
+    A CPU gains nothing from a batch, whose loops all run as long as the slowest. A batch that
+    would take over half of a GPU's memory runs in equal parts, which share one compilation.
     """
-    if on_cpu():
-        return jax.lax.map(lambda each: function(*each), arguments)
-    return jax.vmap(function)(*arguments)
+    count = len(jax.tree.leaves(arguments)[0])
+    room = 1 if on_cpu() else max(1, (memory() or 2**40) // max(2 * bytes_each, 1))
+    size = max(size for size in range(1, min(count, room) + 1) if count % size == 0)
+    if size == count and not on_cpu():
+        return jax.vmap(function)(*arguments)
+    return jax.lax.map(
+        lambda each: function(*each), arguments, batch_size=size if size > 1 else None
+    )
 
 
 def chunk_rows(bytes_per_row: int) -> int:

@@ -1,54 +1,120 @@
-"""The Jacobian of a network's outputs, with its largest part left as two factors."""
+"""The Jacobian of a network's outputs, with each dense layer's part left as two factors."""
 
+import dataclasses
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbrnn.core.trees import pytree, static
 
-def row_products(a: Array, b: Array) -> Array:
-    """Each row's Kronecker product: (n, p) and (n, s) give (n, p s)."""
-    return (a[:, :, None] * b[:, None, :]).reshape(len(a), a.shape[1] * b.shape[1])
+
+def row_products(inputs: Array, slopes: Array) -> Array:
+    """Each row's and output's Kronecker product: (n, p) and (n, q, s) give (n, q, p s)."""
+    products = inputs[:, None, :, None] * slopes[:, :, None, :]
+    return products.reshape(*slopes.shape[:2], inputs.shape[1] * slopes.shape[2])
+
+
+def stacked(a: Array) -> Array:
+    """(n, q, k) as (n q, k): one row for each output of each row."""
+    return a.reshape(a.shape[0] * a.shape[1], a.shape[2])
+
+
+def inner(a: Array, b: Array) -> Array:
+    """Each row's products between its outputs: two (n, q, k) give (n, q, q)."""
+    return jnp.sum(a[:, :, None] * b[:, None], axis=-1)
+
+
+@pytree
+class Block:
+    """Some columns of J, for n rows and q outputs.
+
+    The derivative with respect to a dense layer's weight (i, k) is the layer's input i times the
+    output's slope at neuron k, so those n q p s numbers are held as n (p + q s). Columns of no
+    known structure have no `inputs`, and are their own `slopes`.
+    """
+
+    slopes: Array  # (n, q, s)
+    inputs: Array | None = None  # (n, p)
+    first: bool = static(default=False)  # The inputs are the data's, whatever the weights are.
+
+    @property
+    def size(self) -> int:
+        return self.slopes.shape[2] * (1 if self.inputs is None else self.inputs.shape[1])
+
+    def dense(self) -> Array:
+        return self.slopes if self.inputs is None else row_products(self.inputs, self.slopes)
+
+    def times(self, vector: Array) -> Array:
+        if self.inputs is None:
+            return (stacked(self.slopes) @ vector).reshape(self.slopes.shape[:2])
+        moved = self.inputs @ vector.reshape(self.inputs.shape[1], -1)
+        return jnp.sum(moved[:, None] * self.slopes, axis=2)
+
+    def transpose_times(self, values: Array) -> Array:
+        if self.inputs is None:
+            return values.ravel() @ stacked(self.slopes)
+        # The barriers keep XLA from transposing the large operand in place of the small one.
+        pooled = lax.optimization_barrier(jnp.sum(self.slopes * values[:, :, None], axis=1).T)
+        return lax.optimization_barrier(pooled @ self.inputs).T.ravel()
+
+    def over(self, precision: Array) -> "Block":
+        """Divides the columns by a precision, which in a layer may depend only on the input."""
+        if self.inputs is None:
+            return Block(slopes=self.slopes / precision[None, None])
+        by_input = precision[:: self.slopes.shape[2]]
+        return dataclasses.replace(self, inputs=self.inputs / by_input[None])
+
+    def kernel(self, other: "Block", input_gram: Array | None = None) -> Array:
+        """This block times the other's transpose. For a layer that is (X X') * (D D')."""
+        kernel = stacked(self.slopes) @ stacked(other.slopes).T
+        if self.inputs is None or other.inputs is None:
+            return kernel
+        gram = self.inputs @ other.inputs.T if input_gram is None else input_gram
+        by_row = kernel.reshape(*self.slopes.shape[:2], *other.slopes.shape[:2])
+        return (gram[:, None, :, None] * by_row).reshape(kernel.shape)
+
+    def kernel_by_row(self, other: "Block") -> Array:
+        """The (q, q) blocks on the diagonal of `kernel`."""
+        kernel = inner(self.slopes, other.slopes)
+        if self.inputs is None or other.inputs is None:
+            return kernel
+        return jnp.sum(self.inputs * other.inputs, axis=1)[:, None, None] * kernel
 
 
 class Jacobian(NamedTuple):
-    """J = [inputs (x) slopes, rest], row by row, in the order of the flat parameters.
+    """J, of shape (n, q, m), as blocks of columns in the order of the flat parameters."""
 
-    The derivative with respect to a dense layer's weight (i, k) is the layer's input i times
-    the output's slope at neuron k, so that block of n p s numbers is held as n (p + s). A
-    network of unknown structure leaves both factors empty and puts everything in `rest`.
-    """
-
-    inputs: Array  # (n, p)
-    slopes: Array  # (n, s)
-    rest: Array  # (n, m - p s)
+    blocks: tuple[Block, ...]
 
     @property
-    def factored(self) -> int:
-        """How many parameters the two factors stand for."""
-        return self.inputs.shape[1] * self.slopes.shape[1]
+    def shape(self) -> tuple[int, int, int]:
+        n, q, _ = self.blocks[0].slopes.shape
+        return n, q, sum(block.size for block in self.blocks)
 
-    @property
-    def parameters(self) -> int:
-        """m, the number of columns."""
-        return self.factored + self.rest.shape[1]
+    def split(self, vector: Array) -> list[tuple[Block, Array]]:
+        """Each block with its share of a vector of m numbers."""
+        ends = list(itertools.accumulate(block.size for block in self.blocks))
+        return list(zip(self.blocks, jnp.split(vector, ends[:-1]), strict=True))
 
-    def scale_rows(self, factor: Array) -> "Jacobian":
-        """diag(factor) J."""
-        return Jacobian(self.inputs, self.slopes * factor[:, None], self.rest * factor[:, None])
+    def mix(self, function: Callable[[Array], Array]) -> "Jacobian":
+        """Applies a linear map of each row's outputs, given as a function of (n, q, k) arrays."""
+        return Jacobian(
+            tuple(
+                dataclasses.replace(block, slopes=function(block.slopes)) for block in self.blocks
+            )
+        )
 
     def times(self, vector: Array) -> Array:
-        """J vector."""
-        layer = vector[: self.factored].reshape(self.inputs.shape[1], self.slopes.shape[1])
-        return jnp.sum(self.inputs @ layer * self.slopes, 1) + self.rest @ vector[self.factored :]
+        """J vector, (n, q)."""
+        first, *others = (block.times(part) for block, part in self.split(vector))
+        return sum(others, first)
 
-    def transpose_times(self, vector: Array) -> Array:
-        """J' vector."""
-        # The barriers keep XLA from transposing the large operand in place of the small one.
-        layer = lax.optimization_barrier(self.slopes.T * vector[None]) @ self.inputs
-        layer = lax.optimization_barrier(layer)
-        return jnp.concatenate([layer.T.ravel(), vector @ self.rest])
+    def transpose_times(self, values: Array) -> Array:
+        """J' values, (m,)."""
+        return jnp.concatenate([block.transpose_times(values) for block in self.blocks])
 
     def dense(self) -> Array:
-        """J itself, (n, m)."""
-        return jnp.concatenate([row_products(self.inputs, self.slopes), self.rest], axis=1)
+        return jnp.concatenate([block.dense() for block in self.blocks], axis=2)

@@ -36,7 +36,7 @@ def jitter(diagonal: Array) -> Array:
 
 
 def solve(matrix: Array, diagonal: Array, vector: Array) -> Array:
-    """(matrix + diag(diagonal))^-1 vector, where the sum is symmetric and positive definite."""
+    """(matrix + diag(diagonal))^-1 vector, or columns, where the sum is positive definite."""
 
     def single(matrix: Array, diagonal: Array, vector: Array) -> Array:
         return cho_solve((_factor(matrix, diagonal), True), vector)
@@ -54,8 +54,14 @@ class Inverse(NamedTuple):
 
 def invert(matrix: Array, diagonal: Array, jitter: Array) -> Inverse:
     """Inverts matrix + diag(diagonal + jitter). float32 gets more jitter where it needs it."""
+    return _invert(matrix, diagonal, jitter)[0]
 
-    def single(matrix: Array, diagonal: Array, jitter: Array) -> Inverse:
+
+@jax.custom_jvp
+def _invert(matrix: Array, diagonal: Array, jitter: Array) -> tuple[Inverse, Array]:
+    """The inverse, and all that was added to the diagonal."""
+
+    def single(matrix: Array, diagonal: Array, jitter: Array) -> tuple[Inverse, Array]:
         if matrix.dtype == jnp.float32:
             factor, jitter = _factor_with_retries(matrix, diagonal, jitter)
         else:
@@ -68,9 +74,46 @@ def invert(matrix: Array, diagonal: Array, jitter: Array) -> Inverse:
             root=jnp.hstack([jnp.pad(a, ((len(matrix) - len(a), 0), (0, 0))) for a in panels]),
             shares=1 - (diagonal + jitter) * variances,
             log_det=jnp.sum(jnp.log(kept * jnp.diagonal(factor) ** 2 / diagonal)),
-        )
+        ), diagonal + jitter
 
     return _unbatched_on_cpu(single)(matrix, diagonal, jitter)
+
+
+@_invert.defjvp
+@full_precision
+def _invert_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
+    """By products alone, since JAX cannot reverse the retries. The jitter counts as constant."""
+    (inverse, added), (matrix, diagonal, _) = _invert(*primals), tangents
+    root = inverse.root
+    change = root @ (matrix + jnp.diag(diagonal)) @ root.T
+    moved = -(jnp.tril(change) - jnp.diag(jnp.diagonal(change)) / 2) @ root
+    shares = -2 * added * jnp.sum(root * moved, axis=0) - diagonal * jnp.sum(root**2, axis=0)
+    log_det = jnp.trace(change) - jnp.sum(diagonal / primals[1])
+    return (inverse, added), (Inverse(moved, shares, log_det), diagonal)
+
+
+def square_root(matrices: Array) -> Array:
+    """Cholesky factors of many small matrices, (n, q, q), which may be singular."""
+    floor = jnp.finfo(matrices.dtype).eps * jnp.trace(matrices, axis1=1, axis2=2)
+
+    def column(j: Array, done: Array) -> Array:
+        left = matrices[:, :, j] - jnp.sum(done * done[:, j][:, None], axis=2)
+        void = left[:, j] <= floor
+        scale = jnp.where(void, 0, lax.rsqrt(jnp.where(void, 1, left[:, j])))
+        return done.at[:, :, j].set(left * scale[:, None])
+
+    return lax.fori_loop(0, matrices.shape[1], column, jnp.zeros_like(matrices))
+
+
+def solve_each(matrices: Array, sides: Array) -> Array:
+    """Solves many small positive definite systems, (n, q, q) by (n, q, k), without LAPACK."""
+    q = matrices.shape[1]
+
+    def eliminate(j: Array, table: Array) -> Array:
+        pivot = table[:, j] / table[:, j, j][:, None]
+        return (table - table[:, :, j][:, :, None] * pivot[:, None]).at[:, j].set(pivot)
+
+    return lax.fori_loop(0, q, eliminate, jnp.concatenate([matrices, sides], axis=2))[:, :, q:]
 
 
 def _factor(matrix: Array, diagonal: Array) -> Array:

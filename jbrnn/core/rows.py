@@ -14,7 +14,7 @@ R = TypeVar("R", bound=Any)  # `Rows`, or a like tuple of arrays by row and of s
 
 
 class Rows(NamedTuple):
-    """Inputs (n, p), targets (n,), and how many times each row counts (n,)."""
+    """Inputs (n, p), targets (n, ...), and how many times each row counts (n,)."""
 
     x: Array
     y: Array
@@ -26,22 +26,28 @@ def total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:
     return _fold(jnp.add, 0, term, rows, chunk)
 
 
-def each(value: Callable[[Array], T], x: Array, *, chunk: int) -> T:
-    """One number for each row of x, or a tree of them, computed at most `chunk` rows at a time."""
-    n = len(x)
+def each(value: Callable[[R], T], rows: R, *, chunk: int) -> T:
+    """Maps arrays by row to arrays by row, at most `chunk` rows at a time."""
+    n = len(jax.tree.leaves(rows)[0])
     if n <= chunk:
-        return value(x)
+        return value(rows)
     count, size = _split(n, chunk)
     starts = jnp.minimum(jnp.arange(count) * size, n - size)
-    parts = lax.map(lambda start: value(lax.dynamic_slice_in_dim(x, start, size)), starts)
+    parts = lax.map(lambda start: value(_slice(rows, start, size)), starts)
     return jax.tree.map(
-        lambda a: jnp.concatenate([a[:-1].ravel(), a[-1, count * size - n :]]), parts
+        lambda a: jnp.concatenate([a[:-1].reshape(-1, *a.shape[2:]), a[-1, count * size - n :]]),
+        parts,
     )
 
 
 def count(weights: Array) -> Array:
     """The number of rows, with each counted as often as its weight says."""
     return jnp.sum(weights)
+
+
+def sums(values: Array, weights: Array) -> Array:
+    """Each column's weighted sum over these rows, which must be finite."""
+    return jnp.sum(lax.broadcast_in_dim(weights, values.shape, (0,)) * values, axis=0)
 
 
 def every(condition: Array) -> Array:
@@ -58,7 +64,8 @@ def mean(function: Callable[[Array], Array], values: Array, weights: Array) -> A
     """Each column's weighted mean of `function(values)`, which is never held whole."""
 
     def term(part: Rows) -> Array:
-        return part.weights @ mask(function(part.x), part.weights)
+        # Masked first as well, or a NaN there would reach the derivative.
+        return part.weights @ mask(function(mask(part.x, part.weights)), part.weights)
 
     return total(term, Rows(values, weights, weights), chunk=_chunk(values)) / count(weights)
 
@@ -128,15 +135,17 @@ def _fold(
     @jax.jit  # So that `term` is traced once, for its shapes and for the loop.
     def part(index: Array) -> T:
         start = jnp.minimum(index * size, n - size)
-        sliced = jax.tree.map(
-            lambda a: lax.dynamic_slice_in_dim(a, start, size) if a.ndim else a, rows
-        )
+        sliced = _slice(rows, start, size)
         fresh = start + jnp.arange(size, dtype=start.dtype) >= index * size
         return term(sliced._replace(weights=jnp.where(fresh, sliced.weights, 0)))
 
     indices = jnp.arange(count, dtype=jnp.int32)
     first = jax.tree.map(lambda a: jnp.full_like(a, neutral), part(indices[0]))
     return lax.scan(lambda done, i: (jax.tree.map(join, done, part(i)), None), first, indices)[0]
+
+
+def _slice(rows: R, start: Array, size: int) -> R:
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size) if a.ndim else a, rows)
 
 
 def _chunk(values: Array) -> int:

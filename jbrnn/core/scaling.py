@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jbrnn.core import checks, rows
 
@@ -50,7 +50,29 @@ def standard(values: Array, weights: Array) -> Scaling:
 
     The moments are taken on [-1, 1], where neither an offset nor a large unit can spoil them.
     """
-    box = unit_range(values, weights)
+    box = unit_range(lax.stop_gradient(values), weights)  # The result does not depend on it.
     mean = rows.mean(box.apply, values, weights)
     variance = rows.mean(lambda part: (box.apply(part) - mean[None]) ** 2, values, weights)
-    return Scaling(box.invert(mean), box.scale * jnp.sqrt(variance))
+    return Scaling(box.invert(mean), box.scale * root(variance))
+
+
+def robust(values: Array, weights: Array) -> Scaling:
+    """The location and scale of a t distribution with 4 degrees of freedom, which outliers miss.
+
+    Each round shrinks the outliers' share of the variance by a factor of about n / (5 outliers).
+    """
+
+    def improve(_: Array, now: Scaling) -> Scaling:
+        def moment(power: int) -> Array:
+            return rows.mean(
+                lambda a: (z := now.apply(a)) ** power * 5 / (4 + z**2), values, weights
+            )
+
+        return Scaling(now.invert(moment(1) / moment(0)), now.scale * root(moment(2)))
+
+    return lax.fori_loop(0, 30, improve, standard(values, weights))
+
+
+def root(values: Array) -> Array:
+    """The square root, with a derivative of 0 rather than infinity at 0."""
+    return jnp.where(values == 0, 0, jnp.sqrt(jnp.where(values == 0, 1, values)))

@@ -26,6 +26,8 @@ class Status(enum.IntEnum):
     ITERATION_LIMIT = 9
     FEW_DISTINCT_ROWS = 10
     EMPTY_CLUSTER = 11
+    BAD_LABELS = 12
+    EARLY_STOP = 13
 
     @property
     def advice(self) -> str:
@@ -86,5 +88,13 @@ _ADVICE = {
     Status.EMPTY_CLUSTER: (
         "A centre is nearest to no row. Turn on Lloyd's steps, which move such centres, or ask "
         "for fewer clusters."
+    ),
+    Status.BAD_LABELS: (
+        "y holds a value that is not one of the classes, so nothing was fitted and the results "
+        "are NaN. In a JAX array the classes are 0 to k - 1, unless the likelihood has `labels`."
+    ),
+    Status.EARLY_STOP: (
+        "The loss on the validation rows stopped falling, and the model is that of its best "
+        "epoch. Nothing needs doing."
     ),
 }

@@ -1,109 +1,129 @@
-"""One hidden layer of tanh neurons, with its Jacobian written out."""
+"""Dense layers, with their Jacobian written out."""
 
 import dataclasses
-import math
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core.jacobian import Jacobian
+from jbrnn.core.jacobian import Block, Jacobian, row_products
 from jbrnn.core.trees import PyTree
+from jbrnn.networks.network import Label
+from jbrnn.networks.starts import nguyen_widrow
+
+Activation: TypeAlias = str | Callable[[Array], Array]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "relu": jax.nn.relu,
+    "softplus": jax.nn.softplus,
+    "elu": jax.nn.elu,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "sin": jnp.sin,
+}
 
 
 class Layers(NamedTuple):
-    """f(x) = tanh(x @ weights[0] + biases[0]) @ weights[1] + biases[1], in scaled units.
+    """A dense network's parameters, in scaled units. Layer l is `a @ weights[l] + biases[l]`.
 
-    The shapes are (p, s) and (s, 1) for the weights, and (s,) and (1,) for the biases. R's
-    network has no output bias, and so only `biases[0]`.
+    With one hidden layer the shapes are (p, s) and (s, q) for the weights, and (s,) and (q,) for
+    the biases. A network without an output bias, such as R's, has one bias fewer.
     """
 
-    weights: tuple[Array, ...]
-    biases: tuple[Array, ...]
+    weights: tuple[PyTree, ...]
+    biases: tuple[PyTree, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """The built-in network."""
+    """The built-in network. With no hidden layer it is linear."""
 
-    neurons: int
+    neurons: tuple[int, ...]
+    outputs: int = 1
+    activation: Activation = "tanh"
     output_bias: bool = True
 
-    @classmethod
-    def of(cls, params: Layers) -> "Dense":
-        """The network that these parameters belong to."""
-        if not isinstance(params, Layers):
-            raise ValueError("params are not the built-in network's. Pass their network as well.")
-        return cls(len(params.biases[0]), output_bias=len(params.biases) > 1)
-
     def __str__(self) -> str:
-        return f"{self.neurons} tanh neuron{'s' * (self.neurons > 1)}"
+        if not self.neurons:
+            return "a linear model"
+        name = getattr(self.activation, "__name__", self.activation)
+        sizes = " then ".join(map(str, self.neurons))
+        return f"{sizes} {name} neuron{'s' * (self.neurons != (1,))}"
 
-    def init(self, key: Array, varying: Array) -> Layers:
-        return nguyen_widrow(self, key, varying, root=jnp.sum(varying))
+    def init(self, key: Array, varying: Array, root: Array | None = None) -> Layers:
+        """Nguyen and Widrow's start, whose root is the number of a layer's inputs."""
+        weights, biases = [], []
+        for size in self.neurons or (self.outputs,):
+            order = jnp.sum(varying) if root is None else root
+            layer, bias, outgoing = nguyen_widrow(key, varying, size, order)
+            weights.append(layer)
+            biases.append(bias)
+            key, varying = jax.random.fold_in(key, size), jnp.ones_like(bias)
+        zeros = (jnp.zeros(self.outputs, varying.dtype),) * self.output_bias
+        if not self.neurons:
+            return Layers(tuple(weights), zeros)
+        last = outgoing[:, None]
+        if self.outputs > 1:
+            last = jax.random.uniform(key, (len(last), self.outputs), last.dtype, -0.5, 0.5)
+        return Layers((*weights, last), (*biases, *zeros))
 
     def apply(self, params: Layers, x: Array) -> Array:
         return self._forward(params, x)[0]
 
     def linearize(self, params: Layers, x: Array) -> tuple[Array, Jacobian]:
-        outputs, hidden = self._forward(params, x)
-        slopes = params.weights[1].T * (1 - hidden**2)
-        ones = jnp.ones_like(x, shape=(len(x), int(self.output_bias)))
-        return outputs, Jacobian(x, slopes, jnp.concatenate([hidden, slopes, ones], axis=1))
+        outputs, inputs, gains = self._forward(params, x)
+        unit = jnp.zeros_like(x, shape=(len(x), 1, 1)) + jnp.eye(self.outputs, dtype=x.dtype)[None]
+        slopes = [unit]  # Of the outputs, with respect to each layer's sums.
+        for weights, gain in zip(params.weights[:0:-1], gains[::-1], strict=True):
+            passed = weights.T[None] if len(slopes) == 1 else slopes[0] @ weights.T
+            slopes.insert(0, passed * gain[:, None])
+        blocks = [
+            Block(inputs=a, slopes=d, first=a is x) for a, d in zip(inputs, slopes, strict=True)
+        ]
+        rest = slopes[: len(params.biases)]
+        if self.neurons:  # The output layer is too small to gain from its factors.
+            rest.insert(0, row_products(inputs[-1], blocks.pop().slopes))
+        if rest:
+            blocks.append(Block(slopes=jnp.concatenate(rest, axis=2)))
+        return outputs, Jacobian(tuple(blocks))
 
-    def layers(self, params: Layers) -> PyTree:
-        return ("layer1", "other"), ("other",) * len(params.biases)
+    def labels(self, params: Layers, inputs: int | None) -> Layers:
+        names = [f"layer{i + 1}" for i in range(max(len(self.neurons), 1))]
+        first, other = Label(names[0], None if inputs is None else 0), Label("other")
+        weights = (first, *map(Label, names[1:]), other)
+        return Layers(weights[: len(params.weights)], (other,) * len(params.biases))
 
     def occam(self, params: Layers, effective: Layers) -> Layers:
-        """Holds the scale of the output weights w against that of the input weights B.
+        """Holds the scale of each layer's weights w against that of an earlier layer's, B.
 
         Growing w by a factor k while B shrinks by k leaves a nearly linear network as it was and
         lowers F, but raises log|H| / 2 by (gamma_B - gamma_w) log k. Steps on F alone slide that
         way for ever. This precision on w has the same slope, and so gives the slide an end.
         """
-        gamma_b, gamma_w = map(jnp.sum, effective.weights)
-        w = params.weights[1]
-        size = jnp.maximum(jnp.sum(w**2), jnp.finfo(w.dtype).eps)
-        pull = jnp.zeros_like(w) + jnp.maximum(gamma_b - gamma_w, 0) / size
+        gammas = [jnp.sum(a) for a in effective.weights]
+        earlier = itertools.accumulate(gammas, jnp.maximum)
+
+        def pull(w: Array, gamma: Array, most: Array) -> Array:
+            size = jnp.maximum(jnp.sum(w**2), jnp.finfo(w.dtype).eps)
+            return jnp.zeros_like(w) + (most - gamma) / size
+
         zeros = jax.tree.map(jnp.zeros_like, params)
-        return zeros._replace(weights=(zeros.weights[0], pull))
+        pulls = tuple(map(pull, params.weights, gammas, earlier))
+        return zeros._replace(weights=(zeros.weights[0], *pulls[1:]))
 
-    def _forward(self, params: Layers, x: Array) -> tuple[Array, Array]:
-        hidden = jnp.tanh(x @ params.weights[0] + params.biases[0][None])
-        outputs = hidden @ params.weights[1][:, 0]
-        return (outputs + params.biases[1] if self.output_bias else outputs), hidden
-
-
-def nguyen_widrow(network: Dense, key: Array, varying: Array, root: Array | int) -> Layers:
-    """Starting weights that spread the neurons' steep regions over the inputs.
-
-    Each neuron's weights get the length 0.7 s^(1 / root), and the biases are spaced evenly
-    within that length. A constant input gets weight 0 and uses up no random numbers, so the
-    start is the one that the other inputs would get without it.
-    """
-    s, dtype = network.neurons, varying.dtype
-    draws = jax.random.uniform(key, (2 + len(varying), s), dtype, -0.5, 0.5)
-    rank = jnp.cumsum(varying.astype(jnp.int32))
-    directions = draws[1 + rank] * varying[:, None]
-    single = rank[-1] <= 1
-    length = 0.7 * s ** jnp.where(single, 1, 1 / jnp.maximum(root, 1)).astype(dtype)
-    norms = jnp.maximum(jnp.linalg.norm(directions, axis=0), jnp.finfo(dtype).eps)
-    weights = length * jnp.where(single, varying[:, None], directions / norms[None])
-    spaced = jnp.linspace(-1, 1, s, dtype=dtype) * jnp.sign(draws[2])
-    biases = length * jnp.where(single, 2 * draws[1], spaced)
-    return Layers(
-        (weights, draws[0, :, None]), (biases, jnp.zeros(1, dtype))[: 1 + network.output_bias]
-    )
-
-
-def default_neurons(rows: int, inputs: int) -> int:
-    """The power of two nearest to sqrt(rows / inputs), from 4 to 32.
-
-    Spare neurons cost time but little accuracy, so on large tables the number is halved until
-    the product J'J takes no more than 3e10 multiplications.
-    """
-    neurons = 2 ** min(max(round(math.log2(rows / inputs) / 2), 2), 5)
-    while neurons > 4 and rows * (neurons * (inputs + 2)) ** 2 > 3e10:
-        neurons //= 2
-    return neurons
+    def _forward(self, params: Layers, x: Array) -> tuple[Array, list[Array], list[Array]]:
+        """The outputs, each layer's inputs, and the activation's slope in each hidden layer."""
+        act = ACTIVATIONS[self.activation] if isinstance(self.activation, str) else self.activation
+        inputs, gains = [x], []
+        for weights, biases in zip(params.weights[:-1], params.biases, strict=False):
+            sums = inputs[-1] @ weights + biases[None]
+            hidden, gain = jax.jvp(act, (sums,), (jnp.ones_like(sums),))
+            inputs.append(hidden)
+            gains.append(gain)
+        outputs = inputs[-1] @ params.weights[-1]
+        return (outputs + params.biases[-1][None] if self.output_bias else outputs), inputs, gains

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jbrnn.core.jacobian import Jacobian
+from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.trees import PyTree, varying_like
 
 
@@ -22,8 +22,8 @@ class Network:
     Attributes:
         init: `init(key, x)` gives the starting parameters, all floating-point arrays. x has
             shape (1, p) and the fit's dtype.
-        apply: `apply(params, x)` maps scaled rows (n, p) to scaled outputs, (n,) or (n, 1).
-            A row's output must not depend on the other rows.
+        apply: `apply(params, x)` maps scaled rows (n, p) to scaled outputs, (n, q) or (n,).
+            A row's outputs must not depend on the other rows.
 
     >>> linear = Network(init=lambda key, x: jnp.zeros(x.shape[1]), apply=lambda w, x: x @ w)
     """
@@ -32,20 +32,31 @@ class Network:
     apply: Callable[[PyTree, Array], Array]
 
 
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """An array's prior group. With an `axis`, each input along it has an alpha of its own."""
+
+    name: str
+    axis: int | None = None
+
+
 class Architecture(Protocol):
     """What a fit asks of a network."""
+
+    @property
+    def outputs(self) -> int: ...
 
     def init(self, key: Array, varying: Array) -> PyTree:
         """Starting parameters. `varying` (p,) is 1, or 0 for an input that is constant."""
 
     def apply(self, params: PyTree, x: Array) -> Array:
-        """The outputs, (n,)."""
+        """The outputs, (n, q)."""
 
     def linearize(self, params: PyTree, x: Array) -> tuple[Array, Jacobian]:
         """The outputs, and their Jacobian with respect to the flat parameters."""
 
-    def layers(self, params: PyTree) -> PyTree:
-        """A prior group's name for each array of parameters, in a tree of the same order."""
+    def labels(self, params: PyTree, inputs: int | None) -> PyTree:
+        """A `Label` for each array, by layer. Given the number of inputs, by input as well."""
 
     def occam(self, params: PyTree, effective: PyTree) -> PyTree:
         """A precision for each parameter that stands in for the pull of log|H| / 2 on it.
@@ -59,12 +70,7 @@ class General:
     """A user's `Network`. It assumes no structure, so it is the reference for every short cut."""
 
     network: Network
-
-    @classmethod
-    def of(cls, network: Network) -> "General":
-        if not isinstance(network, Network):
-            raise ValueError(f"network must be a jbrnn.Network(init, apply), not {network!r}.")
-        return cls(network)
+    outputs: int = 1
 
     def __str__(self) -> str:
         return "a custom network"
@@ -79,30 +85,40 @@ class General:
         return jax.tree.unflatten(structure, [jnp.asarray(a, varying.dtype) for a in leaves])
 
     def apply(self, params: PyTree, x: Array) -> Array:
-        outputs = self.network.apply(params, x)
-        if outputs.shape not in ((len(x),), (len(x), 1)):
+        outputs, shape = self.network.apply(params, x), (len(x), self.outputs)
+        if outputs.shape != shape and (*outputs.shape, 1) != shape:
+            wanted = "one output" if self.outputs == 1 else f"{self.outputs} outputs"
             raise ValueError(
-                f"network.apply must give one output for each row, (n,) or (n, 1), but for x of "
-                f"shape {x.shape} it gave {outputs.shape}."
+                f"network.apply must give {wanted} for each row, (n, {self.outputs}), but for x "
+                f"of shape {x.shape} it gave {outputs.shape}."
             )
-        return outputs.reshape(len(x)).astype(x.dtype)
+        return outputs.reshape(shape).astype(x.dtype)
 
     def linearize(self, params: PyTree, x: Array) -> tuple[Array, Jacobian]:
         theta, unravel = ravel_pytree(varying_like(params, x))
 
-        def output(theta: Array, row: Array) -> Array:
+        def outputs(theta: Array, row: Array) -> Array:
             return self.apply(unravel(theta), row[None])[0]
 
-        # A row has one output and many parameters, which favours reverse mode.
-        rest = jax.vmap(jax.jacrev(output), (None, 0))(theta, x)
-        return self.apply(params, x), Jacobian(x[:, :0], x[:, :0], rest)
+        derivative = jax.jacrev if self.outputs <= len(theta) else jax.jacfwd
+        whole = jax.vmap(derivative(outputs), (None, 0))(theta, x)
+        return self.apply(params, x), Jacobian((Block(slopes=whole),))
 
-    def layers(self, params: PyTree) -> PyTree:
-        def name(path: jax.tree_util.KeyPath, leaf: Array) -> str:
+    def labels(self, params: PyTree, inputs: int | None) -> PyTree:
+        """The arrays that meet the inputs are those that one more input would make longer."""
+        wider = params
+        if inputs is not None:
+            row = jax.ShapeDtypeStruct((inputs + 1,), jax.tree.leaves(params)[0].dtype)
+            wider = jax.eval_shape(lambda row: self.init(jax.random.key(0), row), row)
+
+        def label(path: jax.tree_util.KeyPath, leaf: Array, grown: Array) -> Label:
             own = jax.tree_util.keystr(path, simple=True, separator="/") or "weights"
-            return own if leaf.ndim > 1 else "other"
+            sizes = zip(leaf.shape, grown.shape, strict=True)
+            axis = next((i for i, (a, b) in enumerate(sizes) if a == inputs != b), None)
+            return Label(own if leaf.ndim > 1 or axis is not None else "other", axis)
 
-        return jax.tree.map_with_path(name, params)
+        pairs = zip(jax.tree.leaves_with_path(params), jax.tree.leaves(wider), strict=True)
+        return [label(path, leaf, grown) for (path, leaf), grown in pairs]
 
     def occam(self, params: PyTree, effective: PyTree) -> PyTree:
         return jax.tree.map(jnp.zeros_like, params)

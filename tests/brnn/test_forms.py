@@ -16,7 +16,7 @@ COUNTS = np.random.default_rng(5).integers(0, 4, 100).astype(float)
 
 def jacobian(dense, params, x):
     theta, unravel = ravel_pytree(params)
-    return np.asarray(jax.jacfwd(lambda theta: dense.apply(unravel(theta), x))(theta))
+    return np.asarray(jax.jacfwd(lambda theta: dense.apply(unravel(theta), x)[:, 0])(theta))
 
 
 def laplace(model, dense, x, y, weights, new):
@@ -31,7 +31,10 @@ def laplace(model, dense, x, y, weights, new):
     a[: model.params.weights[0].size] = 2 * model.alpha["layer1"]
     j, new_j = jacobian(dense, model.params, xs), jacobian(dense, model.params, new_xs)
     hessian = 2 * beta * j.T @ (weights[:, None] * j) + np.diag(a)
-    f = beta * weights @ (ys - np.asarray(dense.apply(model.params, xs))) ** 2 + a @ theta**2 / 2
+    f = (
+        beta * weights @ (ys - np.asarray(dense.apply(model.params, xs)[:, 0])) ** 2
+        + a @ theta**2 / 2
+    )
     evidence = -f - np.linalg.slogdet(hessian / a)[1] / 2 + n / 2 * np.log(beta / np.pi)
     variance = 1 / (2 * beta) + np.sum(new_j * np.linalg.solve(hessian, new_j.T).T, axis=1)
     gamma = len(a) - a @ np.diag(np.linalg.inv(hessian))
@@ -55,30 +58,30 @@ def test_float32_gives_the_evidence_to_within_a_few_units(rows, inputs, noise):
     if inputs > rows:  # Few directions and no noise, so that beta grows as far as it can.
         y = x @ x[:3].sum(axis=0)
     model = fit(x.astype("float32"), y.astype("float32"))
-    evidence, _, std, _ = laplace(model, Dense(4), x, y, np.ones(rows), x[:10] / 2)
+    evidence, _, std, _ = laplace(model, Dense((4,)), x, y, np.ones(rows), x[:10] / 2)
     assert abs(float(model.log_evidence) - evidence) < 8
     np.testing.assert_allclose(jbrnn.predictive(model, x[:10] / 2).std, std, rtol=0.05)
 
 
 @pytest.mark.parametrize("solver", ["primal", "dual"])
 def test_the_posterior_is_laplaces(solver):
-    check_posterior(fit(weights=COUNTS, solver=solver), Dense(4), X, Y, COUNTS, NEW)
+    check_posterior(fit(weights=COUNTS, solver=solver), Dense((4,)), X, Y, COUNTS, NEW)
 
 
 @pytest.mark.parametrize(("neurons", "method"), [(6, gram.Pairs), (4, gram.Quarters)])
 def test_the_tuned_primal_paths_give_the_duals_fit(monkeypatch, neurons, method):
-    monkeypatch.setattr(gram, "choose", lambda j: method(*(factor.shape[1] for factor in j)))
+    monkeypatch.setattr(gram, "choose", lambda j, _: method(*(factor.shape[-1] for factor in j)))
     monkeypatch.setattr(device, "chunk_rows", lambda size: 40)
     x, y = sample(inputs=9)
     settings = {"neurons": neurons, "weights": COUNTS, "options": jbrnn.Options(epochs=12)}
     primal, dual = (fit(x, y, solver=solver, **settings) for solver in ("primal", "dual"))
     np.testing.assert_allclose(*(ravel_pytree(m.params)[0] for m in (primal, dual)), atol=1e-8)
-    check_posterior(primal, Dense(neurons), x, y, COUNTS, sample(seed=1, inputs=9)[0])
+    check_posterior(primal, Dense((neurons,)), x, y, COUNTS, sample(seed=1, inputs=9)[0])
 
 
 def test_the_general_forms_take_the_same_steps_as_the_short_cuts():
     settings = {"prior": "shared", "options": jbrnn.Options(epochs=15, occam=0)}
-    general = {"neurons": None, "network": as_general(Dense(4))}
+    general = {"neurons": None, "network": as_general(Dense((4,)))}
     tuned, *others = (
         fit(solver=solver, **settings, **network)
         for network in ({}, general)

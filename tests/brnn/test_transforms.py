@@ -78,7 +78,7 @@ def test_nothing_is_transferred_unasked(place):
 
 
 def test_a_fit_is_one_loop_with_no_callback():
-    (call,) = (e for e in jax.make_jaxpr(fit)(X, Y).eqns if e.params.get("name") == "_fit")
+    (call,) = (e for e in jax.make_jaxpr(fit)(X, Y).eqns if e.params.get("name") == "fit")
     steps = [e.primitive.name for e in call.params["jaxpr"].eqns]
     assert steps.count("while") == 1
     assert "callback" not in str(call)

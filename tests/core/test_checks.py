@@ -31,7 +31,7 @@ BAD = {
     r"same number of rows.*\(100, 3\).*\(99,\)": {"y": Y[:99]},
     r"x must have shape.*\(100, 0\)": {"x": X[:, :0]},
     r"x must have shape.*\(100, 3, 1\)": {"x": X[..., None]},
-    r"y must have shape.*\(100, 3\)": {"y": X},
+    r"y must have shape.*\(100, 3, 1\)": {"y": X[..., None]},
     r"x holds NaN at row 7, column 2\. Fill": {"x": changed(X, (7, 2), np.nan)},
     r"x holds infinity at row 7, column 1 \('b'\)": {"x": frame(changed(X, (7, 1), -np.inf))},
     r"x holds NaN at row 3, column 0": {"x": changed(X, (3, 0), None)},

@@ -4,33 +4,55 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from jbrnn.networks.dense import Dense, default_neurons
+from jbrnn.networks.additive import Additive, Part
+from jbrnn.networks.dense import ACTIVATIONS, Dense
 from jbrnn.networks.network import General
+from jbrnn.networks.starts import default_neurons
 from tests.cases import X, as_general
 
+NETWORKS = [
+    Dense((5,)),
+    Dense((5,), output_bias=False),
+    Dense((), 2),
+    Dense((4, 2, 3), 2, lambda z: z * jnp.tanh(z)),
+    *(Dense((3, 4), 2, name) for name in ACTIVATIONS),
+    Additive(
+        (
+            Part("a", (2, 0), Dense((3, 2), 2, output_bias=False)),
+            Part("b", (1, 2), Dense((), 2, output_bias=False)),
+        )
+    ),
+    General(as_general(Dense((3, 2), 2)), 2),
+]
 
-@pytest.mark.parametrize("hidden", [False, True])
-@pytest.mark.parametrize("output_bias", [False, True])
-def test_the_jacobian_is_jacfwds(output_bias, hidden):
-    dense, x = Dense(5, output_bias), jnp.asarray(X[:7])
-    network = General(as_general(dense)) if hidden else dense
-    params = jax.tree.map(lambda a: a + 0.1, dense.init(jax.random.key(0), jnp.ones(3)))
-    theta, unravel = ravel_pytree(params)
-    expected = jax.jacfwd(lambda theta: dense.apply(unravel(theta), x))(theta)
-    jacobian = network.linearize(params, x)[1]
-    np.testing.assert_allclose(jacobian.dense(), expected, atol=1e-14)
-    np.testing.assert_allclose(jacobian.times(theta), expected @ theta)
-    np.testing.assert_allclose(jacobian.transpose_times(x[:, 0]), x[:, 0] @ expected)
+
+@pytest.mark.parametrize("network", NETWORKS, ids=str)
+def test_the_jacobian_is_jacfwds(network):
+    @jax.jit
+    def pairs(x):
+        params = jax.tree.map(lambda a: a + 0.1, network.init(jax.random.key(0), jnp.ones(3)))
+        (theta, unravel), values = ravel_pytree(params), x[:, : network.outputs]
+        expected = jax.jacfwd(lambda theta: network.apply(unravel(theta), x))(theta)
+        outputs, jacobian = network.linearize(params, x)
+        return [
+            (outputs, network.apply(params, x)),
+            (jacobian.dense(), expected),
+            (jacobian.times(theta), expected @ theta),
+            (jacobian.transpose_times(values), jnp.tensordot(values, expected)),
+        ]
+
+    for pair in pairs(X[:7]):
+        np.testing.assert_allclose(*pair, atol=1e-14)
 
 
 def test_the_start_is_nguyen_and_widrows():
-    (inputs, outputs), (biases, _) = Dense(8).init(jax.random.key(0), jnp.ones(3))
+    (inputs, outputs), (biases, _) = Dense((8,)).init(jax.random.key(0), jnp.ones(3))
     length = 0.7 * 8 ** (1 / 3)
     np.testing.assert_allclose(np.linalg.norm(inputs, axis=0), length)
     np.testing.assert_allclose(biases, np.linspace(-length, length, 8) * np.sign(inputs[0]))
     assert abs(outputs).max() < 0.5
 
-    (inputs, _), (biases, _) = Dense(8).init(jax.random.key(0), jnp.ones(1))
+    (inputs, _), (biases, _) = Dense((8,)).init(jax.random.key(0), jnp.ones(1))
     np.testing.assert_allclose(inputs, 0.7 * 8)
     assert 1 < abs(biases).max() < 0.7 * 8
 

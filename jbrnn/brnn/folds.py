@@ -1,0 +1,158 @@
+"""Cross-validation, with all folds in one compiled program."""
+
+import dataclasses
+import functools
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.brnn import arguments, prediction, program
+from jbrnn.brnn.distributions import Predictive, Probabilities
+from jbrnn.brnn.likelihoods.classes import Classes
+from jbrnn.brnn.plan import Plan
+from jbrnn.brnn.scores import scores
+from jbrnn.brnn.start import Given
+from jbrnn.core import checks, device, labels
+from jbrnn.core.checks import Data, Table, Values
+from jbrnn.core.linalg import full_precision
+from jbrnn.core.trees import pytree, static
+
+
+@pytree
+class CrossValidation:
+    """Each row as predicted by the fit that left it out.
+
+    Attributes:
+        predictive: The out-of-fold distributions, in the rows' order.
+        scores: One value for each fold: "log_loss", and "rmse" and "correlation" for numbers or
+            "accuracy" for classes.
+        folds: Each row's fold, as a position in `labels`.
+        labels: The folds' labels, sorted.
+        status, epochs, gamma: Those of each fold's fit.
+    """
+
+    predictive: Predictive
+    scores: dict[str, Array]
+    folds: Array
+    status: Array
+    epochs: Array
+    gamma: Array
+    labels: tuple[Any, ...] = static(default=())
+
+    @property
+    def predictions(self) -> Values:
+        """What `predict` gives: the mean, or the most probable class."""
+        p = self.predictive
+        if isinstance(p, Probabilities) and p._classes is not None:
+            return p._classes.decode(prediction.likeliest(p))
+        return p.mean
+
+    def __repr__(self) -> str:
+        means = (f"{name}={values.mean(axis=0)}" for name, values in self.scores.items())
+        return f"CrossValidation({len(self.labels)} folds, mean {', '.join(means)})"
+
+
+def cross_validate(
+    key: Array, x: Data, y: Data, *, folds: int | Data = 10, **settings: Any
+) -> CrossValidation:
+    """Fits without each fold in turn, and predicts it. Each fit learns its own scaling.
+
+    Args:
+        folds: How many random folds to deal the rows into, evenly within each class. Or a host
+            array with each row's fold.
+        **settings: Any of `fit`'s. Every fold's fit has them, and the same key.
+
+    >>> import jbrnn
+    >>> x = np.linspace(-3, 3, 60)
+    >>> result = jbrnn.cross_validate(jax.random.key(0), x, np.sin(x), folds=3)
+    >>> result.scores["rmse"].shape, bool(abs(result.predictions - np.sin(x)).max() < 0.1)
+    ((3,), True)
+    """
+    job = arguments.job(key, x, y, **settings)
+    n, assigned = len(job.given.table.x), None
+    if isinstance(folds, numbers.Number):
+        names = tuple(range(checks.whole_number("folds", folds, least=2, most=n)))
+        sizes = np.bincount(np.arange(n) % len(names))
+    else:
+        names, codes = _fold_labels(folds, n)
+        sizes, assigned = np.bincount(codes), jax.device_put(codes)
+    if n - sizes.max() < 2:
+        raise ValueError(f"Every fold must leave at least 2 of the {n} rows to fit on.")
+    shape = len(names), int(n - sizes.min()), int(sizes.max())
+    result = _run(job.key, job.given, assigned, job.plan, job.limit, shape)
+    p = result.predictive
+    if job.layout.y_is_column and job.layout.classes is None:
+        p = _as_column(p)
+    return dataclasses.replace(result, predictive=prediction.labelled(p, job.layout), labels=names)
+
+
+def _fold_labels(folds: Data, n: int) -> tuple[tuple[Any, ...], np.ndarray]:
+    if isinstance(folds, jax.core.Tracer):
+        raise ValueError("folds decide the shapes, so they cannot be traced. Pass a NumPy array.")
+    folds = jax.device_get(folds) if isinstance(folds, Array) else folds
+    if np.shape(folds) != (n,):
+        raise ValueError(
+            f"folds must be a count, or ({n},) labels, not of shape {np.shape(folds)}."
+        )
+    cells, missing = labels.cells_of(folds)
+    if missing.any():
+        raise ValueError(f"folds has no label at row {missing.argmax()}. Give every row a fold.")
+    names, codes = np.unique(cells, return_inverse=True)
+    return labels.Labels.of(names).values, codes.astype(np.int32)
+
+
+@jax.jit
+def _as_column(p: Predictive) -> Predictive:
+    return jax.tree.map(lambda a: a[:, None], p)
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "limit", "shape"))
+@full_precision
+def _run(
+    key: Array,
+    given: Given,
+    folds: Array | None,
+    plan: Plan,
+    limit: int,
+    shape: tuple[int, int, int],
+) -> CrossValidation:
+    """`shape` is the number of folds, and the most rows that one trains on and one tests on."""
+    (count, train_size, test_size), (x, y, weights) = shape, given.table.rows()
+    if folds is None:
+        strata = y if isinstance(plan.likelihood, Classes) else jnp.zeros_like(weights)
+        folds = _deal(jax.random.fold_in(key, count), jnp.where(weights > 0, strata, -1), count)
+
+    def some(chosen: Array, size: int) -> Table:
+        """The chosen rows, filled up to one size with rows of weight 0."""
+        index = jnp.nonzero(chosen, size=size)[0]
+        real = jnp.arange(size) < jnp.count_nonzero(chosen)
+        return Table(x[index], y[index], jnp.where(real, weights[index], 0))
+
+    def fold(index: Array) -> CrossValidation:
+        train, test = some(folds != index, train_size), some(folds == index, test_size).rows()
+        model = program.fit(key, given._replace(table=train), plan, limit)
+        p = prediction.at_rows(model, test.x)
+        return CrossValidation(
+            predictive=p,
+            scores=scores(p, test.y, test.weights),
+            folds=jnp.cumsum((folds == index).astype(jnp.int32)) - 1,  # Places among its rows.
+            status=model.status,
+            epochs=model.epochs,
+            gamma=model.gamma,
+        )
+
+    each = plan.members * plan.cost(train_size, x.shape[1], x.dtype).working
+    found = device.batch(fold, jnp.arange(count, dtype=jnp.int32), bytes_each=each)
+    places = found.folds[folds, jnp.arange(len(x), dtype=jnp.int32)]
+    by_row = jax.tree.map(lambda a: a[folds, places], found.predictive)
+    return dataclasses.replace(found, predictive=by_row, folds=folds)
+
+
+def _deal(key: Array, strata: Array, count: int) -> Array:
+    """Shuffles the rows within each stratum, and deals them round the folds."""
+    order = jnp.lexsort((jax.random.bits(key, strata.shape, jnp.uint32), strata))
+    return (jnp.argsort(order) % count).astype(jnp.int32)

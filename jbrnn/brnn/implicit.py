@@ -1,0 +1,52 @@
+"""How the fitted weights move with the data, by the implicit function theorem.
+
+At the optimum F's gradient is 0 and stays 0, so the weights move by minus the inverse of F's
+full Hessian times the gradient's own change. Conjugate gradients solve that from products with
+the Hessian, and the Gauss-Newton H, which either form can invert, is their preconditioner.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
+
+from jbrnn.brnn.problem import Problem
+from jbrnn.brnn.recipe import Point
+from jbrnn.core import trees
+from jbrnn.core.linalg import full_precision
+from jbrnn.core.rows import Rows
+
+
+@jax.custom_jvp
+def optimum(problem: Problem, point: Point) -> Point:
+    """The point itself, as a function of the problem's data with alpha and beta held fixed."""
+    return point
+
+
+@optimum.defjvp
+@full_precision
+def _moves(primals: tuple[Problem, Point], tangents: tuple[Problem, Point]) -> tuple[Point, Point]:
+    problem, point = primals[0], optimum(*primals)
+    theta, alpha, noise, pull = point
+    precision, m = problem.spec.prior.precision(alpha) + pull, len(theta)
+
+    def gradient(free: Array, data: Rows) -> Array:
+        def objective(free: Array) -> Array:
+            misfit = problem.spec.misfit(free[:m], noise._replace(cuts=free[m:]), data)
+            return misfit.loss + precision @ free[:m] ** 2 / 2
+
+        return jax.grad(objective)(free)
+
+    def precondition(vector: Array) -> Array:
+        by_cuts = vector[m:] / jnp.diagonal(curvature.cuts.information)
+        return jnp.concatenate([covariance.times(vector[:m]), by_cuts])
+
+    curvature = lax.stop_gradient(problem).curvature(*lax.stop_gradient((theta, noise)))
+    covariance = curvature.posterior(lax.stop_gradient(precision)).covariance
+    free = trees.varying_like(jnp.concatenate([theta, noise.cuts]), problem.data)
+    push = jax.jvp(lambda data: gradient(free, data), (problem.data,), (tangents[0].data,))[1]
+    hessian = jax.linearize(lambda free: gradient(free, problem.data), free)[1]
+    tolerance = float(jnp.finfo(theta.dtype).eps) ** 0.75
+    move = -cg(hessian, push, M=precondition, tol=tolerance, maxiter=min(10 * m, 2000))[0]
+    still = jax.tree.map(jnp.zeros_like, point)
+    return point, still._replace(theta=move[:m], noise=still.noise._replace(cuts=move[m:]))

@@ -1,0 +1,1 @@
+"""How targets scatter about the network's outputs."""

@@ -1,0 +1,162 @@
+"""Probabilities of classes. Their targets are indicator columns, (n, k)."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy import special, stats
+
+from jbrnn.brnn.likelihoods.base import Cuts, Learner, Likelihood, Local, Misfit, Noise
+from jbrnn.core import checks, rows, scaling
+from jbrnn.core.labels import MOST_CLASSES, Labels
+from jbrnn.core.rows import Rows
+from jbrnn.core.scaling import Scaling
+
+
+@dataclasses.dataclass(frozen=True)
+class Classes(Likelihood):
+    """Without `k` or `labels`, the classes are the distinct values of y."""
+
+    k: int | None = None
+    labels: Sequence[Any] | None = dataclasses.field(default=None, kw_only=True)
+    ordered: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        k = self.k
+        if isinstance(k, list | tuple):
+            raise ValueError(f"k is the number of classes. To name them, pass labels={k!r}.")
+        if self.labels is not None:
+            labels = Labels.of(self.labels).values
+            if len(set(labels)) != len(labels) or k not in (None, len(labels)):
+                count = "" if k is None else f"{k} "
+                raise ValueError(f"labels must be {count}distinct values, not {labels}.")
+            object.__setattr__(self, "labels", labels)
+            k = len(labels)
+        if k is not None:
+            object.__setattr__(self, "k", checks.whole_number("k", k, least=2, most=MOST_CLASSES))
+
+    @abc.abstractmethod
+    def log_probs(self, f: Array, cuts: Array) -> Array:
+        """Each class's log probability, (n, k)."""
+
+    def outputs(self, columns: int) -> int:
+        return 1
+
+    def scaling(self, usual: Learner, y: Array, weights: Array) -> Scaling:
+        return scaling.identity(y, weights)
+
+    def targets(self, y: Array, weights: Array) -> Array:
+        assert self.k is not None
+        return jax.nn.one_hot(y.astype(jnp.int32), self.k, dtype=y.dtype)
+
+    def start(self, data: Rows) -> Noise:
+        return Noise(jnp.ones((), data.y.dtype), jnp.zeros(0, data.y.dtype))
+
+    def misfit(self, f: Array, y: Array, weights: Array, noise: Noise) -> Misfit:
+        logs = self.log_probs(f, noise.cuts)
+        brier = jnp.sum((y - jnp.exp(logs)) ** 2, axis=1) / 2
+        return Misfit(rows.sums(-jnp.sum(y * logs, axis=1), weights), rows.sums(brier, weights))
+
+    def log_normalizer(self, beta: Array, n: Array) -> Array:
+        return jnp.zeros_like(n)
+
+    def update(self, misfit: Misfit, beta: Array, gamma: Array, n: Array) -> Array:
+        return beta
+
+    def flat(self, misfit: Misfit, data: Rows, noise: Noise) -> Array:
+        entropy = jnp.sum(special.entr(_shares(data.y, data.weights)))
+        return misfit.loss >= rows.count(data.weights) * entropy - 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Bernoulli(Classes):
+    """Two classes. The output is the log odds of the second."""
+
+    k: int | None = dataclasses.field(default=2, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.k != 2:
+            raise ValueError("Bernoulli has 2 classes. For more, use Categorical or Ordinal.")
+
+    def log_probs(self, f: Array, cuts: Array) -> Array:
+        return jax.nn.log_sigmoid(jnp.concatenate([-f, f], axis=1))
+
+    def local(self, f: Array, y: Array, weights: Array, noise: Noise) -> Local:
+        no, yes, count = jax.nn.sigmoid(-f), jax.nn.sigmoid(f), scaling.root(weights)[:, None]
+        root = _floored_root(no * yes)
+        return Local.of(count * root, count * (y[:, 1:] * no - y[:, :1] * yes) / root)
+
+
+class Categorical(Classes):
+    """k classes in no order, with an output each and the softmax over them."""
+
+    def outputs(self, columns: int) -> int:
+        assert self.k is not None
+        return self.k
+
+    def log_probs(self, f: Array, cuts: Array) -> Array:
+        return jax.nn.log_softmax(f)
+
+    def local(self, f: Array, y: Array, weights: Array, noise: Noise) -> Local:
+        probs, count = jax.nn.softmax(f), scaling.root(weights)[:, None]
+        root = _floored_root(probs)
+        return Local.of(count * root, count * (y - probs) / root, center=probs)
+
+
+class Ordinal(Classes):
+    """k ordered classes: which thresholds the output, plus standard normal noise, falls between."""
+
+    ordered = True
+
+    def targets(self, y: Array, weights: Array) -> Array:
+        """A class without rows gets half a row, spread over all, which keeps its cuts apart."""
+        indicators = super().targets(y, weights)
+        absent = _shares(indicators, weights) == 0
+        return indicators + jnp.where(absent, 0.5 / rows.count(weights), 0)[None]
+
+    def start(self, data: Rows) -> Noise:
+        """The cuts that give each class its share of the rows when the output is 0."""
+        shares = _shares(data.y, data.weights)
+        below = jnp.cumsum(shares)[:-1] / jnp.sum(shares)
+        return super().start(data)._replace(cuts=special.ndtri(below))
+
+    def log_probs(self, f: Array, cuts: Array) -> Array:
+        z = cuts[None] - f
+        below, above = special.log_ndtr(jnp.stack([z, -z]))
+        # A middle class is a difference of two tails: those on the side where they are small.
+        low = z[:, :-1] + z[:, 1:] < 0
+        more = jnp.where(low, below[:, 1:], above[:, :-1])
+        less = jnp.where(low, below[:, :-1], above[:, 1:])
+        middle = more + jnp.log(-jnp.expm1(less - more))
+        return jnp.concatenate([below[:, :1], middle, above[:, -1:]], axis=1)
+
+    def local(self, f: Array, y: Array, weights: Array, noise: Noise) -> Local:
+        logs, log_density = self.log_probs(f, noise.cuts), stats.norm.logpdf(noise.cuts[None] - f)
+        # Raising a cut raises the log probability of the class under it by `gain`, and lowers
+        # that of the class over it by `loss`. Raising f is lowering every cut.
+        gain, loss = jnp.exp(log_density - logs[:, :-1]), jnp.exp(log_density - logs[:, 1:])
+        by_f = jnp.pad(loss, ((0, 0), (1, 0))) - jnp.pad(gain, ((0, 0), (0, 1)))
+        density, count = jnp.exp(log_density), scaling.root(weights)[:, None]
+        root = _floored_root(jnp.sum(jnp.exp(logs) * by_f**2, axis=1, keepdims=True))
+        score = jnp.sum(y * by_f, axis=1, keepdims=True)
+        sides = jnp.concatenate([score, -density * jnp.diff(by_f, axis=1)], axis=1)
+        beside = jnp.diag(rows.sums(density[:, :-1] * gain[:, 1:], weights), 1)
+        cuts = Cuts(
+            information=jnp.diag(rows.sums(density * (gain + loss), weights)) - beside - beside.T,
+            score=rows.sums(y[:, :-1] * gain - y[:, 1:] * loss, weights),
+        )
+        return Local(count * root, (count * sides / root)[:, None], cuts)
+
+
+def _shares(indicators: Array, weights: Array) -> Array:
+    return rows.mean(lambda part: part, indicators, weights)
+
+
+def _floored_root(information: Array) -> Array:
+    """A root that can be divided by. Multiplying by it again gives the exact score back."""
+    return jnp.sqrt(jnp.maximum(information, jnp.finfo(information.dtype).eps ** 2))

@@ -1,0 +1,169 @@
+"""Predictions from the network linearized about its weights: f(x) has variance j' H^-1 j."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy import special
+
+from jbrnn.brnn.distributions import Mixture, Predictive, Probabilities
+from jbrnn.brnn.likelihoods.classes import Classes
+from jbrnn.brnn.likelihoods.numbers import Gaussian, Numbers
+from jbrnn.brnn.model import Layout, Model, by_member, members
+from jbrnn.core import checks, device, linalg, rows, scaling, trees
+from jbrnn.core.checks import Data, Values
+from jbrnn.core.linalg import full_precision
+
+R = TypeVar("R")
+
+
+class Outputs(NamedTuple):
+    """One member's normal distribution over each row's outputs, in scaled units."""
+
+    mean: Array  # (n, q)
+    covariance: Array  # (n, q, q)
+
+
+def predict(model: Model, x: Data) -> Values:
+    """The predicted y for each row of x, in y's units and shape, or the most probable class.
+
+    If both x and the training data have named columns, they are matched by name.
+    """
+    x, classes = new_rows(model, x), model._layout.classes
+    return _mean(model, x) if classes is None else classes.decode(_likeliest(model, x))
+
+
+def predictive(model: Model, x: Data) -> Predictive:
+    """Predictions with the noise and the weights' uncertainty in them, mixed over any members."""
+    x = new_rows(model, x)
+    return labelled(at_rows(model, x), model._layout)
+
+
+def new_rows(model: Model, x: Data) -> Array:
+    members(model)
+    return checks.new_rows(x, model.x_scaling.scale.shape[-1], model.columns, model.beta.dtype)
+
+
+def labelled(p: Predictive, layout: Layout) -> Predictive:
+    return dataclasses.replace(p, _classes=layout.classes) if isinstance(p, Probabilities) else p
+
+
+def scaled(member: Model, x: Array) -> Array:
+    shape = (len(x), len(member.x_scaling.scale))
+    return member.x_scaling.apply(x.reshape(shape).astype(member.beta.dtype))
+
+
+def unless_finite(x: Array, values: Array) -> Array:
+    """NaN in the rows where x is not finite, which tanh would turn into plausible outputs."""
+    return jnp.where(jnp.isfinite(x).all(axis=tuple(range(1, x.ndim)))[:, None], values, jnp.nan)
+
+
+def shaped_as_y(model: Model, values: Array) -> Array:
+    """From (n, q, ...)."""
+    return values if model._layout.y_is_column or values.shape[1] > 1 else values[:, 0]
+
+
+def outputs_at(member: Model, x: Array) -> Outputs:
+    mean, jacobian = member._network.linearize(member.params, scaled(member, x))
+    return Outputs(unless_finite(x, mean), member._covariance.of_outputs(jacobian))
+
+
+def combine(model: Model, outputs: Callable[[Model, R], Outputs], data: R) -> Predictive:
+    """The distribution of y that follows from each member's outputs for these rows."""
+    likelihood, q, ensemble = model._likelihood, model._network.outputs, by_member(model)
+    width = q * model._covariance.row_width()
+
+    def each(summary: Callable[[Model, Outputs], tuple[Array, ...]], width: int) -> list[Array]:
+        """Arrays (n, q or k, members)."""
+
+        def of(member: Model) -> tuple[Array, ...]:
+            chunk = device.chunk_rows(width * member.beta.dtype.itemsize)
+            return rows.each(lambda part: summary(member, outputs(member, part)), data, chunk=chunk)
+
+        return [jnp.moveaxis(a, 0, -1) for a in _over_members(of, ensemble)]
+
+    if isinstance(likelihood, Classes):
+        assert likelihood.k is not None
+        logs, variances = each(_averaged, width + len(_nodes(q)[0]) * likelihood.k)
+        mixed = special.logsumexp(logs, axis=-1) - math.log(logs.shape[-1])
+        std = scaling.root(variances.mean(axis=-1) + jnp.exp(logs).var(axis=-1))
+        return Probabilities(mean=jnp.exp(mixed), std=std, _logs=mixed, _ordered=likelihood.ordered)
+    assert isinstance(likelihood, Numbers)
+    centers, doubts, scales = (shaped_as_y(model, a) for a in each(_in_own_units, width))
+    if likelihood == Gaussian() and centers.shape[-1] == 1:
+        return Predictive(mean=centers[..., 0], std=jnp.hypot(doubts, scales)[..., 0])
+    return Mixture.of(centers, doubts, scales, likelihood)
+
+
+@jax.jit
+@full_precision
+def at_rows(model: Model, x: Array) -> Predictive:
+    return combine(model, outputs_at, x)
+
+
+@jax.jit
+@full_precision
+def _mean(model: Model, x: Array) -> Array:
+    def of(member: Model) -> Array:
+        return member.y_scaling.invert(member._network.apply(member.params, scaled(member, x)))
+
+    return shaped_as_y(model, unless_finite(x, _over_members(of, by_member(model)).mean(axis=0)))
+
+
+@jax.jit
+def _likeliest(model: Model, x: Array) -> Array:
+    return shaped_as_y(model, likeliest(at_rows(model, x))[:, None])
+
+
+@jax.jit
+def likeliest(p: Predictive) -> Array:
+    """Each row's most probable class as a number, or -1 where its probabilities are NaN."""
+    return jnp.where(jnp.isnan(p.mean[:, 0]), -1, jax.lax.argmax(p.mean, 1, jnp.int32))
+
+
+def _over_members(function: Callable[[Model], R], ensemble: Model) -> R:
+    if len(ensemble.status) == 1:
+        return jax.tree.map(lambda a: a[None], function(trees.take(ensemble, 0)))
+    return device.batch(function, ensemble, bytes_each=2**31)  # Each works in chunks of rows.
+
+
+def _in_own_units(member: Model, f: Outputs) -> tuple[Array, Array, Array]:
+    """The outputs, their standard deviations and the noise's scale."""
+    unit = jnp.broadcast_to(member.y_scaling.scale, f.mean.shape)
+    doubt = scaling.root(jnp.maximum(jnp.diagonal(f.covariance, axis1=1, axis2=2), 0))
+    noise = unit / jnp.sqrt(2 * member.beta).reshape(1, -1)
+    return member.y_scaling.invert(f.mean), unit * doubt, noise
+
+
+def _averaged(member: Model, f: Outputs) -> tuple[Array, Array]:
+    """The log of each class's mean probability over the posterior of f, and its variance."""
+    assert isinstance(member._likelihood, Classes)
+    nodes, shares = (jnp.asarray(a, f.mean.dtype) for a in _nodes(f.mean.shape[1]))
+    spread = jnp.einsum("nab,ib->ina", linalg.square_root(f.covariance), nodes)
+    logs = jax.vmap(member._likelihood.log_probs, (0, None))(
+        f.mean[None] + spread, member.thresholds
+    )
+    mean = special.logsumexp(logs + jnp.log(shares)[:, None, None], axis=0)
+    return mean, jnp.tensordot(shares, (jnp.exp(logs) - jnp.exp(mean)[None]) ** 2, 1)
+
+
+def _nodes(q: int) -> tuple[np.ndarray, np.ndarray]:
+    """Fixed points and weights that stand for a standard normal in q dimensions.
+
+    For one it is an even grid. For more it is a Latin hypercube in mirrored pairs, corrected to
+    have the exact covariance.
+    """
+    if q == 1:
+        grid = np.linspace(-6.4, 6.4, 129)
+        return grid[:, None], np.exp(-(grid**2) / 2) / np.exp(-(grid**2) / 2).sum()
+    half = 512
+    levels = [statistics.NormalDist().inv_cdf((i + 0.5) / half) for i in range(half)]
+    points = np.random.default_rng(0).permuted(np.tile(levels, (q, 1)), axis=1)
+    points = np.linalg.solve(np.linalg.cholesky(points @ points.T / half), points).T
+    return np.vstack([points, -points]), np.full(2 * half, 0.5 / half)

@@ -1,0 +1,118 @@
+"""Choosing a network's size from the training rows alone."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.brnn import arguments, prediction
+from jbrnn.brnn.distributions import Predictive
+from jbrnn.brnn.likelihoods.numbers import Gaussian
+from jbrnn.brnn.model import Model, by_member, members
+from jbrnn.brnn.prediction import Outputs
+from jbrnn.brnn.problem import Units
+from jbrnn.brnn.program import Job
+from jbrnn.brnn.scores import scores
+from jbrnn.core import checks, linalg
+from jbrnn.core.checks import Data, Table
+from jbrnn.core.linalg import full_precision
+from jbrnn.core.rows import Rows
+from jbrnn.networks.building import Neurons
+from jbrnn.networks.network import Network
+
+
+class Selection(NamedTuple):
+    """The best candidate's model, and every candidate's score in the order given."""
+
+    model: Model
+    scores: np.ndarray
+
+
+def select(
+    key: Array,
+    x: Data,
+    y: Data,
+    *,
+    candidates: Iterable[Neurons | Network],
+    by: str = "evidence",
+    **settings: Any,
+) -> Selection:
+    """Fits each candidate and keeps the best. Their shapes differ, so it cannot be traced.
+
+    Args:
+        candidates: Values for `neurons`, or `Network`s.
+        by: "evidence" takes the highest log evidence, averaged over any members. "loo" takes the
+            lowest `leave_one_out` error: the RMSE for one Gaussian output, and else the log loss.
+        **settings: Any other of `fit`'s arguments.
+    """
+    checks.choice("by", by, ("evidence", "loo"))
+    if not isinstance(candidates, Iterable) or not (candidates := list(candidates)):
+        raise ValueError("candidates must list at least one size, as in [2, 4, (8, 8)].")
+    if taken := {"neurons", "network", "start"} & set(settings):
+        raise ValueError(f"The candidates say what the network is. Leave out {taken.pop()}.")
+    jobs: list[Job] = []
+    for candidate in candidates:  # All are checked before any is fitted.
+        name = "network" if isinstance(candidate, Network) else "neurons"
+        job = arguments.job(key, x, y, **settings | {name: candidate})
+        jobs.append(job._replace(given=jobs[0].given) if jobs else job)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(jobs[0][:2])):
+        raise ValueError("select chooses among shapes, so it cannot run under jit, vmap or grad.")
+    best, least, found = None, np.inf, []
+    for job in jobs:
+        model = job.run()
+        score = _evidence(model) if by == "evidence" else _error(model, job.given.table)
+        found.append(float(jax.device_get(score)))
+        badness = np.nan_to_num(-found[-1] if by == "evidence" else found[-1], nan=np.inf)
+        if best is None or badness < least:
+            best, least = model, badness
+    assert best is not None
+    return Selection(best, np.array(found))
+
+
+def leave_one_out(model: Model, x: Data, y: Data, *, weights: Data | None = None) -> Predictive:
+    """What the model would predict for each of its training rows if that row were left out.
+
+    It undoes each row's part in the last Gauss-Newton step, without fitting again: for one
+    Gaussian output the residual becomes r / (1 - h). That is exact for a linear model.
+    """
+    members(model)
+    table = arguments.rows_for(model, x, y, weights)
+    return prediction.labelled(_left_out(model, table), model._layout)
+
+
+@jax.jit
+@full_precision
+def _left_out(model: Model, table: Table) -> Predictive:
+    return prediction.combine(
+        model, _without, Rows(*(a.astype(model._dtype) for a in table.rows()))
+    )
+
+
+def _without(member: Model, raw: Rows) -> Outputs:
+    """With V the outputs' covariance and R'R their information, V grows to (V^-1 - R'R)^-1."""
+    (f, v), likelihood = prediction.outputs_at(member, raw.x), member._likelihood
+    _, y, weights = Units(member.x_scaling, member.y_scaling).apply(raw, likelihood)
+    local = likelihood.local(f, y, weights, member._noise)
+    rv = local.whiten(v)
+    leverage = local.whiten(rv.mT)
+    left = (1 + 100 * jnp.finfo(f.dtype).eps) * jnp.eye(f.shape[1], dtype=f.dtype)[None] - leverage
+    solved = linalg.solve_each(left, jnp.concatenate([local.sides[:, :, :1], rv], axis=2))
+    moved = rv.mT @ solved
+    return Outputs(f - moved[:, :, 0], v + moved[:, :, 1:])
+
+
+@jax.jit
+def _evidence(model: Model) -> Array:
+    return by_member(model).log_evidence.mean()
+
+
+@jax.jit
+@full_precision
+def _error(model: Model, table: Table) -> Array:
+    p, (_, y, weights) = _left_out(model, table), table.rows()
+    found = scores(p, y if model.classes else y.reshape(p.mean.shape), weights)
+    plain = model._likelihood == Gaussian() and model._network.outputs == 1
+    return found["rmse" if plain else "log_loss"].sum()

@@ -1,0 +1,175 @@
+"""Class labels: from what users call their classes to the numbers 0 to k - 1, and back."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.core import checks
+from jbrnn.core.checks import Data, Values
+
+MOST_CLASSES = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """The classes, in order."""
+
+    values: tuple[Any, ...]
+    kind: str  # NumPy's letter for their type, without which (False, True) would equal (0, 1).
+
+    @classmethod
+    def of(cls, values: Iterable[Any]) -> "Labels":
+        array = _plain(np.array(list(values), object))
+        if array.dtype.kind == "f" and all(abs(array) < 2**31) and all(array == np.round(array)):
+            array = array.astype(int)
+        return cls(tuple(array.tolist()), array.dtype.kind)
+
+    @property
+    def on_device(self) -> bool:
+        """Whether a JAX array can hold them as they are."""
+        if self.kind == "U":
+            return False
+        array = np.array(self.values)
+        return all(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) == array)
+
+    def encode(self, y: Data, weights: Data | None = None) -> Values:
+        """Each row's class as a number. On the device, and in rows of weight 0, -1 is no class."""
+        if isinstance(y, Array):
+            if not self.on_device:
+                raise ValueError(f"y is a JAX array, which cannot hold the classes {self}.")
+            return _encode(y, self)
+        cells, missing = cells_of(y)
+        known = np.array(self.values)
+        if "U" in (cells.dtype.kind, self.kind):
+            cells, known = cells.astype(str), known.astype(str)
+        order = np.argsort(known)
+        codes = order[np.searchsorted(known[order], cells).clip(max=len(known) - 1)]
+        found = (known[codes] == cells) & ~missing
+        counted = _counted(weights, len(cells))
+        if not isinstance(weights, Array) and len(bad := np.flatnonzero(~found.ravel() & counted)):
+            if missing.flat[bad[0]]:
+                raise ValueError(f"y has no class at row {bad[0]}. {checks.LEAVE_OUT}")
+            raise ValueError(
+                f"y holds {cells.flat[bad[0]].item()!r} at row {bad[0]}, which is not among the "
+                f"classes {self}."
+            )
+        return np.where(found, codes, -1).astype(np.int32)
+
+    def decode(self, codes: Values) -> Values:
+        """The classes' own labels. Text comes back as a NumPy array.
+
+        No class gives empty text, NaN, the least integer or False.
+        """
+        if self.on_device:
+            return _decode(codes, self)
+        if isinstance(codes, jax.core.Tracer):
+            raise ValueError(
+                f"A traced function cannot return the classes {self}. Use predictive(...).probs."
+            )
+        return np.array([*self.values, "" if self.kind == "U" else np.nan])[jax.device_get(codes)]
+
+    def __str__(self) -> str:
+        return ", ".join(map(repr, self.values[:12])) + ", ..." * (len(self.values) > 12)
+
+
+def find(y: Data, weights: Data | None, k: int | None, *, ordered: bool) -> Labels:
+    """The classes of y: a pandas categorical's own, or else its distinct values, sorted.
+
+    Where y has fewer than k, and they are among 0 to k - 1 or 1 to k, the classes are those.
+    """
+    if isinstance(y, Array):
+        if k is None:
+            raise ValueError("y is a JAX array, so the likelihood needs the number of classes.")
+        return Labels.of((False, True) if y.dtype == bool and k == 2 else range(k))
+    cells, missing = (a.ravel() for a in cells_of(y))
+    present = Labels.of(np.unique(cells[~missing & _counted(weights, len(cells))]))
+    declared = getattr(getattr(y, "dtype", None), "categories", None)
+    options = [present, Labels.of(np.unique(cells[~missing]))]
+    if declared is not None:
+        options.insert(0, Labels.of(declared))
+    if k is not None and present.kind != "U":
+        options[1:1] = [Labels.of(range(k)), Labels.of(range(1, k + 1))]
+    for labels in options:
+        size = len(labels.values)
+        fits = 2 <= size <= MOST_CLASSES if k is None else size == k
+        if fits and set(present.values) <= set(labels.values):
+            if ordered and declared is not None:
+                labels = Labels.of(value for value in declared if value in labels.values)
+            elif ordered and labels.kind == "U":
+                labels = _in_order(labels)
+            return labels
+    wanted = f"2 to {MOST_CLASSES}" if k is None else k
+    raise ValueError(
+        f"y has {len(present.values):,} distinct values ({present}), but the likelihood takes "
+        f"{wanted} classes. If a class has no rows, name them all with its `labels=`."
+    )
+
+
+def _in_order(labels: Labels) -> Labels:
+    try:
+        return Labels.of(sorted(labels.values, key=float))
+    except ValueError:
+        if len(labels.values) > 2:
+            advice = "If that is wrong, pass Ordinal(labels=[...]) from lowest to highest."
+            warnings.warn(f"The classes are taken in the order {labels}. {advice}", stacklevel=6)
+        return labels
+
+
+def cells_of(y: Data) -> tuple[np.ndarray, np.ndarray]:
+    """y as numbers or as text, and where it is missing."""
+    cells = np.asarray(y)
+    if cells.dtype.kind in "US" and not isinstance(y, np.ndarray):
+        cells = np.array(y, object)  # NumPy would turn a NaN among text into "nan".
+    if cells.ndim == 0 or cells.shape[1:] not in ((), (1,)):
+        raise ValueError(
+            f"y must hold one class for each row, (n,), not have shape {cells.shape}. For "
+            "indicator columns, pass y.argmax(axis=1)."
+        )
+    missing = np.array(y.isna() if hasattr(y, "isna") else np.ma.getmaskarray(np.ma.array(y)))
+    filled = cells[~missing]
+    missing[~missing] = (filled != filled) | np.equal(filled.astype(object), np.array(None))
+    known = _plain(cells[~missing])
+    cells = np.zeros(cells.shape, known.dtype)
+    cells[~missing] = known
+    return cells, missing
+
+
+def _plain(values: np.ndarray) -> np.ndarray:
+    """Booleans, numbers or text, from any array."""
+    array = np.array(values.tolist()) if values.dtype == object else values
+    return array if array.dtype.kind in "biuf" else array.astype(str)
+
+
+def _counted(weights: Data | None, n: int) -> np.ndarray:
+    """The rows that count, as far as the host knows. Bad weights are reported elsewhere."""
+    values = None if weights is None else checks.as_numbers("weights", weights)
+    known = isinstance(values, np.ndarray) and values.shape == (n,) and (values > 0).any()
+    return np.asarray(values) > 0 if known else np.ones(n, bool)
+
+
+@functools.partial(jax.jit, static_argnames="labels")
+def _encode(y: Array, labels: Labels) -> Array:
+    whole = labels.kind != "f" and not jnp.issubdtype(y.dtype, jnp.floating)
+    dtype = jax.dtypes.canonicalize_dtype(int) if whole else checks.working_dtype(y)
+    matches = jnp.stack([y.astype(dtype) == np.array(value, dtype) for value in labels.values])
+    return jnp.where(matches.any(axis=0), jax.lax.argmax(matches, 0, jnp.int32), -1)
+
+
+@functools.partial(jax.jit, static_argnames="labels")
+def _decode(codes: Array, labels: Labels) -> Array:
+    return (
+        jnp.array(labels.values)
+        .at[codes]
+        .get(
+            mode="fill",
+            fill_value=False if labels.kind == "b" else None,
+            wrap_negative_indices=False,
+        )
+    )

@@ -1,0 +1,123 @@
+"""From a fit's arguments to a network."""
+
+import collections
+import dataclasses
+import functools
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jbrnn.core import checks
+from jbrnn.core.trees import PyTree
+from jbrnn.networks.additive import Additive, Part, Parts
+from jbrnn.networks.dense import ACTIVATIONS, Activation, Dense, Layers
+from jbrnn.networks.network import Architecture, General, Network
+from jbrnn.networks.starts import default_neurons
+
+Sizes: TypeAlias = int | Sequence[int]
+Neurons: TypeAlias = Sizes | Mapping[str, Sizes]
+Groups: TypeAlias = Mapping[str, Any]
+
+
+def architecture(
+    shape: tuple[int, int, int],
+    columns: checks.Names,
+    *,
+    neurons: Neurons | None,
+    activation: Activation | None,
+    groups: Groups | None,
+    network: Network | None,
+) -> Architecture:
+    """The network for (rows, inputs, outputs)."""
+    rows, inputs, outputs = shape
+    if network is not None:
+        if not isinstance(network, Network):
+            raise ValueError(f"network must be a jbrnn.Network(init, apply), not {network!r}.")
+        if any(setting is not None for setting in (neurons, activation, groups)):
+            raise ValueError(
+                "Pass neurons, activation and groups for the built-in network, or network, but "
+                "not both."
+            )
+        return General(network, outputs)
+    activation = "tanh" if activation is None else activation
+    if not callable(activation):
+        checks.choice("activation", activation, ACTIVATIONS)
+
+    def dense(sizes: Any, inputs: int, output_bias: bool) -> Dense:
+        sizes = default_neurons(rows, inputs) if sizes is None else sizes
+        layers = sizes if isinstance(sizes, tuple | list) else (sizes,)
+        layers = tuple(checks.whole_number("neurons", size) for size in layers)
+        return Dense(layers, outputs, activation, output_bias)
+
+    if groups is None:
+        return dense(neurons, inputs, output_bias=True)
+    chosen = _columns_by_group(groups, inputs, columns)
+    sizes = neurons if isinstance(neurons, Mapping) else dict.fromkeys(chosen, neurons)
+    if set(sizes) != set(chosen):
+        raise ValueError(f"neurons must name the groups {list(chosen)}, not {list(sizes)}.")
+    return Additive(
+        tuple(Part(name, own, dense(sizes[name], len(own), False)) for name, own in chosen.items())
+    )
+
+
+def behind(
+    params: PyTree,
+    shape: tuple[int, int, int],
+    columns: checks.Names,
+    activation: Activation | None,
+    groups: Groups | None,
+    network: Network | None,
+) -> Architecture:
+    """The network that these parameters belong to."""
+
+    def sizes(layers: Layers) -> tuple[int, ...]:
+        return tuple(weights.shape[1] for weights in layers.weights[:-1])
+
+    build = functools.partial(
+        architecture, shape, columns, activation=activation, groups=groups, network=network
+    )
+    if network is not None:
+        return build(neurons=None)
+    if isinstance(params, Layers) and groups is None:
+        built, biased = build(neurons=sizes(params)), len(params.biases) == len(params.weights)
+    elif isinstance(params, Parts) and groups is not None:
+        built = build(neurons={name: sizes(layers) for name, layers in params.groups.items()})
+        biased = params.bias is not None
+    else:
+        raise ValueError("params are not a plain dense network's. Pass their network or groups.")
+    assert isinstance(built, Dense | Additive)
+    return dataclasses.replace(built, output_bias=biased)
+
+
+def _columns_by_group(
+    groups: Groups, inputs: int, names: checks.Names
+) -> dict[str, tuple[int, ...]]:
+    if not isinstance(groups, Mapping) or not all(isinstance(name, str) for name in groups):
+        raise ValueError('groups must map names to columns of x, as in {"a": [0, 1], "b": [2]}.')
+    counts = collections.Counter(names or ())
+    by_name = {name: i for i, name in enumerate(names or ()) if counts[name] == 1}
+
+    def position(group: str, column: Any) -> int:
+        if isinstance(column, str) and column in by_name:
+            return by_name[column]
+        whole = isinstance(column, numbers.Integral) and not isinstance(column, bool)
+        if whole and -inputs <= column < inputs:
+            return int(column) % inputs
+        raise ValueError(
+            f"Group {group!r} has {column!r}, which is not the position or the name of one of "
+            f"x's {inputs} columns."
+        )
+
+    def positions(group: str, given: Any) -> tuple[int, ...]:
+        given = range(inputs)[given] if isinstance(given, slice) else given
+        found = tuple(position(group, column) for column in np.ravel(np.array(given, object)))
+        if not found:
+            raise ValueError(f"Group {group!r} has no columns.")
+        return found
+
+    chosen = {name: positions(name, groups[name]) for name in sorted(groups)}
+    if unused := sorted(set(range(inputs)).difference(*chosen.values())):
+        raise ValueError(f"Columns {unused[:10]} of x are in no group. Add them, or drop them.")
+    return chosen
