@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.io
+from sklearn import datasets
 
 
 class Table(NamedTuple):
@@ -24,6 +25,13 @@ class Table(NamedTuple):
     def splits(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each split's training rows and test rows."""
         return [(np.setdiff1d(np.arange(len(self.y)), test), test) for test in self.test_rows]
+
+    def folds(self) -> np.ndarray:
+        """Each row's fold, where the test rows are folds."""
+        labels = np.empty(len(self.y), int)
+        for label, test in enumerate(self.test_rows):
+            labels[test] = label
+        return labels
 
 
 def path(name: str) -> pathlib.Path:
@@ -63,7 +71,33 @@ def mice() -> Table:
     """Body weight from markers, with five random folds."""
     r = _r_objects("mice.RData")
     y = _floats(r["mice.pheno"]["Obesity.EndNormalBW"])
-    return Table(_floats(r["mice.X"]), y, _folds(np.random.default_rng(0).permutation(len(y)) % 5))
+    return Table(_floats(r["mice.X"]), y, _random_folds(len(y), 5))
+
+
+def leaf_spot() -> Table:
+    """Maize lines' ratings for gray leaf spot, 1 to 5, with five random folds.
+
+    The inputs are the location's indicators and then the line's row of the relationship matrix.
+    """
+    r = _r_objects("GLS.RData")
+    frame, kinship = r["phenoOrd"], r["GOrd"]
+    lines = {str(name): i for i, name in enumerate(kinship.coords[kinship.dims[0]].values)}
+    rows = _floats(kinship)[[lines[str(name)] for name in frame["Stock"]]]
+    places = np.unique(frame["Loc"].astype(str), return_inverse=True)[1]
+    x = np.column_stack([np.eye(places.max() + 1)[places], rows])
+    return Table(x, np.array(frame["rating"], int), _random_folds(len(x), 5))
+
+
+def breast_cancer() -> Table:
+    """Wolberg, Street and Mangasarian's diagnoses, from scikit-learn, with ten random folds."""
+    x, y = datasets.load_breast_cancer(return_X_y=True)
+    return Table(x, y, _random_folds(len(y), 10))
+
+
+def digits() -> Table:
+    """Alpaydin and Kaynak's handwritten digits, from scikit-learn, with five random folds."""
+    x, y = datasets.load_digits(return_X_y=True)
+    return Table(x, y, _random_folds(len(y), 5))
 
 
 def year() -> Table:
@@ -106,6 +140,10 @@ def _r_objects(name: str) -> dict[str, Any]:
 
 def _floats(values: Any) -> np.ndarray:
     return np.ascontiguousarray(values, dtype=np.float64)
+
+
+def _random_folds(rows: int, count: int) -> list[np.ndarray]:
+    return _folds(np.random.default_rng(0).permutation(rows) % count)
 
 
 def _folds(labels: Any) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Data and networks that tests share. Tests that share shapes also share compilations."""
 
+import contextlib
 import json
 import pathlib
 import subprocess
@@ -50,6 +51,22 @@ def error(model, x=NEW):
 
 def reference(name):
     return json.loads((ROOT / "tests" / "reference" / f"{name}.json").read_text())
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that grows by one for each program compiled."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def python(code, timeout=240):

@@ -4,7 +4,7 @@ import pytest
 
 import jbrnn
 from jbrnn import Status, compat
-from tests.cases import fit, reference
+from tests.cases import fit, reference, sample
 
 TALL = reference("tall")
 
@@ -92,3 +92,31 @@ def test_bad_settings_are_refused(settings, message):
 def test_coef_refuses_a_network_that_r_does_not_have():
     with pytest.raises(ValueError, match=r"model\.params"):
         compat.coef(fit())
+
+
+@pytest.mark.parametrize("solver", ["primal", "dual"])
+def test_rs_extended_results_are_reproduced(solver):
+    r = reference("extended")
+    settings = dict(zip(("neurons1", "neurons2"), r["neurons"], strict=True), theta=r["theta0"])
+    model = compat.brnn_extended(
+        jax.random.key(0), r["x"], r["y"], r["z"], solver=solver, **settings
+    )
+    last, both = r["fits"][-1], np.column_stack([r["x"], r["z"]])
+    assert model.epochs == last["epochs"]
+    np.testing.assert_allclose(compat.coef(model), last["theta"], atol=1e-8, rtol=0)
+    np.testing.assert_allclose(jbrnn.predict(model, both), last["fitted"], atol=1e-8)
+    for shorter in r["fits"]:
+        then = jax.tree.map(lambda a, last=shorter["epochs"] - 1: a[last], model.history)
+        found = then.alpha["x"], then.alpha["z"], then.beta
+        np.testing.assert_allclose(found, [*shorter["alpha"], shorter["beta"]], 1e-8)
+
+
+def test_the_ordinal_preset_recovers_the_thresholds():
+    x, latent = sample(rows=3000, noise=1, function=lambda x: 2 * np.tanh(2 * x[:, 0] - x[:, 1]))
+    y = 1 + np.digitize(latent, [-1, 0.5, 3.1])
+    model = compat.brnn_ordinal(jax.random.key(0), x, y)
+    assert (model.status, model.classes) == (Status.CONVERGED, (1, 2, 3, 4))
+    np.testing.assert_allclose(np.diff(model.thresholds), [1.5, 2.6], atol=0.15)
+    shares = jbrnn.predictive(model, x).probs.mean(axis=0)
+    np.testing.assert_allclose(shares, np.bincount(y)[1:] / 3000, rtol=0.05)
+    assert compat.coef(model).shape == (10,)

@@ -5,6 +5,8 @@ full Hessian times the gradient's own change. Conjugate gradients solve that fro
 the Hessian, and the Gauss-Newton H, which either form can invert, is their preconditioner.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -41,12 +43,15 @@ def _moves(primals: tuple[Problem, Point], tangents: tuple[Problem, Point]) -> t
         by_cuts = vector[m:] / jnp.diagonal(curvature.cuts.information)
         return jnp.concatenate([covariance.times(vector[:m]), by_cuts])
 
+    def solve(times: Callable[[Array], Array], vector: Array) -> Array:
+        tolerance = float(jnp.finfo(theta.dtype).eps) ** 0.75
+        return cg(times, vector, M=precondition, tol=tolerance, maxiter=min(10 * m, 2000))[0]
+
     curvature = lax.stop_gradient(problem).curvature(*lax.stop_gradient((theta, noise)))
     covariance = curvature.posterior(lax.stop_gradient(precision)).covariance
     free = trees.varying_like(jnp.concatenate([theta, noise.cuts]), problem.data)
     push = jax.jvp(lambda data: gradient(free, data), (problem.data,), (tangents[0].data,))[1]
     hessian = jax.linearize(lambda free: gradient(free, problem.data), free)[1]
-    tolerance = float(jnp.finfo(theta.dtype).eps) ** 0.75
-    move = -cg(hessian, push, M=precondition, tol=tolerance, maxiter=min(10 * m, 2000))[0]
+    move = -lax.custom_linear_solve(hessian, push, solve, symmetric=True)
     still = jax.tree.map(jnp.zeros_like, point)
     return point, still._replace(theta=move[:m], noise=still.noise._replace(cuts=move[m:]))

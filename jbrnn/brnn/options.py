@@ -35,6 +35,7 @@ class Options:
         occam: The strength, from 0 to 1, of the term that holds the built-in network's output
             weights to the scale that the evidence favours. With 0 the steps minimise F alone.
         hold: Keeps alpha, beta and that term as they started, so that only the weights move.
+            Progress is then any fall of the objective, so the fit ends at its minimum.
     """
 
     epochs: int = static(default=1000)
@@ -92,7 +93,7 @@ class Default:
     ) -> tuple[Array, Array, Array, Watch]:
         """Priors twice as wide as the starting weights."""
         prior, one = problem.spec.prior, jnp.ones((), theta.dtype)
-        drawn, size = prior.pooled((theta != 0).astype(theta.dtype)), prior.pooled(theta**2)
+        drawn, size = (prior.pooled(prior.totals(a)) for a in (abs(jnp.sign(theta)), theta**2))
         alpha = jnp.where(size > 0, drawn / (8 * size), 0.5)
         return alpha, noise.beta, jnp.maximum(4 * alpha.max(), 1), Watch(-jnp.inf * one, 0 * one)
 
@@ -116,11 +117,15 @@ class Default:
     ) -> tuple[Array, Watch]:
         level, idle = now.watch
         merit = jnp.where(self.hold > 0, -survey.objective, survey.log_evidence)
-        progress = merit > level + self.tolerance * problem.count
+        rounding = 16 * jnp.finfo(merit.dtype).eps * survey.objective
+        progress = merit > level + jnp.where(
+            self.hold > 0, rounding, self.tolerance * problem.count
+        )
         progress &= search.best.misfit.error.max() > _EXACT**2 * problem.count
         progress |= now.epochs.astype(idle.dtype) <= self.warmup
-        watch = Watch(jnp.where(progress, merit, level), jnp.where(progress, 0, idle + 1))
-        return watch.idle >= self.patience, watch
+        converged = ~progress & (idle + 1 >= self.patience)
+        idle = jnp.where(progress | converged, 0, idle + 1)
+        return converged, Watch(jnp.where(progress, merit, level), idle)
 
     def temper(
         self, now: Iterate, alpha: Array, beta: Array, converged: Array

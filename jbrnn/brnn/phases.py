@@ -68,7 +68,10 @@ def accept(
 ) -> Iterate:
     """Moves to the accepted theta, updates alpha and beta, and decides whether to go on."""
     converged, watch = recipe.stop(problem, now, survey, found)
-    alpha, beta = evidence.update(problem, now.point, survey, found.best)
+    tied = now.tied
+    if tied is not None:  # Freed any sooner, their alphas shut out inputs not yet put to use.
+        tied, converged = tied & ~converged, converged & ~tied
+    alpha, beta = evidence.update(problem, now, survey, found.best)
     alpha, beta = recipe.temper(now, alpha, beta, converged)
     gamma = survey.gammas.sum()
     endings = [
@@ -84,6 +87,7 @@ def accept(
         epochs=now.epochs + 1,
         status=status.first(endings, otherwise=Status.RUNNING),
         watch=watch,
+        tied=tied,
     )
 
 

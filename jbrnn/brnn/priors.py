@@ -94,13 +94,13 @@ class Prior:
         sums: dict[str, Array] = {}
         parts = _split(values, [run.shape for run in self.runs])
         for (name, shape, axes), part in zip(self.runs, parts, strict=True):
-            total = part.sum([axis for axis in range(len(shape)) if axis not in axes])
+            total = part.sum(tuple(axis for axis in range(len(shape)) if axis not in axes))
             sums[name] = sums[name] + total if name in sums else total
         return self.flat(sums)
 
     def pooled(self, values: Array) -> Array:
-        """Like `totals`, but each input gets the total of its whole group."""
-        named = self.by_name(self.totals(values))
+        """Given one value for each alpha, gives each input the total of its whole group."""
+        named = self.by_name(values)
         return self.flat({name: jnp.full_like(a, a.sum()) for name, a in named.items()})
 
     def penalty(self, theta: Array, alpha: Array) -> Array:

@@ -38,6 +38,7 @@ class Iterate(NamedTuple):
     epochs: Array
     status: Array
     watch: PyTree  # The stopping rule's memory.
+    tied: Array | None  # Whether the inputs, which are to have an alpha each, still share one.
 
 
 class Survey(NamedTuple):

@@ -1,6 +1,7 @@
 """Choosing a network's size from the training rows alone."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +15,12 @@ from jbrnn.brnn.likelihoods.numbers import Gaussian
 from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.brnn.prediction import Outputs
 from jbrnn.brnn.problem import Units
-from jbrnn.brnn.program import Job
 from jbrnn.brnn.scores import scores
 from jbrnn.core import checks, linalg
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.rows import Rows
-from jbrnn.networks.building import Neurons
+from jbrnn.networks.building import Sizes
 from jbrnn.networks.network import Network
 
 
@@ -36,34 +36,38 @@ def select(
     x: Data,
     y: Data,
     *,
-    candidates: Iterable[Neurons | Network],
+    candidates: Iterable[Sizes | Network | Mapping[str, Any]],
     by: str = "evidence",
     **settings: Any,
 ) -> Selection:
     """Fits each candidate and keeps the best. Their shapes differ, so it cannot be traced.
 
     Args:
-        candidates: Values for `neurons`, or `Network`s.
+        candidates: Values for `neurons`, `Network`s, or dicts of any of `fit`'s arguments.
         by: "evidence" takes the highest log evidence, averaged over any members. "loo" takes the
             lowest `leave_one_out` error: the RMSE for one Gaussian output, and else the log loss.
-        **settings: Any other of `fit`'s arguments.
+        **settings: Arguments of `fit` that the candidates share.
     """
     checks.choice("by", by, ("evidence", "loo"))
     if not isinstance(candidates, Iterable) or not (candidates := list(candidates)):
         raise ValueError("candidates must list at least one size, as in [2, 4, (8, 8)].")
-    if taken := {"neurons", "network", "start"} & set(settings):
-        raise ValueError(f"The candidates say what the network is. Leave out {taken.pop()}.")
-    jobs: list[Job] = []
-    for candidate in candidates:  # All are checked before any is fitted.
-        name = "network" if isinstance(candidate, Network) else "neurons"
-        job = arguments.job(key, x, y, **settings | {name: candidate})
-        jobs.append(job._replace(given=jobs[0].given) if jobs else job)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(jobs[0][:2])):
+    changes = [_as_settings(candidate) for candidate in candidates]
+    if twice := set(settings) & set().union(*changes):
+        raise ValueError(f"The candidates set {min(twice)} themselves. Leave it out.")
+    if any("weights" in change for change in changes):
+        raise ValueError("Scores compare only on the same rows. Pass weights to select itself.")
+    for change in changes:  # All are checked before any is fitted.
+        job = arguments.job(key, x, y, **settings, **change)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((job.key, job.given))):
         raise ValueError("select chooses among shapes, so it cannot run under jit, vmap or grad.")
+    noises = {(settings | change).get("likelihood") for change in changes}
+    plain = noises <= {None, Gaussian()} and job.given.table.outputs == 1
+    measure = "rmse" if plain else "log_loss"
     best, least, found = None, np.inf, []
-    for job in jobs:
+    for change in changes:
+        job = arguments.job(key, x, y, **settings, **change)
         model = job.run()
-        score = _evidence(model) if by == "evidence" else _error(model, job.given.table)
+        score = _evidence(model) if by == "evidence" else _error(model, job.given.table, measure)
         found.append(float(jax.device_get(score)))
         badness = np.nan_to_num(-found[-1] if by == "evidence" else found[-1], nan=np.inf)
         if best is None or badness < least:
@@ -81,6 +85,12 @@ def leave_one_out(model: Model, x: Data, y: Data, *, weights: Data | None = None
     members(model)
     table = arguments.rows_for(model, x, y, weights)
     return prediction.labelled(_left_out(model, table), model._layout)
+
+
+def _as_settings(candidate: Any) -> dict[str, Any]:
+    if isinstance(candidate, Mapping):
+        return dict(candidate)
+    return {"network" if isinstance(candidate, Network) else "neurons": candidate}
 
 
 @jax.jit
@@ -109,10 +119,8 @@ def _evidence(model: Model) -> Array:
     return by_member(model).log_evidence.mean()
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="measure")
 @full_precision
-def _error(model: Model, table: Table) -> Array:
+def _error(model: Model, table: Table, measure: str) -> Array:
     p, (_, y, weights) = _left_out(model, table), table.rows()
-    found = scores(p, y if model.classes else y.reshape(p.mean.shape), weights)
-    plain = model._likelihood == Gaussian() and model._network.outputs == 1
-    return found["rmse" if plain else "log_loss"].sum()
+    return scores(p, y if model.classes else y.reshape(p.mean.shape), weights)[measure].sum()

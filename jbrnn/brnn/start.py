@@ -92,7 +92,8 @@ def start(key: Array, given: Given, plan: Plan) -> tuple[Problem, Iterate]:
     point = point if warm is None else warm.point(prior)
     zero, epochs = jnp.zeros_like(mu), jnp.zeros((), jnp.int32)
     kept = None if validation is None else Kept(point, zero + jnp.inf, epochs)
-    first = Iterate(point, kept, mu, zero, epochs, fault, watch)
+    tied = jnp.ones((), bool) if prior.by_input and warm is None else None
+    first = Iterate(point, kept, mu, zero, epochs, fault, watch, tied)
     return problem, trees.varying_like(first, (first, data, validation, recipe))
 
 

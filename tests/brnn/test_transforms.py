@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 import jbrnn
-from tests.cases import LINEAR, NEW, X, Y, error, fit, python, sample
+from tests.cases import LINEAR, NEW, X, Y, compilations, error, fit, python, sample
 
 
 def test_jit_gives_the_same_fit():
@@ -85,12 +85,6 @@ def test_a_fit_is_one_loop_with_no_callback():
 
 
 def test_other_values_do_not_compile_again():
-    compilations = []
-
-    def listen(event, seconds, **details):
-        if event.endswith("backend_compile_duration"):
-            compilations.append(event)
-
     def work(seed, options, mu):
         x, y = sample(seed, rows=37)
         model = jbrnn.fit(keys[seed], x, y, options=options)
@@ -98,15 +92,12 @@ def test_other_values_do_not_compile_again():
         jbrnn.compat.brnn(keys[seed], x, y, mu=mu, change=mu / 10)
 
     keys = list(jax.random.split(jax.random.key(0)))
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with compilations() as first:
         work(0, jbrnn.Options(), 0.005)
-        first = len(compilations)
-        work(1, jbrnn.Options(tolerance=0, patience=5, warmup=2, occam=0.5), 1)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert first >= 3
-    assert len(compilations) == first
+    with compilations() as second:
+        work(1, jbrnn.Options(tolerance=0, patience=5, warmup=2, occam=0.5, hold=True), 1)
+    assert len(first) >= 3
+    assert not second
 
 
 def test_without_x64_everything_is_float32():
