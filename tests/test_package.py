@@ -33,7 +33,8 @@ def test_a_floor_imports_only_what_lies_under_it(part):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/fitting.md", "docs/r.md", "docs/clustering.md"]
+    "page",
+    ["README.md", *(f"docs/{n}.md" for n in ("fitting", "models", "choosing", "r", "clustering"))],
 )
 def test_the_examples_run_without_any_extra(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
