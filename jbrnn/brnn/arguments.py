@@ -96,7 +96,12 @@ def outcome(
         likelihood = dataclasses.replace(likelihood, k=len(classes.values), labels=None)
         y = classes.encode(y, weights)
     table = checks.table(x, y, weights)
-    return table, likelihood, Layout(checks.column_names(x), table.y.shape[1:] == (1,), classes)
+    names = checks.column_names(y) if table.outputs > 1 else None
+    return (
+        table,
+        likelihood,
+        Layout(checks.column_names(x), table.y.shape[1:] == (1,), classes, names),
+    )
 
 
 def rows_for(fitted: Model, x: Data, y: Data, weights: Data | None) -> Table:
@@ -108,7 +113,7 @@ def rows_for(fitted: Model, x: Data, y: Data, weights: Data | None) -> Table:
 def _like(
     layout: Layout, inputs: int, outputs: int, x: Data, y: Data, weights: Data | None = None
 ) -> Table:
-    y = y if layout.classes is None else layout.classes.encode(y, weights)
+    y = layout.in_order(y) if layout.classes is None else layout.classes.encode(y, weights)
     table = checks.table(checks.in_order("x", x, layout.columns, inputs), y, weights)
     if (table.inputs, table.outputs) != (inputs, outputs):
         raise ValueError(

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.scipy import special, stats
 
 from jbrnn.brnn.likelihoods.numbers import Numbers
+from jbrnn.brnn.model import Layout
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Values
 from jbrnn.core.labels import Labels
@@ -26,6 +27,7 @@ class Predictive:
 
     mean: Array
     std: Array
+    _layout: Layout = static(default=Layout())  # Given to it outside the compiled program.
 
     @property
     def probs(self) -> Array | None:
@@ -39,7 +41,7 @@ class Predictive:
 
     def log_prob(self, y: Data) -> Array:
         """The log density of each y, or the log probability of each row's class."""
-        y = checks.as_numbers("y", y)
+        y = checks.as_numbers("y", self._layout.in_order(y))
         if y.shape != self.mean.shape:
             raise ValueError(f"y must have the predictions' shape {self.mean.shape}: {y.shape}.")
         return _log_prob(self, checks.place(y, self.mean.dtype))
@@ -111,7 +113,11 @@ class Probabilities(Predictive):
 
     _logs: Array
     _ordered: bool = static()
-    _classes: Labels | None = static(default=None)  # Given to it outside the compiled program.
+
+    @property
+    def _classes(self) -> Labels:
+        assert self._layout.classes is not None
+        return self._layout.classes
 
     @property
     def probs(self) -> Array:
@@ -121,13 +127,11 @@ class Probabilities(Predictive):
         """The lowest and highest of the classes in the central interval."""
         if not self._ordered:
             raise ValueError("Only ordered classes have intervals. See probs.")
-        assert self._classes is not None
         low, high = super().interval(level)
         return self._classes.decode(low), self._classes.decode(high)
 
     def log_prob(self, y: Data) -> Array:
-        assert self._classes is not None
-        codes = self._classes.encode(y)
+        codes = self._classes.encode(y, gaps=True)
         if codes.size != len(self.mean):
             raise ValueError(
                 f"y must have a class for each of {len(self.mean)} rows: {codes.shape}."

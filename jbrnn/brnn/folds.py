@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+import warnings
 from typing import Any
 
 import jax
@@ -47,7 +48,7 @@ class CrossValidation:
     def predictions(self) -> Values:
         """What `predict` gives: the mean, or the most probable class."""
         p = self.predictive
-        if isinstance(p, Probabilities) and p._classes is not None:
+        if isinstance(p, Probabilities):
             return p._classes.decode(prediction.likeliest(p))
         return p.mean
 
@@ -73,6 +74,9 @@ def cross_validate(
     ((3,), True)
     """
     job = arguments.job(key, x, y, **settings)
+    if job.given.warm is not None:
+        advice = "If it was fitted on any of these rows, the scores are too good."
+        warnings.warn(f"Every fold starts from the same model. {advice}", stacklevel=2)
     n, assigned = len(job.given.table.x), None
     if isinstance(folds, numbers.Number):
         names = tuple(range(checks.whole_number("folds", folds, least=2, most=n)))
@@ -87,7 +91,9 @@ def cross_validate(
     p = result.predictive
     if job.layout.y_is_column and job.layout.classes is None:
         p = _as_column(p)
-    return dataclasses.replace(result, predictive=prediction.labelled(p, job.layout), labels=names)
+    return dataclasses.replace(
+        result, predictive=dataclasses.replace(p, _layout=job.layout), labels=names
+    )
 
 
 def _fold_labels(folds: Data, n: int) -> tuple[tuple[Any, ...], np.ndarray]:

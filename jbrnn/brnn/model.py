@@ -11,7 +11,7 @@ from jbrnn.brnn.curvature import Covariance
 from jbrnn.brnn.likelihoods.base import Likelihood, Noise
 from jbrnn.brnn.priors import Prior
 from jbrnn.core import checks
-from jbrnn.core.checks import Names
+from jbrnn.core.checks import Data, Names
 from jbrnn.core.labels import Labels
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, pytree, static
@@ -52,6 +52,10 @@ class Layout:
     columns: Names = None
     y_is_column: bool = False
     classes: Labels | None = None
+    outputs: Names = None  # The names of y's columns, if it has several.
+
+    def in_order(self, y: Data) -> Data:
+        return checks.in_order("y", y, self.outputs, len(self.outputs)) if self.outputs else y
 
 
 @pytree

@@ -15,7 +15,7 @@ from jax.scipy import special
 from jbrnn.brnn.distributions import Mixture, Predictive, Probabilities
 from jbrnn.brnn.likelihoods.classes import Classes
 from jbrnn.brnn.likelihoods.numbers import Gaussian, Numbers
-from jbrnn.brnn.model import Layout, Model, by_member, members
+from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.core import checks, device, linalg, rows, scaling, trees
 from jbrnn.core.checks import Data, Values
 from jbrnn.core.linalg import full_precision
@@ -42,16 +42,12 @@ def predict(model: Model, x: Data) -> Values:
 def predictive(model: Model, x: Data) -> Predictive:
     """Predictions with the noise and the weights' uncertainty in them, mixed over any members."""
     x = new_rows(model, x)
-    return labelled(at_rows(model, x), model._layout)
+    return dataclasses.replace(at_rows(model, x), _layout=model._layout)
 
 
 def new_rows(model: Model, x: Data) -> Array:
     members(model)
     return checks.new_rows(x, model.x_scaling.scale.shape[-1], model.columns, model.beta.dtype)
-
-
-def labelled(p: Predictive, layout: Layout) -> Predictive:
-    return dataclasses.replace(p, _classes=layout.classes) if isinstance(p, Probabilities) else p
 
 
 def scaled(member: Model, x: Array) -> Array:

@@ -53,7 +53,7 @@ class Units(NamedTuple):
 
     def apply(self, raw: Rows, likelihood: Likelihood) -> Rows:
         """Rows as the loop takes them, with zeros in those of weight 0."""
-        weights = rows.mask(raw.weights, raw.weights)  # So that those have no derivative.
+        weights = raw.weights
         x, y = (
             rows.mask(scaling.apply(rows.mask(values, weights)), weights)
             for scaling, values in ((self.x, raw.x), (self.y, raw.y))

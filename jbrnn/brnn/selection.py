@@ -1,5 +1,6 @@
 """Choosing a network's size from the training rows alone."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -84,7 +85,14 @@ def leave_one_out(model: Model, x: Data, y: Data, *, weights: Data | None = None
     """
     members(model)
     table = arguments.rows_for(model, x, y, weights)
-    return prediction.labelled(_left_out(model, table), model._layout)
+    if not isinstance(weights, Array) and not isinstance(model._count, jax.core.Tracer):
+        count = len(table.x) if weights is None else np.sum(np.asarray(weights, float))
+        if not np.isclose(count, fitted := np.max(jax.device_get(model._count)), rtol=1e-4):
+            raise ValueError(
+                f"The model was fitted on rows that count as {fitted:g}, and these count as "
+                f"{count:g}. Pass the fit's own x, y and weights."
+            )
+    return dataclasses.replace(_left_out(model, table), _layout=model._layout)
 
 
 def _as_settings(candidate: Any) -> dict[str, Any]:

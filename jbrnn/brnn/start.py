@@ -62,12 +62,14 @@ class Given(NamedTuple):
 def start(key: Array, given: Given, plan: Plan) -> tuple[Problem, Iterate]:
     """Scales the data and finds the starting point."""
     raw, recipe, warm, likelihood = given.table.rows(), given.recipe, given.warm, plan.likelihood
+    fault, validation = _fault(raw, plan), None
+    raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.
     units = Units(
         recipe.scaling(raw.x, raw.weights), likelihood.scaling(recipe.scaling, raw.y, raw.weights)
     )
     if warm is not None:  # An input that was constant has no units yet.
         units = Units(trees.where(warm.units.x.scale > 0, warm.units.x, units.x), warm.units.y)
-    data, fault, validation = units.apply(raw, likelihood), _fault(raw, plan), None
+    data = units.apply(raw, likelihood)
     if given.validation is not None:
         held_out = Rows(*(a.astype(raw.x.dtype) for a in given.validation.rows()))
         validation = units.apply(held_out, likelihood)

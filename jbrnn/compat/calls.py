@@ -1,5 +1,6 @@
 """R's calls. Each is the one training loop under R's recipe."""
 
+import re
 from typing import Any
 
 import jax
@@ -86,7 +87,7 @@ def brnn_extended(
     try:
         right = checks.table(z, y, None)
     except ValueError as error:
-        raise ValueError(f"In z, which stands for x here: {error}") from None
+        raise ValueError(re.sub(r"\bx\b", "z", str(error))) from None
     p, q, names = left.inputs, right.inputs, checks.column_names(z)
     parts = (
         Part("x", tuple(range(p)), _dense("neurons1", neurons1)),

@@ -160,9 +160,10 @@ def as_numbers(name: str, data: Data) -> Values:
         return values.astype(float)
     except (TypeError, ValueError) as error:
         index = next(i for i, cell in np.ndenumerate(values) if not _is_number(cell))
+        remedy = "pass a likelihood for classes" if name == "y" else "encode text as numbers"
         raise ValueError(
             f"{name} holds {str(values[index])!r} at {_place_name(index, column_names(data))}, "
-            "which is not a number. Fill in missing values, and encode text as numbers."
+            f"which is not a number. Fill in missing values, or {remedy}."
         ) from error
 
 
@@ -244,7 +245,8 @@ def _check_shapes(x: Values, y: Values, weights: Values | None) -> None:
     if y.ndim not in (1, 2) or y.shape[1:] == (0,):
         raise ValueError(f"y must have shape (n,) or (n, outputs): {shapes}.")
     if len(x) != len(y):
-        raise ValueError(f"x and y must have the same number of rows: {shapes}.")
+        hint = " If each sample is a column, transpose them." * (x.shape[-1] == y.shape[-1])
+        raise ValueError(f"x and y must have the same number of rows: {shapes}.{hint}")
     if len(x) < 2:
         raise ValueError(f"A fit needs at least 2 rows: {shapes}.")
     if weights is not None:

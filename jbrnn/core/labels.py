@@ -39,8 +39,11 @@ class Labels:
         array = np.array(self.values)
         return all(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) == array)
 
-    def encode(self, y: Data, weights: Data | None = None) -> Values:
-        """Each row's class as a number. On the device, and in rows of weight 0, -1 is no class."""
+    def encode(self, y: Data, weights: Data | None = None, *, gaps: bool = False) -> Values:
+        """Each row's class as a number, or -1.
+
+        On the host, no class is an error unless the row has weight 0, or is empty under `gaps`.
+        """
         if isinstance(y, Array):
             if not self.on_device:
                 raise ValueError(f"y is a JAX array, which cannot hold the classes {self}.")
@@ -52,7 +55,7 @@ class Labels:
         order = np.argsort(known)
         codes = order[np.searchsorted(known[order], cells).clip(max=len(known) - 1)]
         found = (known[codes] == cells) & ~missing
-        counted = _counted(weights, len(cells))
+        counted = _counted(weights, len(cells)) & ~(gaps & missing.ravel())
         if not isinstance(weights, Array) and len(bad := np.flatnonzero(~found.ravel() & counted)):
             if missing.flat[bad[0]]:
                 raise ValueError(f"y has no class at row {bad[0]}. {checks.LEAVE_OUT}")
@@ -90,21 +93,25 @@ def find(y: Data, weights: Data | None, k: int | None, *, ordered: bool) -> Labe
         return Labels.of((False, True) if y.dtype == bool and k == 2 else range(k))
     cells, missing = (a.ravel() for a in cells_of(y))
     present = Labels.of(np.unique(cells[~missing & _counted(weights, len(cells))]))
-    declared = getattr(getattr(y, "dtype", None), "categories", None)
+    dtype: Any = (
+        y.dtypes.iloc[0] if hasattr(y, "iloc") and y.ndim == 2 else getattr(y, "dtype", None)
+    )
+    declared = Labels.of(dtype.categories) if hasattr(dtype, "categories") else None
     options = [present, Labels.of(np.unique(cells[~missing]))]
     if declared is not None:
-        options.insert(0, Labels.of(declared))
-    if k is not None and present.kind != "U":
+        options.insert(0, declared)
+    if present.kind == "b":
+        options.insert(1, Labels.of((False, True)))
+    elif k is not None and present.kind != "U":
         options[1:1] = [Labels.of(range(k)), Labels.of(range(1, k + 1))]
     for labels in options:
         size = len(labels.values)
         fits = 2 <= size <= MOST_CLASSES if k is None else size == k
         if fits and set(present.values) <= set(labels.values):
-            if ordered and declared is not None:
-                labels = Labels.of(value for value in declared if value in labels.values)
-            elif ordered and labels.kind == "U":
-                labels = _in_order(labels)
-            return labels
+            if declared is not None:
+                labels = Labels.of(value for value in declared.values if value in labels.values)
+            in_doubt = ordered and labels.kind == "U" and not getattr(dtype, "ordered", False)
+            return _in_order(labels) if in_doubt else labels
     wanted = f"2 to {MOST_CLASSES}" if k is None else k
     raise ValueError(
         f"y has {len(present.values):,} distinct values ({present}), but the likelihood takes "

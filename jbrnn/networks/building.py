@@ -47,6 +47,7 @@ def architecture(
 
     def dense(sizes: Any, inputs: int, output_bias: bool) -> Dense:
         sizes = default_neurons(rows, inputs) if sizes is None else sizes
+        sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
         layers = sizes if isinstance(sizes, tuple | list) else (sizes,)
         layers = tuple(checks.whole_number("neurons", size) for size in layers)
         return Dense(layers, outputs, activation, output_bias)
@@ -112,6 +113,8 @@ def _columns_by_group(
 
     def positions(group: str, given: Any) -> tuple[int, ...]:
         given = range(inputs)[given] if isinstance(given, slice) else given
+        if np.shape(given) == (inputs,) and np.asarray(given).dtype == bool:
+            given = np.flatnonzero(given)
         found = tuple(position(group, column) for column in np.ravel(np.array(given, object)))
         if not found:
             raise ValueError(f"Group {group!r} has no columns.")

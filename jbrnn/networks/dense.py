@@ -70,7 +70,8 @@ class Dense:
         last = outgoing[:, None]
         if self.outputs > 1:
             last = jax.random.uniform(key, (len(last), self.outputs), last.dtype, -0.5, 0.5)
-        return Layers((*weights, last), (*biases, *zeros))
+        start = Layers((*weights, last), (*biases, *zeros))
+        return _for_sigmoids(start) if self.activation == "sigmoid" else start
 
     def apply(self, params: Layers, x: Array) -> Array:
         return self._forward(params, x)[0]
@@ -127,3 +128,17 @@ class Dense:
             gains.append(gain)
         outputs = inputs[-1] @ params.weights[-1]
         return (outputs + params.biases[-1][None] if self.output_bias else outputs), inputs, gains
+
+
+def _for_sigmoids(tanh: Layers) -> Layers:
+    """The same function, by tanh(z) = 2 sigmoid(2 z) - 1. Deep ones start too flat otherwise."""
+    weights = [tanh.weights[0], *(2 * w for w in tanh.weights[1:])]
+    later = zip(tanh.weights[1:], tanh.biases[1:], strict=False)
+    biases = [tanh.biases[0], *(b - w.sum(axis=0) for w, b in later)]
+    hidden = len(weights) - 1
+    return Layers(
+        *(
+            tuple(2 * a if i < hidden else a for i, a in enumerate(part))
+            for part in (weights, biases)
+        )
+    )

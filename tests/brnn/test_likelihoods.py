@@ -102,9 +102,19 @@ def test_any_labels_give_the_same_fit_and_come_back(y, likelihood):
     assert repr(model.classes[0]) in jbrnn.summary(model)
 
 
-def test_words_in_no_known_order_fit_with_a_warning():
+@pytest.mark.parametrize("y", [WORDS[GRADES], pd.Series(WORDS[GRADES], dtype="category")])
+def test_words_in_no_known_order_fit_with_a_warning(y):
     with pytest.warns(UserWarning, match="order 'high', 'low', 'mid'"):
-        assert ordinal(WORDS[GRADES]).status == Status.CONVERGED
+        assert ordinal(y).status == Status.CONVERGED
+
+
+def test_bins_from_pandas_keep_their_order_and_gaps_have_no_probability():
+    bins = pd.cut(pd.Series(LATENT + 9), [0, 9, 10.5, 20])
+    np.testing.assert_array_equal(ordinal(bins).thresholds, ordinal().thresholds)
+    layout = jbrnn.brnn.arguments.outcome(X, bins.to_frame(), None, Ordinal())[2]
+    assert layout.classes.values == ("(0.0, 9.0]", "(9.0, 10.5]", "(10.5, 20.0]")
+    logs = jbrnn.predictive(ordinal(bins), X).log_prob(bins.mask(bins.index == 3))
+    assert np.flatnonzero(np.isnan(logs)).tolist() == [3]
 
 
 @pytest.mark.parametrize("absent", [0, 1, 2])
@@ -176,13 +186,15 @@ def test_each_output_has_its_own_noise_and_units():
 
     x = sample(rows=200)[0]
     y = both(x) + np.random.default_rng(1).normal(0, [0.03, 400], (200, 2))
-    model = fit(x, pd.DataFrame(y), neurons=(6, 5), activation="gelu")
+    model = fit(x, pd.DataFrame(y, columns=["u", "v"]), neurons=(6, 5), activation="gelu")
     p = jbrnn.predictive(model, NEW)
     np.testing.assert_allclose(model.y_scaling.scale / np.sqrt(2 * model.beta), [0.03, 400], 0.15)
     assert {a.shape for a in (p.mean, p.std, *p.interval(), p.log_prob(p.mean))} == {(500, 2)}
     assert rmse(p.mean[:, 0], truth(NEW)) < 0.03
     assert rmse(p.mean[:, 1], both(NEW)[:, 1]) < 200
     np.testing.assert_allclose(np.mean((jbrnn.predict(model, x) - y) ** 2, 0), model.rmse**2)
+    swapped = pd.DataFrame(both(NEW)[:, ::-1], columns=["v", "u"])
+    np.testing.assert_array_equal(p.log_prob(swapped), p.log_prob(both(NEW)))
     assert model.history.beta.shape == (1000, 2)
     assert "6 then 5 gelu neurons" in jbrnn.summary(model)
 
@@ -202,6 +214,7 @@ def test_each_output_has_its_own_noise_and_units():
             r"'high' at row \d+.*not among",
             lambda: ordinal(WORDS[GRADES], Ordinal(labels=WORDS[:2])),
         ),
+        (r"pass a likelihood for classes", lambda: fit(y=WORDS[GRADES])),
         (r"argmax", lambda: ordinal(np.eye(3)[GRADES])),
         (r"needs the number of classes", lambda: ordinal(jnp.asarray(GRADES), Ordinal())),
         (r"as in Bernoulli\(\)", lambda: ordinal(likelihood=Bernoulli)),

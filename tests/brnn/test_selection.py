@@ -95,6 +95,8 @@ def test_leaving_one_out_is_exact_for_a_linear_model():
     weights = np.arange(100.0) % 3
     model = fit(neurons=None, network=LINEAR, weights=weights)
     p, held = jbrnn.leave_one_out(model, X, Y, weights=weights), jbrnn.Options(hold=True)
+    with pytest.raises(ValueError, match="count as 99, and these count as 100"):
+        jbrnn.leave_one_out(model, X, Y)
     for row in range(3):
         others = np.where(np.arange(100) == row, 0, weights)
         q = jbrnn.predictive(jbrnn.fit(KEY, X, Y, weights=others, start=model, options=held), X)

@@ -63,3 +63,10 @@ def test_the_start_is_nguyen_and_widrows():
 )
 def test_the_default_size_follows_the_shapes(rows, inputs, neurons):
     assert default_neurons(rows, inputs) == neurons
+
+
+def test_sigmoids_start_as_the_same_function_as_tanh():
+    networks = (Dense((4, 3), 2, name) for name in ("tanh", "sigmoid"))
+    np.testing.assert_allclose(
+        *(n.apply(n.init(jax.random.key(0), jnp.ones(3)), X) for n in networks)
+    )

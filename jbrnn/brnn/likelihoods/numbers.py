@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -82,6 +83,8 @@ class StudentT(Numbers):
     nu: float = 4.0
 
     def __post_init__(self) -> None:
+        if isinstance(self.nu, jax.core.Tracer):
+            raise ValueError("nu is compiled in, so it must be a plain number and not traced.")
         checks.within("nu", self.nu, 1, 1e6)
         object.__setattr__(self, "nu", float(self.nu))
 
