@@ -20,11 +20,11 @@ PEERS = {
     "perceptron": learners.perceptron,
     "boosting": learners.boosting,
 }
-CANDIDATES = [
-    {"neurons": neurons, "options": jbrnn.Options(patience=60, occam=occam)}
-    for neurons in (24, (12, 12), (16, 16))
-    for occam in (1, 0)
-]
+CANDIDATES = {
+    "wide": {"neurons": 24, "activation": "gelu"},
+    "deep": {"neurons": (16, 16), "options": jbrnn.Options(patience=60)},
+    "loose": {"neurons": (12, 12), "options": jbrnn.Options(patience=60, occam=0)},
+}
 
 
 def measure(name: str, method: str, splits: int) -> None:
@@ -43,10 +43,9 @@ def measure(name: str, method: str, splits: int) -> None:
             else:
                 members = 8 if len(y) < 2000 else 4
                 model, errors = jbrnn.select(
-                    key, x, y, candidates=CANDIDATES, by="loo", members=members
+                    key, x, y, candidates=CANDIDATES.values(), by="loo", members=members
                 )
-                best = CANDIDATES[np.nanargmin(errors)]
-                chosen[f"{best['neurons']}, occam={best['options'].occam}"] += 1
+                chosen[list(CANDIDATES)[np.nanargmin(errors)]] += 1
             p = jbrnn.predictive(model, new)
             mean, density, low, high = np.array([p.mean, p.log_prob(truth), *p.interval(0.95)])
         seconds.append(time.perf_counter() - began)
@@ -59,7 +58,7 @@ def measure(name: str, method: str, splits: int) -> None:
         f"{means[0]:#.3g} ± {errors[0]:.2g}",
         *((f"{means[1]:.2f}", f"{means[2]:.1%}") if np.isfinite(means[1]) else (None, None)),
         f"{np.median(seconds):.2g}",
-        "; ".join(f"{choice} ({count})" for choice, count in chosen.most_common(2)),
+        ", ".join(f"{choice} {count}" for choice, count in chosen.most_common()),
     )
 
 
@@ -72,7 +71,7 @@ def main() -> None:
     arguments = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     scores = "RMSE", "Log-likelihood", "95% intervals cover"
-    report.header("Set", "Method", *scores, "Seconds a split", "Chosen most")
+    report.header("Set", "Method", *scores, "Seconds a split", "Chosen")
     for name in arguments.sets:
         for method in arguments.methods:
             measure(name, method, arguments.splits)

@@ -100,11 +100,15 @@ class DualCurvature:
     def _kernel(self, precision: Array) -> tuple[Array, Array]:
         """S A^-1 S' for a diagonal precision A, and the jitter that it needs."""
         pieces = zip(self.jacobian.split(precision), self.kernels, strict=True)
-        terms = [
-            block.over(own).kernel(block) if kernel is None else kernel / own[0]
-            for (block, own), kernel in pieces
-        ]
-        return _sum(terms), linalg.jitter(_sum(map(jnp.diagonal, terms)))
+        terms, diagonals = [], []
+        for (block, own), kernel in pieces:
+            if kernel is None:  # Read off the product, the diagonal would keep it from fusing.
+                terms.append(block.over(own).kernel(block))
+                diagonals.append(block.over(own).kernel_by_row(block).diagonal(0, 1, 2).ravel())
+            else:
+                terms.append(kernel / own[0])
+                diagonals.append(jnp.diagonal(kernel) / own[0])
+        return _sum(terms), linalg.jitter(_sum(diagonals))
 
 
 def _traces(root: Array, block: Block, kernel: Array | None) -> Array:

@@ -56,7 +56,8 @@ class Gram(abc.ABC):
 def choose(factors: Factors, separate: bool) -> Gram:
     """The fastest method for factors of these shapes on the default device."""
     (n, q, _), (p, s, rest) = factors.rest.shape, (factor.shape[-1] for factor in factors)
-    if q > 2 and not separate and p >= 16:  # The outputs then share one product.
+    shared = 1 if separate else q  # How many outputs can share one product of pairs.
+    if p >= 16 and shared >= (3 if device.on_cpu() else 6):
         return Pairs(p, s, rest)
     if device.on_cpu() and p >= 24 and s >= 6:
         return Pairs(p, s, rest)
