@@ -21,38 +21,53 @@ def logistic(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
     return model.predict_proba(new)
 
 
+def ordered_probit(x: np.ndarray, y: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray]:
+    """The thresholds and weights w that minimise penalty |w|^2 less the log-likelihood."""
+    k, rows = y.max() + 1, np.arange(len(y))
+    # Along these directions the objective is nearly round, which L-BFGS needs to be quick.
+    sizes, directions = np.linalg.eigh(x.T @ x)
+    basis = directions / np.sqrt(sizes + 2 * penalty)
+    sides = np.eye(k + 1)[y + 1] - np.eye(k + 1)[y]
+
+    def unpack(free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.cumsum(np.r_[free[0], np.exp(free[1 : k - 1])]), basis @ free[k - 1 :]
+
+    def objective(free: np.ndarray) -> tuple[float, np.ndarray]:
+        cuts, weights = unpack(free)
+        edges = _edges(cuts, x @ weights)
+        own = _between(edges)[rows, y]
+        slopes = sides * scipy.stats.norm.pdf(edges) / own[:, None]
+        by_gap = np.cumsum(slopes.sum(axis=0)[-2:0:-1])[::-1] * np.r_[1, np.diff(cuts)]
+        gradient = np.r_[-by_gap, (slopes.sum(axis=1) @ x + 2 * penalty * weights) @ basis]
+        return penalty * weights @ weights - np.log(own).sum(), gradient
+
+    start = np.zeros(k - 1 + x.shape[1])
+    found = scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B", tol=1e-10)
+    return unpack(found.x)
+
+
 def probit(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Ordered probit regression by SciPy, with its penalty chosen by five inner folds."""
-    scaled, k = preprocessing.StandardScaler().fit(x).transform, y.max() + 1
 
-    def edges(free: np.ndarray, x: np.ndarray) -> np.ndarray:
-        cuts = np.cumsum(np.r_[free[0], np.exp(free[1 : k - 1])])
-        return np.r_[-np.inf, cuts, np.inf] - (x @ free[k - 1 :])[:, None]
-
-    def probs(free: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return np.maximum(np.diff(scipy.special.ndtr(edges(free, x))), 1e-300)
-
-    def solve(x: np.ndarray, y: np.ndarray, penalty: float) -> np.ndarray:
-        def objective(free: np.ndarray) -> tuple[float, np.ndarray]:
-            own, weights = probs(free, x)[np.arange(len(y)), y], free[k - 1 :]
-            sides = np.eye(k + 1)[y + 1] - np.eye(k + 1)[y]
-            slopes = sides * scipy.stats.norm.pdf(edges(free, x)) / own[:, None]
-            by_gap = (
-                np.cumsum(slopes.sum(axis=0)[-2:0:-1])[::-1] * np.r_[1, np.exp(free[1 : k - 1])]
-            )
-            gradient = np.r_[-by_gap, slopes.sum(axis=1) @ x + 2 * penalty * weights]
-            return penalty * weights @ weights - np.log(own).sum(), gradient
-
-        start = np.zeros(k - 1 + x.shape[1])
-        return scipy.optimize.minimize(objective, start, jac=True, method="L-BFGS-B").x
+    def probs(x: np.ndarray, y: np.ndarray, new: np.ndarray, penalty: float) -> np.ndarray:
+        cuts, weights = ordered_probit(x, y, penalty)
+        return _between(_edges(cuts, new @ weights))
 
     def inner_loss(penalty: float) -> float:
         splits = model_selection.KFold(5, shuffle=True, random_state=0).split(x)
-        held = (probs(solve(x[a], y[a], penalty), x[b])[np.arange(len(b)), y[b]] for a, b in splits)
+        held = (probs(x[a], y[a], x[b], penalty)[np.arange(len(b)), y[b]] for a, b in splits)
         return -np.log(np.concatenate(list(held))).mean()
 
-    x = scaled(x)
-    return probs(solve(x, y, min(np.logspace(0, 4, 9), key=inner_loss)), scaled(new))
+    x, new = map(preprocessing.StandardScaler().fit(x).transform, (x, new))
+    return probs(x, y, new, min(np.logspace(-1, 4, 11), key=inner_loss))
+
+
+def _edges(cuts: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    return np.r_[-np.inf, cuts, np.inf] - scores[:, None]
+
+
+def _between(edges: np.ndarray) -> np.ndarray:
+    return np.maximum(np.diff(scipy.special.ndtr(edges)), 1e-300)
 
 
 CASES = {

@@ -7,7 +7,7 @@ import pytest
 from sklearn.linear_model import BayesianRidge
 
 import jbrnn
-from experiments import accuracy, data, peers
+from experiments import accuracy, classes, data, peers
 from experiments.clustering import trials
 from tests.cases import fit, sample
 
@@ -49,3 +49,11 @@ def test_jersey_is_within_one_percent_of_ridge():
         for method in (lambda x, y, new: jbrnn.predict(fit(x, y), new), peers.ridge)
     )
     assert ours < 1.01 * theirs
+
+
+def test_the_probit_peer_recovers_the_model_behind_its_data():
+    rng, weights, cuts = np.random.default_rng(0), np.array([1.0, -0.5]), np.array([-1, 0.3, 1.5])
+    x = rng.normal(size=(20_000, 2)) @ np.array([[1, 0.8], [0, 0.6]])
+    y = np.searchsorted(cuts, x @ weights + rng.normal(size=len(x)))
+    found = classes.ordered_probit(x, y, penalty=1e-3)
+    np.testing.assert_allclose(np.concatenate(found), np.r_[cuts, weights], atol=0.04)

@@ -63,9 +63,10 @@ def objective(
         prior = priors.SHARED if set(alpha) == {priors.SHARED} else "layer"
     ordered = isinstance(likelihood, Classes) and likelihood.ordered and layout.classes
     cuts = checks.array("thresholds", thresholds, len(ordered.values) - 1 if ordered else 0)
-    values = params, dict(alpha), Noise(beta, cuts)  # type: ignore[arg-type]
-    placed = jax.tree.map(lambda value: checks.place(value, table.dtype), values)
-    return _objective(*placed, table, built, likelihood, priors.choice(prior))
+    params, alphas, noise = jax.tree.map(
+        lambda value: checks.place(value, table.dtype), (params, dict(alpha), (beta, cuts))
+    )
+    return _objective(params, alphas, Noise(*noise), table, built, likelihood, priors.choice(prior))
 
 
 @functools.partial(jax.jit, static_argnames=("network", "likelihood", "choice"))

@@ -73,8 +73,8 @@ class Block:
         if self.inputs is None or other.inputs is None:
             return kernel
         gram = self.inputs @ other.inputs.T if input_gram is None else input_gram
-        by_row = kernel.reshape(*self.slopes.shape[:2], *other.slopes.shape[:2])
-        return (gram[:, None, :, None] * by_row).reshape(kernel.shape)
+        q = self.slopes.shape[1]
+        return gram.repeat(q, axis=0).repeat(q, axis=1) * kernel
 
     def kernel_by_row(self, other: "Block") -> Array:
         """The (q, q) blocks on the diagonal of `kernel`."""
