@@ -51,10 +51,13 @@ def _each(value: Callable[[Model, PyTree], PyTree], key: Array, model: Model, co
     size = len(ensemble.status)
 
     def of(member: Model, keys: Array) -> PyTree:
-        unravel = ravel_pytree(member.params)[1]
-        return jax.lax.map(
-            lambda key: value(member, unravel(member._covariance.draw(key))), keys, batch_size=32
-        )
+        unravel, mean = ravel_pytree(member.params)[1], member._shift
+
+        def one(key: Array) -> PyTree:
+            shift = member._covariance.draw(key)
+            return value(member, unravel(shift if mean is None else mean + shift))
+
+        return jax.lax.map(one, keys, batch_size=32)
 
     drawn = device.batch(of, ensemble, jax.random.split(key, (size, -(-count // size))))
     return jax.tree.map(lambda a: jax.lax.collapse(a.swapaxes(0, 1), 0, 2)[:count], drawn)

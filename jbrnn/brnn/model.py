@@ -93,6 +93,7 @@ class Model:
     relevance: Array | None
     thresholds: Array
     _pull: Array
+    _shift: Array | None  # From the mode to the posterior's mean, where they differ.
     _count: Array
     _covariance: Covariance
     _dtype: np.dtype = static()  # Outlives a load without x64, which casts the arrays.

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.brnn import implicit
+from jbrnn.brnn import centering, implicit
+from jbrnn.brnn.likelihoods.classes import Classes
 from jbrnn.brnn.model import History, Model
 from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.recipe import Iterate, Recipe
@@ -21,7 +22,10 @@ def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) 
     spec, point = problem.spec, last.point if last.kept is None else last.kept.point
     theta, alpha, noise, pull = implicit.optimum(problem, point)
     curvature = problem.curvature(theta, noise)
-    posterior = curvature.posterior(spec.prior.precision(alpha))
+    precision, shift = spec.prior.precision(alpha), None
+    posterior = curvature.posterior(precision)
+    if isinstance(spec.likelihood, Classes):
+        shift = centering.shift(problem, theta, noise, precision, posterior.covariance)
     evidence = problem.log_evidence(theta, alpha, noise.beta, curvature.misfit, posterior)
     gamma = recipe.gamma(last.gamma, jnp.maximum(posterior.effective.sum(), 0))
     refused = jnp.stack([last.status == refusal for refusal in _REFUSALS]).any()
@@ -53,6 +57,7 @@ def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) 
         relevance=_relevance(problem, params) if spec.prior.by_input else None,
         thresholds=noise.cuts + void,
         _pull=pull,
+        _shift=shift,
         _count=problem.count,
         _covariance=posterior.covariance,
         _dtype=theta.dtype,

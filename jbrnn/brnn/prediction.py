@@ -2,13 +2,11 @@
 
 import dataclasses
 import math
-import statistics
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy import special
 
@@ -16,11 +14,13 @@ from jbrnn.brnn.distributions import Mixture, Predictive, Probabilities
 from jbrnn.brnn.likelihoods.classes import Classes
 from jbrnn.brnn.likelihoods.numbers import Gaussian, Numbers
 from jbrnn.brnn.model import Model, by_member, members
-from jbrnn.core import checks, device, linalg, rows, scaling, trees
+from jbrnn.core import checks, device, linalg, quadrature, rows, scaling, trees
 from jbrnn.core.checks import Data, Values
 from jbrnn.core.linalg import full_precision
 
 R = TypeVar("R")
+
+_NODES = 1024
 
 
 class Outputs(NamedTuple):
@@ -67,6 +67,8 @@ def shaped_as_y(model: Model, values: Array) -> Array:
 
 def outputs_at(member: Model, x: Array) -> Outputs:
     mean, jacobian = member._network.linearize(member.params, scaled(member, x))
+    if member._shift is not None:
+        mean += jacobian.times(member._shift)
     return Outputs(unless_finite(x, mean), member._covariance.of_outputs(jacobian))
 
 
@@ -86,7 +88,9 @@ def combine(model: Model, outputs: Callable[[Model, R], Outputs], data: R) -> Pr
 
     if isinstance(likelihood, Classes):
         assert likelihood.k is not None
-        logs, variances = each(_averaged, width + len(_nodes(q)[0]) * likelihood.k)
+        logs, variances = each(
+            _averaged, width + len(quadrature.standard(q, _NODES)[0]) * likelihood.k
+        )
         mixed = special.logsumexp(logs, axis=-1) - math.log(logs.shape[-1])
         std = scaling.root(variances.mean(axis=-1) + jnp.exp(logs).var(axis=-1))
         return Probabilities(mean=jnp.exp(mixed), std=std, _logs=mixed, _ordered=likelihood.ordered)
@@ -140,26 +144,7 @@ def _in_own_units(member: Model, f: Outputs) -> tuple[Array, Array, Array]:
 def _averaged(member: Model, f: Outputs) -> tuple[Array, Array]:
     """The log of each class's mean probability over the posterior of f, and its variance."""
     assert isinstance(member._likelihood, Classes)
-    nodes, shares = (jnp.asarray(a, f.mean.dtype) for a in _nodes(f.mean.shape[1]))
-    spread = jnp.einsum("nab,ib->ina", linalg.square_root(f.covariance), nodes)
-    logs = jax.vmap(member._likelihood.log_probs, (0, None))(
-        f.mean[None] + spread, member.thresholds
-    )
+    points, shares = quadrature.about(f.mean, linalg.square_root(f.covariance), _NODES)
+    logs = jax.vmap(member._likelihood.log_probs, (0, None))(points, member.thresholds)
     mean = special.logsumexp(logs + jnp.log(shares)[:, None, None], axis=0)
     return mean, jnp.tensordot(shares, (jnp.exp(logs) - jnp.exp(mean)[None]) ** 2, 1)
-
-
-def _nodes(q: int) -> tuple[np.ndarray, np.ndarray]:
-    """Fixed points and weights that stand for a standard normal in q dimensions.
-
-    For one it is an even grid. For more it is a Latin hypercube in mirrored pairs, corrected to
-    have the exact covariance.
-    """
-    if q == 1:
-        grid = np.linspace(-6.4, 6.4, 129)
-        return grid[:, None], np.exp(-(grid**2) / 2) / np.exp(-(grid**2) / 2).sum()
-    half = 512
-    levels = [statistics.NormalDist().inv_cdf((i + 0.5) / half) for i in range(half)]
-    points = np.random.default_rng(0).permuted(np.tile(levels, (q, 1)), axis=1)
-    points = np.linalg.solve(np.linalg.cholesky(points @ points.T / half), points).T
-    return np.vstack([points, -points]), np.full(2 * half, 0.5 / half)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn import arguments, prediction
+from jbrnn.brnn import arguments, centering, prediction
 from jbrnn.brnn.distributions import Predictive
 from jbrnn.brnn.likelihoods.numbers import Gaussian
 from jbrnn.brnn.model import Model, by_member, members
@@ -110,16 +110,21 @@ def _left_out(model: Model, table: Table) -> Predictive:
 
 
 def _without(member: Model, raw: Rows) -> Outputs:
-    """With V the outputs' covariance and R'R their information, V grows to (V^-1 - R'R)^-1."""
+    """V grows to (V^-1 - R'R)^-1, for information R'R, and the row's pull on f is let go."""
     (f, v), likelihood = prediction.outputs_at(member, raw.x), member._likelihood
-    _, y, weights = Units(member.x_scaling, member.y_scaling).apply(raw, likelihood)
-    local = likelihood.local(f, y, weights, member._noise)
+    x, y, weights = Units(member.x_scaling, member.y_scaling).apply(raw, likelihood)
+
+    def loss(f: Array) -> Array:
+        if member._shift is None:
+            return likelihood.misfit(f, y, weights, member._noise).loss
+        return centering.mean_loss(likelihood, f, linalg.square_root(v), y, weights, member._noise)
+
+    local = likelihood.local(member._network.apply(member.params, x), y, weights, member._noise)
     rv = local.whiten(v)
     leverage = local.whiten(rv.mT)
     left = (1 + 100 * jnp.finfo(f.dtype).eps) * jnp.eye(f.shape[1], dtype=f.dtype)[None] - leverage
-    solved = linalg.solve_each(left, jnp.concatenate([local.sides[:, :, :1], rv], axis=2))
-    moved = rv.mT @ solved
-    return Outputs(f - moved[:, :, 0], v + moved[:, :, 1:])
+    grown = v + rv.mT @ linalg.solve_each(left, rv)
+    return Outputs(f + jnp.einsum("nab,nb->na", grown, jax.grad(loss)(f)), grown)
 
 
 @jax.jit

@@ -67,6 +67,22 @@ def test_a_linear_network_is_penalised_probit_regression(solver):
     )
 
 
+def test_the_posterior_of_classes_is_centred_on_its_true_mean_and_not_its_mode():
+    y = X @ [2, -1, 0] + 0.2 * np.random.default_rng(1).standard_normal(100) > 0
+    model = fit(y=y, likelihood=Bernoulli(), prior="shared", **EXACT)
+    mode = np.vstack([*model.params.weights, *model.params.biases])[:, 0]
+    drawn = jbrnn.draw_params(jax.random.key(1), model, count=40_000)
+    drawn = np.hstack([drawn.weights[0][:, :, 0], drawn.biases[0]])
+    # Importance sampling from a wider distribution gives the exact posterior's mean.
+    wide = scipy.stats.multivariate_t(mode, 2 * np.cov(drawn.T), df=5, seed=0)
+    trials = wide.rvs(50_000)
+    signed = np.column_stack([SCALED, np.ones(100)]) * np.where(y, 1, -1)[:, None]
+    logs = scipy.special.log_expit(trials @ signed.T).sum(axis=1)
+    logs -= float(model.alpha["shared"]) * np.sum(trials**2, axis=1)
+    mean = scipy.special.softmax(logs - wide.logpdf(trials)) @ trials
+    assert np.linalg.norm(drawn.mean(axis=0) - mean) < 0.25 * np.linalg.norm(mode - mean)
+
+
 def test_ordinal_probabilities_are_the_closed_form():
     model = ordinal()
     f, variance = jbrnn.brnn.prediction.outputs_at(model, NEW)
