@@ -36,7 +36,10 @@ def test_a_floor_imports_only_what_lies_under_it(part):
     "page",
     ["README.md", *(f"docs/{n}.md" for n in ("fitting", "models", "choosing", "r", "clustering"))],
 )
-def test_the_examples_run_without_any_extra(page):
+def test_the_examples_run_without_any_extra(page, monkeypatch):
+    if page == "README.md":  # This one is compiled as a user's is.
+        monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
+        monkeypatch.delenv("XLA_FLAGS", raising=False)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     hidden = "import sys; sys.modules.update(dict.fromkeys(['typer', 'sklearn', 'pandas']))"
     result = python("\n".join([hidden, *blocks]))
