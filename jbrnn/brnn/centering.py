@@ -68,11 +68,8 @@ def shift(
         descent = -covariance.times(slope)
         direction = descent + _ratio(-slope @ descent, before) * direction
         bend = direction @ jax.jvp(gradient, [shift], [direction])[1]
-        return (
-            shift + _ratio(-slope @ direction, bend) * direction,
-            direction,
-            -slope @ descent,
-        ), None
+        shift += _ratio(-slope @ direction, bend) * direction
+        return (shift, direction, -slope @ descent), None
 
     data = _Spread(*problem.data, rows.each(root, problem.data.x, chunk=chunk))
     first = trees.varying_like((0 * theta, 0 * theta, 0 * theta[0]), (theta, covariance))
