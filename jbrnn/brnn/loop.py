@@ -1,5 +1,6 @@
 """The loop that drives the phases on the device, from the first epoch to the last."""
 
+import dataclasses
 import math
 
 import jax
@@ -62,19 +63,10 @@ def run(problem: Problem, recipe: Recipe, first: Iterate, limit: int) -> tuple[I
 
 def blank(problem: Problem, now: Iterate) -> History:
     """A history of no epochs."""
-    zeros, beta = jnp.zeros(0, now.mu.dtype), now.point.noise.beta
-    by_output = jnp.zeros((0, *beta.shape), beta.dtype)
-    return History(
-        objective=zeros,
-        rmse=by_output,
-        log_evidence=zeros,
-        alpha=dict.fromkeys(problem.spec.prior.shapes, zeros),
-        beta=by_output,
-        gamma=zeros,
-        mu=zeros,
-        trials=zeros.astype(jnp.int32),
-        validation=None if problem.validation is None else zeros,
-    )
+    plain = History.blank(list(problem.spec.prior.shapes), now.mu.dtype, (0,))
+    by_output = jnp.zeros((0, *now.point.noise.beta.shape), now.mu.dtype)
+    validation = None if problem.validation is None else plain.objective
+    return dataclasses.replace(plain, rmse=by_output, beta=by_output, validation=validation)
 
 
 def _validation_loss(problem: Problem, point: Point) -> Array | None:

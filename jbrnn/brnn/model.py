@@ -1,9 +1,11 @@
 """What a fit returns."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -43,6 +45,16 @@ class History:
     mu: Array
     trials: Array
     validation: Array | None = None
+
+    @classmethod
+    def blank(
+        cls, groups: Sequence[str], dtype: np.dtype, shape: tuple[int, ...] = ()
+    ) -> "History":
+        """Zeros, for one output and no validation rows."""
+        zeros = jnp.zeros(shape, dtype)
+        fields: dict[str, Any] = {field.name: zeros for field in dataclasses.fields(cls)}
+        fields |= {"alpha": dict.fromkeys(groups, zeros), "trials": jnp.zeros(shape, jnp.int32)}
+        return dataclasses.replace(cls(**fields), validation=None)
 
 
 @dataclasses.dataclass(frozen=True)
