@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from jbrnn.brnn import arguments
+from jbrnn.brnn import arguments, slices
 from jbrnn.brnn.likelihoods.base import Likelihood
 from jbrnn.brnn.model import Model
 from jbrnn.brnn.options import Options
 from jbrnn.core.checks import Data
+from jbrnn.core.progress import Progress
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
@@ -32,6 +33,7 @@ def fit(
     validation: Sequence[Data] | None = None,
     solver: str = "auto",
     options: Options = arguments.DEFAULTS,
+    progress: Progress = False,
 ) -> Model:
     """Fits a Bayesian regularized network, as one compiled program.
 
@@ -57,6 +59,8 @@ def fit(
         solver: "primal" factorizes a matrix as wide as the parameters, and "dual" one as wide as
             the rows. They give the same fit, and "auto" takes the smaller.
         options: When to stop.
+        progress: True draws a bar, and lets Ctrl-C end the fit and keep it. A function is called
+            instead, with the epochs so far and the log evidence, and ends it by returning True.
 
     Raises:
         ValueError: For a wrong shape or option, for bad values in host arrays, and for a problem
@@ -71,7 +75,7 @@ def fit(
     >>> bool(abs(jbrnn.predict(model, x) - jnp.sin(x)).max() < 0.15)
     True
     """
-    return arguments.job(
+    job = arguments.job(
         key,
         x,
         y,
@@ -87,4 +91,5 @@ def fit(
         validation=validation,
         solver=solver,
         options=options,
-    ).run()
+    )
+    return slices.run(job, progress)

@@ -1,25 +1,28 @@
 """Cross-validation, with all folds in one compiled program."""
 
+import contextlib
 import dataclasses
 import functools
 import numbers
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn import arguments, prediction, program
+from jbrnn.brnn import arguments, prediction, program, slices
 from jbrnn.brnn.distributions import Predictive, Probabilities
 from jbrnn.brnn.likelihoods.classes import Classes
 from jbrnn.brnn.plan import Plan
+from jbrnn.brnn.program import Job
 from jbrnn.brnn.scores import scores
 from jbrnn.brnn.start import Given
 from jbrnn.core import checks, device, labels
 from jbrnn.core.checks import Data, Table, Values
 from jbrnn.core.linalg import full_precision
+from jbrnn.core.progress import Bar
 from jbrnn.core.trees import pytree, static
 
 
@@ -57,14 +60,23 @@ class CrossValidation:
         return f"CrossValidation({len(self.labels)} folds, mean {', '.join(means)})"
 
 
+class _Shape(NamedTuple):
+    """The number of folds, and the most rows that one trains on and one tests on."""
+
+    folds: int
+    train: int
+    test: int
+
+
 def cross_validate(
-    key: Array, x: Data, y: Data, *, folds: int | Data = 10, **settings: Any
+    key: Array, x: Data, y: Data, *, folds: int | Data = 10, progress: bool = False, **settings: Any
 ) -> CrossValidation:
     """Fits without each fold in turn, and predicts it. Each fit learns its own scaling.
 
     Args:
         folds: How many random folds to deal the rows into, evenly within each class. Or a host
             array with each row's fold.
+        progress: Runs the folds in turn from the host, and draws a bar.
         **settings: Any of `fit`'s. Every fold's fit has them, and the same key.
 
     >>> import jbrnn
@@ -86,8 +98,13 @@ def cross_validate(
         sizes, assigned = np.bincount(codes), jax.device_put(codes)
     if n - sizes.max() < 2:
         raise ValueError(f"Every fold must leave at least 2 of the {n} rows to fit on.")
-    shape = len(names), int(n - sizes.min()), int(sizes.max())
-    result = _run(job.key, job.given, assigned, job.plan, job.limit, shape)
+    shape = _Shape(len(names), int(n - sizes.min()), int(sizes.max()))
+    if progress not in (True, False):
+        raise ValueError(f"Here progress must be True or False, not {progress!r}.")
+    if progress:
+        result = _watched(job, assigned, shape)
+    else:
+        result = _run(job.key, job.given, assigned, job.plan, job.limit, shape)
     p = result.predictive
     if job.layout.y_is_column and job.layout.classes is None:
         p = _as_column(p)
@@ -116,21 +133,38 @@ def _as_column(p: Predictive) -> Predictive:
     return jax.tree.map(lambda a: a[:, None], p)
 
 
+def _watched(job: Job, folds: Array | None, shape: _Shape) -> CrossValidation:
+    slices.require_host(job)
+    found, folds = [], _dealt(job.key, job.given, folds, job.plan, shape.folds)
+    with contextlib.closing(Bar(shape.folds)) as bar:
+        for index in range(shape.folds):
+            bar.show(index, f"fold {index + 1} of {shape.folds}")
+            own = jax.device_put(np.int32(index))
+            fitted = _fold(own, job.key, job.given, folds, job.plan, job.limit, shape)
+            found.append(jax.block_until_ready(fitted))
+        bar.show(shape.folds, f"{shape.folds} folds")
+    return _by_row(jax.tree.map(lambda *parts: jnp.stack(parts), *found), folds)
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "limit", "shape"))
+def _run(
+    key: Array, given: Given, folds: Array | None, plan: Plan, limit: int, shape: _Shape
+) -> CrossValidation:
+    dealt, table = _dealt(key, given, folds, plan, shape.folds), given.table
+    found = device.batch(
+        lambda index: _fold(index, key, given, dealt, plan, limit, shape),
+        jnp.arange(shape.folds, dtype=jnp.int32),
+        bytes_each=plan.members * plan.cost(shape.train, table.inputs, table.dtype).working,
+    )
+    return _by_row(found, dealt)
+
+
 @functools.partial(jax.jit, static_argnames=("plan", "limit", "shape"))
 @full_precision
-def _run(
-    key: Array,
-    given: Given,
-    folds: Array | None,
-    plan: Plan,
-    limit: int,
-    shape: tuple[int, int, int],
+def _fold(
+    index: Array, key: Array, given: Given, folds: Array, plan: Plan, limit: int, shape: _Shape
 ) -> CrossValidation:
-    """`shape` is the number of folds, and the most rows that one trains on and one tests on."""
-    (count, train_size, test_size), (x, y, weights) = shape, given.table.rows()
-    if folds is None:
-        strata = y if isinstance(plan.likelihood, Classes) else jnp.zeros_like(weights)
-        folds = _deal(jax.random.fold_in(key, count), jnp.where(weights > 0, strata, -1), count)
+    x, y, weights = given.table.rows()
 
     def some(chosen: Array, size: int) -> Table:
         """The chosen rows, filled up to one size with rows of weight 0."""
@@ -138,27 +172,35 @@ def _run(
         real = jnp.arange(size) < jnp.count_nonzero(chosen)
         return Table(x[index], y[index], jnp.where(real, weights[index], 0))
 
-    def fold(index: Array) -> CrossValidation:
-        train, test = some(folds != index, train_size), some(folds == index, test_size).rows()
-        model = program.fit(key, given._replace(table=train), plan, limit)
-        p = prediction.at_rows(model, test.x)
-        return CrossValidation(
-            predictive=p,
-            scores=scores(p, test.y, test.weights),
-            folds=jnp.cumsum((folds == index).astype(jnp.int32)) - 1,  # Places among its rows.
-            status=model.status,
-            epochs=model.epochs,
-            gamma=model.gamma,
-        )
+    train, test = some(folds != index, shape.train), some(folds == index, shape.test).rows()
+    model = program.fit(key, given._replace(table=train), plan, limit)
+    p = prediction.at_rows(model, test.x)
+    return CrossValidation(
+        predictive=p,
+        scores=scores(p, test.y, test.weights),
+        folds=jnp.cumsum((folds == index).astype(jnp.int32)) - 1,  # Places among its rows.
+        status=model.status,
+        epochs=model.epochs,
+        gamma=model.gamma,
+    )
 
-    each = plan.members * plan.cost(train_size, x.shape[1], x.dtype).working
-    found = device.batch(fold, jnp.arange(count, dtype=jnp.int32), bytes_each=each)
-    places = found.folds[folds, jnp.arange(len(x), dtype=jnp.int32)]
+
+@jax.jit
+def _by_row(found: CrossValidation, folds: Array) -> CrossValidation:
+    places = found.folds[folds, jnp.arange(len(folds), dtype=jnp.int32)]
     by_row = jax.tree.map(lambda a: a[folds, places], found.predictive)
     return dataclasses.replace(found, predictive=by_row, folds=folds)
 
 
-def _deal(key: Array, strata: Array, count: int) -> Array:
+@functools.partial(jax.jit, static_argnames=("plan", "count"))
+def _dealt(key: Array, given: Given, folds: Array | None, plan: Plan, count: int) -> Array:
+    """The given folds, or else random ones."""
+    _, y, weights = given.table.rows()
+    strata = y if isinstance(plan.likelihood, Classes) else jnp.zeros_like(weights)
+    return deal(key, jnp.where(weights > 0, strata, -1), count) if folds is None else folds
+
+
+def deal(key: Array, strata: Array, count: int) -> Array:
     """Shuffles the rows within each stratum, and deals them round the folds."""
-    order = jnp.lexsort((jax.random.bits(key, strata.shape, jnp.uint32), strata))
-    return (jnp.argsort(order) % count).astype(jnp.int32)
+    shuffle = jax.random.bits(jax.random.fold_in(key, count), strata.shape, jnp.uint32)
+    return (jnp.argsort(jnp.lexsort((shuffle, strata))) % count).astype(jnp.int32)

@@ -39,25 +39,41 @@ def epoch(problem: Problem, recipe: Recipe, now: Iterate) -> tuple[Iterate, Hist
 
 def run(problem: Problem, recipe: Recipe, first: Iterate, limit: int) -> tuple[Iterate, History]:
     """Runs epochs until the fit stops or reaches the limit."""
-    # One row of one array takes each epoch's record, where a write for each field would be slow.
-    fields, structure = jax.tree.flatten(blank(problem, first))
-    widths, dtype = [math.prod(field.shape[1:]) for field in fields], first.mu.dtype
+    last, log = advance(problem, recipe, first, empty_log(problem, first, limit), limit)
+    return last, history(problem, last, log)
+
+
+def advance(
+    problem: Problem, recipe: Recipe, now: Iterate, log: Array, until: Array | int
+) -> tuple[Iterate, Array]:
+    """Runs and logs epochs until the fit stops or has run `until` of them in all."""
 
     def going(carry: tuple[Iterate, Array]) -> Array:
-        return (carry[0].status == Status.RUNNING) & (carry[0].epochs < limit)
+        return (carry[0].status == Status.RUNNING) & (carry[0].epochs < until)
 
-    def advance(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
+    def step(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         now, log = carry
         after, record = epoch(problem, recipe, now)
-        row = jnp.hstack([value.astype(dtype) for value in jax.tree.leaves(record)])
+        row = jnp.hstack([value.astype(log.dtype) for value in jax.tree.leaves(record)])
         return after, lax.dynamic_update_index_in_dim(log, row, now.epochs, axis=0)
 
-    log = trees.varying_like(jnp.zeros((limit, sum(widths)), dtype), first)
-    last, log = lax.while_loop(going, advance, (first, log))
-    log = log[jnp.minimum(jnp.arange(limit, dtype=jnp.int32), last.epochs - 1)]
-    columns = zip(lax.split(log, widths, axis=1), fields, strict=True)
-    return last, jax.tree.unflatten(
-        structure, [a.reshape(limit, *field.shape[1:]).astype(field.dtype) for a, field in columns]
+    return lax.while_loop(going, step, (now, log))
+
+
+def empty_log(problem: Problem, first: Iterate, limit: int) -> Array:
+    """One row of one array takes each epoch's record: a write for each field would be slow."""
+    width = sum(math.prod(field.shape[1:]) for field in jax.tree.leaves(blank(problem, first)))
+    return trees.varying_like(jnp.zeros((limit, width), first.mu.dtype), first)
+
+
+def history(problem: Problem, last: Iterate, log: Array) -> History:
+    """The log by field, with the last epoch repeated up to the limit."""
+    fields, structure = jax.tree.flatten(blank(problem, last))
+    log = log[jnp.minimum(jnp.arange(len(log), dtype=jnp.int32), last.epochs - 1)]
+    columns = lax.split(log, [math.prod(field.shape[1:]) for field in fields], axis=1)
+    pairs = zip(columns, fields, strict=True)
+    return jax.tree.unflatten(
+        structure, [a.reshape(len(a), *field.shape[1:]).astype(field.dtype) for a, field in pairs]
     )
 
 

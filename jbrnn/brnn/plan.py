@@ -1,10 +1,13 @@
 """The choices that shape a compiled fit, and what they cost."""
 
 import dataclasses
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 from jax import Array
+from jax.typing import DTypeLike
 
 from jbrnn.brnn import priors
 from jbrnn.brnn.curvature import Form
@@ -16,6 +19,8 @@ from jbrnn.core import device
 from jbrnn.core.jacobian import Jacobian
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.network import Architecture
+
+T = TypeVar("T")
 
 SOLVERS = ("auto", "primal", "dual")
 MOST_MEMBERS = 1000
@@ -34,7 +39,7 @@ class Plan:
     solver: str
     members: int = 1
 
-    def cost(self, n: int, inputs: int, dtype: jax.typing.DTypeLike) -> Cost:
+    def cost(self, n: int, inputs: int, dtype: DTypeLike) -> Cost:
         """The form with the smaller matrix, unless `solver` names one. Refuses what cannot fit."""
 
         def jacobian(x: Array) -> Jacobian:
@@ -60,6 +65,15 @@ class Plan:
         if self.cost(len(x), x.shape[1], x.dtype).solver == "primal":
             return Primal(separate=self._separate)
         return Dual.prepare(self.network.linearize(params, x)[1], self._separate, prior.by_input)
+
+    def each_member(
+        self, member: Callable[..., T], *own: PyTree, shape: tuple[int, ...], dtype: DTypeLike
+    ) -> T:
+        """Calls `member` with each one's own arguments, for an x of this shape and dtype."""
+        if self.members == 1:
+            return member(*own)
+        each = self.cost(shape[0], math.prod(shape[1:]), dtype).working
+        return device.batch(member, *own, bytes_each=each)
 
     @property
     def _separate(self) -> bool:

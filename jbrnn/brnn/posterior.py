@@ -11,8 +11,10 @@ from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.recipe import Iterate, Recipe
 from jbrnn.core import device, rows, scaling, status, trees
 from jbrnn.core.rows import Rows
+from jbrnn.core.scaling import Scaling
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
+from jbrnn.networks.network import Architecture
 
 _REFUSALS = (Status.NONFINITE_INPUT, Status.BAD_WEIGHTS, Status.BAD_LABELS)
 
@@ -54,7 +56,9 @@ def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) 
         rmse=problem.rmse(curvature.misfit) + void,
         x_scaling=problem.units.x,
         y_scaling=problem.units.y,
-        relevance=_relevance(problem, params) if spec.prior.by_input else None,
+        relevance=relevance(spec.network, params, problem.data, problem.units.x)
+        if spec.prior.by_input
+        else None,
         thresholds=noise.cuts + void,
         _pull=pull,
         _shift=shift,
@@ -67,9 +71,9 @@ def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) 
     )
 
 
-def _relevance(problem: Problem, params: PyTree) -> Array:
-    """The outputs' root-mean-square slope along each input, over the training rows."""
-    network, x = problem.spec.network, problem.data.x
+def relevance(network: Architecture, params: PyTree, data: Rows, units: Scaling) -> Array:
+    """The outputs' root-mean-square slope along each input, over these scaled rows."""
+    x = data.x
 
     def term(part: Rows) -> Array:
         slope = jax.jacrev(lambda row: network.apply(params, row[None])[0])
@@ -77,5 +81,5 @@ def _relevance(problem: Problem, params: PyTree) -> Array:
         return rows.sums(jnp.mean(slopes**2, axis=1), part.weights)
 
     chunk = device.chunk_rows(network.outputs * (x.shape[1] + 100) * x.dtype.itemsize)
-    squares = rows.total(term, problem.data, chunk=chunk) / problem.count
-    return jnp.where(problem.units.x.scale > 0, scaling.root(squares), 0)
+    squares = rows.total(term, data, chunk=chunk) / rows.count(data.weights)
+    return jnp.where(units.scale > 0, scaling.root(squares), 0)

@@ -12,7 +12,7 @@ from jbrnn.brnn.plan import Plan
 from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.recipe import Iterate, Recipe
 from jbrnn.brnn.start import Given, Warm, start
-from jbrnn.core import checks, device
+from jbrnn.core import checks
 from jbrnn.core.linalg import full_precision
 
 
@@ -49,11 +49,8 @@ def fit(key: Array, given: Given, plan: Plan, limit: int) -> Model:
         ended = loop.run(*lax.stop_gradient((problem, recipe, first)), limit)
         return posterior.conclude(problem, recipe, *ended)
 
-    if plan.members == 1:
-        return member(key, given.warm)
-    keys, table = jax.random.split(key, plan.members), given.table
-    each = plan.cost(len(table.x), table.inputs, table.dtype).working
-    models = device.batch(member, keys, given.warm, bytes_each=each)
+    keys, table = jax.random.split(key, plan.members) if plan.members > 1 else key, given.table
+    models = plan.each_member(member, keys, given.warm, shape=table.x.shape, dtype=table.dtype)
     return dataclasses.replace(models, _members=plan.members)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn import arguments, centering, prediction
+from jbrnn.brnn import arguments, centering, prediction, slices
 from jbrnn.brnn.distributions import Predictive
 from jbrnn.brnn.likelihoods.numbers import Gaussian
 from jbrnn.brnn.model import Model, by_member, members
@@ -20,7 +20,9 @@ from jbrnn.brnn.scores import scores
 from jbrnn.core import checks, linalg
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.linalg import full_precision
+from jbrnn.core.progress import Progress
 from jbrnn.core.rows import Rows
+from jbrnn.core.status import Status
 from jbrnn.networks.building import Sizes
 from jbrnn.networks.network import Network
 
@@ -39,6 +41,7 @@ def select(
     *,
     candidates: Iterable[Sizes | Network | Mapping[str, Any]],
     by: str = "evidence",
+    progress: Progress = False,
     **settings: Any,
 ) -> Selection:
     """Fits each candidate and keeps the best. Their shapes differ, so it cannot be traced.
@@ -47,6 +50,7 @@ def select(
         candidates: Values for `neurons`, `Network`s, or dicts of any of `fit`'s arguments.
         by: "evidence" takes the highest log evidence, averaged over any members. "loo" takes the
             lowest `leave_one_out` error: the RMSE for one Gaussian output, and else the log loss.
+        progress: As in `fit`. After an interrupted fit, the other candidates score NaN.
         **settings: Arguments of `fit` that the candidates share.
     """
     checks.choice("by", by, ("evidence", "loo"))
@@ -67,14 +71,16 @@ def select(
     best, least, found = None, np.inf, []
     for change in changes:
         job = arguments.job(key, x, y, **settings, **change)
-        model = job.run()
+        model = slices.run(job, progress)
         score = _evidence(model) if by == "evidence" else _error(model, job.given.table, measure)
         found.append(float(jax.device_get(score)))
         badness = np.nan_to_num(-found[-1] if by == "evidence" else found[-1], nan=np.inf)
         if best is None or badness < least:
             best, least = model, badness
+        if Status.INTERRUPTED in jax.device_get(model.status):
+            break
     assert best is not None
-    return Selection(best, np.array(found))
+    return Selection(best, np.array(found + [np.nan] * (len(changes) - len(found))))
 
 
 def leave_one_out(model: Model, x: Data, y: Data, *, weights: Data | None = None) -> Predictive:

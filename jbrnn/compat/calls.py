@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.brnn import arguments, priors
+from jbrnn.brnn import arguments, priors, slices
 from jbrnn.brnn.likelihoods.classes import Ordinal
 from jbrnn.brnn.model import Layout, Model, members
 from jbrnn.brnn.plan import SOLVERS, Plan
@@ -16,6 +16,7 @@ from jbrnn.brnn.start import Given
 from jbrnn.compat.recipe import R, Settings
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Table
+from jbrnn.core.progress import Progress
 from jbrnn.networks.additive import Additive, Part, Parts
 from jbrnn.networks.dense import Dense, Layers
 
@@ -36,6 +37,7 @@ def brnn(
     change: float | Array = 0.001,
     theta: Data | None = None,
     solver: str = "auto",
+    progress: Progress = False,
 ) -> Model:
     """Fits the network that R's `brnn` fits, by the same steps. R's numbers need x64.
 
@@ -51,12 +53,12 @@ def brnn(
         min_grad: The fit stops when no entry of F's gradient is larger.
         change: The fit stops one epoch after F has moved by less than this three times running.
         theta: Starting weights, flat and in R's order (see `coef`).
-        solver: As in `jbrnn.fit`.
+        solver, progress: As in `jbrnn.fit`.
     """
     table, likelihood, layout = arguments.outcome(x, y, None, None)
     plan = Plan(_dense("neurons", neurons), likelihood, priors.SHARED, solver)
     numbers = mu, mu_dec, mu_inc, mu_max, min_grad, change, 0
-    return _fit(key, table, layout, plan, epochs, normalize, numbers, theta)
+    return _fit(key, table, layout, plan, epochs, normalize, numbers, theta, progress)
 
 
 def brnn_extended(
@@ -77,6 +79,7 @@ def brnn_extended(
     change: float | Array = 0.001,
     theta: Data | None = None,
     solver: str = "auto",
+    progress: Progress = False,
 ) -> Model:
     """Fits the sum of a network on x and one on z, with an alpha each, as R's `brnn_extended` does.
 
@@ -97,7 +100,7 @@ def brnn_extended(
     plan = Plan(Additive(parts, output_bias=False), likelihood, "group", solver)
     numbers = mu, mu_dec, mu_inc, mu_max, min_grad, change, 0
     table = left._replace(x=_side_by_side(left.x, right.x))
-    return _fit(key, table, layout, plan, epochs, normalize, numbers, theta)
+    return _fit(key, table, layout, plan, epochs, normalize, numbers, theta, progress)
 
 
 def brnn_ordinal(
@@ -119,6 +122,7 @@ def brnn_ordinal(
     likelihood: Ordinal | None = None,
     theta: Data | None = None,
     solver: str = "auto",
+    progress: Progress = False,
 ) -> Model:
     """Fits the probit model of R's `brnn_ordinal`. Its thresholds are `model.thresholds`.
 
@@ -138,7 +142,7 @@ def brnn_ordinal(
     checks.within("change_F", change_F, 0)
     numbers = mu, mu_dec, mu_inc, mu_max, min_grad, change_F, change_par
     limit = min(epoch_limit(epochs), epoch_limit(iter_EM, "iter_EM"))
-    return _fit(key, table, layout, plan, limit, normalize, numbers, theta)
+    return _fit(key, table, layout, plan, limit, normalize, numbers, theta, progress)
 
 
 def coef(model: Model) -> Array:
@@ -162,6 +166,7 @@ def _fit(
     normalize: bool,
     numbers: tuple[Any, ...],
     theta: Data | None,
+    progress: Progress,
 ) -> Model:
     given = Settings(*numbers)
     checks.choice("solver", plan.solver, SOLVERS)
@@ -178,7 +183,8 @@ def _fit(
         theta = checks.place(checks.array("theta", theta, _size(plan, table)), table.dtype)
     settings = Settings(*(checks.place(value, table.dtype) for value in given))
     recipe = R(settings=settings, theta=theta, normalize=bool(normalize))
-    return Job(checks.key(key), Given(table, recipe), plan, epoch_limit(epochs), layout).run()
+    job = Job(checks.key(key), Given(table, recipe), plan, epoch_limit(epochs), layout)
+    return slices.run(job, progress)
 
 
 def _size(plan: Plan, table: Table) -> int:

@@ -5,6 +5,7 @@ copied to it; `status_of` finds the same faults on the device.
 """
 
 import collections
+import dataclasses
 import numbers
 from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
@@ -54,6 +55,17 @@ class Table(NamedTuple):
         return Rows(x.reshape(len(x), -1), y, weights.astype(self.dtype))
 
 
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """The least that counts as a data frame: an array, and names for its columns."""
+
+    values: np.ndarray
+    columns: tuple[str, ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype, copy=copy)
+
+
 def table(x: Data, y: Data, weights: Data | None) -> Table:
     """Checks training data and places it on the device."""
     names, y_names = column_names(x), column_names(y)
@@ -93,7 +105,7 @@ def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
         raise ValueError(f"x must have shape (n, {inputs}) for this model, not {x.shape}.{hint}")
     if isinstance(x, np.ndarray):
         x = _cast(x, dtype)
-        _check_finite("x", x, names, f"Drop the row, or fill in a value that {dtype} can hold.")
+        check_finite("x", x, names, f"Drop the row, or fill in a value that {dtype} can hold.")
     return place(x, dtype)
 
 
@@ -103,7 +115,7 @@ def array(name: str, data: Data, *shape: int) -> Values:
     if values.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, not {values.shape}.")
     if isinstance(values, np.ndarray):
-        _check_finite(name, values, None, "Every value must be finite.")
+        check_finite(name, values, None, "Every value must be finite.")
     return values
 
 
@@ -267,7 +279,7 @@ def _check_values(
         counted = (abs(values) <= np.finfo(dtype).max).reshape(len(values), -1).all(axis=1)
     else:
         counted = None if weights is None else weights > 0
-        _check_finite(name, values, names, LEAVE_OUT, counted)
+        check_finite(name, values, names, LEAVE_OUT, counted)
     _check_precision(name, values, names, dtype, counted)
 
 
@@ -280,7 +292,7 @@ def _check_weights(weights: np.ndarray, dtype: np.dtype, least: float, in_words:
         raise ValueError(f"{rule}. These add up to {total:g}; {remedy}.")
 
 
-def _check_finite(
+def check_finite(
     name: str, values: np.ndarray, names: Names, remedy: str, counted: np.ndarray | None = None
 ) -> None:
     bad = ~np.isfinite(values)

@@ -53,6 +53,10 @@ def memory() -> int | None:
     """The default device's memory in bytes, or None where the system does not say."""
     if not on_cpu():
         return (_default().memory_stats() or {}).get("bytes_limit")
+    return host_memory()
+
+
+def host_memory() -> int | None:
     limits = []
     with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf.
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))

@@ -28,6 +28,7 @@ class Status(enum.IntEnum):
     EMPTY_CLUSTER = 11
     BAD_LABELS = 12
     EARLY_STOP = 13
+    INTERRUPTED = 14
 
     @property
     def advice(self) -> str:
@@ -96,5 +97,9 @@ _ADVICE = {
     Status.EARLY_STOP: (
         "The loss on the validation rows stopped falling, and the model is that of its best "
         "epoch. Nothing needs doing."
+    ),
+    Status.INTERRUPTED: (
+        "The fit was interrupted, and the model is that of its last epoch. It can be used, or "
+        "continued: pass it to fit as start, or to the command as --resume."
     ),
 }
