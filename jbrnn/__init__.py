@@ -1,6 +1,9 @@
 """Bayesian regularized neural networks and clustering in JAX, each fit one compiled program."""
 
-from jbrnn import brnn, compat, likelihoods, xcm
+import importlib
+from types import ModuleType
+
+from jbrnn import brnn, compat, likelihoods, storage, xcm
 from jbrnn.brnn import (
     CrossValidation,
     Model,
@@ -21,6 +24,7 @@ from jbrnn.core.status import Status
 from jbrnn.networks.additive import Parts
 from jbrnn.networks.dense import Layers
 from jbrnn.networks.network import Network
+from jbrnn.storage import load, save
 
 __version__ = "0.1.0"
 
@@ -42,9 +46,19 @@ __all__ = [
     "fit",
     "leave_one_out",
     "likelihoods",
+    "load",
     "predict",
     "predictive",
+    "save",
     "select",
+    "storage",
     "summary",
     "xcm",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`jbrnn.sklearn` and `jbrnn.plot` need their extras, so they are imported on first use."""
+    if name in ("sklearn", "plot"):
+        return importlib.import_module(f"jbrnn.{name}")
+    raise AttributeError(f"module 'jbrnn' has no attribute {name!r}")

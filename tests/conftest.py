@@ -2,6 +2,7 @@
 
 import os
 
+import hypothesis
 import jax
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -19,3 +20,6 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 2)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")

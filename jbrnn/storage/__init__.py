@@ -1,0 +1,5 @@
+"""Results as files. docs/format.md describes the format."""
+
+from jbrnn.storage.results import load, notes, save
+
+__all__ = ["load", "notes", "save"]

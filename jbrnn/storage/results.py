@@ -1,0 +1,142 @@
+"""Saving and loading any fitted result."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jbrnn.brnn import CrossValidation, Model, Predictive, Selection, prediction
+from jbrnn.networks.network import Network
+from jbrnn.storage import archive, code, records
+from jbrnn.storage.archive import File, Refusal
+from jbrnn.xcm import Clusters
+
+Result = Model | Clusters | Selection | CrossValidation | Predictive
+
+
+def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) -> None:
+    """Writes a result to one file, without pickle. An interrupted write leaves the old file.
+
+    Args:
+        path: Where to, by custom with the ending .npz. Or an open binary file.
+        result: What `fit`, `select`, `cross_validate`, `predictive` or `xcm.fit` returned.
+        notes: Anything of your own that JSON can hold. `jbrnn.storage.notes` reads it back.
+    """
+    if not isinstance(result, Result):
+        raise ValueError(
+            f"save(path, result) takes the result of a fit, not a {type(result).__name__}. For "
+            "an estimator, pass its model_; for a State, pass finish(state)."
+        )
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
+        raise ValueError("A file cannot be written under jit, vmap or grad. Save the result after.")
+    try:
+        notes = json.loads(json.dumps(dict(notes or {})))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"notes must be a dict of what JSON can hold: {error}.") from None
+    arrays: dict[str, np.ndarray] = {}
+    record = records.encode(_with_model(result, code.flattened), arrays)
+    if (model := _model_in(result)) is not None and (outputs := code.probe(model)) is not None:
+        arrays["probe"] = outputs
+    archive.write(path, {"result": record, "probe": "probe" in arrays, "notes": notes}, arrays)
+
+
+def load(
+    path: File,
+    *,
+    dtype: DTypeLike | None = None,
+    network: Network | None = None,
+    activation: Callable[[Array], Array] | None = None,
+) -> Any:
+    """Reads what `save` wrote, in this release or an earlier one. It runs no code from the file.
+
+    Args:
+        dtype: float32 or float64, to convert to. Without x64, a float64 result needs it.
+        network, activation: The model's own, if they were not built in. Files hold no code.
+
+    Raises:
+        ValueError: For a file that is damaged, foreign, too large or from a newer release.
+
+    >>> import io
+    >>> clusters = xcm.fit(jax.random.key(0), [[0, 1], [1, 3], [6, 0], [8, 0]], 2)
+    >>> file = io.BytesIO()
+    >>> save(file, clusters)
+    >>> float(load(io.BytesIO(file.getvalue())).inertia)
+    4.5
+    """
+    if dtype is not None and (dtype := np.dtype(dtype)) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, not {dtype}.")
+    if network is not None and not isinstance(network, Network):
+        raise ValueError(f"network must be a jbrnn.Network(init, apply), not {network!r}.")
+    given = {"network": network, "activation": activation}
+
+    def working(saved: np.dtype) -> np.dtype:
+        wanted = saved if dtype is None else np.dtype(dtype)
+        if jax.dtypes.canonicalize_dtype(wanted) != wanted:
+            raise Refusal(
+                'float64 needs jax.config.update("jax_enable_x64", True). Call that first, or '
+                'pass dtype="float32" to round the result.'
+            )
+        return wanted
+
+    def outside(kind: str, name: Any) -> Any:
+        if kind == "dtype":
+            return working(name)
+        if kind == "code":
+            if given[name] is None:
+                raise Refusal(f"its {name} is your own. Pass it again, as load(path, {name}=...).")
+            return given[name]
+        array = file.array(name)
+        if name == "scores" and file.manifest["result"]["kind"] == "Selection":
+            return array  # They are the host's.
+        return jax.device_put(_cast(array, working(array.dtype)) if _is_float(array) else array)
+
+    with archive.reading(path) as file:
+        result = _with_model(records.decode(file.manifest["result"], outside), code.unflattened)
+        if not isinstance(result, Result):
+            raise ValueError("it holds no result")
+        if (model := _model_in(result)) is not None:
+            if file.manifest["probe"]:
+                code.verify(model, file.array("probe"))
+            _try_out(model)
+        return result
+
+
+def notes(path: File) -> dict[str, Any]:
+    """The notes that were saved with a result."""
+    with archive.reading(path) as file:
+        return dict(file.manifest["notes"])
+
+
+def _model_in(result: Any) -> Model | None:
+    model = result.model if isinstance(result, Selection) else result
+    return model if isinstance(model, Model) else None
+
+
+def _with_model(result: Any, change: Callable[[Model], Model]) -> Any:
+    if isinstance(result, Selection):
+        return result._replace(model=change(result.model))
+    return change(result) if isinstance(result, Model) else result
+
+
+def _is_float(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f"
+
+
+def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return array.astype(dtype, copy=False)
+    except FloatingPointError:
+        raise Refusal(f"it holds numbers too large for {dtype}.") from None
+
+
+def _try_out(model: Model) -> None:
+    """Traces a prediction, which fails if the arrays do not belong together."""
+    axes = model.status.ndim
+    member = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[axes:], a.dtype), model)
+    row = jax.ShapeDtypeStruct((1, *member.x_scaling.scale.shape), model._dtype)
+    jax.eval_shape(prediction.at_rows, member, row)

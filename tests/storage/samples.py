@@ -1,0 +1,72 @@
+"""Writes the current format's samples: `python -m tests.storage.samples`.
+
+Those of a released format are never written again. Each has what it predicted among its notes.
+"""
+
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+import jbrnn
+from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
+from jbrnn.storage import archive
+from tests.cases import sample
+
+FOLDER = pathlib.Path(__file__).parent
+X, Y = sample(rows=12)
+FRAME = pd.DataFrame(X, columns=["a", "=b", "ç"])
+CODE = {
+    "network": jbrnn.Network(
+        init=lambda key, x: {"w": jnp.zeros(x.shape[1]), "b": [jnp.zeros(())]},
+        apply=lambda params, x: jnp.tanh(x @ params["w"]) + params["b"][0],
+    ),
+    "activation": jnp.arctan,
+}
+
+
+def answers(result):
+    """What a user sees of a result."""
+    if isinstance(result, jbrnn.xcm.Clusters):
+        return [jbrnn.xcm.predict(result, X), result.centers, result.inertia]
+    if isinstance(result, jbrnn.Selection):
+        return [result.scores, *answers(result.model)]
+    if isinstance(result, jbrnn.CrossValidation):
+        return [result.scores["log_loss"], *answers(result.predictive)]
+    if isinstance(result, jbrnn.Model):
+        return [result.log_evidence, *answers(jbrnn.predictive(result, X[:3] / 2))]
+    return [result.mean, result.std]
+
+
+def results():
+    key, grades = jax.random.key(0), np.array(["low", "mid", "high"])[np.arange(12) % 3]
+    short = {"options": jbrnn.Options(epochs=8)}
+
+    def fit(x, y, **settings):
+        return jbrnn.fit(key, x, y, **short, **settings)
+
+    both = pd.DataFrame({"u": Y, "v": X[:, 2] + Y})
+    yield "primal", (model := fit(FRAME, Y, neurons=1, prior="input", validation=(FRAME, Y)))
+    yield "normal", jbrnn.predictive(model, X)
+    yield "dual", fit(X.astype("f4"), Y.astype("f4"), neurons=(3, 2), activation=jnp.arctan)
+    yield "groups", fit(X, both, groups={"a/": [0], "b": [1, 2]}, neurons=1, likelihood=StudentT(3))
+    yield "custom", fit(X, Y > 0, network=CODE["network"], likelihood=Bernoulli(), members=2)
+    yield (
+        "r",
+        jbrnn.compat.brnn_ordinal(key, X, np.arange(12) % 3 / 2, epochs=8, likelihood=Ordinal()),
+    )
+    settings = {"likelihood": Categorical(), "neurons": (), **short}
+    yield "selection", jbrnn.select(key, X, grades, candidates=[{}], **settings)
+    yield "folds", jbrnn.cross_validate(key, X, grades, folds=list("ab" * 6), **settings)
+    yield "mixture", jbrnn.predictive(fit(X, Y, neurons=(), members=2), X)
+    yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    (folder := FOLDER / f"format{archive.VERSION}").mkdir()
+    for name, result in results():
+        notes = {"answers": [np.asarray(a).tolist() for a in answers(result)]}
+        jbrnn.save(folder / f"{name}.npz", result, notes=notes)

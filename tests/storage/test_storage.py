@@ -1,0 +1,200 @@
+"""Model files: what they keep, and what they refuse."""
+
+import dataclasses
+import functools
+import io
+import json
+import os
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jbrnn
+from jbrnn.storage import archive, records
+from tests.cases import NEW, X, fit
+from tests.storage.samples import CODE, FOLDER, answers
+
+SAMPLES = sorted(FOLDER.glob("format*/*.npz"))
+PRIMAL = FOLDER / "format1" / "primal.npz"
+
+
+def dumped(result, **settings):
+    jbrnn.save(file := io.BytesIO(), result, **settings)
+    return file.getvalue()
+
+
+def loaded(data, **settings):
+    return jbrnn.load(io.BytesIO(data), **settings)
+
+
+def assert_same(ours, theirs):
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def edited(change):
+    """The sample with `change(manifest, entries)` applied."""
+    with zipfile.ZipFile(PRIMAL) as source:
+        entries = {name: source.read(name) for name in source.namelist()}
+    change(manifest := json.loads(entries.pop("jbrnn.json")), entries)
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as target:
+        for name, data in ({"jbrnn.json": json.dumps(manifest)} | entries).items():
+            target.writestr(name, data)
+    return file.getvalue()
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_every_formats_samples_give_the_answers_that_they_gave(path):
+    result = jbrnn.load(path, **CODE)
+    for found, saved in zip(answers(result), jbrnn.storage.notes(path)["answers"], strict=True):
+        np.testing.assert_allclose(found, saved, 1e-3 if found.dtype == "f4" else 1e-9)
+    assert_same(loaded(dumped(result), **CODE), result)
+
+
+def test_the_current_formats_samples_have_every_kind_and_are_written_alike():
+    paths, text = sorted(FOLDER.glob(f"format{archive.VERSION}/*.npz")), ""
+    for path in paths:
+        again = dumped(jbrnn.load(path, **CODE), notes=jbrnn.storage.notes(path))
+        old, new = (zipfile.ZipFile(f).read("jbrnn.json") for f in (path, io.BytesIO(again)))
+        assert json.loads(new) == json.loads(old)
+        text += old.decode()
+    assert [kind for kind in records.KINDS if f'"kind":"{kind}"' not in text] == []
+
+
+def test_a_fresh_model_comes_back_whole_and_numpy_can_read_it(tmp_path):
+    model = fit(pd.DataFrame(X, columns=["a", "b", "c"]))
+    jbrnn.save(path := tmp_path / "model", model)
+    assert_same(back := jbrnn.load(path), model)
+    assert_same(jbrnn.predictive(back, NEW), jbrnn.predictive(model, NEW))
+    assert back.columns == ("a", "b", "c")
+    np.testing.assert_array_equal(np.load(path)["params/weights/0"], model.params.weights[0])
+    batch = jax.tree.map(lambda a: jnp.stack([a, a]), model)
+    assert_same(loaded(dumped(batch)), batch)
+
+
+@given(
+    st.lists(st.text(), min_size=3, max_size=3), st.floats(), st.dictionaries(st.text(), st.text())
+)
+def test_any_names_numbers_and_notes_come_back(names, number, notes):
+    model = fit()
+    layout = dataclasses.replace(model._layout, columns=tuple(names))
+    model = dataclasses.replace(model, _layout=layout, gamma=np.array(number))
+    data = dumped(model, notes=notes)
+    assert_same(loaded(data), model)
+    assert jbrnn.storage.notes(io.BytesIO(data)) == notes
+
+
+@given(st.floats(0, 1, exclude_max=True), st.integers(0, 255))
+def test_damage_anywhere_is_an_error_or_changes_nothing(place, flip):
+    data = bytearray(PRIMAL.read_bytes())
+    at = int(place * len(data))
+    with pytest.raises(ValueError, match=r"cut short|not a file that"):
+        loaded(data[:at])
+    data[at] ^= flip
+    try:
+        result = loaded(data)
+    except ValueError as error:
+        result = str(error)
+    if isinstance(result, str):
+        assert result.startswith("Cannot load")
+    else:
+        assert_same(result, jbrnn.load(PRIMAL))
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("The file ran code.",)
+
+
+@pytest.mark.parametrize(
+    ("message", "change"),
+    [
+        ("newer release", lambda m, e: m.update(version=2)),
+        ("damaged", lambda m, e: m["result"].update(kind="os.system")),
+        ("damaged", lambda m, e: m.update(result=[1])),
+        ("damaged", lambda m, e: e.pop("beta.npy")),
+        ("damaged", lambda m, e: e.update({"covariance/root.npy": npy(np.eye(2))})),
+        ("not a whole array", lambda m, e: e.update({"beta.npy": npy(np.array([Trap()]))})),
+        ("not a whole array", lambda m, e: e.update({"pull.npy": npy(np.ones(10**6))[:200]})),
+    ],
+)
+def test_an_altered_file_is_refused(message, change):
+    with pytest.raises(ValueError, match=message):
+        loaded(edited(change))
+
+
+def test_foreign_and_oversized_files_are_refused(tmp_path, monkeypatch):
+    np.savez(tmp_path / "arrays.npz", x=X)
+    (tmp_path / "table.csv").write_text("a,b\n1,2\n")
+    for name in ("arrays.npz", "table.csv"):
+        with pytest.raises(ValueError, match=f"{name}: it is not a file that jbrnn.save wrote"):
+            jbrnn.load(tmp_path / name)
+    model = jbrnn.load(PRIMAL)
+    monkeypatch.setattr(archive, "MOST_BYTES", 1000)
+    for call in (functools.partial(jbrnn.load, PRIMAL), functools.partial(dumped, model)):
+        with pytest.raises(ValueError, match="GB of data is over"):
+            call()
+
+
+def test_float64_needs_x64_or_a_dtype():
+    exact = jbrnn.predictive(jbrnn.load(PRIMAL), NEW)
+    with jax.enable_x64(False):
+        with pytest.raises(ValueError, match='dtype="float32"'):
+            jbrnn.load(PRIMAL)
+        rounded = jbrnn.predictive(jbrnn.load(PRIMAL, dtype="float32"), NEW)
+    assert rounded.std.dtype == "float32"
+    np.testing.assert_allclose(rounded.std, exact.std, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("custom", {}, r"network=\.\.\."),
+        ("dual", {}, r"activation=\.\.\."),
+        ("dual", {"activation": jnp.sin}, "not the one that it was fitted with"),
+        ("custom", {"network": jbrnn.Network(lambda key, x: x, jnp.dot)}, "have shapes"),
+        (
+            "custom",
+            {"network": jbrnn.Network(CODE["network"].init, lambda p, x: x @ p["w"])},
+            "not the one",
+        ),
+    ],
+)
+def test_a_users_code_must_be_passed_again_and_be_the_same(name, settings, message):
+    with pytest.raises(ValueError, match=message):
+        jbrnn.load(FOLDER / "format1" / f"{name}.npz", **settings)
+
+
+def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    (path := tmp_path / "model.npz").write_text("old")
+    path.chmod(0o600)
+    (link := tmp_path / "link.npz").symlink_to(path)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(np.lib.format, "write_array", interrupt)
+        jbrnn.save(path, fit())
+    assert (path.read_text(), len(os.listdir(tmp_path))) == ("old", 2)
+    jbrnn.save(link, fit())
+    assert_same(jbrnn.load(path), fit())
+    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
+
+
+def test_what_is_no_result_is_not_saved(tmp_path):
+    with pytest.raises(ValueError, match=r"save\(path, result\)"):
+        jbrnn.save(fit(), tmp_path / "model.npz")
+    with pytest.raises(ValueError, match="notes must be"):
+        dumped(fit(), notes={"x": X})
