@@ -1,0 +1,245 @@
+"""Bayesian regularized networks as estimators."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from jax import Array
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_consistent_length, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import jbrnn
+from jbrnn.brnn.likelihoods.base import Likelihood
+from jbrnn.core import checks, labels
+from jbrnn.core.checks import Data
+from jbrnn.core.trees import PyTree
+from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
+from jbrnn.networks.building import Groups, Neurons
+from jbrnn.networks.dense import Activation
+from jbrnn.networks.starts import default_neurons
+from jbrnn.sklearn.base import NUMBERS, Estimator, row_weights
+
+_OPTIONS = jbrnn.Options()
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class _Network(Estimator):
+    neurons: Neurons | None = dataclasses.field(default=None, kw_only=False)
+    activation: Activation | None = None
+    groups: Groups | None = None
+    network: jbrnn.Network | None = None
+    prior: str | PyTree = "layer"
+    members: int = 1
+    solver: str = "auto"
+    epochs: int = _OPTIONS.epochs
+    tolerance: Any = _OPTIONS.tolerance
+    patience: Any = _OPTIONS.patience
+    impute: bool = False
+    random_state: Any = None
+    verbose: bool = False
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each input's share of the relevance. It needs prior="input"."""
+        check_is_fitted(self)
+        if self.model_.relevance is None:
+            raise AttributeError('feature_importances_ needs prior="input".')
+        relevance = np.atleast_2d(self.model_.relevance).mean(axis=0)
+        return relevance / (relevance.sum() or 1)
+
+    def _training_rows(
+        self, x: Data, y: Data, sample_weight: Data | None, **for_y: Any
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        for_y = {"ensure_2d": False, "ensure_all_finite": False} | for_y
+        each = NUMBERS | {"ensure_min_samples": 2}, for_y
+        x, y = validate_data(self, x, y, validate_separately=each)
+        check_consistent_length(x, y)
+        return x, y, row_weights(sample_weight, len(x))
+
+    def _fit_network(
+        self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, likelihood: Likelihood | None
+    ) -> None:
+        def fit(key: Array, x: Data, y: np.ndarray, weights: np.ndarray) -> jbrnn.Model:
+            neurons = self.neurons
+            if neurons is None and self.network is None and self.groups is None:
+                neurons = default_neurons(int(np.sum(weights > 0)), self.n_features_in_)
+            shared = ("activation", "groups", "network", "prior", "members", "solver")
+            return jbrnn.fit(
+                key,
+                x,
+                y,
+                weights=weights,
+                neurons=neurons,
+                likelihood=likelihood,
+                options=jbrnn.Options(
+                    epochs=self.epochs, tolerance=self.tolerance, patience=self.patience
+                ),
+                progress=bool(self.verbose),
+                **{name: getattr(self, name) for name in shared},
+            )
+
+        self._fit(fit, x, y, weights)
+        self.n_iter_ = int(self.model_.epochs.max())
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class BRNNRegressor(RegressorMixin, _Network):
+    """A network for one or several numbers, with error bars and no penalty to tune.
+
+    Parameters:
+        neurons, activation, groups, network, prior, members, solver: As in `jbrnn.fit`.
+        epochs, tolerance, patience: As in `jbrnn.Options`.
+        impute: Whether a NaN in X takes the mean of its column's training rows.
+        random_state: A seed for the starting weights.
+        verbose: Whether to draw a progress bar.
+        nu: If given, the noise is Student's t with these degrees of freedom, for outliers.
+
+    Attributes:
+        model_: The `jbrnn.Model`.
+        n_iter_: How many epochs ran.
+        means_: What `impute` fills in.
+    """
+
+    nu: float | None = None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
+        """`sample_weight` counts rows: 2 is the row twice, and 0 leaves it out."""
+        x, y, weights = self._training_rows(X, y, sample_weight, dtype=np.float64)
+        remedy = "Fill it in, or leave the row out by giving it 0 in sample_weight."
+        checks.check_finite("y", y, None, remedy, weights > 0)
+        self._fit_network(x, y, weights, None if self.nu is None else StudentT(self.nu))
+        return self
+
+    def predict(self, X: Data, return_std: bool = False) -> Any:
+        """The mean of y, and with `return_std` also its deviation, noise included."""
+        x = self._new_rows(X)
+        if not return_std:
+            return self._at(jbrnn.predict, x)
+        p = self._at(jbrnn.predictive, x)
+        return p.mean, p.std
+
+    def predict_interval(self, X: Data, level: float = 0.95) -> tuple[Any, Any]:
+        """The ends of the central interval that holds y with this probability."""
+        return self._at(lambda m, x: jbrnn.predictive(m, x).interval(level), self._new_rows(X))
+
+
+class _Classifier(ClassifierMixin, _Network):
+    def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
+        """`sample_weight` counts rows: 2 is the row twice, and 0 leaves it out."""
+        x, cells, weights = self._training_rows(X, y, sample_weight, dtype=None)
+        cells, counted = column_or_1d(cells, warn=True), weights > 0
+        if (missing := labels.cells_of(cells)[1] & counted).any():
+            raise ValueError(
+                f"y holds NaN, or no class, at row {missing.argmax()}. Fill it in, or leave the "
+                "row out by giving it 0 in sample_weight."
+            )
+        if cells.dtype.kind == "f":
+            checks.check_finite("y", cells, None, "That is no class.", counted)
+        self.classes_ = self._classes(cells[counted])
+        if len(self.classes_) < 2:
+            raise ValueError("y has only one class among the rows that count. It needs two.")
+        order, likelihood = self._ranking(y)
+        self._columns = np.argsort(order)  # Of the model's probabilities, for each of classes_.
+        codes = np.zeros(len(x), int)
+        codes[counted] = self._columns[np.searchsorted(self.classes_, cells[counted])]
+        self._fit_network(x, codes, weights, likelihood)
+        layout = dataclasses.replace(
+            self.model_._layout, classes=labels.Labels.of(self.classes_[order])
+        )
+        self.model_ = dataclasses.replace(self.model_, _layout=layout)
+        return self
+
+    def predict_log_proba(self, X: Data) -> np.ndarray:
+        x = self._new_rows(X)
+        logs: Any = self._at(jbrnn.predictive, x)
+        return logs._logs[:, self._columns]
+
+    def predict_proba(self, X: Data) -> np.ndarray:
+        """Each class's probability, averaged over the posterior, in the order of `classes_`."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Data) -> np.ndarray:
+        """The most probable class."""
+        best = self.predict_log_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def _classes(self, cells: np.ndarray) -> np.ndarray:
+        check_classification_targets(cells)
+        return np.unique(cells)
+
+    def _ranking(self, y: Data) -> tuple[np.ndarray, Likelihood]:
+        """The positions in `classes_` of the model's classes, and its likelihood."""
+        k = len(self.classes_)
+        return np.arange(k), Bernoulli() if k == 2 else Categorical(k)
+
+
+class BRNNClassifier(_Classifier):
+    """A network for two or more classes in no order. Its parameters are `BRNNRegressor`'s.
+
+    Attributes:
+        classes_: The labels, sorted.
+    """
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class BRNNOrdinal(_Classifier):
+    """A probit network for ordered classes. Its other parameters are `BRNNRegressor`'s.
+
+    Parameters:
+        order: The labels from lowest to highest. Numbers and ordered categoricals have their own.
+
+    Attributes:
+        classes_: The labels, sorted, as scikit-learn's metrics expect of `predict_proba`.
+        order_: The labels from lowest to highest.
+        thresholds_: The cuts between them.
+    """
+
+    order: Sequence[Any] | None = None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.poor_score = True  # On classes that have no order.
+        return tags
+
+    @property
+    def thresholds_(self) -> np.ndarray:
+        return self.model_.thresholds
+
+    def _classes(self, cells: np.ndarray) -> np.ndarray:
+        if self.order is None:
+            return super()._classes(cells)
+        Ordinal(labels=self.order)  # It checks them.
+        if unknown := set(cells.tolist()) - set(self.order):
+            raise ValueError(f"y holds {unknown.pop()!r}, which is not in order={self.order}.")
+        return np.unique(np.array(list(self.order)))
+
+    def _ranking(self, y: Data) -> tuple[np.ndarray, Likelihood]:
+        known, declared = self.classes_.tolist(), getattr(y, "dtype", None)
+        if self.order is not None:
+            ranked = list(self.order)
+        elif getattr(declared, "ordered", False):
+            ranked = [label for label in y.dtype.categories if label in known]
+        else:
+            ranked = _by_value(known)
+        order = np.array([known.index(label) for label in ranked])
+        self.order_ = self.classes_[order]
+        return order, Ordinal(len(order))
+
+
+def _by_value(known: list[Any]) -> list[Any]:
+    try:
+        return sorted(known, key=float)
+    except ValueError:
+        if len(known) > 2:
+            advice = "If that is wrong, pass order=[...] from lowest to highest."
+            warnings.warn(f"The classes are taken in the order {known}. {advice}", stacklevel=4)
+        return known

@@ -1,0 +1,45 @@
+"""Rows as the estimators hand them to a fit: in one order, and in one of few sizes.
+
+A search or a cross-validation fits many tables of nearly one size, and each new size would be
+compiled anew. So they are filled up with rows of weight 0.
+"""
+
+import numpy as np
+
+
+def canonical(
+    x: np.ndarray, y: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct rows that count, in an order of their own, with their weights added up.
+
+    Rounding can lead a fit to another minimum. This way neither the rows' order, nor whether a
+    row is repeated or weighted, changes the result at all.
+    """
+    counted = np.flatnonzero(weights > 0)
+    order = counted[np.argsort(_fingerprints(x, y)[counted])]
+    x, y = x[order], y[order]
+    new_x, new_y = ((a[1:] != a[:-1]).any(axis=tuple(range(1, a.ndim))) for a in (x, y))
+    firsts = np.flatnonzero(np.r_[True, new_x | new_y])
+    return x[firsts], y[firsts], np.add.reduceat(weights[order], firsts)
+
+
+def size(n: int, columns: int) -> int:
+    """At most a sixteenth more than n, apart from small tables, which all share one size."""
+    step = max(1, 2 ** (n.bit_length() - 5))
+    return max(-(-n // step) * step, min(256, 2**13 // columns), 2)
+
+
+def padded(values: np.ndarray, n: int) -> np.ndarray:
+    """With the first row repeated until there are n."""
+    extra = np.repeat(values[:1], n - len(values), axis=0)
+    return np.concatenate([values, extra]) if len(extra) else values
+
+
+def _fingerprints(*tables: np.ndarray) -> np.ndarray:
+    """A number for each row that its values alone decide, and that equal rows share."""
+    total, generator = np.zeros(len(tables[0]), np.uint64), np.random.default_rng(0)
+    for table in tables:
+        bits = (table.reshape(len(total), -1) + 0.0).view(np.uint64)  # Adding 0 turns -0 into 0.
+        bits ^= bits >> np.uint64(32)
+        total += bits @ (generator.integers(2**64, size=bits.shape[1], dtype=np.uint64) | 1)
+    return total

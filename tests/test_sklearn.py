@@ -1,0 +1,144 @@
+"""The estimators. Small tables of one width share a compilation, so most tests use three inputs."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import base, metrics
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+
+import jbrnn
+from jbrnn.sklearn import XCM, BRNNClassifier, BRNNOrdinal, BRNNRegressor, rows
+from tests.cases import LINEAR, NEW, X, Y, compilations, rmse, truth
+
+FRAME = pd.DataFrame(X, columns=["a", "b", "c"])
+WORDS = np.array(["low", "mid", "high"])
+GRADES = WORDS[np.digitize(Y, [0, 0.8])]
+
+
+@pytest.fixture(autouse=True)
+def without_x64():
+    with jax.enable_x64(False):
+        yield
+        assert not jax.enable_x64.value
+
+
+def regressor(**settings):
+    return BRNNRegressor(**{"neurons": 4, "random_state": 0} | settings)
+
+
+# The checks need a dozen compilations each. These settings are the quickest to compile.
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        BRNNRegressor(neurons=()),
+        BRNNClassifier(neurons=()),
+        BRNNOrdinal(neurons=()),
+        XCM(3, stages=0, relocation=False),
+    ],
+    ids=lambda estimator: type(estimator).__name__,
+)
+def test_scikit_learns_checks(estimator):
+    results = check_estimator(estimator, on_fail=None, on_skip=None)
+    assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
+    assert sum(r["status"] == "passed" for r in results) > 40
+    check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
+
+
+def test_error_bars_are_float64_and_calibrated():
+    model = regressor().fit(X + 1e9, Y)
+    mean, std = model.predict(NEW + 1e9, return_std=True)
+    low, high = model.predict_interval(NEW + 1e9, 0.9)
+    y = truth(NEW) + np.random.default_rng(0).normal(0, 0.1, len(NEW))
+    assert mean.dtype == std.dtype == "float64"
+    assert rmse(mean, truth(NEW)) < 0.12
+    assert 0.8 < np.mean((low < y) & (y < high)) < 0.97
+    np.testing.assert_allclose(high - mean, 1.644854 * std, 1e-6)
+
+
+def test_a_search_over_a_pipeline_compiles_once_and_pickles():
+    regressor().fit(X, Y).predict(X)
+    grid = {"brnnregressor__random_state": [0, 1], "brnnregressor__patience": [10, 20]}
+    with compilations() as seen:
+        search = GridSearchCV(make_pipeline(StandardScaler(), regressor()), grid, cv=3).fit(
+            FRAME, Y
+        )
+    assert search.best_score_ > 0.9
+    assert not seen
+    copy = pickle.loads(pickle.dumps(search))
+    np.testing.assert_array_equal(copy.predict(FRAME), search.predict(FRAME))
+
+
+def test_an_estimator_with_a_custom_network_can_be_copied():
+    model = BRNNRegressor(network=LINEAR).fit(X, X[:, 0] + Y / 10)
+    (copy := base.clone(model)).__setstate__(model.__getstate__())
+    np.testing.assert_array_equal(copy.predict(X), model.predict(X))
+
+
+def test_weights_are_repeats_and_a_row_of_weight_0_may_hold_anything():
+    counts = np.random.default_rng(0).integers(0, 3, 100)
+    x, y = np.where(counts[:, None] > 0, X, np.nan), np.where(counts > 0, Y, np.inf)
+    weighted = regressor().fit(x, y, sample_weight=counts)
+    repeated = regressor().fit(X.repeat(counts, axis=0)[::-1], Y.repeat(counts)[::-1])
+    np.testing.assert_array_equal(weighted.predict(NEW), repeated.predict(NEW))
+
+
+def test_gaps_are_an_error_or_take_the_training_means():
+    holed = FRAME.mask(np.arange(300).reshape(100, 3) % 17 == 4)
+    with pytest.raises(ValueError, match=r"NaN at row 1, column 1 \('b'\).*impute=True"):
+        regressor().fit(holed, Y)
+    model = regressor(impute=True).fit(holed, Y)
+    np.testing.assert_allclose(model.means_, holed.mean())
+    np.testing.assert_allclose(
+        model.predict(holed[:2]), model.predict(holed.fillna(holed.mean()))[:2]
+    )
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(FRAME[["b", "a", "c"]])
+
+
+def test_the_model_is_the_librarys_with_names(tmp_path):
+    estimator = BRNNClassifier(neurons=(), random_state=0).fit(FRAME, GRADES)
+    jbrnn.save(tmp_path / "model.npz", estimator.model_)
+    with jax.enable_x64():
+        labels = jbrnn.predict(jbrnn.load(tmp_path / "model.npz"), FRAME[["c", "b", "a"]])
+    np.testing.assert_array_equal(labels, estimator.predict(FRAME))
+
+
+def test_ordered_classes_keep_scikit_learns_sorted_columns():
+    by_number = BRNNOrdinal((), random_state=0).fit(X, np.digitize(Y, [0, 0.8]))
+    series = pd.Series(pd.Categorical(GRADES, WORDS, ordered=True))
+    for settings, y in ({"order": list(WORDS)}, GRADES), ({}, series):
+        model = BRNNOrdinal((), random_state=0, **settings).fit(X, y)
+        assert (list(model.order_), list(model.classes_)) == (list(WORDS), sorted(WORDS))
+        np.testing.assert_allclose(model.predict_proba(X), by_number.predict_proba(X)[:, [2, 0, 1]])
+        assert metrics.log_loss(y, model.predict_proba(X)) < 0.8
+    with pytest.warns(UserWarning, match="taken in the order"):
+        BRNNOrdinal(()).fit(X, GRADES)
+    with pytest.raises(ValueError, match="'high', which is not in order"):
+        BRNNOrdinal(order=["low", "mid"]).fit(X, GRADES)
+
+
+def test_a_fit_that_did_not_converge_warns():
+    with pytest.warns(ConvergenceWarning, match="NO_SIGNAL"):
+        regressor().fit(X, np.ones(100))
+
+
+def test_xcm_is_no_worse_than_k_means():
+    ours, theirs = XCM(9, random_state=0).fit(X), KMeans(9, n_init=10, random_state=0).fit(X)
+    assert ours.inertia_ <= theirs.inertia_
+    np.testing.assert_allclose(-ours.score(X), ours.inertia_)
+    np.testing.assert_array_equal(ours.transform(X).argmin(axis=1), ours.labels_)
+
+
+def test_padding_wastes_little_and_leaves_few_sizes():
+    sizes = np.array([rows.size(n, 1000) for n in range(1000, 2000)])
+    assert 1 <= min(sizes / np.arange(1000, 2000)) <= max(sizes / np.arange(1000, 2000)) <= 17 / 16
+    assert len(set(sizes)) <= 17
