@@ -1,0 +1,104 @@
+"""The top of a table: its titles, and whether a line names the columns."""
+
+import collections
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, TypeAlias
+
+from jbrnn.cli.tables import numerals
+from jbrnn.cli.tables.table import IDENTIFIER
+
+Record: TypeAlias = tuple[int, list[str]]  # A line's number and its cells.
+
+_LOOKED_AT = 200  # Columns
+
+
+class Heading(NamedTuple):
+    header: list[str] | None
+    start: int  # How many records come before the data.
+
+
+def usual_width(records: Sequence[Record]) -> int:
+    widths = collections.Counter(len(cells) for _, cells in records)
+    return max(widths, key=lambda width: (widths[width], width))
+
+
+def find(
+    path: str,
+    head: Sequence[Record],
+    wanted: bool | None,
+    expected: Collection[str],
+    missing: Collection[str],
+) -> Heading:
+    """Reads the first records. `wanted` is the user's word on a header, and `expected` its names.
+
+    A header has words where the rows under it have numbers.
+    """
+    width, rows = usual_width(head), [cells for _, cells in head]
+
+    def kinds(cells: list[str]) -> str:
+        """A letter a cell: n for a number, w for a word, and - for a gap."""
+        stripped = map(str.strip, cells[:_LOOKED_AT])
+        return "".join("-" if c in missing else "wn"[numerals.is_number(c)] for c in stripped)
+
+    def fits(i: int) -> bool:
+        return len(rows[i]) >= width - 1 and not any(map(str.strip, rows[i][width:]))
+
+    def under_numbers(i: int) -> str:
+        own = "-" * (len(rows[i]) < width) + shapes[i]  # R writes no name over its row names.
+        return "".join(kind for kind, number in zip(own, numeric, strict=False) if number)
+
+    def wordy(i: int) -> bool:
+        return under_numbers(i).count("w") >= max(under_numbers(i).count("n"), 1)
+
+    def is_title(i: int) -> bool:
+        if i == 0 and shapes[0] == "nn" and width > 2 and rows[0][1].strip() == str(width):
+            return True  # The numbers of rows and columns, as clustering benchmarks begin.
+        sparse = len(rows[i]) != width or (width > 1 and not any(map(str.strip, rows[i][1:])))
+        commented = rows[i][0].startswith("#") and wordy(i)
+        return commented or (sparse and shapes[i].count("w") > shapes[i].count("n"))
+
+    shapes = list(map(kinds, rows))
+    body = [shape for shape, row in zip(shapes, rows, strict=True) if len(row) == width]
+    lower = zip(*body[len(body) // 2 :], strict=True)
+    numeric = [column.count("n") >= max(column.count("w"), 1) for column in lower]
+    top = range(min(len(rows), 50))
+    first = next((i for i in top if not is_title(i)), 0)
+    if wanted is False:
+        return Heading(None, first)
+    data = (i for i in top if not is_title(i) and "n" in under_numbers(i) and not wordy(i))
+    end = next(data, first if not any(numeric) else top[-1])
+    above = [i for i in range(end + 1) if fits(i)]
+    if known := [i for i in above if any(c.strip("# \t") in expected for c in rows[i])]:
+        return Heading(rows[known[-1]], known[-1] + 1)
+    if filled := {i: len(shapes[i].replace("-", "")) for i in above if wordy(i)}:
+        best = [i for i in filled if filled[i] == max(filled.values())]
+        if len(best) > 1 and not all(rows[i][0].startswith("#") for i in best[:-1]):
+            lines = " or ".join(str(head[i][0]) for i in best[:2])
+            raise ValueError(
+                f"{path}: line {lines} could be the header. Skip a title with --skip "
+                f"{head[best[0]][0]}, or remove a second line of names or units."
+            )
+        if wanted or filled[best[-1]] > 1 or width < 3:
+            return Heading(rows[best[-1]], best[-1] + 1)
+    cells, rest = [cell.strip() for cell in rows[first]], rows[first + 1 :]
+    counting = _counts(cells[1:] if shapes[first][0] != "n" else cells)
+    if not any(numeric):
+        recurs = any(a == b.strip() for row in rest for a, b in zip(cells, row, strict=False))
+        wanted = wanted or not recurs
+    elif (cells[0] and IDENTIFIER.fullmatch(cells[0])) or (counting and not cells[0]):
+        wanted = True
+    elif counting and not wanted and (width > 2 or not all(map(_whole, rest))):
+        raise ValueError(
+            f"{path}: line {head[first][0]} counts up from {cells[0]}, so it could be a header or "
+            "a row. Pass --header or --no-header."
+        )
+    return Heading(rows[first], first + 1) if wanted else Heading(None, first)
+
+
+def _counts(cells: list[str]) -> bool:
+    runs = ([str(i + start) for i in range(len(cells))] for start in (0, 1))
+    return len(cells) > 1 and cells in runs
+
+
+def _whole(cells: list[str]) -> bool:
+    return not any("." in cell or "," in cell for cell in cells)
