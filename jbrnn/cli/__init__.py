@@ -1,16 +1,23 @@
 """The `jbrnn` command. Its packages come with the `cli` extra, so they are imported late."""
 
 import os
+import pathlib
 import sys
 
-_EXTRA = {"typer", "sklearn"}
+import jax
+
+_EXTRA = {"typer", "sklearn", "pyarrow", "python_calamine", "bed_reader", "matplotlib"}
+_CACHE_BYTES = 2**30
 
 
 def main() -> None:
     # OpenBLAS's idle threads spin on the cores that XLA's need. It reads this when SciPy loads it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        from jbrnn.cli.app import app
+        from jbrnn.cli import app
+
+        _keep_compilations()
+        status = app.run(sys.argv[1:])
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _EXTRA:
             raise
@@ -18,4 +25,27 @@ def main() -> None:
             f"The jbrnn command needs {error.name}, which comes with the cli extra. "
             'In a checkout of jbrnn, run: pip install ".[cli]"'
         )
-    app(prog_name="jbrnn")
+    if status == app.fit.INTERRUPTED:  # An orderly exit would wait for the running program.
+        sys.stdout.flush()
+        os._exit(status)
+    if status:
+        sys.exit(status)
+
+
+def _keep_compilations() -> None:
+    """Turns on JAX's persistent cache for this process, unless its own variables say otherwise."""
+    settings: dict[str, object] = {"jax_persistent_cache_min_compile_time_secs": 0}
+    wanted = jax.config.values["jax_enable_compilation_cache"]
+    if wanted and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        try:
+            (folder := pathlib.Path(base, "jbrnn", "compiled")).mkdir(0o700, True, True)
+        except OSError:
+            return
+        if not os.access(folder, os.W_OK):
+            return
+        settings["jax_compilation_cache_dir"] = str(folder)
+        settings["jax_compilation_cache_max_size"] = _CACHE_BYTES
+    for name, value in settings.items():
+        if name.upper() not in os.environ:
+            jax.config.update(name, value)

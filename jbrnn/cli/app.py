@@ -1,14 +1,17 @@
-"""The commands and their flags."""
+"""The commands, and how their mistakes are told."""
 
-from typing import Annotated
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
 
 import jax
 import typer
 
 import jbrnn
-from jbrnn.cli import demo as demonstration
+from jbrnn.cli.commands import cluster, cv, demo, fit, predict
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 def _show_version(wanted: bool) -> None:
@@ -19,19 +22,51 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Bayesian regularized neural networks in JAX."""
+    """Bayesian regularized neural networks and clustering, for tables in files."""
+    context.with_resource(jax.enable_x64())
 
 
-@app.command()
-def demo(
-    seed: Annotated[
-        int, typer.Option(min=0, max=2**32 - 1, help="Picks the folds and the starting weights.")
-    ] = 0,
-) -> None:
-    """Fit scikit-learn's diabetes table, and compare held-out error with least squares."""
-    with jax.enable_x64():
-        typer.echo(demonstration.run(seed))
+for command in (fit.fit, predict.predict, cv.cv, cluster.cluster, demo.demo):
+    app.command()(command)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command and gives its exit status. A mistake is one line on standard error."""
+    try:
+        with _notes():
+            status = app(list(arguments) or ["--help"], prog_name="jbrnn", standalone_mode=False)
+        return status or (0 if arguments else 2)
+    except (KeyboardInterrupt, typer.Abort):
+        return fit.INTERRUPTED
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        return _fail(f"{place}{error.strerror or error}.")
+    except ValueError as error:
+        return _fail(str(error))
+    except Exception as error:
+        if hasattr(error, "format_message"):  # Typer does not export its usage errors' class.
+            return _fail(f"{error.format_message()} See --help.", 2)
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            return _fail("There is not enough memory. Use fewer rows, inputs or neurons.")
+        raise
+
+
+def _fail(message: str, status: int = 1) -> int:
+    typer.echo(f"jbrnn: {' '.join(message.splitlines())}", err=True)
+    return status
+
+
+@contextlib.contextmanager
+def _notes() -> Iterator[None]:
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        typer.echo(f"note: {' '.join(str(message).split())}", err=True)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("default", category=UserWarning, module="jbrnn")
+        warnings.showwarning = show
+        yield

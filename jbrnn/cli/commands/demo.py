@@ -1,18 +1,30 @@
 """A first fit on real data: the diabetes study of Efron, Hastie, Johnstone and Tibshirani."""
 
 import time
+from typing import Annotated
 
 import jax
 import numpy as np
-from sklearn.datasets import load_diabetes
+import typer
 
 import jbrnn
 
 FOLDS = 5
 
 
-def run(seed: int) -> str:
+def demo(
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, help="Picks the folds and the starting weights.")
+    ] = 0,
+) -> None:
+    """Fit scikit-learn's diabetes table, and compare held-out error with least squares."""
+    typer.echo(_run(seed))
+
+
+def _run(seed: int) -> str:
     """Cross-validates a default fit and least squares on the same folds, and reports on both."""
+    from sklearn.datasets import load_diabetes  # Late: it is slow to import.
+
     x, y = load_diabetes(return_X_y=True, scaled=False)
     folds = np.random.default_rng(seed).permutation(len(y)) % FOLDS
     key, design = jax.random.key(seed), np.column_stack([np.ones(len(y)), x])

@@ -1,0 +1,104 @@
+"""`jbrnn cluster`"""
+
+import dataclasses
+from typing import Annotated
+
+import jax
+import numpy as np
+import typer
+
+from jbrnn import Status, xcm
+from jbrnn.cli import flags, matching, predictions, report, saved, tables, training, writing
+from jbrnn.cli.columns import Encoding
+from jbrnn.cli.flags import File, flag
+from jbrnn.core.checks import Named
+
+
+@flags.grouped
+def cluster(
+    data: flags.Inputs,
+    *,
+    k: Annotated[int, flag("How many clusters.", "-k", "--clusters", min=1, metavar="K")],
+    out: Annotated[
+        File, flag("Write each row's cluster, from 0, to a .csv.", metavar="FILE")
+    ] = None,
+    centers: Annotated[File, flag("Write the centres, to a .csv.", metavar="FILE")] = None,
+    model: Annotated[
+        File, flag("Save the clusters for predict, to a .npz.", metavar="FILE")
+    ] = None,
+    standardize: Annotated[
+        bool, flag("Give every column the same spread, if their units differ.", "--standardize")
+    ] = False,
+    starts: Annotated[
+        int, flag("How many starts to search from.", min=1, metavar="N", show_default=True)
+    ] = xcm.Options.starts,
+    plot: flags.Plot = None,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+    roles: flags.Roles,
+    reading: flags.Reading,
+) -> None:
+    """Find the k centres with the least sum of squared distances to a table's rows.
+
+    \b
+    jbrnn cluster points.tsp -k 25 --out labels.csv
+    """
+    outputs = {"--out": (out, writing.TABLES), "--centers": (centers, writing.TABLES)}
+    more = {"--model": (model, writing.MODELS), "--plot": (plot, writing.PICTURES)}
+    writing.check(outputs | more, [data])
+    named = [*(roles.id or ()), *(roles.drop or ()), *filter(None, [roles.weights])]
+    table, told = tables.read(data, reading.dialect, named), report.Report()
+    if k > len(table):
+        raise ValueError(f"-k can be at most the {len(table):,} rows of {data}, not {k:,}.")
+    rows = np.arange(len(table))
+    weights = training.row_weights(table, matching.Match(table, rows), roles.weights, rows >= 0)
+    others = [table.find(roles.weights, "--weights")] if roles.weights else []
+    encoding = training.encoding_of(table, rows, roles, others)
+    x = encoding.raw(table, rows)
+    told.data(table, encoding, x)
+    encoding = encoding.learned(x, weights)
+    encoding = _standardized(encoding, x, weights) if standardize else encoding
+    x = encoding.finished(x)
+    options = xcm.Options(starts=starts)
+    counts = weights if roles.weights else None
+    result = xcm.fit(
+        jax.random.key(seed), Named(x, encoding.features), k, weights=counts, options=options
+    )
+    status, sizes, points = (
+        Status(int(result.status)),
+        np.array(result.sizes),
+        np.array(result.centers),
+    )
+    if encoding.scales is not None:
+        points = points * np.array(encoding.scales) + np.array(encoding.means)
+    told.add(
+        f"{k:,} cluster{'s' * (k > 1)}, of {sizes.min():,.7g} to {sizes.max():,.7g} rows\n"
+        f"  sum of squares   {float(result.inertia):.10g}{', standardized' * standardize}"
+        + f"\n{status.advice}"
+        * (status != Status.CONVERGED),
+        status=report.statuses(status),
+        inertia=float(result.inertia),
+        sizes=sizes.tolist(),
+        features=encoding.features,
+        centers=points.tolist(),
+    )
+    if model:
+        saved.save(model, result, encoding)
+    if out:
+        names = predictions.row_names(table, encoding.identifiers, rows)
+        writing.table(out, names, {"cluster": np.array(result.labels)})
+    if centers:
+        by_feature = dict(zip(encoding.features, points.T, strict=True))
+        writing.table(centers, {"cluster": np.arange(k)}, by_feature)
+    if plot:
+        from jbrnn.cli import pictures
+
+        pictures.of_clusters(plot, result, x)
+    told.wrote(labels=out, centers=centers, model=model, picture=plot)
+    typer.echo(told.text(as_json))
+
+
+def _standardized(encoding: Encoding, raw: np.ndarray, weights: np.ndarray) -> Encoding:
+    squares = (encoding.finished(raw) - np.array(encoding.means)) ** 2
+    spread = np.sqrt(weights @ squares / (weights.sum() or 1))
+    return dataclasses.replace(encoding, scales=np.where(spread > 0, spread, 1).tolist())

@@ -1,0 +1,129 @@
+"""`jbrnn cv`"""
+
+import contextlib
+from typing import Annotated
+
+import jax
+import numpy as np
+import typer
+
+import jbrnn
+from jbrnn.brnn.folds import deal
+from jbrnn.cli import flags, predictions, report, training, writing
+from jbrnn.cli.flags import File, flag
+from jbrnn.cli.predictions import Predictions
+from jbrnn.cli.training import Training
+from jbrnn.core.progress import Bar
+
+
+@flags.grouped
+def cv(
+    data: flags.Inputs,
+    targets: flags.TargetsFile = None,
+    *,
+    target: flags.Target = None,
+    folds: Annotated[
+        str, flag("How many random folds, or the name of a column of folds.", show_default=True)
+    ] = "10",
+    out: Annotated[
+        File, flag("Write the out-of-fold predictions, to a .csv.", metavar="FILE")
+    ] = None,
+    plot: flags.Plot = None,
+    level: flags.Level = 0.95,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+    progress: flags.Progress = None,
+    roles: flags.Roles,
+    settings: flags.Settings,
+    reading: flags.Reading,
+) -> None:
+    """Cross-validate: predict each row from a fit that left its fold out.
+
+    \b
+    jbrnn cv train.csv --target y --folds 5
+    """
+    outputs = {"--out": (out, writing.TABLES), "--plot": (plot, writing.PICTURES)}
+    writing.check(outputs, [data, targets])
+    training.check(settings, roles)
+    predictions.check_level(level)
+    column = [] if folds.lstrip("-").isdecimal() else [folds]
+    given = training.read(
+        data, targets, reading.dialect, roles, settings, target or (), besides=column
+    )
+    rows, weights, told = given.rows, given.weights[given.rows], report.Report()
+    raw = given.encoding.raw(given.table, rows)
+    told.data(given.table, given.encoding, raw)
+    labels, own = _from_column(given, folds) if column else _random(given, int(folds), seed)
+    sizes, parts, statuses = np.bincount(own), [], []
+    if len(own) - sizes.max() < 2:
+        raise ValueError(f"Every fold must leave at least 2 of the {len(own)} rows to fit on.")
+    with contextlib.ExitStack() as stack:
+        shown = training.wanted_bar(progress)
+        bar = stack.enter_context(contextlib.closing(Bar(len(labels)))) if shown else None
+        for fold in range(len(labels)):
+            if bar:
+                bar.show(fold, f"fold {fold + 1} of {len(labels)}")
+            # Rows of weight 0 give all folds one shape, and so one compilation. R has no weights.
+            train, test = np.flatnonzero(own != fold), np.flatnonzero(own == fold)
+            spare = 0 if settings.preset else len(test) - sizes.min()
+            counts, train = (
+                np.r_[weights[train], np.zeros(spare)],
+                np.pad(train, (0, spare), "edge"),
+            )
+            encoding = given.encoding.learned(raw[train], counts)
+            x = encoding.finished(raw[train])
+            model = training.fit(given, x, rows[train], counts, settings, seed, progress=False)
+            full = np.resize(test, sizes.max())
+            part = Predictions.of(model, encoding.finished(raw[full]), given.y[rows[full]], level)
+            parts.append(part.at(np.arange(len(test))))
+            statuses.append(np.array(model.status))
+        if bar:
+            bar.show(len(labels), f"{len(labels)} folds")
+    found = Predictions.joined(parts).at(np.argsort(np.argsort(own, kind="stable")))
+    by_fold = {label: parts[i].scores(weights[own == i]) for i, label in enumerate(labels)}
+    listed = {f"fold {label}": scores for label, scores in by_fold.items() if len(labels) <= 20}
+    told.scores(listed | {"all": found.scores(weights)}, given.targets.names)
+    told.add(
+        _advice(statuses),
+        all=found.scores(weights),
+        folds=by_fold,
+        status=report.statuses(statuses),
+    )
+    if out:
+        names = predictions.row_names(given.table, given.encoding.identifiers, rows)
+        which = {"fold": np.array(labels, object)[own]}
+        writing.table(out, names, which | found.columns(given.targets))
+    if plot:
+        from jbrnn.cli import pictures
+
+        pictures.of_predictions(plot, {"out of fold": found}, given.targets)
+    told.wrote(predictions=out, picture=plot)
+    typer.echo(told.text(as_json))
+
+
+def _random(given: Training, count: int, seed: int) -> tuple[list[str], np.ndarray]:
+    """The folds that `jbrnn.cross_validate` deals with this seed."""
+    if not 2 <= count <= len(given.rows):
+        raise ValueError(f"--folds must be from 2 to the {len(given.rows):,} rows, not {count}.")
+    strata = given.y[given.rows, 0] * bool(given.targets.classes)
+    own = jax.jit(deal, static_argnums=2)(jax.random.key(seed), abs(strata), count)
+    return [str(i + 1) for i in range(count)], np.array(own)
+
+
+def _from_column(given: Training, name: str) -> tuple[list[str], np.ndarray]:
+    table, places, _ = training.beside_or_own(given.table, given.found, name)
+    name, places = table.find(name, "--folds"), places[given.rows]
+    if ((cells := table.labels(name)[places]) == "").any():
+        raise ValueError(f"{table.place(places[np.argmax(cells == '')], name)} names no fold.")
+    labels = sorted(set(cells), key=lambda label: (len(label), label))
+    positions = {label: i for i, label in enumerate(labels)}
+    return labels, np.array([positions[cell] for cell in cells])
+
+
+def _advice(statuses: list[np.ndarray]) -> str:
+    codes, counts = np.unique(statuses, return_counts=True)
+    return "\n".join(
+        f"{count} of {np.size(statuses)} fits: {jbrnn.Status(code).advice}"
+        for code, count in zip(codes, counts, strict=True)
+        if code != jbrnn.Status.CONVERGED
+    )

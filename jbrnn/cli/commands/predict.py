@@ -1,0 +1,66 @@
+"""`jbrnn predict`"""
+
+import pathlib
+from typing import Annotated
+
+import numpy as np
+import typer
+
+import jbrnn
+from jbrnn.cli import flags, predictions, saved, scoring, writing
+from jbrnn.cli.flags import File, flag
+from jbrnn.cli.predictions import Predictions
+from jbrnn.cli.report import Report
+from jbrnn.cli.targets import Targets
+
+
+@flags.grouped
+def predict(
+    model: Annotated[pathlib.Path, typer.Argument(help="What fit, cluster or jbrnn.save wrote.")],
+    data: flags.Inputs,
+    targets: flags.TargetsFile = None,
+    *,
+    out: Annotated[File, flag("Write to a .csv, not to the screen.", metavar="FILE")] = None,
+    id: Annotated[flags.Many, flag("A column to carry to the output.", metavar="COLUMN")] = None,
+    impute: Annotated[bool, flag("Fill gaps with the training rows' means.", "--impute")] = False,
+    plot: flags.Plot = None,
+    level: flags.Level = 0.95,
+    as_json: flags.Json = False,
+    reading: flags.Reading,
+) -> None:
+    """Predict new rows from a saved model, and score it if they have targets.
+
+    \b
+    jbrnn predict model.npz new.csv --out predictions.csv
+    """
+    outputs = {"--out": (out, writing.TABLES), "--plot": (plot, writing.PICTURES)}
+    writing.check(outputs, [model, data, targets])
+    predictions.check_level(level)
+    (result, encoding), report = saved.load(model), Report()
+    wanted = Targets.of(result, encoding.targets) if isinstance(result, jbrnn.Model) else None
+    rows = scoring.read(
+        data, targets, reading.dialect, saved.imputing(encoding, impute), wanted, id
+    )
+    report.add(rows=len(rows.x))
+    if plot:
+        from jbrnn.cli import pictures
+    if isinstance(result, jbrnn.Model):
+        assert wanted is not None
+        found = Predictions.of(result, rows.x, rows.y, level)
+        columns = found.columns(wanted)
+        report.scores({"test": found.scores()}, wanted.names)
+        report.add(test=found.scores())
+        if plot:
+            pictures.of_predictions(plot, {"test": found}, wanted)
+    else:
+        columns = {"cluster": np.array(jbrnn.xcm.predict(result, rows.x))}
+        if plot:
+            pictures.of_clusters(plot, result, rows.x)
+    if as_json and not out:
+        names = {name: values.tolist() for name, values in rows.names.items()}
+        report.add(identifiers=names, predictions={n: a.tolist() for n, a in columns.items()})
+    else:
+        writing.table(out, rows.names, columns)
+    report.wrote(predictions=out, picture=plot)
+    if text := report.text(as_json):
+        typer.echo(text, err=not (out or as_json))

@@ -1,0 +1,169 @@
+"""The flags that commands share, in groups."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import pathlib
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from jbrnn.cli.tables import Dialect
+from jbrnn.networks.dense import ACTIVATIONS
+
+
+def flag(help: str, *names: str, show_default: bool = False, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, show_default=show_default, **settings)
+
+
+_reading = functools.partial(flag, rich_help_panel="Reading files")
+_columns = functools.partial(flag, rich_help_panel="Columns", metavar="COLUMN")
+_model = functools.partial(flag, rich_help_panel="The model")
+
+File = pathlib.Path | None
+Many = list[str] | None
+Seed = Annotated[
+    int, flag("Picks the random start.", metavar="N", min=0, max=2**32 - 1, show_default=True)
+]
+Json = Annotated[bool, flag("Print the report as JSON.", "--json")]
+Plot = Annotated[File, flag("Draw the result, to a .png, .svg or .pdf.", metavar="FILE")]
+Level = Annotated[
+    float, flag("The share of outcomes that an interval holds.", metavar="P", show_default=True)
+]
+Progress = Annotated[
+    bool | None,
+    flag("Draw a progress bar. A terminal gets one by default.", "--progress/--no-progress"),
+]
+Inputs = Annotated[
+    pathlib.Path,
+    typer.Argument(help="A table: delimited text, .xlsx, .parquet, .npy, .tsp or PLINK's .bed."),
+]
+TargetsFile = Annotated[
+    File, typer.Argument(help="The targets, if they are in a table of their own.")
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    sep: Annotated[
+        str | None, _reading("The separator: a character, tab, space or none.", metavar="CHAR")
+    ] = None
+    decimal: Annotated[str | None, _reading("The decimal mark: . or ,", metavar="CHAR")] = None
+    header: Annotated[
+        bool | None, _reading("Whether a line names the columns.", "--header/--no-header")
+    ] = None
+    skip: Annotated[int, _reading("Lines to skip at the top.", min=0, metavar="N")] = 0
+    encoding: Annotated[
+        str | None, _reading("If not UTF-8, UTF-16 or Windows-1252.", metavar="NAME")
+    ] = None
+    sheet: Annotated[
+        str | None, _reading("A workbook's sheet, if not the first.", metavar="NAME")
+    ] = None
+    missing: Annotated[Many, _reading("One more mark for a gap, such as -999.", metavar="TEXT")] = (
+        None
+    )
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(**dataclasses.asdict(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    id: Annotated[Many, _columns("Names the rows: no input, but carried to the output.")] = None
+    drop: Annotated[Many, _columns("To leave out.")] = None
+    categorical: Annotated[Many, _columns("Holds categories, though they are numbers.")] = None
+    weights: Annotated[str | None, _columns("Says how many times each row counts.")] = None
+    impute: Annotated[
+        bool,
+        _columns("Fill gaps in the inputs with the training rows' means.", "--impute", metavar=""),
+    ] = False
+
+
+class Likelihood(enum.StrEnum):
+    auto = enum.auto()
+    gaussian = enum.auto()
+    student = enum.auto()
+    classes = enum.auto()
+    ordinal = enum.auto()
+
+
+class Prior(enum.StrEnum):
+    layer = enum.auto()
+    shared = enum.auto()
+    input = enum.auto()
+
+
+class Preset(enum.StrEnum):
+    r = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    neurons: Annotated[
+        str | None,
+        _model("Such as 4, or 8,8 for two layers, or 0 for a linear model.", metavar="SIZES"),
+    ] = None
+    activation: Annotated[
+        str | None, _model(f"One of {', '.join(ACTIVATIONS)}.", metavar="NAME")
+    ] = None
+    likelihood: Annotated[
+        Likelihood,
+        _model(
+            "gaussian (the default for numbers), student (for outliers), classes (the default for "
+            "text) or ordinal.",
+            metavar="NAME",
+        ),
+    ] = Likelihood.auto
+    order: Annotated[
+        str | None, _model("Ordered classes from the lowest, as in low,mid,high.", metavar="LIST")
+    ] = None
+    nu: Annotated[
+        float, _model("student's degrees of freedom.", metavar="N", show_default=True)
+    ] = 4
+    prior: Annotated[
+        Prior | None,
+        _model(
+            "A penalty by layer (the default), shared, or by input, which ranks them.",
+            metavar="NAME",
+        ),
+    ] = None
+    members: Annotated[int, _model("How many fits to average.", min=1, metavar="N")] = 1
+    epochs: Annotated[int, _model("The most to run.", min=1, metavar="N", show_default=True)] = 1000
+    patience: Annotated[
+        int | None, _model("Stop after this many epochs without progress.", min=1, metavar="N")
+    ] = None
+    preset: Annotated[
+        Preset | None, _model("r takes the steps of R's brnn.", case_sensitive=False)
+    ] = None
+
+    def changed(self, besides: set[str]) -> list[str]:
+        """The flags that were given."""
+        fields = (field for field in dataclasses.fields(self) if field.name not in besides)
+        return [f"--{field.name}" for field in fields if getattr(self, field.name) != field.default]
+
+
+Target = Annotated[
+    Many, _columns("To predict: a name, a position from 1, or last. Repeat it for several.")
+]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of a command's dataclass arguments, as flags of their own."""
+    own = inspect.signature(command).parameters.values()
+    groups = {p.name: p.annotation for p in own if p.annotation in (Reading, Roles, Settings)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        built = {name: groups[name](**{f: given.pop(f) for f in fields[name]}) for name in groups}
+        command(**given, **built)
+
+    flat = [each for p in own for each in (fields[p.name].values() if p.name in groups else [p])]
+    run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [p.replace(kind=p.KEYWORD_ONLY) for p in flat]
+    )
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run

@@ -1,0 +1,102 @@
+"""Pairs the rows of a table of inputs with those of a table of targets."""
+
+import collections
+import itertools
+import warnings
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jbrnn.cli import columns
+from jbrnn.cli.tables import Table
+from jbrnn.cli.tables.table import listed
+
+
+class Match(NamedTuple):
+    """The table that holds the targets, which may be that of the inputs."""
+
+    table: Table
+    rows: np.ndarray  # For each row of inputs, its row here, or -1.
+    keys: Sequence[str] = ()  # The columns here that name the rows.
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """From this table's rows to the inputs', with NaN where there is none."""
+        found = values[self.rows].astype(float)
+        found[self.rows < 0] = np.nan
+        return found
+
+
+def match(x: Table, y: Table | None, given: Sequence[str], besides: Collection[str]) -> Match:
+    """By identifier if both have one, and otherwise by position. `given` is --id."""
+    if y is None:
+        return Match(x, np.arange(len(x)))
+    ours = [name for name in given if name in x.positions] or columns.identifiers(x)
+    theirs = [name for name in given if name in y.positions] or columns.identifiers(y, besides)
+    if x.alleles:
+        pair = _plink_keys(x, y, given)
+        family = y.names[:1] if y.positions[pair[1][-1]] == 1 else ()
+        return Match(y, _by_identifier(x, y, *pair), [*theirs, *family, *pair[1]])
+    telling = (
+        [name for name in names if not _counts_rows(table, name)]
+        for table, names in ((x, ours), (y, theirs))
+    )
+    if pairs := list(itertools.product(*telling)):
+        a, b = max(pairs, key=lambda pair: _shared(x, y, *pair))
+        return Match(y, _by_identifier(x, y, [a], [b]), theirs)
+    if len(x) != len(y):
+        raise ValueError(
+            f"{x.path} has {len(x):,} rows and {y.path} has {len(y):,}. They are matched by "
+            "position, so write NA for a missing target, or give both an identifier column."
+        )
+    return Match(y, np.arange(len(x)), theirs)
+
+
+def _counts_rows(table: Table, name: str) -> bool:
+    """R numbers rows from 1 and pandas from 0, so such a column says no more than position."""
+    steps = np.diff(table.values[:, table.positions[name]])
+    return name in ("row", "Unnamed: 0") and bool(np.all(steps == 1))
+
+
+def _shared(x: Table, y: Table, ours: str, theirs: str) -> int:
+    return len(set(x.labels(ours)) & set(y.labels(theirs)) - {""})
+
+
+def _plink_keys(x: Table, y: Table, given: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The individual's identifier, and the family's too where that alone repeats."""
+    by_title = {name.upper(): name for name in y.names}
+    named = [name for name in given if name in y.positions]
+    # Without a header, PLINK's tables begin with the family and then the individual.
+    leading = y.names[1::-1] if len(y.names) > 2 else y.names[:1]
+    guessed = max(leading, key=lambda name: _shared(x, y, "IID", name))
+    own = named[-1] if named else by_title.get("IID", guessed)
+    family = by_title.get("FID", y.names[0])
+    if len(set(x.labels("IID"))) < len(x) and family != own:
+        return ["FID", "IID"], [family, own]
+    return ["IID"], [own]
+
+
+def _by_identifier(x: Table, y: Table, ours: list[str], theirs: list[str]) -> np.ndarray:
+    wanted, present = (
+        [" ".join(cells).strip() for cells in zip(*map(table.labels, names), strict=True)]
+        for table, names in ((x, ours), (y, theirs))
+    )
+    if not set(wanted) & set(present) - {""}:
+        raise ValueError(
+            f"{x.path} and {y.path} share no identifier: {ours[-1]!r} has {listed(wanted[:3])} and "
+            f"{theirs[-1]!r} has {listed(present[:3])}. Name the column with --id."
+        )
+    if wanted == present and (not x.alleles or len(set(wanted)) == len(wanted)):
+        return np.arange(len(x))
+    for table, names in (y, present), *([(x, wanted)] if x.alleles else []):
+        name, count = collections.Counter(filter(None, names)).most_common(1)[0]
+        if count > 1:
+            lines = [table.lines[i] for i, other in enumerate(names) if other == name]
+            raise ValueError(
+                f"{table.path} has {name!r} twice, at {table.unit}s {lines[0]} and {lines[1]}. "
+                "Keep one row for each, such as their mean."
+            )
+    if spare := sorted(set(present) - set(wanted) - {""}):
+        warnings.warn(f"{y.path} has rows that {x.path} lacks: {listed(spare, 3)}.", stacklevel=1)
+    places = {name: i for i, name in enumerate(present) if name}
+    return np.array([places.get(name, -1) for name in wanted])

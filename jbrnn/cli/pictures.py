@@ -1,0 +1,112 @@
+"""What --plot draws."""
+
+import pathlib
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import jbrnn
+from jbrnn import plot
+from jbrnn.brnn import prediction
+from jbrnn.brnn.model import by_member
+from jbrnn.cli.columns import Encoding
+from jbrnn.cli.predictions import Predictions
+from jbrnn.cli.targets import Targets
+from jbrnn.plot import canvas, fits
+from jbrnn.storage import atomic
+
+
+def of_fit(
+    path: pathlib.Path,
+    model: jbrnn.Model,
+    x: np.ndarray,
+    encoding: Encoding,
+    by_set: Mapping[str, Predictions],
+    targets: Targets,
+) -> None:
+    """The history, over the first target's predictions, its fitted function and the relevance."""
+    figure = Figure((13, 7.5), layout="constrained")
+    above, below = figure.subplots(2, 3, height_ratios=(2, 3))
+    plot.history(model, ax=list(above))
+    _against_observed(below[0], by_set, targets)
+    observed = by_set["train"].observed
+    y = np.array(model.classes)[observed[:, 0].astype(int)] if model.classes else observed
+    numeric = len(encoding.inputs) - len(encoding.categories)
+    slopes = fits.steepness(model, x)[:numeric]
+    scores = np.r_[slopes, _by_category(model, x, encoding)]
+    fits.bars(below[2], scores, (*encoding.features[:numeric], *encoding.categories), 15)
+    if x.shape[1] == numeric == 2:
+        plot.surface(model, x, y, ax=below[1])
+    elif numeric:
+        plot.curve(model, x, y, along=int(slopes.argmax()), ax=below[1])
+        below[1].set_ylabel("probability" if model.classes else canvas.text(targets.names[0]))
+    else:
+        below[1].set_axis_off()
+    _save(figure, path)
+
+
+def of_predictions(path: pathlib.Path, by_set: Mapping[str, Predictions], targets: Targets) -> None:
+    """Predicted against observed, or without targets how the predictions are spread."""
+    figure = Figure((6, 5.5), layout="constrained")
+    if not _against_observed(ax := figure.subplots(), by_set, targets):
+        predicted = np.concatenate([p.predicted[:, 0] for p in by_set.values()])
+        if targets.classes:
+            sizes = np.bincount(predicted, minlength=len(targets.classes))
+            ax.bar(range(len(sizes)), sizes, tick_label=list(map(canvas.text, targets.classes)))
+        else:
+            ax.hist(predicted, "sturges")
+        ax.set(xlabel=f"predicted {canvas.text(targets.names[0])}", ylabel="rows")
+    _save(figure, path)
+
+
+def of_clusters(path: pathlib.Path, clusters: jbrnn.xcm.Clusters, x: np.ndarray) -> None:
+    figure = Figure((7.5, 6.5), layout="constrained")
+    plot.clusters(clusters, x, ax=figure.subplots())
+    _save(figure, path)
+
+
+def _by_category(model: jbrnn.Model, x: np.ndarray, encoding: Encoding) -> list[float]:
+    """How far the outputs move when a column's categories are shuffled among the rows.
+
+    A slope along one indicator leads to rows that cannot exist. For a linear effect the two agree.
+    """
+    generator, scores = np.random.default_rng(0), []
+    x, start = (
+        x[generator.permutation(len(x))[:2000]],
+        len(encoding.inputs) - len(encoding.categories),
+    )
+    for own in encoding.categories.values():
+        shuffled, block = x.copy(), slice(start, start := start + len(own))
+        shuffled[:, block] = generator.permutation(x[:, block])
+        scores.append(
+            np.sqrt(np.mean(np.array(_outputs(model, shuffled) - _outputs(model, x)) ** 2) / 2)
+        )
+    return scores
+
+
+@jax.jit
+def _outputs(model: jbrnn.Model, x: jax.Array) -> jax.Array:
+    def of(member: jbrnn.Model) -> jax.Array:
+        return member._network.apply(member.params, prediction.scaled(member, x))
+
+    return jax.vmap(of)(by_member(model)).mean(axis=0)
+
+
+def _against_observed(ax: Axes, by_set: Mapping[str, Predictions], targets: Targets) -> bool:
+    """Whether there was anything to draw. A table of counts shows the last set alone."""
+    known = {name: p for name, p in by_set.items() if not np.isnan(p.observed[:, 0]).all()}
+    for name, p in list(known.items())[-1 if targets.classes else 0 :]:
+        pair = p.observed[:, 0], p.predicted[:, 0]
+        if targets.classes:
+            fits.counts(ax, *pair, targets.classes, name)
+        else:
+            fits.pairs(ax, *pair, canvas.text(targets.names[0]), name)
+    return bool(known)
+
+
+def _save(figure: Figure, path: pathlib.Path) -> None:
+    with atomic.writing(path) as stream:
+        figure.savefig(stream, format=path.suffix[1:].lower(), dpi=120)

@@ -1,0 +1,43 @@
+"""Model files as the commands use them: a result, with how to read a table for it."""
+
+import dataclasses
+import pathlib
+
+import numpy as np
+
+import jbrnn
+from jbrnn.cli import columns
+from jbrnn.cli.columns import Encoding
+from jbrnn.xcm import Clusters
+
+
+def save(path: pathlib.Path, result: jbrnn.Model | Clusters, encoding: Encoding) -> None:
+    jbrnn.save(path, result, notes={"table": encoding.record()})
+
+
+def load(path: pathlib.Path) -> tuple[jbrnn.Model | Clusters, Encoding]:
+    result = jbrnn.load(path)
+    result = result.model if isinstance(result, jbrnn.Selection) else result
+    if isinstance(result, Clusters):
+        count = result.centers.shape[-1]
+        means = np.array(result.sizes @ result.centers / result.sizes.sum())
+    elif isinstance(result, jbrnn.Model):
+        count = result.x_scaling.center.shape[-1]
+        means = np.array(result.x_scaling.center).reshape(-1, count)[0]
+    else:
+        raise ValueError(f"{path} holds a {type(result).__name__}, which cannot predict new rows.")
+    record = jbrnn.storage.notes(path).get("table")
+    if not isinstance(record, dict) or not {"header", "named", "inputs"} <= set(record):
+        return result, columns.of_arrays(result.columns, means, count)
+    try:
+        encoding = Encoding(**record)
+        sound = len(encoding.features) == np.array(encoding.means, float).size == count
+    except (TypeError, ValueError, AttributeError):
+        sound = False
+    if not sound:
+        raise ValueError(f"Cannot load {path}: its note on the table's columns is damaged.")
+    return result, encoding
+
+
+def imputing(encoding: Encoding, impute: bool) -> Encoding:
+    return dataclasses.replace(encoding, impute=encoding.impute or impute)

@@ -1,0 +1,224 @@
+"""From files and flags to rows to fit on, and to a fit."""
+
+import dataclasses
+import pathlib
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import jbrnn
+from jbrnn.brnn.likelihoods.base import Likelihood
+from jbrnn.cli import columns, matching, tables, targets
+from jbrnn.cli.columns import Encoding
+from jbrnn.cli.flags import Roles, Settings
+from jbrnn.cli.matching import Match
+from jbrnn.cli.tables import Dialect, Table
+from jbrnn.cli.targets import Targets
+from jbrnn.core.checks import Named
+from jbrnn.core.progress import Progress
+
+
+class Training(NamedTuple):
+    table: Table
+    found: Match
+    encoding: Encoding
+    targets: Targets
+    likelihood: Likelihood | None  # None where a model is continued.
+    y: np.ndarray  # For every row of the table, like the weights.
+    weights: np.ndarray
+    rows: np.ndarray  # Those to fit on.
+
+
+def read(
+    data: pathlib.Path,
+    own_file: pathlib.Path | None,
+    dialect: Dialect,
+    roles: Roles,
+    settings: Settings,
+    named: Sequence[str],
+    *,
+    besides: Sequence[str] = (),
+    earlier: tuple[Encoding, Targets] | None = None,
+) -> Training:
+    """`named` is --target, `besides` more columns that are no inputs, and `earlier` a model's."""
+    special = [*besides, *filter(None, [roles.weights])]
+    expected = [*named, *special, *(roles.id or ()), *(earlier[0].header if earlier else ())]
+    table = tables.read(data, dialect, expected)
+    table = earlier[0].aligned(table) if earlier else table
+    other = read_targets(own_file, dialect, expected, beside=table)
+    found = matching.match(table, other, roles.id or (), [*named, *special])
+    if earlier and not named and set(earlier[1].names) <= set(found.table.names):
+        named = earlier[1].names
+    names = targets.choose(found, named, own_file=own_file is not None, besides=special)
+    if earlier and len(names) != len(earlier[1].names):
+        raise ValueError(f"The model has {len(earlier[1].names)} targets, not {len(names)}.")
+    wanted, likelihood = (
+        (earlier[1], None)
+        if earlier
+        else targets.learn(found, names, settings.likelihood, settings.order, settings.nu)
+    )
+    y = wanted.read(found, names)
+    known = targets.known_rows(y, found.table)
+    weights = row_weights(table, found, roles.weights, known)
+    if len(rows := np.flatnonzero(known & (weights > 0))) < 2:
+        raise ValueError(f"A fit needs 2 rows with a target, and {table.path} has {len(rows)}.")
+    if earlier:
+        encoding = dataclasses.replace(earlier[0], impute=earlier[0].impute or roles.impute)
+    else:
+        own = [table.find(name, "") for name in special if _source(table, found, name) is table]
+        encoding = encoding_of(table, rows, roles, [*own, *(() if own_file else names)], other)
+        encoding = dataclasses.replace(encoding, targets=names)
+    if wanted.classes is None and settings.likelihood == "auto" and len(np.unique(y[rows])) == 2:
+        warnings.warn(
+            "The target has two values. --likelihood classes gives probabilities.", stacklevel=1
+        )
+    return Training(table, found, encoding, wanted, likelihood, y, weights, rows)
+
+
+def read_targets(
+    path: pathlib.Path | None, dialect: Dialect, expected: Sequence[str], beside: Table
+) -> Table | None:
+    """Beside PLINK's genotypes, -9 is a gap in a table that is laid out as PLINK's are."""
+    if path is None:
+        return None
+    table = tables.read(path, dialect, expected)
+    if beside.alleles and (not table.named or "IID" in table.names) and (table.values == -9).any():
+        warnings.warn(f"{path}: -9 is taken as a gap, as in PLINK.", stacklevel=1)
+        marks = [*(dialect.missing or ()), "-9", "-9.0"]
+        return tables.read(path, dataclasses.replace(dialect, missing=marks), expected)
+    return table
+
+
+def encoding_of(
+    table: Table, rows: np.ndarray, roles: Roles, others: Sequence[str], beside: Table | None = None
+) -> Encoding:
+    def named(given: Sequence[str] | None, flag: str) -> list[str]:
+        split = (part for one in given or () for part in _parts(table, one))
+        return [table.find(name, flag) for name in split]
+
+    ids = [
+        name
+        for name in roles.id or ()
+        if name in table.positions or not beside or name not in beside.positions
+    ]
+    ids, categorical = named(ids, "--id"), named(roles.categorical, "--categorical")
+    others = [*others, *named(roles.drop, "--drop")]
+    carried = list(dict.fromkeys([*ids, *columns.identifiers(table, [*others, *categorical])]))
+    return columns.learn(
+        table, rows, carried=carried, others=others, categorical=categorical, impute=roles.impute
+    )
+
+
+def row_weights(table: Table, found: Match, name: str | None, needed: np.ndarray) -> np.ndarray:
+    if name is None:
+        return np.ones(len(table))
+    source = beside_or_own(table, found, name)
+    name = source.table.find(name, "--weights")
+    weights = source.spread(source.table.numbers([name], np.arange(len(source.table))))[:, 0]
+    if (bad := ~(weights >= 0) & needed).any():
+        place = source.table.place(source.rows[bad.argmax()], name)
+        raise ValueError(f"{place}: a weight counts its row, so it cannot be negative or missing.")
+    return np.nan_to_num(weights)
+
+
+def beside_or_own(table: Table, found: Match, name: str) -> Match:
+    """Where a column that is neither input nor target is: the targets' table, or the inputs'."""
+    return Match(table, np.arange(len(table))) if _source(table, found, name) is table else found
+
+
+def fit(
+    data: Training,
+    x: np.ndarray,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    settings: Settings,
+    seed: int,
+    progress: Progress,
+    start: jbrnn.Model | None = None,
+) -> jbrnn.Model:
+    """Fits x, which holds these rows' features."""
+    key, named, y = jax.random.key(seed), Named(x, data.encoding.features), data.y[rows]
+    outcome: Named | np.ndarray = (
+        y[:, 0] if y.shape[1] == 1 else Named(y, tuple(data.targets.names))
+    )
+    if data.targets.classes:
+        labels = np.array(start.classes) if start else data.targets.labels
+        outcome = labels[y[:, 0].astype(int)]
+    if settings.preset:
+        return _as_in_r(key, named, outcome, data.likelihood, settings, progress)
+    patience = settings.patience or jbrnn.Options.patience
+    return jbrnn.fit(
+        key,
+        named,
+        outcome,
+        neurons=_sizes(settings.neurons),
+        activation=settings.activation,
+        likelihood=data.likelihood,
+        prior=settings.prior and settings.prior.value,
+        weights=weights,
+        members=settings.members,
+        start=start,
+        options=jbrnn.Options(epochs=settings.epochs, patience=patience),
+        progress=progress,
+    )
+
+
+def check(settings: Settings, roles: Roles, *, resumed: bool = False) -> None:
+    """Refuses flags that contradict each other, before any file is read."""
+    _sizes(settings.neurons)
+    if settings.nu != Settings.nu and settings.likelihood != "student":
+        raise ValueError("--nu goes with --likelihood student.")
+    if resumed:
+        given = settings.changed({"epochs", "patience", "prior"})
+        if given := given + [f"--{n}" for n in ("drop", "categorical") if getattr(roles, n)]:
+            raise ValueError(f"--resume keeps the model as it was set up. Leave out {given[0]}.")
+    if settings.preset:
+        given = settings.changed({"preset", "neurons", "epochs", "likelihood", "order"})
+        if given := given + ["--weights"] * bool(roles.weights):
+            raise ValueError(f"R's brnn has nothing like {given[0]}. Leave out that or --preset.")
+
+
+def wanted_bar(progress: bool | None) -> bool:
+    return sys.stderr.isatty() if progress is None else progress
+
+
+def _as_in_r(
+    key: jax.Array,
+    x: Named,
+    y: Named | np.ndarray,
+    likelihood: Likelihood | None,
+    settings: Settings,
+    progress: Progress,
+) -> jbrnn.Model:
+    sizes, ordered = (
+        _sizes(settings.neurons or "2"),
+        isinstance(likelihood, jbrnn.likelihoods.Ordinal),
+    )
+    plain = likelihood == jbrnn.likelihoods.Gaussian() and not isinstance(y, Named)
+    if sizes is None or len(sizes) != 1 or not (plain or ordered):
+        raise ValueError("--preset r fits one hidden layer to one number, or to ordered classes.")
+    shared: dict = {"neurons": sizes[0], "epochs": settings.epochs, "progress": progress}
+    if isinstance(likelihood, jbrnn.likelihoods.Ordinal):
+        return jbrnn.compat.brnn_ordinal(key, x, y, likelihood=likelihood, **shared)
+    return jbrnn.compat.brnn(key, x, y, **shared)
+
+
+def _sizes(neurons: str | None) -> tuple[int, ...] | None:
+    if neurons is None or neurons == "0":
+        return () if neurons else None
+    if not re.fullmatch(r"[1-9]\d*( ?, ?[1-9]\d*)*", neurons):
+        raise ValueError(f"--neurons must be like 4, or 8,8, or 0 for none, not {neurons!r}.")
+    return tuple(map(int, neurons.split(",")))
+
+
+def _parts(table: Table, given: str) -> list[str]:
+    return [given] if given in table.positions else [name.strip() for name in given.split(",")]
+
+
+def _source(table: Table, found: Match, name: str) -> Table:
+    return found.table if name in found.table.positions else table

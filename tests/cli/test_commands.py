@@ -1,0 +1,190 @@
+"""The commands, from files to files. Most share one table's shape, and so their compilations."""
+
+import pathlib
+import signal
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jbrnn
+from jbrnn.cli import training, writing
+from tests.cases import X, Y, fit, rmse, sample, truth
+
+KEY = jax.random.key(0)
+TRAIN = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "c": X[:, 2], "y": Y})
+NEW, NEW_Y = sample(1)
+TEST = pd.DataFrame({"y": NEW_Y, "c": NEW[:, 2], "b": NEW[:, 1], "a": NEW[:, 0]})
+SOIL = np.array(["clay", "=1+1"])[np.arange(100) % 2]
+MIXED = pd.DataFrame({"plot": [f"{i:03}x" for i in range(100)], "a": X[:, 0], "soil": SOIL})
+MIXED["y"] = Y - X[:, 1] ** 2 + (SOIL == "clay")
+
+
+@pytest.fixture(autouse=True)
+def files(run):
+    for name, frame in {"train": TRAIN, "test": TEST, "mixed": MIXED}.items():
+        frame.to_csv(f"{name}.csv", index=False)
+
+
+def test_fit_and_predict_give_the_librarys_numbers(run):
+    report = run("fit train.csv --target y --test test.csv --out m.npz --neurons 4 --json").json
+    p = jbrnn.predictive(fit(), NEW)
+    assert report["test"]["rmse"] == pytest.approx(rmse(p.mean, NEW_Y))
+    assert report["test"]["correlation"] == pytest.approx(np.corrcoef(p.mean, NEW_Y)[0, 1])
+    assert report["train"]["rmse"] == pytest.approx(float(fit().rmse))
+    assert (report["model"]["status"], jbrnn.load("m.npz").columns) == ("converged", tuple("abc"))
+    assert (
+        f"{report['test']['rmse']:.5g}" in run("predict m.npz test.csv --out p.csv --level 0.8").out
+    )
+    written = pd.read_csv("p.csv")[["predicted", "sd", "lower", "upper"]]
+    np.testing.assert_allclose(written.T, [p.mean, p.std, *p.interval(0.8)], 1e-6)
+    assert run("predict m.npz test.csv --level 0.8").out == pathlib.Path("p.csv").read_text()
+
+
+def test_files_without_headers_and_a_model_from_python(run):
+    for name, values in {"X": X, "y": Y, "new": NEW, "new_y": NEW_Y}.items():
+        np.savetxt(f"{name}.csv", values, delimiter=",")
+    report = run("fit X.csv y.csv --neurons 4 --test new.csv --test-targets new_y.csv --json").json
+    jbrnn.save("m.npz", fit())
+    again = run("predict m.npz new.csv new_y.csv --json").json
+    assert report["test"] == pytest.approx(again["test"])
+    np.testing.assert_allclose(again["predictions"]["predicted"], jbrnn.predict(fit(), NEW))
+    other = run("fit X.csv y.csv --neurons 4 --seed 1 --json").json
+    assert other["model"]["log_evidence"] == pytest.approx(float(fit(seed=1).log_evidence))
+
+
+def test_categories_identifiers_gaps_and_rows_without_a_target(run):
+    extra = pd.DataFrame({"plot": ["@new", "-ü"], "a": [0.5, np.nan], "soil": ["clay", "=1+1"]})
+    pd.concat([extra, MIXED]).to_csv("mixed.csv", index=False)
+    line = "fit mixed.csv --target y --neurons 4 --predictions p.csv --out m.npz --json"
+    assert "line 3, column 'a' has no value. Pass --impute" in run(line).err
+    report, written = run(f"{line} --impute --plot fit.png").json, pd.read_csv("p.csv")
+    assert report["model"]["features"] == ["a", "soil==1+1", "soil=clay"]
+    assert (report["train"]["rows"], report["data"]["identifiers"]) == (100, ["plot"])
+    assert written["plot"][:3].tolist() == ["'@new", "'-ü", "000x"]
+    assert written["set"][:3].tolist() == ["new", "new", "train"]
+    expected = np.sin(3 * np.array([0.5, X[:, 0].mean()])) + np.array([1, 0])
+    np.testing.assert_allclose(written.predicted[:2], expected, atol=0.15)
+    assert pathlib.Path("fit.png").read_bytes().startswith(b"\x89PNG")
+    MIXED.replace("clay", "peat").to_csv("new.csv", index=False)
+    assert "line 2, column 'soil': the category 'peat'" in run("predict m.npz new.csv").err
+
+
+def test_a_table_of_targets_is_matched_by_identifier_and_can_weigh_rows(run):
+    TRAIN.drop(columns="y").assign(id=range(100)).to_csv("x.csv", index=False)
+    counts = 1 + np.arange(100) % 3
+    pd.DataFrame({"ID": range(100), "y": Y, "n": counts})[::-1].to_csv("y.csv", index=False)
+    report = run("fit x.csv y.csv --weights n --neurons 4 --json").json
+    assert report["train"]["rmse"] == pytest.approx(float(fit(weights=counts).rmse))
+
+
+@pytest.mark.parametrize("flags", ["", "--order=-,o,+"])
+def test_classes(run, flags):
+    codes = np.digitize(Y, [0, 0.8])
+    TRAIN.assign(y=np.array(list("-o+"))[codes]).to_csv("train.csv", index=False)
+    report = run(f"fit train.csv --target y --neurons 0 --predictions p.csv --json {flags}").json
+    written = pd.read_csv("p.csv")
+    probs = written[["p_-", "p_o", "p_+"]].to_numpy()
+    assert report["train"]["log_loss"] == pytest.approx(-np.log(probs[range(100), codes]).mean())
+    assert report["train"]["accuracy"] == np.mean(written.observed == written.predicted) > 0.6
+    assert set(written.observed) == {"'-", "o", "'+"}
+    assert ("lower" in written) == bool(flags)
+
+
+def test_several_targets(run):
+    report = run("fit train.csv --target y --target 3 --neurons 0 --predictions p.csv --json").json
+    written = pd.read_csv("p.csv")
+    errors = [rmse(written[f"{name}_predicted"], TRAIN[name]) for name in "yc"]
+    assert report["train"]["rmse"] == pytest.approx(errors)
+
+
+def test_rs_preset(run):
+    report = run("fit train.csv --target y --preset R --json").json
+    assert report["model"]["gamma"] == pytest.approx(
+        float(jbrnn.compat.brnn(KEY, X, Y).gamma), 1e-4
+    )
+
+
+def test_cv_is_the_librarys(run):
+    report = run("cv train.csv --target y --folds 3 --neurons 0 --out p.csv --json").json
+    expected, written = jbrnn.cross_validate(KEY, X, Y, folds=3, neurons=()), pd.read_csv("p.csv")
+    np.testing.assert_allclose(written.predicted, expected.predictions, 1e-6)
+    np.testing.assert_allclose(
+        [s["rmse"] for s in report["folds"].values()], expected.scores["rmse"]
+    )
+    TRAIN.assign(site=written.fold).to_csv("train.csv", index=False)
+    by_column = run("cv train.csv --target y --folds site --neurons 0 --json --plot cv.svg").json
+    assert by_column["all"] == report["all"]
+
+
+def test_ctrl_c_saves_the_fit_beside_the_old_model_and_resume_goes_on(run, monkeypatch):
+    def press(epochs, evidence):
+        signal.raise_signal(signal.SIGINT)
+
+    pathlib.Path("m.npz").write_text("old")
+    with monkeypatch.context() as patch:
+        patch.setattr(training, "wanted_bar", lambda wanted: press)
+        stopped = run("fit train.csv --target y --neurons 4 --out m.npz")
+    assert (stopped.status, pathlib.Path("m.npz").read_text()) == (130, "old")
+    assert "--resume m.interrupted.npz" in stopped.err
+    report = run("fit train.csv --resume m.interrupted.npz --out m.npz --json").json
+    assert report["model"]["status"] == "converged"
+    assert rmse(jbrnn.predict(jbrnn.load("m.npz"), NEW), truth(NEW)) < 0.15
+
+
+def test_cluster_and_predict(run):
+    pathlib.Path("points.tsp").write_text("NODE_COORD_SECTION\n1 0 1\n2 1 3\n3 6 0\n4 8 0\nEOF\n")
+    report = run("cluster points.tsp -k 2 --out labels.csv --json --plot c.pdf").json
+    assert (sorted(report["centers"]), report["inertia"]) == ([[0.5, 2], [7, 0]], 4.5)
+    labels = pd.read_csv("labels.csv", index_col="id").cluster
+    assert labels[1] == labels[2] != labels[3] == labels[4]
+    run("cluster points.tsp -k 2 --standardize --centers c.csv --model c.npz --out labels.csv")
+    np.testing.assert_allclose(sorted(pd.read_csv("c.csv").x), [0.5, 7])
+    assert run("predict c.npz points.tsp").out == pathlib.Path("labels.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit", "Missing argument"),
+        ("fit train.csv --taget y", "No such option"),
+        ("fit absent.csv", "absent.csv does not exist"),
+        ("fit train.csv", "with --target: 'a', 'b', 'c', 'y'"),
+        ("fit train.csv --target Y", "Did you mean 'y'"),
+        ("fit stray.csv --target y", "line 9, column 'b': 'oops' is not a number"),
+        ("fit units.csv --target y", "line 2, column 'b': '0.5%' is not a plain number"),
+        ("fit infinite.csv --target y", "line 2, column 'b' is infinite"),
+        ("fit train.csv short.csv", "100 rows and short.csv has 2"),
+        ("fit short.csv short.csv", "one with decimal commas"),
+        ("fit train.csv --target y --test mixed.csv", "lacks columns of the model: 'b', 'c'"),
+        ("fit train.csv --target y --predictions train.csv", "is also an input"),
+        ("fit train.csv --target y --out no/m.npz", "folder that does not exist"),
+        ("fit train.csv --target y --out m.csv", "must end in .npz"),
+        ("fit train.csv --target y --neurons many", "--neurons must be like"),
+        ("fit train.csv --target y --neurons 999999,999999", "GB of memory"),
+        ("fit train.csv --target y --weights a", "cannot be negative"),
+        ("fit train.csv --target y --preset r --members 2", "nothing like --members"),
+        ("fit train.csv --target y --likelihood classes", "no two rows share a class"),
+        ("fit train.csv --resume m.npz --neurons 2", "Leave out --neurons"),
+        ("fit mixed.csv --target soil --order clay,sand", "'=1+1' is not among the classes"),
+        ("cv train.csv --target y --folds 1", "--folds must be from 2"),
+        ("cv train.csv --target y --level 95", "--level must be between"),
+        ("predict train.csv test.csv", "not a file that jbrnn.save wrote"),
+        ("predict absent.npz test.csv", "absent.npz: No such file"),
+        ("cluster train.csv -k 101", "at most the 100 rows"),
+    ],
+)
+def test_a_mistake_is_one_line(run, line, message):
+    stray = TRAIN.b.astype(object).mask(TRAIN.index == 7, "oops")
+    for name, column in {"stray": stray, "units": "0.5%", "infinite": np.inf}.items():
+        TRAIN.assign(b=column).to_csv(f"{name}.csv", index=False)
+    pathlib.Path("short.csv").write_text("1,5\n2,25\n")
+    status, out, err = run(line)
+    assert (status in (1, 2), out, err.count("\n")) == (True, "", 1)
+    assert message in err
+
+
+def test_only_text_that_could_be_a_formula_is_marked():
+    cells = ["=a", "+1", "-a", "@a", " =a", "\ta", "-1+1", "-1", "a=b", ""]
+    assert [writing.as_text(cell) != cell for cell in cells] == [True] * 7 + [False] * 3
