@@ -2,13 +2,16 @@
 
 import ast
 import re
+import shlex
 import sys
 
 import pytest
 
+from jbrnn.cli import app
 from tests.cases import ROOT, python
 
-FLOORS = {"core": 1, "networks": 2, "brnn": 3, "xcm": 3, "compat": 4, "likelihoods": 4, "cli": 5}
+FLOORS = {"core": 1, "networks": 2, "brnn": 3, "xcm": 3}
+FLOORS |= {"compat": 4, "likelihoods": 4, "storage": 4, "sklearn": 5, "plot": 5, "cli": 5}
 BASE = {"jax", "optax", "numpy", "chex"} | sys.stdlib_module_names
 
 
@@ -45,3 +48,18 @@ def test_the_examples_run_without_any_extra(page, monkeypatch):
     result = python("\n".join([hidden, *blocks]))
     assert blocks
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", ["command", "genomic", "estimators", "plots", "format"])
+def test_the_examples_with_extras_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    text, names = (ROOT / "docs" / f"{page}.md").read_text(), {}
+    blocks = re.findall(r"```(python|console)\n(.*?)```", text, re.DOTALL)
+    assert blocks
+    for language, block in blocks:
+        if language == "python":
+            exec(block, names)
+        else:
+            for line in block.splitlines():
+                assert app.run(shlex.split(line.removeprefix("$ jbrnn"))) == 0, line
