@@ -139,10 +139,8 @@ def identifiers(table: Table, besides: Collection[str] = ()) -> list[str]:
         return list(plink.FROM_FAM[:2])
 
     def names_rows(name: str) -> bool:
-        text, titled = (
-            is_text(table, name),
-            IDENTIFIER.fullmatch(name) or _ENDS_IN_ID.fullmatch(name),
-        )
+        text = is_text(table, name)
+        titled = IDENTIFIER.fullmatch(name) or _ENDS_IN_ID.fullmatch(name)
         if not text and not titled:
             return False
         cells = table.text(table.positions[name])

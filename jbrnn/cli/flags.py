@@ -61,9 +61,7 @@ class Reading:
     sheet: Annotated[
         str | None, _reading("A workbook's sheet, if not the first.", metavar="NAME")
     ] = None
-    missing: Annotated[Many, _reading("One more mark for a gap, such as -999.", metavar="TEXT")] = (
-        None
-    )
+    missing: Annotated[Many, _reading("A mark for gaps, such as -999.", metavar="TEXT")] = None
 
     @property
     def dialect(self) -> Dialect:

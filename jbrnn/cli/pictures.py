@@ -74,16 +74,14 @@ def _by_category(model: jbrnn.Model, x: np.ndarray, encoding: Encoding) -> list[
     A slope along one indicator leads to rows that cannot exist. For a linear effect the two agree.
     """
     generator, scores = np.random.default_rng(0), []
-    x, start = (
-        x[generator.permutation(len(x))[:2000]],
-        len(encoding.inputs) - len(encoding.categories),
-    )
+    x = x[generator.permutation(len(x))[:2000]]
+    start = len(encoding.inputs) - len(encoding.categories)
     for own in encoding.categories.values():
-        shuffled, block = x.copy(), slice(start, start := start + len(own))
+        shuffled, block = x.copy(), slice(start, start + len(own))
         shuffled[:, block] = generator.permutation(x[:, block])
-        scores.append(
-            np.sqrt(np.mean(np.array(_outputs(model, shuffled) - _outputs(model, x)) ** 2) / 2)
-        )
+        change = np.array(_outputs(model, shuffled) - _outputs(model, x))
+        scores.append(np.sqrt(np.mean(change**2) / 2))
+        start = block.stop
     return scores
 
 

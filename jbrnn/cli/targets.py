@@ -91,18 +91,18 @@ def learn(
         raise ValueError(f"--order is for ordered classes, not for --likelihood {kind}.")
     if kind == "auto":
         kind = "ordinal" if order is not None else "classes" if text else "gaussian"
-    if kind in ("gaussian", "student"):
-        return Targets(names), likelihoods.StudentT(
-            nu
-        ) if kind == "student" else likelihoods.Gaussian()
+    if kind == "gaussian":
+        return Targets(names), likelihoods.Gaussian()
+    if kind == "student":
+        return Targets(names), likelihoods.StudentT(nu)
     if len(names) > 1:
         raise ValueError(f"Classes are fitted one column at a time, not {listed(names)} together.")
     present = set(table.labels(names[0])[found.rows[found.rows >= 0]]) - {""}
     if order is None:
         classes = _sorted(present, table, names[0], ordered=kind == "ordinal")
-    elif len(classes := [label(one.strip()) for one in order.split(",")]) > len(
-        set(classes) - {""}
-    ):
+    else:
+        classes = [label(one.strip()) for one in order.split(",")]
+    if len(set(classes) - {""}) < len(classes):
         raise ValueError("--order must list each class once, as in --order low,medium,high.")
     if not 2 <= len(classes) <= MOST_CLASSES:
         raise ValueError(

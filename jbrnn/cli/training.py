@@ -195,10 +195,8 @@ def _as_in_r(
     settings: Settings,
     progress: Progress,
 ) -> jbrnn.Model:
-    sizes, ordered = (
-        _sizes(settings.neurons or "2"),
-        isinstance(likelihood, jbrnn.likelihoods.Ordinal),
-    )
+    sizes = _sizes(settings.neurons or "2")
+    ordered = isinstance(likelihood, jbrnn.likelihoods.Ordinal)
     plain = likelihood == jbrnn.likelihoods.Gaussian() and not isinstance(y, Named)
     if sizes is None or len(sizes) != 1 or not (plain or ordered):
         raise ValueError("--preset r fits one hidden layer to one number, or to ordered classes.")

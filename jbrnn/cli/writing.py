@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import os
 import pathlib
 import re
@@ -52,12 +53,9 @@ def table(path: pathlib.Path | None, *parts: Mapping[str, np.ndarray]) -> None:
     if path is None:
         _write(sys.stdout, columns, ",")
         return
-    texts: list[Iterable[object]] = [
-        list(columns),
-        *(a for a in columns.values() if a.dtype == object),
-    ]
+    texts = [values for values in columns.values() if values.dtype == object]
     # Without a byte-order mark, Excel reads UTF-8 as Windows-1252.
-    plain = all(str(cell).isascii() for cells in texts for cell in cells)
+    plain = all(str(cell).isascii() for cell in itertools.chain(columns, *texts))
     with atomic.writing(path) as stream:
         text = io.TextIOWrapper(stream, "utf-8" if plain else "utf-8-sig", newline="")
         _write(text, columns, "\t" if path.suffix.lower() == ".tsv" else ",")

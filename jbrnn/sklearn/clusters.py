@@ -58,10 +58,8 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
         self.labels_ = np.full(len(x), -1, np.int32)
         self.labels_[finite] = self._at(xcm.predict, x[finite])
         self.model_ = dataclasses.replace(self.model_, labels=self.labels_)
-        self.cluster_centers_, self.inertia_ = (
-            np.array(self.model_.centers),
-            float(self.model_.inertia),
-        )
+        self.cluster_centers_ = np.array(self.model_.centers)
+        self.inertia_ = float(self.model_.inertia)
         self._n_features_out = k
         return self
 

@@ -1,5 +1,6 @@
 """The commands, from files to files. Most share one table's shape, and so their compilations."""
 
+import json
 import pathlib
 import signal
 
@@ -131,6 +132,21 @@ def test_ctrl_c_saves_the_fit_beside_the_old_model_and_resume_goes_on(run, monke
     report = run("fit train.csv --resume m.interrupted.npz --out m.npz --json").json
     assert report["model"]["status"] == "converged"
     assert rmse(jbrnn.predict(jbrnn.load("m.npz"), NEW), truth(NEW)) < 0.15
+
+
+def test_ctrl_c_in_cv_reports_the_folds_that_are_done(run, monkeypatch):
+    line = "cv train.csv --target y --folds 3 --neurons 0 --json"
+    whole, real, fitted = run(line).json, training.fit, []
+
+    def once(*arguments, **named):
+        if fitted:
+            raise KeyboardInterrupt
+        fitted.append(real(*arguments, **named))
+        return fitted[0]
+
+    monkeypatch.setattr(training, "fit", once)
+    stopped = run(line)
+    assert (stopped.status, json.loads(stopped.out)["folds"]) == (130, {"1": whole["folds"]["1"]})
 
 
 def test_cluster_and_predict(run):

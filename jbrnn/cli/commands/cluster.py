@@ -64,24 +64,21 @@ def cluster(
     result = xcm.fit(
         jax.random.key(seed), Named(x, encoding.features), k, weights=counts, options=options
     )
-    status, sizes, points = (
-        Status(int(result.status)),
-        np.array(result.sizes),
-        np.array(result.centers),
-    )
+    status = Status(int(result.status))
+    sizes, points = np.array(result.sizes), np.array(result.centers)
     if encoding.scales is not None:
         points = points * np.array(encoding.scales) + np.array(encoding.means)
     told.add(
         f"{k:,} cluster{'s' * (k > 1)}, of {sizes.min():,.7g} to {sizes.max():,.7g} rows\n"
-        f"  sum of squares   {float(result.inertia):.10g}{', standardized' * standardize}"
-        + f"\n{status.advice}"
-        * (status != Status.CONVERGED),
+        f"  sum of squares   {float(result.inertia):.10g}{', standardized' * standardize}",
         status=report.statuses(status),
         inertia=float(result.inertia),
         sizes=sizes.tolist(),
         features=encoding.features,
         centers=points.tolist(),
     )
+    if status != Status.CONVERGED:
+        told.add(status.advice)
     if model:
         saved.save(model, result, encoding)
     if out:

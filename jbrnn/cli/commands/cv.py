@@ -1,6 +1,7 @@
 """`jbrnn cv`"""
 
 import contextlib
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import jax
@@ -54,41 +55,27 @@ def cv(
     raw = given.encoding.raw(given.table, rows)
     told.data(given.table, given.encoding, raw)
     labels, own = _from_column(given, folds) if column else _random(given, int(folds), seed)
-    sizes, parts, statuses = np.bincount(own), [], []
-    if len(own) - sizes.max() < 2:
+    if len(own) - np.bincount(own).max() < 2:
         raise ValueError(f"Every fold must leave at least 2 of the {len(own)} rows to fit on.")
-    with contextlib.ExitStack() as stack:
-        shown = training.wanted_bar(progress)
-        bar = stack.enter_context(contextlib.closing(Bar(len(labels)))) if shown else None
-        for fold in range(len(labels)):
-            if bar:
-                bar.show(fold, f"fold {fold + 1} of {len(labels)}")
-            # Rows of weight 0 give all folds one shape, and so one compilation. R has no weights.
-            train, test = np.flatnonzero(own != fold), np.flatnonzero(own == fold)
-            spare = 0 if settings.preset else len(test) - sizes.min()
-            counts, train = (
-                np.r_[weights[train], np.zeros(spare)],
-                np.pad(train, (0, spare), "edge"),
-            )
-            encoding = given.encoding.learned(raw[train], counts)
-            x = encoding.finished(raw[train])
-            model = training.fit(given, x, rows[train], counts, settings, seed, progress=False)
-            full = np.resize(test, sizes.max())
-            part = Predictions.of(model, encoding.finished(raw[full]), given.y[rows[full]], level)
-            parts.append(part.at(np.arange(len(test))))
-            statuses.append(np.array(model.status))
-        if bar:
-            bar.show(len(labels), f"{len(labels)} folds")
+    parts, statuses, by_fold = [], [], {}
+    with contextlib.suppress(KeyboardInterrupt), _bar(len(labels), progress) as show:
+        for fold, label in enumerate(labels):
+            show(fold, f"fold {fold + 1} of {len(labels)}")
+            part, status = _left_out(given, raw, own, fold, settings, seed, level)
+            parts.append(part)
+            statuses.append(status)
+            by_fold[label] = part.scores(weights[own == fold])
+        show(len(labels), f"{len(labels)} folds")
+    listed = {f"fold {label}": scores for label, scores in by_fold.items()}
+    if len(by_fold) < len(labels):
+        told.scores(listed, given.targets.names)
+        told.add(f"Interrupted after {len(by_fold)} of {len(labels)} folds.", folds=by_fold)
+        typer.echo(told.text(as_json))
+        raise KeyboardInterrupt
     found = Predictions.joined(parts).at(np.argsort(np.argsort(own, kind="stable")))
-    by_fold = {label: parts[i].scores(weights[own == i]) for i, label in enumerate(labels)}
-    listed = {f"fold {label}": scores for label, scores in by_fold.items() if len(labels) <= 20}
-    told.scores(listed | {"all": found.scores(weights)}, given.targets.names)
-    told.add(
-        _advice(statuses),
-        all=found.scores(weights),
-        folds=by_fold,
-        status=report.statuses(statuses),
-    )
+    pooled = {"all": found.scores(weights)}
+    told.scores(listed | pooled if len(labels) <= 20 else pooled, given.targets.names)
+    told.add(_advice(statuses), **pooled, folds=by_fold, status=report.statuses(statuses))
     if out:
         names = predictions.row_names(given.table, given.encoding.identifiers, rows)
         which = {"fold": np.array(labels, object)[own]}
@@ -99,6 +86,38 @@ def cv(
         pictures.of_predictions(plot, {"out of fold": found}, given.targets)
     told.wrote(predictions=out, picture=plot)
     typer.echo(told.text(as_json))
+
+
+def _left_out(
+    given: Training,
+    raw: np.ndarray,
+    own: np.ndarray,
+    fold: int,
+    settings: flags.Settings,
+    seed: int,
+    level: float,
+) -> tuple[Predictions, np.ndarray]:
+    """A fold's predictions and its fit's status. Even the means for gaps come from other folds."""
+    rows, sizes = given.rows, np.bincount(own)
+    train, test = np.flatnonzero(own != fold), np.flatnonzero(own == fold)
+    # Rows of weight 0 give all folds one shape, and so one compilation. R has no weights.
+    spare = 0 if settings.preset else len(test) - sizes.min()
+    counts = np.pad(given.weights[rows[train]], (0, spare))
+    train, full = np.pad(train, (0, spare), "edge"), np.resize(test, sizes.max())
+    encoding = given.encoding.learned(raw[train], counts)
+    x = encoding.finished(raw[train])
+    model = training.fit(given, x, rows[train], counts, settings, seed, progress=False)
+    found = Predictions.of(model, encoding.finished(raw[full]), given.y[rows[full]], level)
+    return found.at(np.arange(len(test))), np.array(model.status)
+
+
+@contextlib.contextmanager
+def _bar(count: int, progress: bool | None) -> Iterator[Callable[[int, str], None]]:
+    if not training.wanted_bar(progress):
+        yield lambda done, text: None
+        return
+    with contextlib.closing(Bar(count)) as bar:
+        yield bar.show
 
 
 def _random(given: Training, count: int, seed: int) -> tuple[list[str], np.ndarray]:

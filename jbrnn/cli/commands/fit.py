@@ -48,9 +48,8 @@ def fit(
     jbrnn fit genotypes.bed traits.csv --target yield --predictions values.csv
     """
     outputs = {"--out": (out, writing.MODELS), "--predictions": (write, writing.TABLES)}
-    writing.check(
-        outputs | {"--plot": (plot, writing.PICTURES)}, [data, targets, test, test_targets]
-    )
+    picture = {"--plot": (plot, writing.PICTURES)}
+    writing.check(outputs | picture, [data, targets, test, test_targets])
     training.check(settings, roles, resumed=resume is not None)
     predictions.check_level(level)
     if test_targets and not test:
@@ -86,9 +85,9 @@ def fit(
     if out:
         saved.save(out, model, encoding)
     found = {name: Predictions.of(model, part.x, part.y, level) for name, part in sets.items()}
-    scores = {"train": found["train"].scores(weights)} | (
-        {"test": found["test"].scores()} if test else {}
-    )
+    scores = {"train": found["train"].scores(weights)}
+    if test:
+        scores["test"] = found["test"].scores()
     report.model(model)
     report.scores(scores, given.targets.names)
     report.add("", **scores)
