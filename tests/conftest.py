@@ -1,12 +1,14 @@
 """Tests run in float64 unless they say otherwise, and forbid silent promotion."""
 
 import os
+import signal
 
 import hypothesis
 import jax
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
 
 # Compiling is most of the tests' time, and unoptimized programs compile about three times faster.
 # JAX_DISABLE_MOST_OPTIMIZATIONS=0 tests the programs that users get.

@@ -10,11 +10,12 @@ import typer
 
 import jbrnn
 from jbrnn.cli.commands import cluster, cv, demo, fit, predict
+from jbrnn.cli.flags import flag
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
-def _show_version(wanted: bool) -> None:
+def _version(wanted: bool) -> None:
     if wanted:
         typer.echo(f"jbrnn {jbrnn.__version__}")
         raise typer.Exit
@@ -23,9 +24,7 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def root(
     context: typer.Context,
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
+    version: Annotated[bool, flag("Show the version.", "--version", callback=_version)] = False,
 ) -> None:
     """Bayesian regularized neural networks and clustering, for tables in files."""
     context.with_resource(jax.enable_x64())

@@ -14,8 +14,9 @@ from jbrnn.cli.tables import Dialect
 from jbrnn.networks.dense import ACTIVATIONS
 
 
-def flag(help: str, *names: str, show_default: bool = False, **settings: Any) -> Any:
-    return typer.Option(*names, help=help, show_default=show_default, **settings)
+def flag(help: str, *names: str, **settings: Any) -> Any:
+    settings = {"show_default": False, "metavar": ""} | settings
+    return typer.Option(*names, help=help, **settings)
 
 
 _reading = functools.partial(flag, rich_help_panel="Reading files")
@@ -75,8 +76,7 @@ class Roles:
     categorical: Annotated[Many, _columns("Holds categories, though they are numbers.")] = None
     weights: Annotated[str | None, _columns("Says how many times each row counts.")] = None
     impute: Annotated[
-        bool,
-        _columns("Fill gaps in the inputs with the training rows' means.", "--impute", metavar=""),
+        bool, _columns("Fill the inputs' gaps with the training means.", "--impute", metavar="")
     ] = False
 
 
@@ -134,7 +134,7 @@ class Settings:
         int | None, _model("Stop after this many epochs without progress.", min=1, metavar="N")
     ] = None
     preset: Annotated[
-        Preset | None, _model("r takes the steps of R's brnn.", case_sensitive=False)
+        Preset | None, _model("r takes the steps of R's brnn.", metavar="r", case_sensitive=False)
     ] = None
 
     def changed(self, besides: set[str]) -> list[str]:

@@ -35,7 +35,7 @@ def match(x: Table, y: Table | None, given: Sequence[str], besides: Collection[s
     theirs = [name for name in given if name in y.positions] or columns.identifiers(y, besides)
     if x.alleles:
         pair = _plink_keys(x, y, given)
-        family = y.names[:1] if y.positions[pair[1][-1]] == 1 else ()
+        family = y.names[:1] if not y.named and y.positions[pair[1][-1]] == 1 else ()
         return Match(y, _by_identifier(x, y, *pair), [*theirs, *family, *pair[1]])
     telling = (
         [name for name in names if not _counts_rows(table, name)]
@@ -67,7 +67,7 @@ def _plink_keys(x: Table, y: Table, given: Sequence[str]) -> tuple[list[str], li
     by_title = {name.upper(): name for name in y.names}
     named = [name for name in given if name in y.positions]
     # Without a header, PLINK's tables begin with the family and then the individual.
-    leading = y.names[1::-1] if len(y.names) > 2 else y.names[:1]
+    leading = y.names[1::-1] if len(y.names) > 2 else y.names
     guessed = max(leading, key=lambda name: _shared(x, y, "IID", name))
     own = named[-1] if named else by_title.get("IID", guessed)
     family = by_title.get("FID", y.names[0])

@@ -40,6 +40,7 @@ def of_fit(
     fits.bars(below[2], scores, (*encoding.features[:numeric], *encoding.categories), 15)
     if x.shape[1] == numeric == 2:
         plot.surface(model, x, y, ax=below[1])
+        figure.axes[-1].set_ylabel(f"predicted {canvas.text(targets.names[0])}")  # The colour bar.
     elif numeric:
         plot.curve(model, x, y, along=int(slopes.argmax()), ax=below[1])
         below[1].set_ylabel("probability" if model.classes else canvas.text(targets.names[0]))

@@ -99,7 +99,7 @@ def output(model: Model, given: int | str) -> tuple[int, str]:
 def dots(ax: Axes, a: np.ndarray, b: np.ndarray, c: np.ndarray | None = None, **style: Any) -> Any:
     """A scatter plot whose dots shrink as they grow in number."""
     shown = np.random.default_rng(0).permutation(len(a))[:MOST_DOTS]
-    size = np.clip(6000 / max(len(shown), 1), 1.5, 18)
+    size = np.clip(18_000 / max(len(shown), 1), 1.5, 18)
     style = {"s": size, "linewidths": 0, "rasterized": len(shown) > 5000} | style
     return ax.scatter(a[shown], b[shown], c=None if c is None else c[shown], **style)
 

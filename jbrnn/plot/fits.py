@@ -114,6 +114,7 @@ def bars(ax: Axes, scores: np.ndarray, names: checks.Names, top: int) -> Axes:
     first = np.argsort(-scores, kind="stable")[:top]
     ax.barh(-np.arange(len(first)), scores[first])
     ax.set_yticks(-np.arange(len(first)), [canvas.name(names, i) for i in first])
+    ax.set_ylim(0.4 - max(len(first), 6), 0.6)  # Few bars stay slim.
     ax.set_xlabel("relevance" + f" (top {top} of {len(scores):,})" * (len(scores) > top))
     return ax
 

@@ -46,6 +46,7 @@ def curve(
                 canvas.dots(ax, x[:, j], heights, color="0.25", alpha=0.6, label=label)
             ax.legend()
     ax.set(xlabel=canvas.name(model.columns, j), ylabel="probability" if model.classes else name)
+    ax.set_title("other inputs at their medians" * (x.shape[1] > 1), fontsize="medium")
     return ax
 
 
@@ -81,6 +82,7 @@ def surface(
     style = {"color": "0.2"} if truth is None else colours
     canvas.dots(ax, x[:, i], x[:, j], truth, edgecolors="white", linewidths=0.4, **style)
     ax.set(xlabel=canvas.name(model.columns, i), ylabel=canvas.name(model.columns, j))
+    ax.set_title("other inputs at their medians" * (x.shape[1] > 2), fontsize="medium")
     return ax
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jbrnn import brnn, likelihoods, xcm
+from jbrnn import brnn, xcm
 from jbrnn.brnn import distributions, dual, model, primal, priors
+from jbrnn.brnn.likelihoods import classes, numbers
 from jbrnn.core import jacobian, labels, scaling
 from jbrnn.networks import additive, dense, network
 
@@ -30,11 +31,11 @@ KINDS: dict[str, Any] = {
     "Custom": network.General,
     "Prior": priors.Prior,
     "Run": priors.Run,
-    "Gaussian": likelihoods.Gaussian,
-    "StudentT": likelihoods.StudentT,
-    "Bernoulli": likelihoods.Bernoulli,
-    "Categorical": likelihoods.Categorical,
-    "Ordinal": likelihoods.Ordinal,
+    "Gaussian": numbers.Gaussian,
+    "StudentT": numbers.StudentT,
+    "Bernoulli": classes.Bernoulli,
+    "Categorical": classes.Categorical,
+    "Ordinal": classes.Ordinal,
     "Primal": primal.PrimalCovariance,
     "Dual": dual.DualCovariance,
     "Jacobian": jacobian.Jacobian,

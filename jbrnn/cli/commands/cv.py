@@ -24,7 +24,7 @@ def cv(
     *,
     target: flags.Target = None,
     folds: Annotated[
-        str, flag("How many random folds, or the name of a column of folds.", show_default=True)
+        str, flag("How many random folds, or a column of folds.", metavar="N", show_default=True)
     ] = "10",
     out: Annotated[
         File, flag("Write the out-of-fold predictions, to a .csv.", metavar="FILE")
