@@ -14,9 +14,8 @@ from jbrnn.cli.tables import Dialect
 from jbrnn.networks.dense import ACTIVATIONS
 
 
-def flag(help: str, *names: str, **settings: Any) -> Any:
-    settings = {"show_default": False, "metavar": ""} | settings
-    return typer.Option(*names, help=help, **settings)
+def flag(help: str, *names: str, metavar: str = "", show_default: bool = False, **more: Any) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=show_default, **more)
 
 
 _reading = functools.partial(flag, rich_help_panel="Reading files")
