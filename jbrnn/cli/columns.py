@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jbrnn.cli.tables import Table, plink
-from jbrnn.cli.tables.table import IDENTIFIER, listed, numbered, require_room
+from jbrnn.cli.tables.table import IDENTIFIER, listed, note_look_alikes, numbered, require_room
 from jbrnn.core import gaps
 
 MOST_CATEGORIES = 1000
@@ -69,10 +69,10 @@ class Encoding:
         if not self.impute and (missing := np.isnan(x)).any():
             row, j = np.unravel_index(missing.argmax(), x.shape)
             source = [*self._numeric, *(a for a, own in self.categories.items() for _ in own)][j]
-            raise ValueError(
-                f"{table.place(rows[row], source)} has no value. Pass --impute to fill gaps with "
-                "the training rows' means."
-            )
+            remedy = "Pass --impute to fill gaps with the training rows' means."
+            if missing[:, j].all() and self.means is None:
+                remedy = "Nor has any other training row, so name the column in --drop."
+            raise ValueError(f"{table.place(rows[row], source)} has no value. {remedy}")
         return x
 
     def learned(self, x: np.ndarray, weights: np.ndarray) -> "Encoding":
@@ -208,6 +208,7 @@ def _categories(table: Table, rows: np.ndarray, name: str, *, asked: bool) -> li
             f"{table.path}: column {name!r} has {len(found):,} different texts. Name it in --id or "
             f"--drop, or, for up to {MOST_CATEGORIES:,} categories, in --categorical."
         )
+    note_look_alikes(table, name, found)
     return found
 
 

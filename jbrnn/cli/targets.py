@@ -12,7 +12,7 @@ from jbrnn.brnn.likelihoods.base import Likelihood
 from jbrnn.cli import columns
 from jbrnn.cli.matching import Match
 from jbrnn.cli.tables import Table, plink
-from jbrnn.cli.tables.table import label, listed
+from jbrnn.cli.tables.table import label, listed, note_look_alikes
 from jbrnn.core.labels import MOST_CLASSES
 
 
@@ -111,6 +111,7 @@ def learn(
         )
     if len(classes) == len(table) > 10:
         raise ValueError(f"{table.path}: no two rows share a class in {names[0]!r}.")
+    note_look_alikes(table, names[0], classes)
     targets = Targets(names, classes)
     plain = likelihoods.Bernoulli if len(classes) == 2 else likelihoods.Categorical
     chosen = likelihoods.Ordinal if kind == "ordinal" else plain

@@ -149,6 +149,14 @@ def test_ctrl_c_in_cv_reports_the_folds_that_are_done(run, monkeypatch):
     assert (stopped.status, json.loads(stopped.out)["folds"]) == (130, {"1": whole["folds"]["1"]})
 
 
+def test_categories_that_look_alike(run):
+    """An accent is one category however it is encoded. Other differences stand, with a note."""
+    MIXED.assign(soil=["l\u00f6ss", "lo\u0308ss", "Clay", "clay"] * 25).to_csv("mixed.csv")
+    outcome = run("fit mixed.csv --target y --neurons 0 --out m.npz")
+    assert jbrnn.load("m.npz").columns == ("a", "soil=Clay", "soil=clay", "soil=l\u00f6ss")
+    assert "'Clay', 'clay' in column 'soil' are taken as different" in outcome.err
+
+
 def test_cluster_and_predict(run):
     pathlib.Path("points.tsp").write_text("NODE_COORD_SECTION\n1 0 1\n2 1 3\n3 6 0\n4 8 0\nEOF\n")
     report = run("cluster points.tsp -k 2 --out labels.csv --json --plot c.pdf").json
@@ -171,6 +179,10 @@ def test_cluster_and_predict(run):
         ("fit stray.csv --target y", "line 9, column 'b': 'oops' is not a number"),
         ("fit units.csv --target y", "line 2, column 'b': '0.5%' is not a plain number"),
         ("fit infinite.csv --target y", "line 2, column 'b' is infinite"),
+        (
+            "fit empty.csv --target y",
+            "Nor has any other training row, so name the column in --drop",
+        ),
         ("fit train.csv short.csv", "100 rows and short.csv has 2"),
         ("fit short.csv short.csv", "one with decimal commas"),
         ("fit train.csv --target y --test mixed.csv", "lacks columns of the model: 'b', 'c'"),
@@ -193,7 +205,8 @@ def test_cluster_and_predict(run):
 )
 def test_a_mistake_is_one_line(run, line, message):
     stray = TRAIN.b.astype(object).mask(TRAIN.index == 7, "oops")
-    for name, column in {"stray": stray, "units": "0.5%", "infinite": np.inf}.items():
+    faults = {"stray": stray, "units": "0.5%", "infinite": np.inf, "empty": np.nan}
+    for name, column in faults.items():
         TRAIN.assign(b=column).to_csv(f"{name}.csv", index=False)
     pathlib.Path("short.csv").write_text("1,5\n2,25\n")
     status, out, err = run(line)

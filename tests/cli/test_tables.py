@@ -76,7 +76,7 @@ def test_a_variation_reads_as_the_clean_table(read, variant):
 def test_workbooks_parquet_and_arrays(read):
     def sheets(path):
         with pd.ExcelWriter(path) as book:
-            FRAME[::-1].to_excel(book, sheet_name="old", index=False)
+            FRAME.drop(columns="y").to_excel(book, sheet_name="old", index=False)
             FRAME.to_excel(book, sheet_name="new", index=False, startrow=2, startcol=1)
         (book := openpyxl.load_workbook(path))["new"]["B1"] = "Trial"
         book.save(path)
@@ -85,6 +85,8 @@ def test_workbooks_parquet_and_arrays(read):
     assert table.place(0, "y").endswith("row 4, column 'y'")
     with pytest.warns(UserWarning, match="read the sheet 'old'"):
         read(sheets, "book.xlsx")
+    with pytest.warns(UserWarning, match="read the sheet 'new'"):
+        assert_clean(read(sheets, "book.xlsx", expected=["y"]))
     assert_clean(read(FRAME.astype({"soil": "category"}).to_parquet, "table.parquet"))
     assert_clean(read(lambda path: np.save(path, FRAME.to_numpy().astype(str)), "text.npy"))
     assert read(lambda path: np.save(path, [1, 2]), "y.npy").values.tolist() == [[1], [2]]

@@ -33,19 +33,25 @@ def workbook(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
         if dialect.sheet not in (None, *book.sheet_names):
             raise ValueError(f"--sheet: {path} has the sheets {listed(book.sheet_names)}.")
         sheets = map(book.get_sheet_by_name, [dialect.sheet] if dialect.sheet else book.sheet_names)
-        filled = list(itertools.islice((sheet for sheet in sheets if sheet.height), 2))
+        filled = [sheet for sheet in sheets if sheet.height]
     if not filled:
         raise ValueError(f"{path} has no rows of data.")
+    for sheet in filled:
+        require_room(path, sheet.height * sheet.width, size)
+
+    def has_a_name(sheet: python_calamine.CalamineSheet) -> bool:
+        return any(cell in expected for row in sheet.to_python(nrows=20) for cell in row)
+
+    sheet = next(filter(has_a_name, filled), filled[0])
     if len(filled) > 1:
         warnings.warn(
-            f"{path}: read the sheet {filled[0].name!r}. --sheet picks another.", stacklevel=1
+            f"{path}: read the sheet {sheet.name!r}. --sheet picks another.", stacklevel=1
         )
-    require_room(path, filled[0].height * filled[0].width, size)
 
     def written(cell: Any) -> str:
         return repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
-    rows = enumerate(filled[0].iter_rows(), 1)
+    rows = enumerate(sheet.iter_rows(), 1)
     records = ((i, list(map(written, row))) for i, row in rows if i > dialect.skip)
     return grid.table(path, records, dialect, expected, "row")
 

@@ -5,6 +5,8 @@ import dataclasses
 import difflib
 import functools
 import re
+import unicodedata
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -106,10 +108,23 @@ class Table:
 
 
 def label(cell: str) -> str:
-    """1.0 as 1, 2,5 as 2.5, and TRUE as true."""
+    """1.0 as 1, 2,5 as 2.5, TRUE as true, and an accent joined to its letter."""
     if re.fullmatch(r"-?\d+[.,]\d+", cell):
         return re.sub(r"\.0+$", "", cell.replace(",", "."))
-    return cell.lower() if cell in ("TRUE", "True", "FALSE", "False") else cell
+    truth = cell in ("TRUE", "True", "FALSE", "False")
+    return cell.lower() if truth else unicodedata.normalize("NFC", cell)
+
+
+def note_look_alikes(table: Table, name: str, labels: Iterable[str]) -> None:
+    """Warns of labels that differ as typing slips do. They stay apart, as Aa and aa must."""
+    groups = collections.defaultdict(list)
+    for one in labels:
+        groups["".join(unicodedata.normalize("NFKC", one).casefold().split()).rstrip(".")].append(
+            one
+        )
+    if alike := next((group for group in groups.values() if len(group) > 1), None):
+        message = f"{table.path}: {listed(alike)} in column {name!r} are taken as different."
+        warnings.warn(message, stacklevel=1)
 
 
 def numbered(count: int) -> tuple[str, ...]:
