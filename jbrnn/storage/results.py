@@ -61,6 +61,7 @@ def load(
         ValueError: For a file that is damaged, foreign, too large or from a newer release.
 
     >>> import io
+    >>> from jbrnn import xcm
     >>> clusters = xcm.fit(jax.random.key(0), [[0, 1], [1, 3], [6, 0], [8, 0]], 2)
     >>> file = io.BytesIO()
     >>> save(file, clusters)
