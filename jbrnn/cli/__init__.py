@@ -2,9 +2,13 @@
 
 import os
 import pathlib
+import signal
 import sys
+from typing import Any, NoReturn
 
 import jax
+
+INTERRUPTED = 130  # The exit status after Ctrl-C.
 
 _EXTRA = {"typer", "sklearn", "pyarrow", "python_calamine", "bed_reader", "matplotlib"}
 _CACHE_BYTES = 2**30
@@ -17,6 +21,7 @@ def main() -> None:
         from jbrnn.cli import app
 
         _keep_compilations()
+        _hear_ctrl_c()
         status = app.run(sys.argv[1:])
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _EXTRA:
@@ -25,11 +30,29 @@ def main() -> None:
             f"The jbrnn command needs {error.name}, which comes with the cli extra. "
             'In a checkout of jbrnn, run: pip install ".[cli]"'
         )
-    if status == app.fit.INTERRUPTED:  # An orderly exit would wait for the running program.
-        sys.stdout.flush()
-        os._exit(status)
+    if status == INTERRUPTED:
+        _leave()
     if status:
         sys.exit(status)
+
+
+def _leave() -> NoReturn:
+    """An orderly exit would wait for the running program."""
+    sys.stdout.flush()
+    os._exit(INTERRUPTED)
+
+
+def _hear_ctrl_c() -> None:
+    """Python drops a KeyboardInterrupt that lands in one of JAX's finalizers, so that exits too."""
+
+    def dropped(error: Any) -> None:
+        if error.exc_type is KeyboardInterrupt:
+            _leave()
+        sys.__unraisablehook__(error)
+
+    sys.unraisablehook = dropped
+    if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _keep_compilations() -> None:

@@ -9,6 +9,7 @@ import jax
 import typer
 
 import jbrnn
+from jbrnn.cli import INTERRUPTED
 from jbrnn.cli.commands import cluster, cv, demo, fit, predict
 from jbrnn.cli.flags import flag
 
@@ -41,7 +42,7 @@ def run(arguments: Sequence[str]) -> int:
             status = app(list(arguments) or ["--help"], prog_name="jbrnn", standalone_mode=False)
         return status or (0 if arguments else 2)
     except (KeyboardInterrupt, typer.Abort):
-        return fit.INTERRUPTED
+        return INTERRUPTED
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"{place}{error.strerror or error}.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ class Encoding:
     inputs: Sequence[str]
     identifiers: Sequence[str] = ()
     targets: Sequence[str] = ()
+    weights: str | None = None
     categories: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     alleles: Sequence[str] | None = None  # Of each input.
     impute: bool = False
@@ -47,7 +49,7 @@ class Encoding:
         without = [name for name in self.header if name not in self.targets]
         for names in (self.header, without, self.inputs):
             if len(names) == len(table.names):
-                return dataclasses.replace(table, names=tuple(names), named=True)
+                return self._renamed(table, names)
         carried, inputs = set(identifiers(table)), iter(self.inputs)
         if len(table.names) - len(carried) != len(self.inputs):
             raise ValueError(
@@ -55,7 +57,7 @@ class Encoding:
                 f"{len(self.inputs):,} inputs. Without headers they are matched by position."
             )
         names = [f"id{j + 1}" if a in carried else next(inputs) for j, a in enumerate(table.names)]
-        return dataclasses.replace(table, names=tuple(names), named=True)
+        return self._renamed(table, names)
 
     def raw(self, table: Table, rows: np.ndarray) -> np.ndarray:
         """The features of some rows, with NaN for gaps if they may be filled in."""
@@ -83,12 +85,30 @@ class Encoding:
         x = gaps.fill(x, np.array(self.means))
         return x if self.scales is None else (x - np.array(self.means)) / np.array(self.scales)
 
+    def gaps_in(self, x: np.ndarray) -> int:
+        """How many cells were empty. A gap among categories is NaN in each of their indicators."""
+        widths = [len(own) for own in self.categories.values()]
+        lasts = len(self._numeric) - 1 + np.cumsum(widths, dtype=int)
+        return int(np.isnan(x[:, : len(self._numeric)]).sum() + np.isnan(x[:, lasts]).sum())
+
     def record(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
     def _numeric(self) -> list[str]:
         return [name for name in self.inputs if name not in self.categories]
+
+    def _renamed(self, table: Table, names: Sequence[str]) -> Table:
+        if table.named:
+            own = dict(zip(names, table.names, strict=True))
+            targets = listed(own[name] for name in self.targets if name in own)
+            warnings.warn(
+                f"{table.path}: the model has no column names, so by position its inputs are "
+                f"{listed(own[name] for name in self.inputs)}"
+                + (f" and its target is {targets}." if targets else "."),
+                stacklevel=1,
+            )
+        return dataclasses.replace(table, names=tuple(names), named=True)
 
     def _indicators(self, table: Table, rows: np.ndarray, name: str) -> np.ndarray:
         known, cells = self.categories[name], table.labels(name)[rows]

@@ -19,6 +19,7 @@ class Match(NamedTuple):
     table: Table
     rows: np.ndarray  # For each row of inputs, its row here, or -1.
     keys: Sequence[str] = ()  # The columns here that name the rows.
+    how: str = ""  # What two tables were matched by, for the report.
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """From this table's rows to the inputs', with NaN where there is none."""
@@ -36,20 +37,37 @@ def match(x: Table, y: Table | None, given: Sequence[str], besides: Collection[s
     if x.alleles:
         pair = _plink_keys(x, y, given)
         family = y.names[:1] if not y.named and y.positions[pair[1][-1]] == 1 else ()
-        return Match(y, _by_identifier(x, y, *pair), [*theirs, *family, *pair[1]])
-    telling = (
-        [name for name in names if not _counts_rows(table, name)]
-        for table, names in ((x, ours), (y, theirs))
-    )
-    if pairs := list(itertools.product(*telling)):
+        return Match(y, _by_identifier(x, y, *pair), [*theirs, *family, *pair[1]], listed(pair[1]))
+    if pairs := [pair for pair in itertools.product(ours, theirs) if _tells(x, y, *pair)]:
         a, b = max(pairs, key=lambda pair: _shared(x, y, *pair))
-        return Match(y, _by_identifier(x, y, [a], [b]), theirs)
+        return Match(y, _by_identifier(x, y, [a], [b]), theirs, repr(b))
+    _refuse_a_key(x, y, besides=[*besides, *theirs])
     if len(x) != len(y):
         raise ValueError(
             f"{x.path} has {len(x):,} rows and {y.path} has {len(y):,}. They are matched by "
             "position, so write NA for a missing target, or give both an identifier column."
         )
-    return Match(y, np.arange(len(x)), theirs)
+    return Match(y, np.arange(len(x)), theirs, "position")
+
+
+def _tells(x: Table, y: Table, ours: str, theirs: str) -> bool:
+    """Whether two identifiers say more than position. Row numbers do if they are the same ones."""
+    if _counts_rows(x, ours) or _counts_rows(y, theirs):
+        return len(x) == len(y) == _shared(x, y, ours, theirs)
+    return True
+
+
+def _refuse_a_key(x: Table, y: Table, besides: Collection[str]) -> None:
+    """Stops at a column of both tables that would pair their rows otherwise than by position."""
+    for name in y.names if x.named and y.named else ():
+        if name in x.positions and name not in besides:
+            ours, theirs = (table.labels(name).tolist() for table in (x, y))
+            distinct = len(set(ours)) == len(x) and len(set(theirs)) == len(y)
+            if distinct and ours != theirs and 2 * _shared(x, y, name, name) > min(len(x), len(y)):
+                raise ValueError(
+                    f"{x.path} and {y.path} both have {name!r}, on different rows. Pass --id "
+                    f"{name} to match the rows by it, or rename one to match them by position."
+                )
 
 
 def _counts_rows(table: Table, name: str) -> bool:

@@ -35,15 +35,17 @@ class Report:
         self.facts |= facts
         self.parts += filter(None, [text])
 
-    def data(self, table: Table, encoding: Encoding, raw: np.ndarray) -> None:
+    def data(self, table: Table, encoding: Encoding, raw: np.ndarray, matched: str = "") -> None:
         """How the table was understood. `raw` is the rows that are fitted."""
-        filled = int(np.isnan(raw).sum())
+        filled = encoding.gaps_in(raw)
         lines = {
             "rows": f"{len(table):,}" + f", {len(raw):,} of them fitted" * (len(raw) < len(table)),
             "inputs": listed(encoding.inputs, 6) if table.named else f"{len(encoding.inputs):,}",
             "categories in": listed(encoding.categories, 6),
             "identifiers": listed(encoding.identifiers),
             "target": listed(encoding.targets),
+            "matched by": matched,
+            "weights": listed(filter(None, [encoding.weights])),
             "gaps": f"{filled:,} filled with means" * (filled > 0),
         }
         self.add(

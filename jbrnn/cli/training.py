@@ -46,7 +46,8 @@ def read(
     earlier: tuple[Encoding, Targets] | None = None,
 ) -> Training:
     """`named` is --target, `besides` more columns that are no inputs, and `earlier` a model's."""
-    special = [*besides, *filter(None, [roles.weights])]
+    counts = roles.weights or (earlier[0].weights if earlier else None)
+    special = [*besides, *filter(None, [counts])]
     expected = [*named, *special, *(roles.id or ()), *(earlier[0].header if earlier else ())]
     table = tables.read(data, dialect, expected)
     table = earlier[0].aligned(table) if earlier else table
@@ -64,7 +65,12 @@ def read(
     )
     y = wanted.read(found, names)
     known = targets.known_rows(y, found.table)
-    weights = row_weights(table, found, roles.weights, known)
+    if counts and not roles.weights and counts not in (*table.names, *found.table.names):
+        message = f"{table.path} lacks the model's --weights, {counts!r}, so each row counts once."
+        warnings.warn(message, stacklevel=1)
+        counts = None
+    counts = counts and _source(table, found, counts).find(counts, "--weights")
+    weights = row_weights(table, found, counts, known)
     if len(rows := np.flatnonzero(known & (weights > 0))) < 2:
         raise ValueError(f"A fit needs 2 rows with a target, and {table.path} has {len(rows)}.")
     if earlier:
@@ -73,6 +79,7 @@ def read(
         own = [table.find(name, "") for name in special if _source(table, found, name) is table]
         encoding = encoding_of(table, rows, roles, [*own, *(() if own_file else names)], other)
         encoding = dataclasses.replace(encoding, targets=names)
+    encoding = dataclasses.replace(encoding, weights=counts)
     if wanted.classes is None and settings.likelihood == "auto" and len(np.unique(y[rows])) == 2:
         warnings.warn(
             "The target has two values. --likelihood classes gives probabilities.", stacklevel=1
@@ -87,11 +94,14 @@ def read_targets(
     if path is None:
         return None
     table = tables.read(path, dialect, expected)
-    if beside.alleles and (not table.named or "IID" in table.names) and (table.values == -9).any():
-        warnings.warn(f"{path}: -9 is taken as a gap, as in PLINK.", stacklevel=1)
-        marks = [*(dialect.missing or ()), "-9", "-9.0"]
-        return tables.read(path, dataclasses.replace(dialect, missing=marks), expected)
-    return table
+    if not beside.alleles or not (table.values == -9).any():
+        return table
+    if table.named and "IID" not in table.names:
+        warnings.warn(f"{path}: -9 is taken as a number. For a gap, --missing=-9.", stacklevel=1)
+        return table
+    warnings.warn(f"{path}: -9 is taken as a gap, as in PLINK.", stacklevel=1)
+    marks = [*(dialect.missing or ()), "-9", "-9.0"]
+    return tables.read(path, dataclasses.replace(dialect, missing=marks), expected)
 
 
 def encoding_of(

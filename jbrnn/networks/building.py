@@ -48,6 +48,10 @@ def architecture(
     def dense(sizes: Any, inputs: int, output_bias: bool) -> Dense:
         sizes = default_neurons(rows, inputs) if sizes is None else sizes
         sizes = sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+        if isinstance(sizes, int) and sizes == 0:
+            raise ValueError(
+                "neurons must be a Python integer of at least 1, or () for a linear model, not 0."
+            )
         layers = sizes if isinstance(sizes, tuple | list) else (sizes,)
         layers = tuple(checks.whole_number("neurons", size) for size in layers)
         return Dense(layers, outputs, activation, output_bias)

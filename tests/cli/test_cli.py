@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from typer.testing import CliRunner
 
 import jbrnn
@@ -24,6 +25,25 @@ def test_without_the_extra_the_command_says_how_to_install_it():
     assert result.returncode == 1
     assert 'pip install ".[cli]"' in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("moment", "status"),
+    [
+        ("sys.addaudithook(lambda event, a: event == 'import' and a[0] == 'jax' and press())", -2),
+        ("from jbrnn.cli import app; app.run = lambda _: weakref.finalize(set(), press)", 130),
+    ],
+    ids=["while JAX is imported", "in a finalizer"],
+)
+def test_ctrl_c_is_never_lost(moment, status):
+    result = python(
+        "import signal, sys, weakref, _jbrnn_command\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "def press(): signal.raise_signal(signal.SIGINT)\n"
+        f"{moment}\n"
+        "_jbrnn_command.main()"
+    )
+    assert (result.returncode, result.stderr) == (status, "")
 
 
 def test_the_version_and_a_bad_flag():

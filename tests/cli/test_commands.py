@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import signal
 
 import jax
@@ -51,6 +52,8 @@ def test_files_without_headers_and_a_model_from_python(run):
     again = run("predict m.npz new.csv new_y.csv --json").json
     assert report["test"] == pytest.approx(again["test"])
     np.testing.assert_allclose(again["predictions"]["predicted"], jbrnn.predict(fit(), NEW))
+    TEST[["c", "b", "a"]].to_csv("named.csv", index=False)
+    assert "by position its inputs are 'c', 'b', 'a'" in run("predict m.npz named.csv").err
     other = run("fit X.csv y.csv --neurons 4 --seed 1 --json").json
     assert other["model"]["log_evidence"] == pytest.approx(float(fit(seed=1).log_evidence))
 
@@ -76,8 +79,34 @@ def test_a_table_of_targets_is_matched_by_identifier_and_can_weigh_rows(run):
     TRAIN.drop(columns="y").assign(id=range(100)).to_csv("x.csv", index=False)
     counts = 1 + np.arange(100) % 3
     pd.DataFrame({"ID": range(100), "y": Y, "n": counts})[::-1].to_csv("y.csv", index=False)
-    report = run("fit x.csv y.csv --weights n --neurons 4 --json").json
+    report = run("fit x.csv y.csv --weights n --neurons 4 --json --out m.npz").json
     assert report["train"]["rmse"] == pytest.approx(float(fit(weights=counts).rmse))
+    resumed = run("fit x.csv y.csv --resume m.npz --json").json
+    assert resumed["model"]["gamma"] == pytest.approx(report["model"]["gamma"], 0.05)
+    assert jbrnn.load("m.npz").beta == pytest.approx(resumed["model"]["beta"], 0.01)
+    assert re.search("weights +'n'", run("fit x.csv y.csv --resume m.npz").out)
+    assert "lacks the model's --weights, 'n'" in run("fit train.csv --resume m.npz").err
+
+
+def test_targets_in_another_order_are_never_matched_by_position(run):
+    line, expected = "fit x.csv y.csv --neurons 4 --json", pytest.approx(float(fit().rmse))
+    TRAIN[["a", "b", "c"]].to_csv("x.csv")
+    TRAIN.y[::-1].to_csv("y.csv")
+    assert run(line).json["train"]["rmse"] == expected
+    TRAIN[["a", "b", "c"]].to_csv("x.csv", index_label="plot")
+    TRAIN.y[::-1].to_csv("y.csv", index_label="plot")
+    assert "Pass --id plot" in run(f"{line} --target y").err
+    assert run(f"{line} --id plot").json["train"]["rmse"] == expected
+
+
+def test_a_workbook_holds_both_training_and_test_rows(run):
+    with pd.ExcelWriter("book.xlsx") as book:
+        TRAIN.to_excel(book, sheet_name="one", index=False)
+        TEST.to_excel(book, sheet_name="two", index=False)
+    line = "fit book.xlsx --target y --sheet one --test book.xlsx --neurons 4 --json"
+    assert "--test is the training table" in run(line).err
+    found = run(f"{line} --test-sheet two").json["test"]["rmse"]
+    assert found == pytest.approx(rmse(jbrnn.predict(fit(), NEW), NEW_Y))
 
 
 @pytest.mark.parametrize("flags", ["", "--order=-,o,+"])

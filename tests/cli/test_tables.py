@@ -133,6 +133,7 @@ def test_narrow_tables_and_odd_headers(read, text, names, values):
         ("a;b\n1,234;5\n2,500;6\n", "--decimal", {"decimal": ","}),
         ("a;b\n1.234;5\n2.500;6\n", "--decimal", {"decimal": "."}),
         ("0,1,2\n1.5,2,3\n", "--header or --no-header", {"header": True}),
+        ("400,410,420\n1.5,2,3\n", "--header or --no-header", {"header": True}),
         ("my,data\na,b\n1,2\n", "--skip 1", {"skip": 1}),
         ("my,data\na,b\n1,2\n", "line 1 or 2", {"expected": ["b"]}),
         ("a,ü\n1,2\n".encode("cp437"), "--encoding", {"encoding": "cp437"}),

@@ -53,7 +53,7 @@ def cv(
     )
     rows, weights, told = given.rows, given.weights[given.rows], report.Report()
     raw = given.encoding.raw(given.table, rows)
-    told.data(given.table, given.encoding, raw)
+    told.data(given.table, given.encoding, raw, given.found.how)
     labels, own = _from_column(given, folds) if column else _random(given, int(folds), seed)
     if len(own) - np.bincount(own).max() < 2:
         raise ValueError(f"Every fold must leave at least 2 of the {len(own)} rows to fit on.")
@@ -69,7 +69,8 @@ def cv(
     listed = {f"fold {label}": scores for label, scores in by_fold.items()}
     if len(by_fold) < len(labels):
         told.scores(listed, given.targets.names)
-        told.add(f"Interrupted after {len(by_fold)} of {len(labels)} folds.", folds=by_fold)
+        stopped = f"Interrupted after {len(by_fold)} of {len(labels)} folds. No file was written."
+        told.add(stopped, folds=by_fold)
         typer.echo(told.text(as_json))
         raise KeyboardInterrupt
     found = Predictions.joined(parts).at(np.argsort(np.argsort(own, kind="stable")))
@@ -130,7 +131,7 @@ def _random(given: Training, count: int, seed: int) -> tuple[list[str], np.ndarr
 
 
 def _from_column(given: Training, name: str) -> tuple[list[str], np.ndarray]:
-    table, places, _ = training.beside_or_own(given.table, given.found, name)
+    table, places, *_ = training.beside_or_own(given.table, given.found, name)
     name, places = table.find(name, "--folds"), places[given.rows]
     if ((cells := table.labels(name)[places]) == "").any():
         raise ValueError(f"{table.place(places[np.argmax(cells == '')], name)} names no fold.")

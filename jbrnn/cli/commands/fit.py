@@ -1,21 +1,21 @@
 """`jbrnn fit`"""
 
+import dataclasses
 import itertools
 import pathlib
+import warnings
 from typing import Annotated
 
 import numpy as np
 import typer
 
 import jbrnn
-from jbrnn.cli import flags, predictions, saved, scoring, training, writing
+from jbrnn.cli import INTERRUPTED, flags, predictions, saved, scoring, training, writing
 from jbrnn.cli.columns import Encoding
 from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.report import Report
 from jbrnn.cli.targets import Targets
-
-INTERRUPTED = 130
 
 
 @flags.grouped
@@ -26,6 +26,7 @@ def fit(
     target: flags.Target = None,
     test: Annotated[File, flag("A table to score the model on.", metavar="FILE")] = None,
     test_targets: Annotated[File, flag("Its targets, if they are apart.", metavar="FILE")] = None,
+    test_sheet: Annotated[str | None, flag("Its sheet, in a workbook.", metavar="NAME")] = None,
     out: Annotated[File, flag("Save the model, to a .npz.", metavar="FILE")] = None,
     write: Annotated[
         File, flag("Write every row's prediction, to a .csv.", "--predictions", metavar="FILE")
@@ -52,8 +53,8 @@ def fit(
     writing.check(outputs | picture, [data, targets, test, test_targets])
     training.check(settings, roles, resumed=resume is not None)
     predictions.check_level(level)
-    if test_targets and not test:
-        raise ValueError("--test-targets goes with --test.")
+    if (test_targets or test_sheet) and not test:
+        raise ValueError("--test-targets and --test-sheet go with --test.")
     start, earlier = _resumed(resume) if resume else (None, None)
     given = training.read(
         data, targets, reading.dialect, roles, settings, target or (), earlier=earlier
@@ -61,7 +62,7 @@ def fit(
     table, rows, weights, report = given.table, given.rows, given.weights[given.rows], Report()
     x = given.encoding.raw(table, rows)
     encoding = given.encoding if resume else given.encoding.learned(x, weights)
-    report.data(table, encoding, x)
+    report.data(table, encoding, x, given.found.how)
 
     def own(rows: np.ndarray, x: np.ndarray) -> scoring.Rows:
         names = predictions.row_names(table, encoding.identifiers, rows)
@@ -74,7 +75,11 @@ def fit(
         sets["new"] = own(rest, encoding.raw(table, rest))
     if test:
         beside = test_targets or (targets if given.found.keys and table.alleles else None)
-        sets["test"] = scoring.read(test, beside, reading.dialect, encoding, given.targets)
+        dialect = dataclasses.replace(reading.dialect, sheet=test_sheet or reading.sheet)
+        sets["test"] = scoring.read(test, beside, dialect, encoding, given.targets)
+        if test.samefile(data) and not (test_sheet or test_targets):
+            message = "--test is the training table. For another sheet of it, pass --test-sheet."
+            warnings.warn(message, stacklevel=1)
 
     watch = training.wanted_bar(progress) or (lambda epochs, evidence: None)
     model = training.fit(given, sets["train"].x, rows, weights, settings, seed, watch, start)
@@ -93,7 +98,7 @@ def fit(
     report.add("", **scores)
     if write:
         _write(write, sets, found, given.targets, np.argsort(np.r_[rows, rest]))
-    elif len(rest) or (test and not scores["test"]):
+    elif np.isnan(given.y).any() or (test and not scores["test"]):
         report.add("Some rows have no target. --predictions writes what the model says of them.")
     if plot:
         from jbrnn.cli import pictures
@@ -121,7 +126,7 @@ def _keep(model: jbrnn.Model, encoding: Encoding, out: File, resume: File) -> No
     saved.save(path, model, encoding)
     typer.echo(
         f"Interrupted after {model.epochs.max()} epochs. The fit so far is in {path}, and "
-        f"--resume {path} goes on from it.",
+        f"--resume {path} goes on from it. Nothing else was written.",
         err=True,
     )
     raise typer.Exit(INTERRUPTED)

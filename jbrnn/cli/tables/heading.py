@@ -1,6 +1,7 @@
 """The top of a table: its titles, and whether a line names the columns."""
 
 import collections
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -87,7 +88,9 @@ def find(
         wanted = wanted or not recurs
     elif (cells[0] and IDENTIFIER.fullmatch(cells[0])) or (counting and not cells[0]):
         wanted = True
-    elif counting and not wanted and (width > 2 or not all(map(_whole, rest))):
+    elif not wanted and (
+        (counting and width > 2) or (_steps(cells) and not all(map(_whole, rest)))
+    ):
         raise ValueError(
             f"{path}: line {head[first][0]} counts up from {cells[0]}, so it could be a header or "
             "a row. Pass --header or --no-header."
@@ -98,6 +101,14 @@ def find(
 def _counts(cells: list[str]) -> bool:
     runs = ([str(i + start) for i in range(len(cells))] for start in (0, 1))
     return len(cells) > 1 and cells in runs
+
+
+def _steps(cells: list[str]) -> bool:
+    """Whole numbers that rise evenly, as years and wavelengths do."""
+    if len(cells) < 3 or not all(cell.isdecimal() and len(cell) < 10 for cell in cells):
+        return _counts(cells)
+    steps = {int(b) - int(a) for a, b in itertools.pairwise(cells)}
+    return len(steps) == 1 and min(steps) > 0
 
 
 def _whole(cells: list[str]) -> bool:

@@ -119,9 +119,8 @@ def note_look_alikes(table: Table, name: str, labels: Iterable[str]) -> None:
     """Warns of labels that differ as typing slips do. They stay apart, as Aa and aa must."""
     groups = collections.defaultdict(list)
     for one in labels:
-        groups["".join(unicodedata.normalize("NFKC", one).casefold().split()).rstrip(".")].append(
-            one
-        )
+        folded = unicodedata.normalize("NFKC", one).casefold()
+        groups["".join(folded.split()).rstrip(".")].append(one)
     if alike := next((group for group in groups.values() if len(group) > 1), None):
         message = f"{table.path}: {listed(alike)} in column {name!r} are taken as different."
         warnings.warn(message, stacklevel=1)
