@@ -86,6 +86,7 @@ def test_fewer_distinct_rows_than_clusters(distinct, dtype):
     assert np.isfinite(clusters.centers).all()
 
 
+@pytest.mark.usefixtures("optimized")
 def test_codes_for_missing_values_do_not_blind_the_search_in_float32():
     """Each kind of code is best served the same way, however large it is."""
     x, _ = blobs(3 * np.random.default_rng(1).normal(size=(20, 8)), rows=1000, spread=1)
