@@ -1,6 +1,5 @@
 """Tests run in float64 unless they say otherwise, and forbid silent promotion."""
 
-import gc
 import os
 import signal
 
@@ -11,7 +10,6 @@ import pytest
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
-gc.set_threshold(100_000)  # Tracing makes millions of small objects.
 
 # Compiling is most of the tests' time, and unoptimized programs compile about three times faster.
 # JAX_DISABLE_MOST_OPTIMIZATIONS=0 tests the programs that users get.

@@ -74,13 +74,16 @@ def _by_category(model: jbrnn.Model, x: np.ndarray, encoding: Encoding) -> list[
 
     A slope along one indicator leads to rows that cannot exist. For a linear effect the two agree.
     """
+    if not encoding.categories:
+        return []
     generator, scores = np.random.default_rng(0), []
     x = x[generator.permutation(len(x))[:2000]]
     start = len(encoding.inputs) - len(encoding.categories)
+    unshuffled = _outputs(model, x)
     for own in encoding.categories.values():
         shuffled, block = x.copy(), slice(start, start + len(own))
         shuffled[:, block] = generator.permutation(x[:, block])
-        change = np.array(_outputs(model, shuffled) - _outputs(model, x))
+        change = np.array(_outputs(model, shuffled) - unshuffled)
         scores.append(np.sqrt(np.mean(change**2) / 2))
         start = block.stop
     return scores
