@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jbrnn import brnn, compat, likelihoods, storage, xcm
+from jbrnn import brnn, compat, distributed, likelihoods, storage, xcm
 from jbrnn.brnn import (
     CrossValidation,
     Model,
@@ -41,6 +41,7 @@ __all__ = [
     "brnn",
     "compat",
     "cross_validate",
+    "distributed",
     "draw",
     "draw_params",
     "fit",

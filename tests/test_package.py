@@ -11,7 +11,8 @@ from jbrnn.cli import app
 from tests.cases import ROOT, python
 
 FLOORS = {"core": 1, "networks": 2, "brnn": 3, "xcm": 3}
-FLOORS |= {"compat": 4, "likelihoods": 4, "storage": 4, "sklearn": 5, "plot": 5, "cli": 5}
+FLOORS |= {"compat": 4, "likelihoods": 4, "storage": 4, "distributed": 5}
+FLOORS |= {"sklearn": 6, "plot": 6, "cli": 6}
 BASE = {"jax", "optax", "numpy", "chex"} | sys.stdlib_module_names
 
 
@@ -23,7 +24,7 @@ def imports(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("part", [part for part in FLOORS if FLOORS[part] < 5])
+@pytest.mark.parametrize("part", [part for part in FLOORS if FLOORS[part] < 6])
 def test_a_floor_imports_only_what_lies_under_it(part):
     paths = [*ROOT.glob(f"jbrnn/{part}/**/*.py"), *ROOT.glob(f"jbrnn/{part}.py")]
     assert paths

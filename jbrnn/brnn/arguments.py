@@ -1,7 +1,7 @@
 """The door of a fit: checks its arguments against each other, and places them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from jax import Array
 
@@ -42,14 +42,15 @@ def job(
     validation: Sequence[Data] | None = None,
     solver: str = "auto",
     options: Options = DEFAULTS,
+    axis_name: Hashable | None = None,
 ) -> Job:
     """Takes `fit`'s arguments."""
     key, members = checks.key(key), checks.whole_number("members", members, most=MOST_MEMBERS)
     checks.choice("solver", solver, SOLVERS)
     choice = None if prior is None else priors.choice(prior)
     if start is None:
-        table, likelihood, layout = outcome(x, y, weights, likelihood)
-        shape = len(table.x), table.inputs, likelihood.outputs(table.outputs)
+        table, likelihood, layout = outcome(x, y, weights, likelihood, axis_name)
+        shape = table.length, table.inputs, likelihood.outputs(table.outputs)
         built = architecture(
             shape,
             layout.columns,
@@ -67,19 +68,23 @@ def job(
             raise ValueError(
                 "start brings its own network, likelihood and members. Leave those arguments out."
             )
-        layout, table = start._layout, rows_for(start, x, y, weights)
+        layout, table = start._layout, rows_for(start, x, y, weights, axis_name)
         plan = Plan(start._network, start._likelihood, choice or start._prior, solver, size)
     given = Given(
         table,
         Default.of(options, table.dtype),
-        None if validation is None else _validation(validation, table, layout),
+        None if validation is None else _validation(validation, table, layout, axis_name),
         None if start is None else Warm.of(start),
     )
     return Job(key, given, plan, epoch_limit(options.epochs), layout)
 
 
 def outcome(
-    x: Data, y: Data, weights: Data | None, likelihood: Likelihood | None
+    x: Data,
+    y: Data,
+    weights: Data | None,
+    likelihood: Likelihood | None,
+    axis_name: Hashable | None = None,
 ) -> tuple[Table, Likelihood, Layout]:
     """The rows with any classes as numbers, and the likelihood without its labels."""
     likelihood, classes = Gaussian() if likelihood is None else likelihood, None
@@ -95,7 +100,7 @@ def outcome(
             classes = Labels.of(likelihood.labels)
         likelihood = dataclasses.replace(likelihood, k=len(classes.values), labels=None)
         y = classes.encode(y, weights)
-    table = checks.table(x, y, weights)
+    table = checks.table(x, y, weights, axis_name)
     names = checks.column_names(y) if table.outputs > 1 else None
     return (
         table,
@@ -104,17 +109,34 @@ def outcome(
     )
 
 
-def rows_for(fitted: Model, x: Data, y: Data, weights: Data | None) -> Table:
+def rows_for(
+    fitted: Model, x: Data, y: Data, weights: Data | None, axis_name: Hashable | None = None
+) -> Table:
     """More rows of the kind that a model was fitted on."""
     outputs = 1 if fitted.classes else fitted._network.outputs
-    return _like(fitted._layout, fitted.x_scaling.scale.shape[-1], outputs, x, y, weights)
+    return _like(
+        fitted._layout,
+        fitted.x_scaling.scale.shape[-1],
+        outputs,
+        x,
+        y,
+        weights,
+        axis_name=axis_name,
+    )
 
 
 def _like(
-    layout: Layout, inputs: int, outputs: int, x: Data, y: Data, weights: Data | None = None
+    layout: Layout,
+    inputs: int,
+    outputs: int,
+    x: Data,
+    y: Data,
+    weights: Data | None = None,
+    *,
+    axis_name: Hashable | None,
 ) -> Table:
     y = layout.in_order(y) if layout.classes is None else layout.classes.encode(y, weights)
-    table = checks.table(checks.in_order("x", x, layout.columns, inputs), y, weights)
+    table = checks.table(checks.in_order("x", x, layout.columns, inputs), y, weights, axis_name)
     if (table.inputs, table.outputs) != (inputs, outputs):
         raise ValueError(
             f"x and y must have {inputs} and {outputs} columns, as the training rows do, not "
@@ -123,10 +145,12 @@ def _like(
     return table
 
 
-def _validation(validation: Sequence[Data], table: Table, layout: Layout) -> Table:
+def _validation(
+    validation: Sequence[Data], table: Table, layout: Layout, axis_name: Hashable | None
+) -> Table:
     if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
         raise ValueError("validation must be (x, y) or (x, y, weights), of rows not trained on.")
     try:
-        return _like(layout, table.inputs, table.outputs, *validation)
+        return _like(layout, table.inputs, table.outputs, *validation, axis_name=axis_name)
     except ValueError as error:
         raise ValueError(f"In validation: {error}") from None

@@ -17,6 +17,7 @@ from jbrnn.brnn.curvature import Covariance
 from jbrnn.brnn.likelihoods.base import Likelihood, Noise
 from jbrnn.brnn.problem import Problem
 from jbrnn.core import device, linalg, quadrature, rows, trees
+from jbrnn.core.axes import Axis
 
 _STEPS = 6  # Of conjugate gradients. The covariance is nearly the inverse Hessian, so few do.
 _NODES = 64  # Few, because their errors average out over the rows.
@@ -28,6 +29,7 @@ class _Spread(NamedTuple):
     x: Array
     y: Array
     weights: Array
+    axis: Axis | None
     root: Array
 
 
@@ -52,7 +54,8 @@ def shift(
         return linalg.square_root(covariance.of_outputs(jacobian))
 
     def loss(shift: Array, part: _Spread) -> Array:
-        f, moved = jax.jvp(lambda t: spec.network.apply(spec.unravel(t), part.x), [theta], [shift])
+        mode = trees.varying_like(theta, shift)
+        f, moved = jax.jvp(lambda t: spec.network.apply(spec.unravel(t), part.x), [mode], [shift])
         slope = jax.grad(lambda f: spec.likelihood.misfit(f, part.y, part.weights, noise).loss)(f)
         mean = mean_loss(spec.likelihood, f + moved, part.root, part.y, part.weights, noise)
         return mean - jnp.vdot(slope, moved)

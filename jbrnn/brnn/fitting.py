@@ -1,6 +1,6 @@
 """The main entry point."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from jax import Array
 
@@ -34,6 +34,7 @@ def fit(
     solver: str = "auto",
     options: Options = arguments.DEFAULTS,
     progress: Progress = False,
+    axis_name: Hashable | None = None,
 ) -> Model:
     """Fits a Bayesian regularized network, as one compiled program.
 
@@ -61,6 +62,8 @@ def fit(
         options: When to stop.
         progress: True draws a bar, and lets Ctrl-C end the fit and keep it. A function is called
             instead, with the epochs so far and the log evidence, and ends it by returning True.
+        axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the rows, and any validation
+            rows, are split over. Every shard gets the model of all rows, from the first one's key.
 
     Raises:
         ValueError: For a wrong shape or option, for bad values in host arrays, and for a problem
@@ -91,5 +94,6 @@ def fit(
         validation=validation,
         solver=solver,
         options=options,
+        axis_name=axis_name,
     )
     return slices.run(job, progress)

@@ -19,7 +19,7 @@ from jbrnn.brnn.plan import Plan
 from jbrnn.brnn.program import Job
 from jbrnn.brnn.scores import scores
 from jbrnn.brnn.start import Given
-from jbrnn.core import checks, device, labels
+from jbrnn.core import axes, checks, labels
 from jbrnn.core.checks import Data, Table, Values
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.progress import Bar
@@ -68,6 +68,41 @@ class _Shape(NamedTuple):
     test: int
 
 
+class Folded(NamedTuple):
+    """A job with its folds, checked."""
+
+    job: Job
+    assigned: Array | None  # Each row's fold, unless they are to be dealt at random.
+    shape: _Shape
+    labels: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, job: Job, folds: int | Data) -> "Folded":
+        if job.given.table.axis is not None:
+            raise ValueError("Folds take no axis_name. Use jbrnn.distributed.cross_validate.")
+        if job.given.warm is not None:
+            advice = "If it was fitted on any of these rows, the scores are too good."
+            warnings.warn(f"Every fold starts from the same model. {advice}", stacklevel=3)
+        n, assigned = len(job.given.table.x), None
+        if isinstance(folds, numbers.Number):
+            names = tuple(range(checks.whole_number("folds", folds, least=2, most=n)))
+            sizes = np.bincount(np.arange(n) % len(names))
+        else:
+            names, codes = _fold_labels(folds, n)
+            sizes, assigned = np.bincount(codes), jax.device_put(codes)
+        if n - sizes.max() < 2:
+            raise ValueError(f"Every fold must leave at least 2 of the {n} rows to fit on.")
+        return cls(job, assigned, _Shape(len(names), int(n - sizes.min()), int(sizes.max())), names)
+
+    def named(self, result: CrossValidation) -> CrossValidation:
+        """The compiled program's result, in the caller's layout."""
+        p, layout = result.predictive, self.job.layout
+        if layout.y_is_column and layout.classes is None:
+            p = _as_column(p)
+        p = dataclasses.replace(p, _layout=layout)
+        return dataclasses.replace(result, predictive=p, labels=self.labels)
+
+
 def cross_validate(
     key: Array, x: Data, y: Data, *, folds: int | Data = 10, progress: bool = False, **settings: Any
 ) -> CrossValidation:
@@ -85,32 +120,13 @@ def cross_validate(
     >>> result.scores["rmse"].shape, bool(abs(result.predictions - np.sin(x)).max() < 0.1)
     ((3,), True)
     """
-    job = arguments.job(key, x, y, **settings)
-    if job.given.warm is not None:
-        advice = "If it was fitted on any of these rows, the scores are too good."
-        warnings.warn(f"Every fold starts from the same model. {advice}", stacklevel=2)
-    n, assigned = len(job.given.table.x), None
-    if isinstance(folds, numbers.Number):
-        names = tuple(range(checks.whole_number("folds", folds, least=2, most=n)))
-        sizes = np.bincount(np.arange(n) % len(names))
-    else:
-        names, codes = _fold_labels(folds, n)
-        sizes, assigned = np.bincount(codes), jax.device_put(codes)
-    if n - sizes.max() < 2:
-        raise ValueError(f"Every fold must leave at least 2 of the {n} rows to fit on.")
-    shape = _Shape(len(names), int(n - sizes.min()), int(sizes.max()))
+    folded = Folded.of(arguments.job(key, x, y, **settings), folds)
+    job, assigned, shape, _ = folded
     if progress not in (True, False):
         raise ValueError(f"Here progress must be True or False, not {progress!r}.")
     if progress:
-        result = _watched(job, assigned, shape)
-    else:
-        result = _run(job.key, job.given, assigned, job.plan, job.limit, shape)
-    p = result.predictive
-    if job.layout.y_is_column and job.layout.classes is None:
-        p = _as_column(p)
-    return dataclasses.replace(
-        result, predictive=dataclasses.replace(p, _layout=job.layout), labels=names
-    )
+        return folded.named(_watched(job, assigned, shape))
+    return folded.named(run(job.key, job.given, assigned, job.plan, job.limit, shape))
 
 
 def _fold_labels(folds: Data, n: int) -> tuple[tuple[Any, ...], np.ndarray]:
@@ -146,15 +162,22 @@ def _watched(job: Job, folds: Array | None, shape: _Shape) -> CrossValidation:
     return _by_row(jax.tree.map(lambda *parts: jnp.stack(parts), *found), folds)
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "limit", "shape"))
-def _run(
-    key: Array, given: Given, folds: Array | None, plan: Plan, limit: int, shape: _Shape
+@functools.partial(jax.jit, static_argnames=("plan", "limit", "shape", "workers"))
+def run(
+    key: Array,
+    given: Given,
+    folds: Array | None,
+    plan: Plan,
+    limit: int,
+    shape: _Shape,
+    workers: str | None = None,
 ) -> CrossValidation:
     dealt, table = _dealt(key, given, folds, plan, shape.folds), given.table
-    found = device.batch(
+    found = axes.batch(
         lambda index: _fold(index, key, given, dealt, plan, limit, shape),
         jnp.arange(shape.folds, dtype=jnp.int32),
-        bytes_each=plan.members * plan.cost(shape.train, table.inputs, table.dtype).working,
+        over=workers,
+        bytes_each=plan.members * plan.cost(table.rows(), shape.train).working,
     )
     return _by_row(found, dealt)
 
@@ -164,7 +187,7 @@ def _run(
 def _fold(
     index: Array, key: Array, given: Given, folds: Array, plan: Plan, limit: int, shape: _Shape
 ) -> CrossValidation:
-    x, y, weights = given.table.rows()
+    x, y, weights, _ = given.table.rows()
 
     def some(chosen: Array, size: int) -> Table:
         """The chosen rows, filled up to one size with rows of weight 0."""
@@ -195,7 +218,7 @@ def _by_row(found: CrossValidation, folds: Array) -> CrossValidation:
 @functools.partial(jax.jit, static_argnames=("plan", "count"))
 def _dealt(key: Array, given: Given, folds: Array | None, plan: Plan, count: int) -> Array:
     """The given folds, or else random ones."""
-    _, y, weights = given.table.rows()
+    _, y, weights, _ = given.table.rows()
     strata = y if isinstance(plan.likelihood, Classes) else jnp.zeros_like(weights)
     return deal(key, jnp.where(weights > 0, strata, -1), count) if folds is None else folds
 

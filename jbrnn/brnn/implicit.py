@@ -13,31 +13,37 @@ from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
 from jbrnn.brnn.problem import Problem
-from jbrnn.brnn.recipe import Point
-from jbrnn.core import trees
+from jbrnn.brnn.recipe import Iterate, Point
+from jbrnn.core import axes, trees
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.rows import Rows
 
 
+def tracking(problem: Problem, last: Iterate) -> Iterate:
+    """The iterate, with a result that has derivatives in the problem's data."""
+    return last._replace(point=_optimum(problem, last.result), kept=None)
+
+
 @jax.custom_jvp
-def optimum(problem: Problem, point: Point) -> Point:
+def _optimum(problem: Problem, point: Point) -> Point:
     """The point itself, as a function of the problem's data with alpha and beta held fixed."""
     return point
 
 
-@optimum.defjvp
+@_optimum.defjvp
 @full_precision
 def _moves(primals: tuple[Problem, Point], tangents: tuple[Problem, Point]) -> tuple[Point, Point]:
-    problem, point = primals[0], optimum(*primals)
+    problem, point = primals[0], _optimum(*primals)
     theta, alpha, noise, pull = point
     precision, m = problem.spec.prior.precision(alpha) + pull, len(theta)
 
     def gradient(free: Array, data: Rows) -> Array:
-        def objective(free: Array) -> Array:
-            misfit = problem.spec.misfit(free[:m], noise._replace(cuts=free[m:]), data)
-            return misfit.loss + precision @ free[:m] ** 2 / 2
+        def loss(free: Array) -> Array:
+            shard = data._replace(axis=None)
+            return problem.spec.misfit(free[:m], noise._replace(cuts=free[m:]), shard).loss
 
-        return jax.grad(objective)(free)
+        by_rows = axes.add(jax.grad(loss)(trees.varying_like(free, data)), data.axis)
+        return by_rows.at[:m].add(precision * free[:m])
 
     def precondition(vector: Array) -> Array:
         by_cuts = vector[m:] / jnp.diagonal(curvature.cuts.information)
@@ -49,7 +55,7 @@ def _moves(primals: tuple[Problem, Point], tangents: tuple[Problem, Point]) -> t
 
     curvature = lax.stop_gradient(problem).curvature(*lax.stop_gradient((theta, noise)))
     covariance = curvature.posterior(lax.stop_gradient(precision)).covariance
-    free = trees.varying_like(jnp.concatenate([theta, noise.cuts]), problem.data)
+    free = axes.varying_like(jnp.concatenate([theta, noise.cuts]), problem.data, problem.data.axis)
     push = jax.jvp(lambda data: gradient(free, data), (problem.data,), (tangents[0].data,))[1]
     hessian = jax.linearize(lambda free: gradient(free, problem.data), free)[1]
     move = -lax.custom_linear_solve(hessian, push, solve, symmetric=True)

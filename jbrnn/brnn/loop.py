@@ -89,7 +89,7 @@ def _validation_loss(problem: Problem, point: Point) -> Array | None:
     """Minus the mean log-likelihood of the validation rows, in y's units."""
     if problem.validation is None:
         return None
-    spec, count = problem.spec, rows.count(problem.validation.weights)
+    spec, count = problem.spec, rows.count(problem.validation.weights, problem.validation.axis)
     loss = spec.misfit(point.theta, point.noise, problem.validation).loss
     return (
         loss - spec.likelihood.log_normalizer(point.noise.beta, count)

@@ -1,7 +1,7 @@
 """The objective F as a plain function, for `jax.grad` and for other optimizers."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jbrnn.brnn.likelihoods.base import Likelihood, Noise
 from jbrnn.brnn.likelihoods.classes import Classes
 from jbrnn.brnn.priors import Prior
 from jbrnn.brnn.problem import Spec, Units
-from jbrnn.core import checks, scaling
+from jbrnn.core import axes, checks, scaling
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.trees import PyTree
@@ -36,6 +36,7 @@ def objective(
     likelihood: Likelihood | None = None,
     prior: str | PyTree | None = None,
     weights: Data | None = None,
+    axis_name: Hashable | None = None,
 ) -> Array:
     """F = beta sum_i weights_i (y_i - f(x_i))^2 + sum_g alpha_g |theta_g|^2.
 
@@ -52,7 +53,7 @@ def objective(
     >>> float(objective(jnp.ones(1), [1, 2], [2, 2], alpha=0.5, beta=3, network=line))
     3.5
     """
-    table, likelihood, layout = arguments.outcome(x, y, weights, likelihood)
+    table, likelihood, layout = arguments.outcome(x, y, weights, likelihood, axis_name)
     shape = len(table.x), table.inputs, likelihood.outputs(table.outputs)
     built = building.behind(params, shape, layout.columns, activation, groups, network)
     alpha = alpha if isinstance(alpha, Mapping) else {priors.SHARED: alpha}
@@ -80,14 +81,15 @@ def _objective(
     likelihood: Likelihood,
     choice: priors.Choice,
 ) -> Array:
-    params, alpha, noise = jax.tree.map(lambda a: a.astype(table.dtype), (params, alpha, noise))
+    settings = jax.tree.map(lambda a: a.astype(table.dtype), (params, alpha, noise))
+    params, alpha, noise = axes.common(settings, table.axis)
     prior, (theta, unravel) = Prior.of(choice, network, params, table.inputs), ravel_pytree(params)
     if {name: a.shape for name, a in alpha.items()} != prior.shapes:
         raise ValueError(
             f"alpha must name the groups {tuple(prior.shapes)}, with shapes "
             f"{tuple(prior.shapes.values())}. For others, pass their prior as well."
         )
-    x, y, weights = raw = table.rows()
+    x, y, weights, _ = raw = table.rows()
     data = Units(scaling.identity(x, weights), scaling.identity(y, weights)).apply(raw, likelihood)
     noise = noise._replace(beta=jnp.broadcast_to(noise.beta, likelihood.start(data).beta.shape))
     misfit = Spec(network, likelihood, prior, unravel).misfit(theta, noise, data)

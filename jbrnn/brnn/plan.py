@@ -1,13 +1,11 @@
 """The choices that shape a compiled fit, and what they cost."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
 from jax import Array
-from jax.typing import DTypeLike
 
 from jbrnn.brnn import priors
 from jbrnn.brnn.curvature import Form
@@ -15,8 +13,9 @@ from jbrnn.brnn.dual import Dual
 from jbrnn.brnn.likelihoods.base import Likelihood
 from jbrnn.brnn.likelihoods.numbers import Numbers
 from jbrnn.brnn.primal import Primal
-from jbrnn.core import device
+from jbrnn.core import axes, device
 from jbrnn.core.jacobian import Jacobian
+from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.network import Architecture
 
@@ -38,22 +37,28 @@ class Plan:
     prior: priors.Choice
     solver: str
     members: int = 1
+    workers: str | None = None  # The mapped axis that the members are dealt out over.
 
-    def cost(self, n: int, inputs: int, dtype: DTypeLike) -> Cost:
-        """The form with the smaller matrix, unless `solver` names one. Refuses what cannot fit."""
+    def cost(self, data: Rows, n: int | None = None) -> Cost:
+        """The form with the smaller matrix, unless `solver` names one. Refuses what cannot fit.
+
+        It is for these rows, or for n like them.
+        """
 
         def jacobian(x: Array) -> Jacobian:
             return self.network.linearize(self.network.init(jax.random.key(0), x[0]), x)[1]
 
-        x = jax.ShapeDtypeStruct((n, inputs), dtype)
-        shapes = jax.eval_shape(jacobian, x)
+        n, held = (axes.length(data.x, data.axis), len(data.x)) if n is None else (n, n)
+        inputs, dtype = data.x.shape[1], data.x.dtype
+        shapes = jax.eval_shape(jacobian, jax.ShapeDtypeStruct((n, inputs), dtype))
         _, q, m = shapes.shape
         smaller = "dual" if m > n * q else "primal"
         solver = smaller if self.solver == "auto" else self.solver
-        form, kept = (Dual, (n * q) ** 2 + x.size) if solver == "dual" else (Primal, m**2)
-        working = (form.working_size(shapes, self._separate) + 2 * x.size) * x.dtype.itemsize
+        form, kept = (Dual, (n * q) ** 2 + n * inputs) if solver == "dual" else (Primal, m**2)
+        held = n if solver == "dual" else held
+        working = (form.working_size(shapes, self._separate) + 2 * held * inputs) * dtype.itemsize
         device.require_memory(
-            working + (self.members - 1) * kept * x.dtype.itemsize,
+            working + (self.members - 1) * kept * dtype.itemsize,
             f"The {solver} form for {n:,} rows and {m:,} parameters",
             f"Use fewer neurons, inputs{', members' * (self.members > 1)} or rows."
             if solver == smaller
@@ -61,19 +66,17 @@ class Plan:
         )
         return Cost(solver, working)
 
-    def form(self, params: PyTree, prior: priors.Prior, x: Array) -> Form:
-        if self.cost(len(x), x.shape[1], x.dtype).solver == "primal":
+    def form(self, params: PyTree, prior: priors.Prior, data: Rows) -> Form:
+        if self.cost(data).solver == "primal":
             return Primal(separate=self._separate)
-        return Dual.prepare(self.network.linearize(params, x)[1], self._separate, prior.by_input)
+        jacobian = self.network.linearize(params, data.x)[1]
+        return Dual.prepare(jacobian, self._separate, prior.by_input)
 
-    def each_member(
-        self, member: Callable[..., T], *own: PyTree, shape: tuple[int, ...], dtype: DTypeLike
-    ) -> T:
-        """Calls `member` with each one's own arguments, for an x of this shape and dtype."""
+    def each_member(self, member: Callable[..., T], *own: PyTree, data: Rows) -> T:
+        """Calls `member` with each one's own arguments, for a fit to these rows."""
         if self.members == 1:
             return member(*own)
-        each = self.cost(shape[0], math.prod(shape[1:]), dtype).working
-        return device.batch(member, *own, bytes_each=each)
+        return axes.batch(member, *own, over=self.workers, bytes_each=self.cost(data).working)
 
     @property
     def _separate(self) -> bool:

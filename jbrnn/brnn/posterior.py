@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.brnn import centering, implicit
+from jbrnn.brnn import centering
 from jbrnn.brnn.likelihoods.classes import Classes
 from jbrnn.brnn.model import History, Model
 from jbrnn.brnn.problem import Problem
@@ -21,8 +21,7 @@ _REFUSALS = (Status.NONFINITE_INPUT, Status.BAD_WEIGHTS, Status.BAD_LABELS)
 
 def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) -> Model:
     """Linearizes once more, at the final weights, and judges the fit."""
-    spec, point = problem.spec, last.point if last.kept is None else last.kept.point
-    theta, alpha, noise, pull = implicit.optimum(problem, point)
+    spec, (theta, alpha, noise, pull) = problem.spec, last.result
     curvature = problem.curvature(theta, noise)
     precision, shift = spec.prior.precision(alpha), None
     posterior = curvature.posterior(precision)
@@ -81,5 +80,5 @@ def relevance(network: Architecture, params: PyTree, data: Rows, units: Scaling)
         return rows.sums(jnp.mean(slopes**2, axis=1), part.weights)
 
     chunk = device.chunk_rows(network.outputs * (x.shape[1] + 100) * x.dtype.itemsize)
-    squares = rows.total(term, data, chunk=chunk) / rows.count(data.weights)
+    squares = rows.total(term, data, chunk=chunk) / rows.count(data.weights, data.axis)
     return jnp.where(units.scale > 0, scaling.root(squares), 0)

@@ -58,7 +58,7 @@ class Units(NamedTuple):
             rows.mask(scaling.apply(rows.mask(values, weights)), weights)
             for scaling, values in ((self.x, raw.x), (self.y, raw.y))
         )
-        return Rows(x, likelihood.targets(y, weights), weights)
+        return raw._replace(x=x, y=likelihood.targets(raw._replace(y=y)))
 
 
 @pytree

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 from jax import Array, lax
 
-from jbrnn.brnn import loop, posterior
+from jbrnn.brnn import implicit, loop, posterior
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.plan import Plan
 from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.recipe import Iterate, Recipe
 from jbrnn.brnn.start import Given, Warm, start
-from jbrnn.core import checks
+from jbrnn.core import axes, checks
 from jbrnn.core.linalg import full_precision
 
 
@@ -35,7 +35,8 @@ def epoch_limit(epochs: int, name: str = "epochs") -> int:
 
 
 def begin(key: Array, given: Given, plan: Plan) -> tuple[Problem, Recipe, Iterate]:
-    recipe, warm = jax.tree.map(lambda a: a.astype(given.table.dtype), (given.recipe, given.warm))
+    settings = jax.tree.map(lambda a: a.astype(given.table.dtype), (given.recipe, given.warm))
+    key, (recipe, warm) = axes.first((key, settings), given.table.axis)
     problem, first = start(key, given._replace(recipe=recipe, warm=warm), plan)
     return problem, recipe, first
 
@@ -46,11 +47,11 @@ def fit(key: Array, given: Given, plan: Plan, limit: int) -> Model:
     def member(key: Array, warm: Warm | None) -> Model:
         problem, recipe, first = begin(key, given._replace(warm=warm), plan)
         # Derivatives go round the loop, by way of the optimum that it finds.
-        ended = loop.run(*lax.stop_gradient((problem, recipe, first)), limit)
-        return posterior.conclude(problem, recipe, *ended)
+        last, history = loop.run(*lax.stop_gradient((problem, recipe, first)), limit)
+        return posterior.conclude(problem, recipe, implicit.tracking(problem, last), history)
 
-    keys, table = jax.random.split(key, plan.members) if plan.members > 1 else key, given.table
-    models = plan.each_member(member, keys, given.warm, shape=table.x.shape, dtype=table.dtype)
+    keys = jax.random.split(key, plan.members) if plan.members > 1 else key
+    models = plan.each_member(member, keys, given.warm, data=given.table.rows())
     return dataclasses.replace(models, _members=plan.members)
 
 

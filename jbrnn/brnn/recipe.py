@@ -40,6 +40,10 @@ class Iterate(NamedTuple):
     watch: PyTree  # The stopping rule's memory.
     tied: Array | None  # Whether the inputs, which are to have an alpha each, still share one.
 
+    @property
+    def result(self) -> Point:
+        return self.point if self.kept is None else self.kept.point
+
 
 class Survey(NamedTuple):
     """What is known about theta before a step is tried."""

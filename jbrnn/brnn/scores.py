@@ -12,7 +12,7 @@ def scores(p: Predictive, y: Array, weights: Array) -> dict[str, Array]:
     """Weighted means over the rows. With several outputs, all but the log loss are by output."""
 
     def mean(values: Array) -> Array:
-        return rows.mean(lambda part: part, values.astype(y.dtype), weights)
+        return rows.mean(lambda part: part, values.astype(y.dtype), weights, None)
 
     log_loss = -jnp.sum(mean(p._log_density(y)))
     if isinstance(p, Probabilities):

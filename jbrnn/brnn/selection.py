@@ -111,14 +111,14 @@ def _as_settings(candidate: Any) -> dict[str, Any]:
 @full_precision
 def _left_out(model: Model, table: Table) -> Predictive:
     return prediction.combine(
-        model, _without, Rows(*(a.astype(model._dtype) for a in table.rows()))
+        model, _without, jax.tree.map(lambda a: a.astype(model._dtype), table.rows())
     )
 
 
 def _without(member: Model, raw: Rows) -> Outputs:
     """V grows to (V^-1 - R'R)^-1, for information R'R, and the row's pull on f is let go."""
     (f, v), likelihood = prediction.outputs_at(member, raw.x), member._likelihood
-    x, y, weights = Units(member.x_scaling, member.y_scaling).apply(raw, likelihood)
+    x, y, weights, _ = Units(member.x_scaling, member.y_scaling).apply(raw, likelihood)
 
     def loss(f: Array) -> Array:
         if member._shift is None:
@@ -141,5 +141,5 @@ def _evidence(model: Model) -> Array:
 @functools.partial(jax.jit, static_argnames="measure")
 @full_precision
 def _error(model: Model, table: Table, measure: str) -> Array:
-    p, (_, y, weights) = _left_out(model, table), table.rows()
+    p, (_, y, weights, _) = _left_out(model, table), table.rows()
     return scores(p, y if model.classes else y.reshape(p.mean.shape), weights)[measure].sum()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
@@ -13,7 +14,7 @@ from jbrnn.brnn.plan import Plan
 from jbrnn.brnn.priors import Prior
 from jbrnn.brnn.problem import Problem, Spec, Units
 from jbrnn.brnn.recipe import Iterate, Kept, Point, Recipe
-from jbrnn.core import checks, rows, status, trees
+from jbrnn.core import axes, checks, rows, status, trees
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree, pytree, static
@@ -64,17 +65,18 @@ def start(key: Array, given: Given, plan: Plan) -> tuple[Problem, Iterate]:
     raw, recipe, warm, likelihood = given.table.rows(), given.recipe, given.warm, plan.likelihood
     fault, validation = _fault(raw, plan), None
     raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.
+    raw = rows.gather(raw) if plan.cost(raw).solver == "dual" else raw
     units = Units(
-        recipe.scaling(raw.x, raw.weights), likelihood.scaling(recipe.scaling, raw.y, raw.weights)
+        recipe.scaling(raw.x, raw.weights, raw.axis), likelihood.scaling(recipe.scaling, raw)
     )
     if warm is not None:  # An input that was constant has no units yet.
         units = Units(trees.where(warm.units.x.scale > 0, warm.units.x, units.x), warm.units.y)
     data = units.apply(raw, likelihood)
     if given.validation is not None:
-        held_out = Rows(*(a.astype(raw.x.dtype) for a in given.validation.rows()))
+        held_out = jax.tree.map(lambda a: a.astype(raw.x.dtype), given.validation.rows())
         validation = units.apply(held_out, likelihood)
         fault = jnp.where(fault == Status.RUNNING, _fault(held_out, plan), fault)
-    count, varying = rows.count(data.weights), (units.x.scale > 0).astype(raw.x.dtype)
+    count, varying = rows.count(data.weights, data.axis), (units.x.scale > 0).astype(raw.x.dtype)
     drawn = recipe.draw(plan.network, key, varying, lax.stop_gradient(count))
     prior, (theta, unravel) = (
         Prior.of(plan.prior, plan.network, drawn, len(varying)),
@@ -86,7 +88,7 @@ def start(key: Array, given: Given, plan: Plan) -> tuple[Problem, Iterate]:
         validation=validation,
         count=count,
         units=units,
-        form=plan.form(drawn, prior, data.x),
+        form=plan.form(drawn, prior, data),
     )
     noise = likelihood.start(data)
     alpha, beta, mu, watch = recipe.begin(problem, theta, noise)
@@ -96,12 +98,12 @@ def start(key: Array, given: Given, plan: Plan) -> tuple[Problem, Iterate]:
     kept = None if validation is None else Kept(point, zero + jnp.inf, epochs)
     tied = jnp.ones((), bool) if prior.by_input and warm is None else None
     first = Iterate(point, kept, mu, zero, epochs, fault, watch, tied)
-    return problem, trees.varying_like(first, (first, data, validation, recipe))
+    return problem, axes.varying_like(first, (first, data, validation, recipe), given.table.axis)
 
 
 def _fault(raw: Rows, plan: Plan) -> Array:
-    fault = checks.status_of(raw.x, raw.y, weights=raw.weights)
+    fault = checks.status_of(raw.x, raw.y, weights=raw.weights, axis=raw.axis)
     if not isinstance(plan.likelihood, Classes):
         return fault
-    unknown = ~rows.every((raw.weights == 0) | (raw.y >= 0))
+    unknown = ~rows.every((raw.weights == 0) | (raw.y >= 0), raw.axis)
     return status.first([(fault != Status.RUNNING, fault), (unknown, Status.BAD_LABELS)], fault)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jbrnn.brnn import arguments, loop, posterior, program
+from jbrnn.brnn import arguments, implicit, loop, posterior, program
 from jbrnn.brnn.model import History, Layout, Model
 from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.recipe import Iterate, Recipe
@@ -93,4 +93,4 @@ def _step(problem: Problem, recipe: Recipe, now: Iterate) -> tuple[Iterate, Hist
 @full_precision
 def _finish(problem: Problem, recipe: Recipe, last: Iterate, history: History | None) -> Model:
     history = loop.blank(problem, last) if history is None else history
-    return posterior.conclude(problem, recipe, last, history)
+    return posterior.conclude(problem, recipe, implicit.tracking(problem, last), history)

@@ -7,7 +7,7 @@ copied to it; `status_of` finds the same faults on the device.
 import collections
 import dataclasses
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import rows, status
+from jbrnn.core import axes, rows, status
+from jbrnn.core.axes import Axis
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 
@@ -34,6 +35,11 @@ class Table(NamedTuple):
     x: Array
     y: Array
     weights: Array | None
+    axis: Axis | None = None
+
+    @property
+    def length(self) -> int:
+        return axes.length(self.x, self.axis)
 
     @property
     def dtype(self) -> np.dtype:
@@ -52,7 +58,7 @@ class Table(NamedTuple):
         x, y = self.x.astype(self.dtype), self.y.astype(self.dtype)
         weights = jnp.ones_like(y, shape=len(y)) if self.weights is None else self.weights
         y = y.ravel() if self.outputs == 1 else y
-        return Rows(x.reshape(len(x), -1), y, weights.astype(self.dtype))
+        return Rows(x.reshape(len(x), -1), y, weights.astype(self.dtype), self.axis)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,34 +72,53 @@ class Named:
         return np.array(self.values, dtype, copy=copy)
 
 
-def table(x: Data, y: Data, weights: Data | None) -> Table:
+def table(x: Data, y: Data, weights: Data | None, axis_name: Hashable | None = None) -> Table:
     """Checks training data and places it on the device."""
     names, y_names = column_names(x), column_names(y)
     x, y = as_numbers("x", x), as_numbers("y", y)
     weights = None if weights is None else as_numbers("weights", weights)
     _check_shapes(x, y, weights)
+    axis = axes.named(axis_name, len(x))
+    if axes.length(x, axis) < 2:
+        raise ValueError(
+            f"A fit needs at least 2 rows: x has shape {x.shape} and y has shape {y.shape}."
+        )
     dtype = working_dtype(x, y)
     if isinstance(weights, np.ndarray):
         _check_weights(weights, dtype, _FEWEST, "at least 2")
     _check_values("x", x, names, weights, dtype)
     _check_values("y", y, y_names, weights, dtype)
     placed = None if weights is None else place(weights, dtype)
-    return Table(place(x, dtype), place(y, dtype), placed)
+    return Table(place(x, dtype), place(y, dtype), placed, axis)
 
 
 def points(x: Data, weights: Data | None) -> tuple[Array, Array | None]:
     """Checks rows that have no target, and places them. Their weights may add up to little."""
     names, x = column_names(x), as_numbers("x", x)
-    if x.ndim not in (1, 2) or x.size == 0:
-        raise ValueError(f"x must have shape (n, d) or (n,), and not be empty; it has {x.shape}.")
+    weights = None if weights is None else as_numbers("weights", weights)
+    _check_points(x, weights)
     dtype = working_dtype(x)
-    if weights is not None:
-        weights = as_numbers("weights", weights)
-        _check_one_a_row(weights, len(x))
-        if isinstance(weights, np.ndarray):
-            _check_weights(weights, dtype, float(np.finfo(dtype).tiny), "more than 0")
+    if isinstance(weights, np.ndarray):
+        _check_weights(weights, dtype, float(np.finfo(dtype).tiny), "more than 0")
     _check_values("x", x, names, weights, dtype)
     return place(x, dtype), None if weights is None else place(weights, dtype)
+
+
+def part(x: Data, y: Data | None, weights: Data | None) -> tuple[Any, Any, Any]:
+    """Checks what can be checked in a part of a table. It stays on the host."""
+    given = {"x": x, "y": y, "weights": weights}
+    x, y, weights = (a if a is None else np.asarray(as_numbers(n, a)) for n, a in given.items())
+    if y is None:
+        _check_points(x, weights)
+    else:
+        _check_shapes(x, y, weights)
+    if weights is not None:
+        _check_weights(weights, np.dtype(float), 0, "at least 2")
+    for name, values in ("x", x), ("y", y):
+        if values is not None:
+            counted = None if weights is None else weights > 0
+            check_finite(name, values, column_names(given[name]), LEAVE_OUT, counted)
+    return x, y, weights
 
 
 def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
@@ -119,12 +144,12 @@ def array(name: str, data: Data, *shape: int) -> Values:
     return values
 
 
-def status_of(*data: Array, weights: Array, least: float = _FEWEST) -> Array:
+def status_of(*data: Array, weights: Array, axis: Axis | None, least: float = _FEWEST) -> Array:
     """RUNNING for arrays that can be fitted, and otherwise what is wrong with them."""
-    counts = rows.every(weights >= 0) & (rows.count(weights) >= least)
-    counts &= jnp.isfinite(rows.count(weights))
+    count = rows.count(weights, axis)
+    counts = rows.every(weights >= 0, axis) & (count >= least) & jnp.isfinite(count)
     finite = jnp.stack([jnp.isfinite(a).reshape(len(a), -1).all(axis=1) for a in data]).all(axis=0)
-    finite = rows.every((weights == 0) | finite)
+    finite = rows.every((weights == 0) | finite, axis)
     faults = [(~counts, Status.BAD_WEIGHTS), (~finite, Status.NONFINITE_INPUT)]
     return status.first(faults, otherwise=Status.RUNNING)
 
@@ -259,8 +284,13 @@ def _check_shapes(x: Values, y: Values, weights: Values | None) -> None:
     if len(x) != len(y):
         hint = " If each sample is a column, transpose them." * (x.shape[-1] == y.shape[-1])
         raise ValueError(f"x and y must have the same number of rows: {shapes}.{hint}")
-    if len(x) < 2:
-        raise ValueError(f"A fit needs at least 2 rows: {shapes}.")
+    if weights is not None:
+        _check_one_a_row(weights, len(x))
+
+
+def _check_points(x: Values, weights: Values | None) -> None:
+    if x.ndim not in (1, 2) or x.size == 0:
+        raise ValueError(f"x must have shape (n, d) or (n,), and not be empty; it has {x.shape}.")
     if weights is not None:
         _check_one_a_row(weights, len(x))
 

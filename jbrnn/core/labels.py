@@ -49,21 +49,27 @@ class Labels:
                 raise ValueError(f"y is a JAX array, which cannot hold the classes {self}.")
             return _encode(y, self)
         cells, missing = cells_of(y)
-        known = np.array(self.values)
-        if "U" in (cells.dtype.kind, self.kind):
-            cells, known = cells.astype(str), known.astype(str)
-        order = np.argsort(known)
-        codes = order[np.searchsorted(known[order], cells).clip(max=len(known) - 1)]
-        found = (known[codes] == cells) & ~missing
+        codes = self.codes(cells, missing)
         counted = _counted(weights, len(cells)) & ~(gaps & missing.ravel())
-        if not isinstance(weights, Array) and len(bad := np.flatnonzero(~found.ravel() & counted)):
+        if not isinstance(weights, Array) and len(
+            bad := np.flatnonzero((codes < 0).ravel() & counted)
+        ):
             if missing.flat[bad[0]]:
                 raise ValueError(f"y has no class at row {bad[0]}. {checks.LEAVE_OUT}")
             raise ValueError(
                 f"y holds {cells.flat[bad[0]].item()!r} at row {bad[0]}, which is not among the "
                 f"classes {self}."
             )
-        return np.where(found, codes, -1).astype(np.int32)
+        return codes
+
+    def codes(self, cells: np.ndarray, missing: np.ndarray) -> np.ndarray:
+        """`encode` without its checks, for what `cells_of` gives."""
+        known = np.array(self.values)
+        if "U" in (cells.dtype.kind, self.kind):
+            cells, known = cells.astype(str), known.astype(str)
+        order = np.argsort(known)
+        codes = order[np.searchsorted(known[order], cells).clip(max=len(known) - 1)]
+        return np.where((known[codes] == cells) & ~missing, codes, -1).astype(np.int32)
 
     def decode(self, codes: Values) -> Values:
         """The classes' own labels. Text comes back as a NumPy array.
@@ -93,9 +99,7 @@ def find(y: Data, weights: Data | None, k: int | None, *, ordered: bool) -> Labe
         return Labels.of((False, True) if y.dtype == bool and k == 2 else range(k))
     cells, missing = (a.ravel() for a in cells_of(y))
     present = Labels.of(np.unique(cells[~missing & _counted(weights, len(cells))]))
-    dtype: Any = (
-        y.dtypes.iloc[0] if hasattr(y, "iloc") and y.ndim == 2 else getattr(y, "dtype", None)
-    )
+    dtype = dtype_of(y)
     declared = Labels.of(dtype.categories) if hasattr(dtype, "categories") else None
     options = [present, Labels.of(np.unique(cells[~missing]))]
     if declared is not None:
@@ -117,6 +121,10 @@ def find(y: Data, weights: Data | None, k: int | None, *, ordered: bool) -> Labe
         f"y has {len(present.values):,} distinct values ({present}), but the likelihood takes "
         f"{wanted} classes. If a class has no rows, name them all with its `labels=`."
     )
+
+
+def dtype_of(y: Data) -> Any:
+    return y.dtypes.iloc[0] if hasattr(y, "iloc") and y.ndim == 2 else getattr(y, "dtype", None)
 
 
 def _in_order(labels: Labels) -> Labels:
@@ -141,7 +149,9 @@ def cells_of(y: Data) -> tuple[np.ndarray, np.ndarray]:
         )
     missing = np.array(y.isna() if hasattr(y, "isna") else np.ma.getmaskarray(np.ma.array(y)))
     filled = cells[~missing]
-    missing[~missing] = (filled != filled) | np.equal(filled.astype(object), np.array(None))
+    missing[~missing] = (filled != filled) | (
+        filled.dtype == object and np.equal(filled, np.array(None))
+    )
     known = _plain(cells[~missing])
     cells = np.zeros(cells.shape, known.dtype)
     cells[~missing] = known

@@ -1,4 +1,4 @@
-"""The host's part in a fit that is watched: a bar, and Ctrl-C. It runs only when asked for."""
+"""The host's part in a fit that is watched: slices, a bar and Ctrl-C. It runs only if asked for."""
 
 import contextlib
 import shutil
@@ -7,13 +7,51 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+T = TypeVar("T")
 
 # It hears the epochs so far and the log evidence, and stops the fit by returning True.
 Listener: TypeAlias = Callable[[int, float], bool | None]
 Progress: TypeAlias = bool | Listener
 
 _WIDTH = 20
+_SECONDS = 0.1  # Slices double in length until they take this long.
+
+
+class News(NamedTuple):
+    """How a fit stands after a slice."""
+
+    running: Any
+    done: Any  # Epochs or steps.
+    merit: Any
+
+
+def in_slices(
+    advance: Callable[[T, Array], tuple[T, News]],
+    course: T,
+    limit: int,
+    stops: Callable[[T, News], bool],
+    anywhere: Callable[[Callable[[], list[bool]]], list[bool]] = lambda ask: ask(),
+) -> tuple[T, bool]:
+    """Advances a fit until it ends or `stops` says so, and says whether that was before its limit.
+
+    `advance` runs until a count of epochs or steps. Where several hosts share the fit, `anywhere`
+    gives each of them all their answers joined by "or", so that they keep in step.
+    """
+    done, length, running, stop = 0, 1, True, False
+    while running and not stop and done < limit:
+        began, until = time.monotonic(), np.int32(min(done + length, limit))
+        course, found = advance(course, jax.device_put(until))
+        running, done, _ = news = News(*(value.item() for value in jax.device_get(found)))
+        slow = time.monotonic() - began >= _SECONDS
+        slow, stop = anywhere(lambda: [slow, stops(course, news)])  # noqa: B023 (called at once)
+        length *= 1 if slow else 2
+    return course, done < limit
 
 
 class Bar:

@@ -1,4 +1,7 @@
-"""Work over rows. Whatever a fit learns from its data passes through this module."""
+"""Work over rows. Whatever a fit learns from its data passes through this module.
+
+Rows that have an `axis` are one shard of a table, and the results are then the whole table's.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -7,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device
+from jbrnn.core import axes, device, trees
+from jbrnn.core.axes import Axis
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Any)  # `Rows`, or a like tuple of arrays by row and of scalars.
@@ -19,11 +23,12 @@ class Rows(NamedTuple):
     x: Array
     y: Array
     weights: Array
+    axis: Axis | None = None
 
 
 def total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:
     """Adds up `term` over chunks of at most `chunk` rows. It must ignore rows of weight 0."""
-    return _fold(jnp.add, 0, term, rows, chunk)
+    return axes.add(_fold(jnp.add, 0, term, rows, chunk), rows.axis)
 
 
 def each(value: Callable[[R], T], rows: R, *, chunk: int) -> T:
@@ -40,9 +45,9 @@ def each(value: Callable[[R], T], rows: R, *, chunk: int) -> T:
     )
 
 
-def count(weights: Array) -> Array:
+def count(weights: Array, axis: Axis | None) -> Array:
     """The number of rows, with each counted as often as its weight says."""
-    return jnp.sum(weights)
+    return axes.add(jnp.sum(weights), axis)
 
 
 def sums(values: Array, weights: Array) -> Array:
@@ -50,9 +55,9 @@ def sums(values: Array, weights: Array) -> Array:
     return jnp.sum(lax.broadcast_in_dim(weights, values.shape, (0,)) * values, axis=0)
 
 
-def every(condition: Array) -> Array:
+def every(condition: Array, axis: Axis | None) -> Array:
     """Whether a condition holds in all rows."""
-    return jnp.all(condition)
+    return axes.add((~jnp.all(condition)).astype(jnp.int32), axis) == 0
 
 
 def mask(values: Array, weights: Array, fill: float = 0.0) -> Array:
@@ -60,24 +65,27 @@ def mask(values: Array, weights: Array, fill: float = 0.0) -> Array:
     return jnp.where(lax.broadcast_in_dim(weights > 0, values.shape, (0,)), values, fill)
 
 
-def mean(function: Callable[[Array], Array], values: Array, weights: Array) -> Array:
+def mean(
+    function: Callable[[Array], Array], values: Array, weights: Array, axis: Axis | None
+) -> Array:
     """Each column's weighted mean of `function(values)`, which is never held whole."""
 
     def term(part: Rows) -> Array:
         # Masked first as well, or a NaN there would reach the derivative.
         return part.weights @ mask(function(mask(part.x, part.weights)), part.weights)
 
-    return total(term, Rows(values, weights, weights), chunk=_chunk(values)) / count(weights)
+    summed = total(term, Rows(values, weights, weights, axis), chunk=_chunk(values))
+    return summed / count(weights, axis)
 
 
-def extremes(values: Array, weights: Array) -> tuple[Array, Array]:
+def extremes(values: Array, weights: Array, axis: Axis | None) -> tuple[Array, Array]:
     """Each column's minimum and maximum over the rows that count."""
 
     def term(part: Rows) -> list[Array]:
         return [mask(signed, part.weights, -jnp.inf).max(axis=0) for signed in (-part.x, part.x)]
 
     low, high = _fold(jnp.maximum, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
-    return -low, high
+    return -axes.most(low, axis), axes.most(high, axis)
 
 
 def by_label(values: Array, labels: Array, count: int) -> Array:
@@ -99,20 +107,57 @@ def by_label(values: Array, labels: Array, count: int) -> Array:
     return sums.reshape(-1, values.shape[1])[:count]
 
 
-def quantiles(mass: Array, levels: Array) -> Array:
-    """The rows at which the running sum of `mass` passes these shares of the whole.
+def at_quantiles(values: T, mass: Array, levels: Array, axis: Axis | None) -> T:
+    """The rows of `values` at which the running sum of `mass` passes these shares of the whole.
 
     Uniform levels draw rows in proportion to their mass, and a row's repeats act as its weight.
     """
+    if axis is None:
+        return trees.take(values, _passing(mass, levels))
+    masses = axes.by_shard(jnp.sum(mass), axis)
+    shards, ends = _passing(masses, levels), jnp.cumsum(masses)
+    within = (levels * ends[-1] - (ends - masses)[shards]) / masses[shards]
+    return _from(shards, trees.take(values, _passing(mass, within.clip(0))), axis)
+
+
+def at_largest(values: Array, scores: Array, axis: Axis | None) -> Array:
+    """The first row of `values` with the largest score."""
+    if axis is None:
+        return values[_largest(scores)]
+    shard = _largest(axes.by_shard(scores.max(), axis))
+    return _from(shard[None], values[_largest(scores)][None], axis)[0]
+
+
+def gather(rows: R) -> R:
+    """The whole table on every shard: the rows that count, in order, and then zeros."""
+    if (axis := rows.axis) is None:
+        return rows
+    counts = (rows.weights > 0).astype(jnp.int32)
+    sizes = axes.by_shard(counts.sum(dtype=jnp.int32), axis)
+    before = (jnp.cumsum(sizes) - sizes)[axes.position(axis)]
+    places = jnp.where(counts > 0, before + jnp.cumsum(counts) - 1, axis.rows)
+
+    def placed(a: Array) -> Array:
+        return jnp.zeros_like(a, shape=(axis.rows, *a.shape[1:])).at[places].set(a, mode="drop")
+
+    return axes.add(jax.tree.map(placed, rows._replace(axis=None)), axis)
+
+
+def _passing(mass: Array, levels: Array) -> Array:
     running = jnp.cumsum(mass)
     method = "compare_all" if len(levels) < 16 else "scan"
     found = jnp.searchsorted(running, levels * running[-1], side="right", method=method)
-    return jnp.where(mass.at[found].get(mode="fill", fill_value=0) > 0, found, largest(mass))
+    return jnp.where(mass.at[found].get(mode="fill", fill_value=0) > 0, found, _largest(mass))
 
 
-def largest(values: Array) -> Array:
-    """The first row with the largest value."""
+def _largest(values: Array) -> Array:
     return lax.argmax(values, 0, jnp.int32)
+
+
+def _from(shards: Array, values: T, axis: Axis) -> T:
+    """Each row of `values` as the shard named for it has it."""
+    own = shards == axes.position(axis)
+    return axes.add(jax.tree.map(lambda a: mask(a, own.astype(jnp.int32)), values), axis)
 
 
 def _fold(
@@ -122,7 +167,7 @@ def _fold(
     rows: R,
     chunk: int,
 ) -> T:
-    """Joins `term` over chunks of rows.
+    """Joins `term` over chunks of this shard's rows.
 
     The last chunk overlaps the one before, with the shared rows at weight 0, because padding
     would copy the data.

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn.core import checks, rows
+from jbrnn.core.axes import Axis
 
 
 class Scaling(NamedTuple):
@@ -17,8 +18,9 @@ class Scaling(NamedTuple):
     def apply(self, values: checks.Data) -> Array:
         """From the user's units to scaled units."""
         values = checks.as_numbers("values", values)
-        center, scale = (jnp.broadcast_to(a, values.shape) for a in self)
-        return jnp.where(scale == 0, 0, (values - center) / jnp.where(scale == 0, 1, scale))
+        by_column = self.center, self.scale == 0, jnp.where(self.scale == 0, 1, self.scale)
+        center, constant, scale = (jnp.broadcast_to(a, values.shape) for a in by_column)
+        return jnp.where(constant, 0, (values - center) / scale)
 
     def invert(self, scaled: checks.Data) -> Array:
         """From scaled units back to the user's."""
@@ -32,31 +34,31 @@ class Scaling(NamedTuple):
         return Scaling(self.center, jnp.where(self.scale == 0, abs(rounding), self.scale))
 
 
-def identity(values: Array, weights: Array) -> Scaling:
+def identity(values: Array, weights: Array, axis: Axis | None = None) -> Scaling:
     """Leaves every column as it is."""
-    zeros = jnp.zeros_like(values, shape=values.shape[1:])
+    zeros = jnp.zeros(values.shape[1:], values.dtype)
     return Scaling(zeros, zeros + 1)
 
 
-def unit_range(values: Array, weights: Array) -> Scaling:
+def unit_range(values: Array, weights: Array, axis: Axis | None = None) -> Scaling:
     """Maps each column onto [-1, 1]. One that varies only in its last bits is constant."""
-    low, high = rows.extremes(values, weights)
+    low, high = rows.extremes(values, weights, axis)
     center, half = low / 2 + high / 2, high / 2 - low / 2
     return Scaling(center, jnp.where(half <= jnp.finfo(values.dtype).eps * abs(center), 0, half))
 
 
-def standard(values: Array, weights: Array) -> Scaling:
+def standard(values: Array, weights: Array, axis: Axis | None = None) -> Scaling:
     """Gives each column mean 0 and variance 1.
 
     The moments are taken on [-1, 1], where neither an offset nor a large unit can spoil them.
     """
-    box = unit_range(lax.stop_gradient(values), weights)  # The result does not depend on it.
-    mean = rows.mean(box.apply, values, weights)
-    variance = rows.mean(lambda part: (box.apply(part) - mean[None]) ** 2, values, weights)
+    box = unit_range(lax.stop_gradient(values), weights, axis)  # The result does not depend on it.
+    mean = rows.mean(box.apply, values, weights, axis)
+    variance = rows.mean(lambda part: (box.apply(part) - mean[None]) ** 2, values, weights, axis)
     return Scaling(box.invert(mean), box.scale * root(variance))
 
 
-def robust(values: Array, weights: Array) -> Scaling:
+def robust(values: Array, weights: Array, axis: Axis | None = None) -> Scaling:
     """The location and scale of a t distribution with 4 degrees of freedom, which outliers miss.
 
     Each round shrinks the outliers' share of the variance by a factor of about n / (5 outliers).
@@ -65,12 +67,12 @@ def robust(values: Array, weights: Array) -> Scaling:
     def improve(_: Array, now: Scaling) -> Scaling:
         def moment(power: int) -> Array:
             return rows.mean(
-                lambda a: (z := now.apply(a)) ** power * 5 / (4 + z**2), values, weights
+                lambda a: (z := now.apply(a)) ** power * 5 / (4 + z**2), values, weights, axis
             )
 
         return Scaling(now.invert(moment(1) / moment(0)), now.scale * root(moment(2)))
 
-    return lax.fori_loop(0, 30, improve, standard(values, weights))
+    return lax.fori_loop(0, 30, improve, standard(values, weights, axis))
 
 
 def root(values: Array) -> Array:

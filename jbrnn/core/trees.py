@@ -1,7 +1,7 @@
 """Frozen dataclasses as pytrees, and things done to whole trees."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -38,7 +38,7 @@ def loop(goes_on: Callable[[T], Array], step: Callable[[T], T], first: T) -> T:
     return jax.lax.while_loop(goes_on, step, varying_like(first, first))
 
 
-def varying_like(tree: T, like: PyTree) -> T:
+def varying_like(tree: T, like: PyTree, *, besides: Collection[Hashable] = ()) -> T:
     """Marks every leaf as varying over each `shard_map` axis that a leaf of `like` varies over.
 
     A loop's carry must enter with the type that it leaves with, and a derivative with respect
@@ -52,5 +52,5 @@ def varying_like(tree: T, like: PyTree) -> T:
         missing = tuple(wanted - axes(leaf))
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
-    wanted = frozenset[str]().union(*map(axes, jax.tree.leaves(like)))
+    wanted = frozenset[str]().union(*map(axes, jax.tree.leaves(like))).difference(besides)
     return jax.tree.map(mark, tree)

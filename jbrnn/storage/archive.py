@@ -89,9 +89,9 @@ def write(file: File, manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -
 
 
 @contextlib.contextmanager
-def reading(file: File) -> Iterator[Archive]:
+def reading(file: File, name: str = "the file") -> Iterator[Archive]:
     """Whatever goes wrong in the block comes out as a ValueError that names the file."""
-    name = os.fspath(file) if _is_path(file) else "the file"
+    name = os.fspath(file) if _is_path(file) else name
     with open(name, "rb") if _is_path(file) else contextlib.nullcontext(file) as stream:
         try:
             with _unzipped(stream) as zipped:

@@ -96,6 +96,8 @@ def load(
         return jax.device_put(_cast(array, working(array.dtype)) if _is_float(array) else array)
 
     with archive.reading(path) as file:
+        if "checkpoint" in file.manifest:
+            raise Refusal("it is a checkpoint. For its result, run the fit that wrote it again.")
         result = _with_model(records.decode(file.manifest["result"], outside), code.unflattened)
         if not isinstance(result, Result):
             raise ValueError("it holds no result")

@@ -51,5 +51,5 @@ def _lengths(centers: Array, points: Points) -> tuple[Array, Array]:
     """The clusters' radius, and the mean margin between a row's two nearest centres."""
     _, first, second = nearest_two(centers, points)
     by_row = jnp.column_stack([first, jnp.sqrt(second) - jnp.sqrt(first)])
-    square, margin = rows.mean(lambda part: part, by_row, points.weights)
+    square, margin = rows.mean(lambda part: part, by_row, points.weights, points.axis)
     return jnp.sqrt(square), margin

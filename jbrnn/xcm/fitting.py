@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import checks, device, trees
+from jbrnn.core import axes, checks, device
+from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
 from jbrnn.xcm import options as settings
@@ -17,7 +19,7 @@ from jbrnn.xcm.points import Points
 from jbrnn.xcm.result import Clusters
 from jbrnn.xcm.roots import Smoothing
 
-_DEFAULTS = Options()
+DEFAULTS = Options()
 _MOST_CLUSTERS = 2**16  # `points.lowest` takes their bits from float32's 23.
 
 
@@ -28,7 +30,8 @@ def fit(
     *,
     weights: Data | None = None,
     centers: Data | None = None,
-    options: Options = _DEFAULTS,
+    options: Options = DEFAULTS,
+    axis_name: Hashable | None = None,
 ) -> Clusters:
     """Finds k centres with a low sum of squared distances to the rows, as one compiled program.
 
@@ -42,6 +45,8 @@ def fit(
         weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
         centers: Where the first start begins, (k, d).
         options: How hard to search. `Options.plain()` is the smoothing alone.
+        axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the rows are split over. Every
+            shard gets the centres of all rows, from the first one's key, and its own rows' labels.
 
     Raises:
         ValueError: For a wrong shape or option, for bad values in host arrays, and for a problem
@@ -53,15 +58,32 @@ def fit(
     """
     key, columns, k = checks.key(key), checks.column_names(x), checks.whole_number("k", k)
     x, weights = checks.points(x, weights)
-    if k > len(x):
+    axis = axes.named(axis_name, len(x))
+    centers, options = settings_for(x, axis, columns, k, centers, options)
+    return dataclasses.replace(_fit(key, x, weights, axis, centers, options, k), columns=columns)
+
+
+def settings_for(
+    x: Array, axis: Axis | None, columns: checks.Names, k: int, centers: Data, options: Options
+) -> tuple[Array | None, Options]:
+    """Checks `fit`'s other arguments against its rows, and places them."""
+    if k > (n := axes.length(x, axis)):
         raise ValueError(
-            f"k can be at most the number of rows: k is {k} and x has shape {x.shape}."
+            f"k can be at most the number of rows: k is {k} and x has shape {(n, *x.shape[1:])}."
         )
     checks.whole_number("k", k, most=_MOST_CLUSTERS)
-    options = settings.placed(options, checks.working_dtype(x), len(x) * k)
+    options = settings.placed(options, checks.working_dtype(x), n * k)
     _require_memory(x, k, options)
-    centers = None if centers is None else _centers(centers, x, columns, k)
-    return dataclasses.replace(_fit(key, x, weights, centers, options, k), columns=columns)
+    return None if centers is None else _centers(centers, x, columns, k), options
+
+
+def typed(
+    x: Array, weights: Array | None, axis: Axis | None, centers: Array | None, options: Options
+) -> tuple[Points, Array | None, Options]:
+    """The arguments in one dtype and in standard shapes. Call it inside the compiled program."""
+    data = _points(x, weights, axis)
+    given = None if centers is None else _like(centers, data.x)
+    return data, given, settings.cast(options, data.x.dtype)
 
 
 def predict(clusters: Clusters, x: Data) -> Array:
@@ -86,6 +108,7 @@ def objective(
     epsilon: float | Array | None = None,
     gamma: float | Array | None = None,
     weights: Data | None = None,
+    axis_name: Hashable | None = None,
 ) -> Array:
     """The smoothed sum of squares, sum_j weights_j z_j^2.
 
@@ -100,6 +123,7 @@ def objective(
         epsilon: 4 tau unless given.
         gamma: tau / 100 unless given.
         weights: How many times each row counts, (n,).
+        axis_name: A mapped axis that the rows are split over. Every shard gets the whole sum.
 
     >>> centers, x = jnp.array([[0.0], [10.0]]), jnp.array([-1.0, 2.0, 10.0])
     >>> value, gradient = jax.value_and_grad(objective)(centers, x, tau=1e-4)
@@ -113,7 +137,8 @@ def objective(
         if length is not None or name == "tau":
             checks.within(name, length, 0, ends=False)
     placed = jax.tree.map(lambda length: checks.place(length, checks.working_dtype(x)), lengths)
-    return _objective(_centers(centers, x, columns), x, weights, **placed)
+    axis = axes.named(axis_name, len(x))
+    return _objective(_centers(centers, x, columns), x, weights, axis, **placed)
 
 
 def _centers(centers: Data, x: Array, columns: checks.Names, k: int | None = None) -> Array:
@@ -142,12 +167,16 @@ def _require_memory(x: Array, k: int, options: Options) -> None:
 @functools.partial(jax.jit, static_argnames="k")
 @full_precision
 def _fit(
-    key: Array, x: Array, weights: Array | None, centers: Array | None, options: Options, k: int
+    key: Array,
+    x: Array,
+    weights: Array | None,
+    axis: Axis | None,
+    centers: Array | None,
+    options: Options,
+    k: int,
 ) -> Clusters:
-    data = _points(x, weights)
-    given = None if centers is None else _like(centers, data.x)
-    inputs = key, data, given, settings.cast(options, data.x.dtype)
-    return program.run(*trees.varying_like(inputs, inputs), k=k)
+    inputs = key, *typed(x, weights, axis, centers, options)
+    return program.run(*axes.varying_like(inputs, inputs, axis), k=k)
 
 
 @jax.jit
@@ -161,21 +190,23 @@ def _objective(
     centers: Array,
     x: Array,
     weights: Array | None,
+    axis: Axis | None,
     epsilon: Array | None,
     tau: Array,
     gamma: Array | None,
 ) -> Array:
-    x, weights, _ = _points(x, weights)
+    x, weights, _, _ = points = _points(x, weights, axis)
     lengths = 4 * tau if epsilon is None else epsilon, tau, tau / 100 if gamma is None else gamma
     smoothing = Smoothing(*(jnp.where(a > 0, a.astype(x.dtype), jnp.nan) for a in lengths))
     # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
     kept = (weights[:, None] != 0) | (abs(x) < float(jnp.finfo(x.dtype).max) ** 0.4)
-    return smooth.value(_like(centers, x), Points(jnp.where(kept, x, 0), weights), smoothing)
+    return smooth.value(_like(centers, x), points._replace(x=jnp.where(kept, x, 0)), smoothing)
 
 
-def _points(x: Array, weights: Array | None) -> Points:
+def _points(x: Array, weights: Array | None, axis: Axis | None) -> Points:
     x = x.astype(checks.working_dtype(x)).reshape(len(x), -1)
-    return Points(x, jnp.ones_like(x[:, 0]) if weights is None else weights.astype(x.dtype))
+    weights = jnp.ones_like(x[:, 0]) if weights is None else weights.astype(x.dtype)
+    return Points(x, weights, axis=axis)
 
 
 def _like(values: Array, table: Array) -> Array:

@@ -21,13 +21,18 @@ class Solution(NamedTuple):
     inertia: Array
 
 
-class _Descent(NamedTuple):
+class Descent(NamedTuple):
     best: Solution
     trial: Array  # The best centres, and some of their last move again.
     pace: Array  # The recent fall in inertia, per step.
     plain: Array  # Whether the trial is the best centres themselves.
     done: Array
     steps: Array
+
+    @classmethod
+    def at(cls, centers: Array) -> "Descent":
+        zero, no = jnp.zeros((), centers.dtype), jnp.bool_(False)
+        return cls(Solution(centers, zero + jnp.inf), centers, zero, ~no, no, jnp.int32(0))
 
 
 def descend(
@@ -41,8 +46,19 @@ def descend(
 
     It needs about half as many steps as Lloyd's own, and rolls over the shallowest minima.
     """
+    return advance(Descent.at(centers), points, tolerance, limit, goal).best
 
-    def step(tally: Callable[[Array], Tally], now: _Descent) -> _Descent:
+
+def advance(
+    first: Descent,
+    points: Points,
+    tolerance: float,
+    limit: Array | int,
+    goal: Array | float = jnp.inf,
+) -> Descent:
+    """Goes on until the descent is done, or has taken `limit` steps in all."""
+
+    def step(tally: Callable[[Array], Tally], now: Descent) -> Descent:
         found = tally(now.trial)
         moved = Solution(now.trial + found.shifts, found.inertia - found.gain)
         taken = now.plain | (moved.inertia < now.best.inertia)
@@ -52,16 +68,13 @@ def descend(
         pace = jnp.maximum(fall, now.pace / 2)
         done = ~(found.gain > tolerance * found.inertia) & taken
         done |= (best.inertia - _HOPE * pace > goal) & (now.steps >= 2)
-        return _Descent(
+        return Descent(
             best, best.centers + push, pace, ~taken | (now.steps < 2), done, now.steps + 1
         )
 
-    zero, no = jnp.zeros((), centers.dtype), jnp.bool_(False)
-    first = _Descent(Solution(centers, zero + jnp.inf), centers, zero, ~no, no, jnp.int32(0))
-
-    def run(tally: Callable[[Array], Tally]) -> Solution:
+    def run(tally: Callable[[Array], Tally]) -> Descent:
         turn = functools.partial(step, tally)
-        return trees.loop(lambda now: ~now.done & (now.steps < limit), turn, first).best
+        return trees.loop(lambda now: ~now.done & (now.steps < limit), turn, first)
 
     return with_tally(run, points)
 

@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device, rows
+from jbrnn.core import axes, device, rows
+from jbrnn.core.axes import Axis
 from jbrnn.core.rows import Rows
 
 T = TypeVar("T")
@@ -21,6 +22,11 @@ class Points(NamedTuple):
     x: Array
     weights: Array
     delicate: Array | None = None  # Whether the clusters are too small for quick distances.
+    axis: Axis | None = None
+
+    @property
+    def length(self) -> int:
+        return axes.length(self.x, self.axis)
 
 
 class Tally(NamedTuple):
@@ -143,18 +149,20 @@ def exact_tally(centers: Array, points: Points, labels: Array) -> Tally:
         inertia = jnp.sum(part.weights[:, None] * residuals**2)
         return _sums(residuals, part.weights, part.y, len(centers)), inertia
 
-    sums, inertia = rows.total(term, Rows(points.x, labels, points.weights), chunk=chunk(centers))
+    labelled = Rows(points.x, labels, points.weights, points.axis)
+    sums, inertia = rows.total(term, labelled, chunk=chunk(centers))
     return Tally(*_means(sums), inertia)
 
 
-def means(values: Array, weights: Array, labels: Array, count: int) -> tuple[Array, Array]:
-    """Each label's weight, and the mean of its rows of `values`: 0 where it has none."""
+def means(points: Points, labels: Array, count: int) -> tuple[Array, Array]:
+    """Each label's weight, and the mean of its points: 0 where it has none."""
 
     def term(part: Rows) -> Array:
         return _sums(part.x, part.weights, part.y, count)
 
+    values, weights, _, axis = points
     most = device.chunk_rows(8 * values.shape[1] * (1 if device.on_cpu() else 128))
-    return _means(rows.total(term, Rows(values, labels, weights), chunk=most))
+    return _means(rows.total(term, Rows(values, labels, weights, axis), chunk=most))
 
 
 def _sums(values: Array, weights: Array, labels: Array, count: int) -> Array:

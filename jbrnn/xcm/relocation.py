@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device, rows, trees
+from jbrnn.core import axes, rows, trees
 from jbrnn.xcm import merging
 from jbrnn.xcm.lloyd import Solution
 from jbrnn.xcm.options import Options
@@ -29,6 +29,7 @@ def search(
     points: Points,
     solve: Callable[[Array, Array], Solution],
     options: Options,
+    workers: str | None,
 ) -> Search:
     """Each round, every member has a child, and the best distinct solutions stay.
 
@@ -52,7 +53,7 @@ def search(
 
         keys = jax.random.split(jax.random.fold_in(key, now.rounds), size + 1)
         mates = jax.random.randint(keys[0], (size,), 0, 2 * size)
-        children = device.batch(child, keys[1:], parents, mates)
+        children = axes.batch(child, keys[1:], parents, mates, over=workers)
         population = _fittest(
             jax.tree.map(lambda *a: jnp.concatenate(a), now.population, children), size
         )
@@ -69,20 +70,20 @@ def relocate(key: Array, centers: Array, points: Points) -> Array:
     odds that are steep powers of use and of error, so that repeated tries differ. Where the draw
     is to move none, all are shaken instead, which finds minima that differ by a few rows.
     """
-    (x, weights, _), (k, d) = points, centers.shape
+    (x, weights, _, axis), (k, d) = points, centers.shape
     most, tiny = min(_MOST_MOVED, k - 1), jnp.finfo(x.dtype).tiny
     # One draw for everything, since each is slow to compile.
     draws = jax.random.uniform(key, (2 + most + k + k * d,), x.dtype, tiny, 1)
     count, strength, levels, luck, noise = jnp.split(draws, (1, 2, 2 + most, 2 + most + k))
     labels, first, second = nearest_two(centers, points)
     by_row = weights[:, None] * jnp.column_stack([jnp.ones_like(first), first, second - first])
-    size, error, use = rows.by_label(by_row, labels, k).T + tiny
+    size, error, use = axes.add(rows.by_label(by_row, labels, k), axis).T + tiny
 
     leaving = lax.top_k(-jnp.log(-jnp.log(luck)) - 8 * jnp.log(use), most)[1]
     chosen = jnp.arange(1, most + 1, dtype=x.dtype) < count * (most + 1)
     odds = (error / error.max()) ** 5
     odds = odds.at[leaving].set(jnp.where(chosen, odds[leaving] / 1000, odds[leaving]))
-    targets = x[rows.quantiles(weights * first * odds[labels], levels)]
+    targets = rows.at_quantiles(x, weights * first * odds[labels], levels, axis)
     moved = centers.at[leaving].set(jnp.where(chosen[:, None], targets, centers[leaving]))
 
     reach = strength * jnp.sqrt(error / size / d)  # Up to about half of a cluster's radius.

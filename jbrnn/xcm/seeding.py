@@ -4,40 +4,39 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import rows, trees
+from jbrnn.core import axes, rows
 from jbrnn.xcm.points import Points
 
 
 def spread(key: Array, points: Points, k: int) -> tuple[Array, Array]:
     """k-means++: rows drawn in proportion to their error so far, and the mean error left."""
-    x, weights, _ = points
+    x, weights, _, axis = points
 
     def place(errors: Array, level: Array) -> tuple[Array, Array]:
-        center = x[rows.quantiles(weights * errors, level)[0]]
+        center = rows.at_quantiles(x, weights * errors, level, axis)[0]
         return jnp.minimum(errors, _from(center, x)), center
 
     levels = jax.random.uniform(key, (k, 1), x.dtype)
-    first = x[rows.quantiles(weights, levels[0])]
+    first = rows.at_quantiles(x, weights, levels[0], axis)
     errors, rest = lax.scan(place, _from(first[0], x), levels[1:])
-    return jnp.concatenate([first, rest]), rows.count(weights * errors) / rows.count(weights)
+    variance = rows.count(weights * errors, axis) / rows.count(weights, axis)
+    return jnp.concatenate([first, rest]), variance
 
 
 def refill(centers: Array, empty: Array, points: Points, labels: Array) -> Array:
     """Moves each empty centre to the row with the largest error, while any row has one."""
-    x, weights, _ = points
-
-    def goes_on(carry: tuple[Array, Array, Array]) -> Array:
-        _, empty, errors = carry
-        return empty.any() & ~rows.every(errors == 0)
+    x, weights, _, axis = points
 
     def place(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         centers, empty, errors = carry
-        slot, center = jnp.argmax(empty), x[rows.largest(errors)]
-        errors = jnp.minimum(errors, _from(center, x))
-        return centers.at[slot].set(center), empty.at[slot].set(False), errors
+        spent = rows.every(errors == 0, axis)
+        slot, center = jnp.argmax(empty), rows.at_largest(x, errors, axis)
+        centers = jnp.where(spent, centers, centers.at[slot].set(center))
+        return centers, empty.at[slot].set(False) & ~spent, jnp.minimum(errors, _from(center, x))
 
     errors = rows.mask(jnp.sum((x - centers[labels]) ** 2, axis=1), weights)
-    return trees.loop(goes_on, place, (centers, empty, errors))[0]
+    first = *axes.varying_like((centers, empty), errors, axis), errors
+    return lax.while_loop(lambda carry: carry[1].any(), place, first)[0]
 
 
 def _from(center: Array, x: Array) -> Array:

@@ -21,11 +21,12 @@ def coarse(key: Array, points: Points, k: int) -> Points:
 
 
 def _sketch(key: Array, points: Points, cells: int, draws: int) -> Points:
-    n, d = points.x.shape
+    """Points that are few enough stand for themselves. Every shard gets the whole sketch."""
+    n, d = points.length, points.x.shape[1]
     if d > _CELLS_UP_TO:
-        return sample(key, points, draws) if n > draws else points
+        return sample(key, points, draws) if n > draws else rows.gather(points)
     depth = (cells - 1).bit_length()
-    return split(points, depth) if n > 2**depth else points
+    return split(points, depth) if n > 2**depth else rows.gather(points)
 
 
 def split(points: Points, depth: int) -> Points:
@@ -34,17 +35,18 @@ def split(points: Points, depth: int) -> Points:
     Centres have the same inertia on the cells as on the points, less a constant, except for the
     cells that a boundary cuts. Empty cells have weight 0.
     """
-    (x, weights, _), count = points, 2**depth
+    (x, weights, _, _), count = points, 2**depth
     axes = jnp.arange(x.shape[1], dtype=jnp.int32)
 
     def halve(_: Array, cells: Array) -> Array:
-        mean, square = jnp.split(means(jnp.hstack([x, x**2]), weights, cells, count)[1], 2, axis=1)
+        moments = means(points._replace(x=jnp.hstack([x, x**2])), cells, count)[1]
+        mean, square = jnp.split(moments, 2, axis=1)
         longest = lax.argmax(square - mean**2, 1, jnp.int32)
         cuts = jnp.where(axes[None] == longest[:, None], mean, jnp.inf)
         return 2 * cells + (x > cuts[cells]).any(axis=1).astype(jnp.int32)
 
     cells = lax.fori_loop(0, depth, halve, jnp.zeros_like(weights, jnp.int32))
-    sizes, centers = means(x, weights, cells, count)
+    sizes, centers = means(points, cells, count)
     return Points(centers, sizes)
 
 
@@ -53,10 +55,10 @@ def sample(key: Array, points: Points, size: int) -> Points:
 
     The second half finds small, far clusters. The new weights undo the uneven odds.
     """
-    x, weights, _ = points
+    x, weights, _, axis = points
     squares = jnp.sum(x**2, axis=1)
-    typical = rows.count(weights * squares) / rows.count(weights)
+    typical = rows.count(weights * squares, axis) / rows.count(weights, axis)
     odds = 1 + squares / jnp.where(typical > 0, typical, 1)
     strata = jnp.arange(size, dtype=x.dtype) + jax.random.uniform(key, (size,), x.dtype)
-    drawn = rows.quantiles(weights * odds, strata / size)
-    return Points(x[drawn], rows.count(weights * odds) / (size * odds[drawn]))
+    drawn, own_odds = rows.at_quantiles((x, odds), weights * odds, strata / size, axis)
+    return Points(drawn, rows.count(weights * odds, axis) / (size * own_odds))

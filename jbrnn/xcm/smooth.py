@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jbrnn.core import rows
+from jbrnn.core import axes, rows
 from jbrnn.xcm import kernel, roots
 from jbrnn.xcm.points import Points, chunk, squared_distances
 from jbrnn.xcm.roots import Smoothing
@@ -16,7 +16,9 @@ from jbrnn.xcm.roots import Smoothing
 
 def value(centers: Array, points: Points, smoothing: Smoothing) -> Array:
     """f in any units, for JAX to differentiate."""
-    return (fused if kernel.suits(centers, points) else plain)(centers, points, smoothing)
+    own = fused if kernel.suits(centers, points) else plain
+    centers, smoothing = axes.common((centers, smoothing), points.axis)
+    return axes.add(own(centers, points._replace(axis=None), smoothing), points.axis)
 
 
 def value_and_gradient(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
@@ -39,7 +41,7 @@ def plain(centers: Array, points: Points, smoothing: Smoothing) -> Array:
 
 def by_formula(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
     """df/dc_i = sum_j 2 weight_j z_j (phi'_ij / sum_l phi'_lj) (c_i - x_j) / theta_ij."""
-    x, weights, _ = points
+    x, weights = points.x, points.weights
     theta = jnp.sqrt(squared_distances(centers, x, exact=points.delicate) + smoothing.gamma**2)
     least = theta.min(axis=0)
     gaps = theta - least[None]

@@ -25,9 +25,9 @@ class Frame(NamedTuple):
     @classmethod
     def of(cls, data: Points) -> "Frame":
         """Puts the origin among the bulk of the rows, and their mean square from it at 1."""
-        x, weights, _ = data
-        low, high = rows.extremes(x, weights)
-        middle, count = low / 2 + high / 2, rows.count(weights)
+        x, weights, _, axis = data
+        low, high = rows.extremes(x, weights, axis)
+        middle, count = low / 2 + high / 2, rows.count(weights, axis)
         power = _power(jnp.max(high / 2 - low / 2), jnp.max(abs(middle)))
 
         def squares(origin: Array) -> Array:
@@ -37,20 +37,21 @@ class Frame(NamedTuple):
         # mean far from the rest, whose distances would then be lost to cancellation.
         def step(index: Array, origin: Array) -> Array:
             pull = weights / count * jnp.where(index == 0, 1, lax.rsqrt(squares(origin) + 1e-20))
-            return origin + rows.mean(lambda part: part * power - origin[None], x, pull)
+            return origin + rows.mean(lambda part: part * power - origin[None], x, pull, axis)
 
         origin = lax.fori_loop(0, 5, step, middle * power)
-        spread = jnp.sqrt(rows.count(weights / count * squares(origin)))
+        spread = jnp.sqrt(rows.count(weights / count * squares(origin), axis))
         return cls(power, origin, jnp.where(spread > 0, spread, 1), _power(count, count))
 
     def standard(self, data: Points) -> Points:
         """The rows in the search's units."""
-        return Points(rows.mask(self.inward(data.x), data.weights), data.weights * self.share)
+        x = rows.mask(self.inward(data.x), data.weights)
+        return data._replace(x=x, weights=data.weights * self.share)
 
     def exact(self, data: Points) -> Points:
         """The rows times `power`, with every digit kept."""
         x = jnp.where(data.weights[:, None] > 0, data.x * self.power, self.origin[None])
-        return Points(x, data.weights * self.share)
+        return data._replace(x=x, weights=data.weights * self.share)
 
     def inward(self, x: Array) -> Array:
         return (x * self.power - self.origin[None]) / self.spread

@@ -58,7 +58,7 @@ def test_devices_fit_their_own_targets_under_shard_map(settings):
 
 
 def test_pmap_runs_a_fit_on_each_device():
-    keys = jax.random.split(jax.random.key(0), jax.local_device_count())
+    keys = jax.random.split(jax.random.key(0), min(2, jax.local_device_count()))
     models = jax.device_get(jax.pmap(lambda key: jbrnn.fit(key, X, Y, neurons=4))(keys))
     expected = [jbrnn.fit(key, X, Y, neurons=4).log_evidence for key in keys]
     np.testing.assert_allclose(models.log_evidence, expected, atol=1e-3)

@@ -7,10 +7,11 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
+from jbrnn.core.axes import Axis
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaling
 
-Learner: TypeAlias = Callable[[Array, Array], Scaling]  # From values and row weights.
+Learner: TypeAlias = Callable[[Array, Array, Axis | None], Scaling]  # From values and weights.
 
 
 class Noise(NamedTuple):
@@ -67,11 +68,11 @@ class Likelihood(abc.ABC):
         """q, for a y of this many columns."""
 
     @abc.abstractmethod
-    def scaling(self, usual: Learner, y: Array, weights: Array) -> Scaling:
+    def scaling(self, usual: Learner, data: Rows) -> Scaling:
         """The units that y is fitted in."""
 
     @abc.abstractmethod
-    def targets(self, y: Array, weights: Array) -> Array:
+    def targets(self, data: Rows) -> Array:
         """Scaled y as the other methods take it."""
 
     @abc.abstractmethod

@@ -46,12 +46,12 @@ class Classes(Likelihood):
     def outputs(self, columns: int) -> int:
         return 1
 
-    def scaling(self, usual: Learner, y: Array, weights: Array) -> Scaling:
-        return scaling.identity(y, weights)
+    def scaling(self, usual: Learner, data: Rows) -> Scaling:
+        return scaling.identity(data.y, data.weights)
 
-    def targets(self, y: Array, weights: Array) -> Array:
+    def targets(self, data: Rows) -> Array:
         assert self.k is not None
-        return jax.nn.one_hot(y.astype(jnp.int32), self.k, dtype=y.dtype)
+        return jax.nn.one_hot(data.y.astype(jnp.int32), self.k, dtype=data.y.dtype)
 
     def start(self, data: Rows) -> Noise:
         return Noise(jnp.ones((), data.y.dtype), jnp.zeros(0, data.y.dtype))
@@ -68,8 +68,8 @@ class Classes(Likelihood):
         return beta
 
     def flat(self, misfit: Misfit, data: Rows, noise: Noise) -> Array:
-        entropy = jnp.sum(special.entr(_shares(data.y, data.weights)))
-        return misfit.loss >= rows.count(data.weights) * entropy - 0.25
+        entropy = jnp.sum(special.entr(_shares(data)))
+        return misfit.loss >= rows.count(data.weights, data.axis) * entropy - 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,15 +113,15 @@ class Ordinal(Classes):
 
     ordered = True
 
-    def targets(self, y: Array, weights: Array) -> Array:
+    def targets(self, data: Rows) -> Array:
         """A class without rows gets half a row, spread over all, which keeps its cuts apart."""
-        indicators = super().targets(y, weights)
-        absent = _shares(indicators, weights) == 0
-        return indicators + jnp.where(absent, 0.5 / rows.count(weights), 0)[None]
+        indicators = super().targets(data)
+        absent = _shares(data._replace(y=indicators)) == 0
+        return indicators + jnp.where(absent, 0.5 / rows.count(data.weights, data.axis), 0)[None]
 
     def start(self, data: Rows) -> Noise:
         """The cuts that give each class its share of the rows when the output is 0."""
-        shares = _shares(data.y, data.weights)
+        shares = _shares(data)
         below = jnp.cumsum(shares)[:-1] / jnp.sum(shares)
         return super().start(data)._replace(cuts=special.ndtri(below))
 
@@ -153,8 +153,8 @@ class Ordinal(Classes):
         return Local(count * root, (count * sides / root)[:, None], cuts)
 
 
-def _shares(indicators: Array, weights: Array) -> Array:
-    return rows.mean(lambda part: part, indicators, weights)
+def _shares(data: Rows) -> Array:
+    return rows.mean(lambda part: part, data.y, data.weights, data.axis)
 
 
 def _floored_root(information: Array) -> Array:

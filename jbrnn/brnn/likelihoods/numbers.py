@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jbrnn.brnn.likelihoods.base import Learner, Likelihood, Local, Misfit, Noise
-from jbrnn.core import checks, rows, scaling
+from jbrnn.core import axes, checks, rows, scaling
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaling
 
@@ -21,8 +21,8 @@ class Numbers(Likelihood):
     def outputs(self, columns: int) -> int:
         return columns
 
-    def targets(self, y: Array, weights: Array) -> Array:
-        return y.reshape(len(y), -1)
+    def targets(self, data: Rows) -> Array:
+        return data.y.reshape(len(data.y), -1)
 
     def start(self, data: Rows) -> Noise:
         """Noise of half y's variance."""
@@ -42,8 +42,8 @@ class Numbers(Likelihood):
 class Gaussian(Numbers):
     """Normal noise of variance 1 / (2 beta)."""
 
-    def scaling(self, usual: Learner, y: Array, weights: Array) -> Scaling:
-        return usual(y, weights).invertible()
+    def scaling(self, usual: Learner, data: Rows) -> Scaling:
+        return usual(data.y, data.weights, data.axis).invertible()
 
     def misfit(self, f: Array, y: Array, weights: Array, noise: Noise) -> Misfit:
         error = rows.sums((y - f) ** 2, weights).reshape(noise.beta.shape)
@@ -60,9 +60,10 @@ class Gaussian(Numbers):
         return (n - gamma) / (2 * misfit.error)
 
     def flat(self, misfit: Misfit, data: Rows, noise: Noise) -> Array:
-        mean = rows.mean(lambda part: part, data.y, data.weights)
-        variance = rows.mean(lambda part: (part - mean[None]) ** 2, data.y, data.weights)
-        return jnp.all(misfit.error >= (rows.count(data.weights) - 0.5) * variance)
+        _, y, weights, axis = data
+        mean = rows.mean(lambda part: part, y, weights, axis)
+        variance = rows.mean(lambda part: (part - mean[None]) ** 2, y, weights, axis)
+        return jnp.all(misfit.error >= (rows.count(weights, axis) - 0.5) * variance)
 
     @property
     def variance(self) -> float:
@@ -91,8 +92,8 @@ class StudentT(Numbers):
     def __str__(self) -> str:
         return f"Student's t with nu = {self.nu:g}"
 
-    def scaling(self, usual: Learner, y: Array, weights: Array) -> Scaling:
-        return scaling.robust(y, weights).invertible()
+    def scaling(self, usual: Learner, data: Rows) -> Scaling:
+        return scaling.robust(data.y, data.weights, data.axis).invertible()
 
     def misfit(self, f: Array, y: Array, weights: Array, noise: Noise) -> Misfit:
         squares = (y - f) ** 2
@@ -118,7 +119,7 @@ class StudentT(Numbers):
 
     def flat(self, misfit: Misfit, data: Rows, noise: Noise) -> Array:
         level = self.misfit(jnp.zeros_like(data.y), data.y, data.weights, noise)
-        return misfit.loss >= level.loss - 0.25
+        return misfit.loss >= axes.add(level.loss, data.axis) - 0.25
 
     @property
     def variance(self) -> float:

@@ -1,0 +1,105 @@
+"""Mapped axes that rows, or independent pieces of work, are split over.
+
+This is the only module that calls collectives. Given no axis, each function does what it would do
+for a single shard. Rows need only `psum`, `pmax` and `axis_index`, which is all that a stream has.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jbrnn.core import device, trees
+from jbrnn.core.trees import PyTree
+
+T = TypeVar("T")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """Says that an array's rows are one shard of a longer table."""
+
+    name: Hashable
+    rows: int  # In all shards together. Padding may be left out.
+
+
+def named(name: Hashable | None, rows: int) -> Axis | None:
+    """The caller's `axis_name`, for shards of this many rows."""
+    if name is None or isinstance(name, Axis):
+        return name
+    try:
+        return Axis(name, rows * lax.axis_size(name))
+    except (NameError, TypeError):
+        raise ValueError(
+            f"axis_name is {name!r}, but no pmap, shard_map or vmap around this call has an axis "
+            "of that name. To split ordinary arrays over devices, use jbrnn.distributed."
+        ) from None
+
+
+def length(values: Any, axis: Axis | None) -> int:
+    """How many rows all shards have."""
+    return len(values) if axis is None else axis.rows
+
+
+def add(tree: T, axis: Axis | None) -> T:
+    """Adds up the shards' arrays, which have one dtype, in a single exchange."""
+    if axis is None:
+        return tree
+    flat, unravel = ravel_pytree(tree)
+    return unravel(lax.psum(flat, axis.name))
+
+
+def most(values: Array, axis: Axis | None) -> Array:
+    return values if axis is None else lax.pmax(values, axis.name)
+
+
+def position(axis: Axis) -> Array:
+    return lax.axis_index(axis.name)
+
+
+def by_shard(value: Array, axis: Axis) -> Array:
+    """Every shard's scalar, in order."""
+    own = jnp.arange(lax.axis_size(axis.name), dtype=jnp.int32) == position(axis)
+    return add(jnp.where(own, value, 0), axis)
+
+
+def first(tree: T, axis: Axis | None) -> T:
+    """The first shard's values. Shards that started apart would not leave a loop together."""
+
+    def leaf(value: Array, axis: Axis) -> Array:
+        if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            data = leaf(jax.random.key_data(value), axis)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+        return lax.psum(jnp.where(position(axis) == 0, value, 0), axis.name)
+
+    return tree if axis is None else jax.tree.map(lambda value: leaf(value, axis), tree)
+
+
+def common(tree: T, axis: Axis | None) -> T:
+    """Values that all shards share, such that each shard's `jax.grad` in them is the whole sum's.
+
+    Under `pmap` and `vmap`, it would otherwise be that shard's part times the number of shards.
+    """
+    return tree if axis is None else lax.pmean(tree, axis.name)
+
+
+def varying_like(tree: T, like: PyTree, axis: Axis | None) -> T:
+    """`trees.varying_like`, for what follows from sums over this axis and so is common to it."""
+    names = () if axis is None else axis.name if isinstance(axis.name, tuple) else (axis.name,)
+    return trees.varying_like(tree, like, besides=names)
+
+
+def batch(function: Callable[..., T], *arguments: Any, over: str | None, bytes_each: int = 0) -> T:
+    """`device.batch`, dealt out to the devices of an axis. Each has all arguments and results."""
+    if over is None:
+        return device.batch(function, *arguments, bytes_each=bytes_each)
+    count = len(jax.tree.leaves(arguments)[0])
+    share = -(-count // lax.axis_size(over))
+    own = jnp.minimum(lax.axis_index(over) * share + jnp.arange(share, dtype=jnp.int32), count - 1)
+    found = device.batch(function, *trees.take(arguments, own), bytes_each=bytes_each)
+    return jax.tree.map(lambda a: lax.all_gather(a, over, tiled=True)[:count], found)

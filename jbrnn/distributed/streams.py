@@ -1,0 +1,155 @@
+"""Running a program on a stream: passes over its batches, which travel while others are used."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.core import device
+from jbrnn.distributed import interpreter
+from jbrnn.distributed.interpreter import POSITION, Column, Deferred, by_batch, type_of
+from jbrnn.distributed.reading import Reader
+from jbrnn.distributed.sources import Piece, ahead
+from jbrnn.distributed.team import AXIS, Team
+
+T = TypeVar("T")
+
+_QUEUED = 2  # Batches that a device may have waiting, besides those on their way.
+
+
+class Batches:
+    """A host's batches are dealt round its devices."""
+
+    def __init__(self, team: Team, reader: Reader) -> None:
+        self.team, self.reader = team, reader
+        most, longest = min(team.ask(self._most_rows)), max(reader.lengths)
+        self.size = -(-longest // -(-longest // most))  # Equal batches need the least padding.
+        self.counts = [-(-length // self.size) for length in reader.lengths]
+
+    def columns(self, reader: Reader) -> dict[str, Any]:
+        return {
+            name: Column(jax.ShapeDtypeStruct((self.size, *shape), reader.dtype), name)
+            for name, shape in reader.shapes.items()
+        }
+
+    def call(self, function: Callable[..., T], *arguments: Any, **static: Any) -> T:
+        """`function` with the batches as the shards of an axis."""
+        leaves, structure = jax.tree.flatten(arguments, is_leaf=by_batch)
+        program, returned = _traced(
+            (function, tuple(static.items())),
+            structure,
+            tuple(map(type_of, leaves)),
+            sum(self.counts),
+        )
+        return jax.tree.unflatten(returned, interpreter.run(program, leaves, self))
+
+    def whole(self, tree: T) -> T:
+        return jax.tree.map(
+            lambda a: a if by_batch(a) else jax.device_put(a), tree, is_leaf=by_batch
+        )
+
+    def own_rows(self, values: Any, length: int) -> Any:
+        """This host's rows of a result that has one for each. They stay on the host."""
+        rows = np.zeros(self.counts[self.team.rank] * self.size, type_of(values).dtype)
+
+        def fill() -> None:
+            for part, found in zip(rows.reshape(-1, self.size), self._each(values), strict=True):
+                part[:] = found
+
+        self.team.attempt(fill)
+        return rows[:length]
+
+    def fold(self, joins: tuple[str, ...], values: list[Any]) -> list[Array]:
+        neutral = [
+            np.full(a.shape, 0 if join == "psum" else -np.inf, a.dtype)
+            for join, a in zip(joins, map(type_of, values), strict=True)
+        ]
+
+        def on_this_host() -> list[Any]:
+            totals = {each: jax.device_put(neutral, each) for each in self.team.local}
+            queued: collections.deque[list[Array]] = collections.deque()
+            for each, batch in self._sent(values):
+                totals[each] = _joined(joins, totals[each], batch)
+                queued.append(totals[each])
+                if len(queued) > _QUEUED * len(totals):
+                    jax.block_until_ready(queued.popleft())
+            return list(totals.values())
+
+        by_device = self.team.attempt(on_this_host)
+        if len(self.team.devices) == 1:
+            return by_device[0]
+        own = _reduced(joins, [np.stack(a) for a in zip(*jax.device_get(by_device), strict=True)])
+        return jax.device_put(_reduced(joins, self.team.stacked(own)), self.team.local[0])
+
+    def store(self, value: Deferred) -> Column:
+        return Column(value.aval, self.team.attempt(lambda: list(self._each(value))))
+
+    def _each(self, value: Any) -> Iterator[np.ndarray]:
+        return (jax.device_get(_forced(batch)) for _, batch in self._sent(value))
+
+    def _sent(self, values: T) -> Iterator[tuple[jax.Device, T]]:
+        """The values for each batch, on a device. Only the columns that they use are sent."""
+        leaves, structure = jax.tree.flatten(values)
+        columns = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Column)))
+        local, before = self.team.local, sum(self.counts[: self.team.rank])
+        common = {
+            each: jax.device_put([None if by_batch(leaf) else leaf for leaf in leaves], each)
+            for each in local
+        }
+
+        def send(item: tuple[int, list[Piece]]) -> tuple[jax.Device, T]:
+            (index, batch), each = item, local[item[0] % len(local)]
+
+            def read(column: Column) -> np.ndarray:
+                if column is POSITION:
+                    return np.array(before + index, np.int32)
+                if isinstance(column.source, str):
+                    return self.reader.column(column.source, batch, self.size)
+                return column.source[index]
+
+            arrays = jax.block_until_ready(jax.device_put([*map(read, columns)], each))
+            sent, pairs = (
+                dict(zip(columns, arrays, strict=True)),
+                zip(leaves, common[each], strict=True),
+            )
+            return each, jax.tree.unflatten(
+                structure, [sent[a] if b is None else b for a, b in pairs]
+            )
+
+        return ahead(send, enumerate(self.reader.source.batches(self.size)))
+
+    def _most_rows(self) -> int:
+        """Large enough to hide each batch's overhead, and a small share of any memory."""
+        size = min(2**24 if device.on_cpu() else 2**26, (device.memory() or 2**40) // 64)
+        return self.reader.source.batch or max(1, size // self.reader.row_bytes)
+
+
+@functools.lru_cache(maxsize=32)
+def _traced(call: Any, structure: Any, types: tuple[Any, ...], shards: int) -> tuple[Any, Any]:
+    function, static = call
+    trace = jax.make_jaxpr(
+        functools.partial(function, **dict(static)), axis_env=[(AXIS, shards)], return_shape=True
+    )
+    program, results = trace(*jax.tree.unflatten(structure, types))
+    return program, jax.tree.structure(results)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _joined(joins: tuple[str, ...], totals: list[Array], values: list[Any]) -> list[Array]:
+    return [
+        (jnp.add if join == "psum" else jnp.maximum)(total, interpreter.force(value))
+        for join, total, value in zip(joins, totals, values, strict=True)
+    ]
+
+
+def _reduced(joins: tuple[str, ...], stacks: list[np.ndarray]) -> list[np.ndarray]:
+    pairs = zip(joins, stacks, strict=True)
+    return [np.asarray(a.sum(0, a.dtype) if join == "psum" else a.max(0)) for join, a in pairs]
+
+
+_forced = jax.jit(interpreter.force)
