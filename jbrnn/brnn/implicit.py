@@ -59,5 +59,6 @@ def _moves(primals: tuple[Problem, Point], tangents: tuple[Problem, Point]) -> t
     push = jax.jvp(lambda data: gradient(free, data), (problem.data,), (tangents[0].data,))[1]
     hessian = jax.linearize(lambda free: gradient(free, problem.data), free)[1]
     move = -lax.custom_linear_solve(hessian, push, solve, symmetric=True)
+    move = axes.common(move, problem.data.axis)  # JAX cannot tell that the shards agree on it.
     still = jax.tree.map(jnp.zeros_like, point)
     return point, still._replace(theta=move[:m], noise=still.noise._replace(cuts=move[m:]))

@@ -36,6 +36,7 @@ Progress = Annotated[
     bool | None,
     flag("Draw a progress bar. A terminal gets one by default.", "--progress/--no-progress"),
 ]
+Devices = Annotated[str | None, flag("Share the work among this many GPUs, or all.", metavar="N")]
 Inputs = Annotated[
     pathlib.Path,
     typer.Argument(help="A table: delimited text, .xlsx, .parquet, .npy, .tsp or PLINK's .bed."),

@@ -1,6 +1,7 @@
 """From files and flags to rows to fit on, and to a fit."""
 
 import dataclasses
+import functools
 import pathlib
 import re
 import sys
@@ -19,6 +20,7 @@ from jbrnn.cli.flags import Roles, Settings
 from jbrnn.cli.matching import Match
 from jbrnn.cli.tables import Dialect, Table
 from jbrnn.cli.targets import Targets
+from jbrnn.core import device
 from jbrnn.core.checks import Named
 from jbrnn.core.progress import Progress
 
@@ -150,8 +152,9 @@ def fit(
     seed: int,
     progress: Progress,
     start: jbrnn.Model | None = None,
+    devices: int = 1,
 ) -> jbrnn.Model:
-    """Fits x, which holds these rows' features."""
+    """Fits x, which holds these rows' features. Devices share any members, or else the rows."""
     key, named, y = jax.random.key(seed), Named(x, data.encoding.features), data.y[rows]
     outcome: Named | np.ndarray = (
         y[:, 0] if y.shape[1] == 1 else Named(y, tuple(data.targets.names))
@@ -162,7 +165,10 @@ def fit(
     if settings.preset:
         return _as_in_r(key, named, outcome, data.likelihood, settings, progress)
     patience = settings.patience or jbrnn.Options.patience
-    return jbrnn.fit(
+    members = settings.members if start is None else np.size(start.status)
+    over = "members" if members >= devices else "rows"
+    shared = functools.partial(jbrnn.distributed.fit, devices=devices, over=over)
+    return (shared if devices > 1 else jbrnn.fit)(
         key,
         named,
         outcome,
@@ -191,6 +197,21 @@ def check(settings: Settings, roles: Roles, *, resumed: bool = False) -> None:
         given = settings.changed({"preset", "neurons", "epochs", "likelihood", "order"})
         if given := given + ["--weights"] * bool(roles.weights):
             raise ValueError(f"R's brnn has nothing like {given[0]}. Leave out that or --preset.")
+
+
+def device_count(wanted: str | None) -> int:
+    """Checks --devices."""
+    if wanted is None:
+        return 1
+    present = jax.local_device_count()
+    if wanted == "all":
+        return present
+    if not wanted.isdecimal() or not 1 <= int(wanted) <= present:
+        cpu = " On a CPU, JAX_NUM_CPU_DEVICES sets that." * device.on_cpu()
+        raise ValueError(
+            f"--devices must be all, or from 1 to the {present} that JAX sees, not {wanted!r}.{cpu}"
+        )
+    return int(wanted)
 
 
 def wanted_bar(progress: bool | None) -> bool:

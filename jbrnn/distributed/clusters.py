@@ -16,7 +16,7 @@ from jbrnn.distributed.checkpoints import Checkpoint
 from jbrnn.distributed.door import Door, Place
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.sources import Piece, Stream
-from jbrnn.distributed.team import Devices, Team
+from jbrnn.distributed.team import Devices, Team, told_of_losses
 from jbrnn.xcm import Clusters, History, Options, fitting, program
 from jbrnn.xcm.lloyd import Descent, Solution
 from jbrnn.xcm.program import Course, Problem
@@ -25,6 +25,7 @@ _ANY: Any = 0
 _BLANK = Course(Descent(Solution(_ANY, _ANY), *[_ANY] * 5), History(*[_ANY] * 6), _ANY, _ANY)
 
 
+@told_of_losses
 def cluster(
     key: Array,
     x: Data | Stream,

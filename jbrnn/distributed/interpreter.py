@@ -29,7 +29,7 @@ class Column:
     """An array that each batch has: one of the source's by name, or else one for each in a list."""
 
     aval: Any
-    source: str | list[np.ndarray]
+    source: str | list[Any]
 
 
 @pytree

@@ -28,11 +28,12 @@ from jbrnn.distributed.door import Door, Place, require_host
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.shards import Copies
 from jbrnn.distributed.sources import Piece, Stream
-from jbrnn.distributed.team import AXIS, Devices, Team
+from jbrnn.distributed.team import AXIS, Devices, Team, told_of_losses
 
 _fit = full_precision(program.fit)
 
 
+@told_of_losses
 def fit(
     key: Array,
     x: Data | Stream,
@@ -85,6 +86,7 @@ def fit(
     return dataclasses.replace(found, _members=job.plan.members, _layout=job.layout)
 
 
+@told_of_losses
 def cross_validate(
     key: Array,
     x: Data,

@@ -15,7 +15,7 @@ from jbrnn.core.checks import Data, Named
 T = TypeVar("T")
 U = TypeVar("U")
 
-THREADS = min(8, os.cpu_count() or 1)
+THREADS = min(16, os.cpu_count() or 1)
 
 
 class Stream:
@@ -25,6 +25,8 @@ class Stream:
         x, y, weights: As in a fit, but anything that has a length and can be sliced by rows: a
             memory-mapped array, say, or an HDF5 dataset. Clusters have no y.
         batch: The most rows to send to a device at once. The default is some tens of megabytes.
+        pin: Reads the rows once into the host's pinned memory, from which a GPU fetches them
+            fastest. For a table that fits the host's memory but not the GPU's.
     """
 
     def __init__(
@@ -34,13 +36,21 @@ class Stream:
         *,
         weights: Data | None = None,
         batch: int | None = None,
+        pin: bool = False,
     ) -> None:
         self._source: Any = Piece(x, y, weights)
         self._batch = None if batch is None else checks.whole_number("batch", batch)
+        if not isinstance(pin, bool):
+            raise ValueError(f"pin must be True or False, not {pin!r}.")
+        self._pin = pin
 
     @classmethod
     def of(
-        cls, batches: Iterable[Any] | Callable[[], Iterable[Any]], *, batch: int | None = None
+        cls,
+        batches: Iterable[Any] | Callable[[], Iterable[Any]],
+        *,
+        batch: int | None = None,
+        pin: bool = False,
     ) -> "Stream":
         """The rows of batches of any sizes, which must be the same each time that they are read.
 
@@ -53,7 +63,7 @@ class Stream:
                 "A stream is read many times. Pass a list, or a function that starts the batches "
                 f"again (such as the generator's own), not a {type(batches).__name__}."
             )
-        stream = cls(None, batch=batch)
+        stream = cls(None, batch=batch, pin=pin)
         stream._source = batches
         return stream
 
@@ -97,6 +107,7 @@ class Source:
         if self.streamed and (y is not None or weights is not None):
             raise ValueError("A Stream holds its own y and weights. Pass them to Stream instead.")
         self.batch: int | None = x._batch if self.streamed else None
+        self.pin = self.streamed and x._pin
         self._rows = x._source if self.streamed else Piece(x, y, weights)
         self._first: tuple[str, int] | None = None  # The first reading's first row and length.
         if isinstance(self._rows, Piece):
@@ -167,7 +178,7 @@ def ahead(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         waiting: collections.deque[concurrent.futures.Future[U]] = collections.deque()
         for item in items:
             waiting.append(pool.submit(in_thread, item))
-            if len(waiting) > THREADS:
+            if len(waiting) > 2 * THREADS:  # With fewer, one slow item leaves threads idle.
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

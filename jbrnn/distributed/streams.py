@@ -30,11 +30,17 @@ class Batches:
         most, longest = min(team.ask(self._most_rows)), max(reader.lengths)
         self.size = -(-longest // -(-longest // most))  # Equal batches need the least padding.
         self.counts = [-(-length // self.size) for length in reader.lengths]
+        self._ones = {
+            each: jax.device_put(np.ones(self.size, reader.dtype), each) for each in team.local
+        }
 
     def columns(self, reader: Reader) -> dict[str, Any]:
+        pinned = self.team.attempt(self._pinned) if reader.source.pin else {}
         return {
-            name: Column(jax.ShapeDtypeStruct((self.size, *shape), reader.dtype), name)
-            for name, shape in reader.shapes.items()
+            name: Column(
+                jax.ShapeDtypeStruct((self.size, *row), reader.dtype), pinned.get(name, name)
+            )
+            for name, row in reader.shapes.items()
         }
 
     def call(self, function: Callable[..., T], *arguments: Any, **static: Any) -> T:
@@ -105,28 +111,52 @@ class Batches:
         def send(item: tuple[int, list[Piece]]) -> tuple[jax.Device, T]:
             (index, batch), each = item, local[item[0] % len(local)]
 
-            def read(column: Column) -> np.ndarray:
+            def read(column: Column) -> Any:
                 if column is POSITION:
                     return np.array(before + index, np.int32)
+                if column.source == "weights" and self._unweighted(batch):
+                    return self._ones[each]
                 if isinstance(column.source, str):
                     return self.reader.column(column.source, batch, self.size)
                 return column.source[index]
 
-            arrays = jax.block_until_ready(jax.device_put([*map(read, columns)], each))
-            sent, pairs = (
-                dict(zip(columns, arrays, strict=True)),
-                zip(leaves, common[each], strict=True),
-            )
-            return each, jax.tree.unflatten(
-                structure, [sent[a] if b is None else b for a, b in pairs]
+            arrays = jax.device_put([*map(read, columns)], _memory(each, "device"))
+            sent = dict(zip(columns, jax.block_until_ready(arrays), strict=True))
+            own = (sent[a] if b is None else b for a, b in zip(leaves, common[each], strict=True))
+            return each, jax.tree.unflatten(structure, own)
+
+        if self.reader.source.pin:
+            return ahead(send, ((index, []) for index in range(self.counts[self.team.rank])))
+        return ahead(send, enumerate(self.reader.source.batches(self.size)))
+
+    def _unweighted(self, batch: list[Piece]) -> bool:
+        return sum(piece.length for piece in batch if piece.weights is None) == self.size
+
+    def _pinned(self) -> dict[str, list[Any]]:
+        reader, local = self.reader, self.team.local
+        needed, room = reader.lengths[self.team.rank] * reader.row_bytes, device.host_memory()
+        if room is not None and needed > 0.8 * room:
+            raise ValueError(
+                f"The rows take {needed / 1e9:,.1f} GB, and the host has {room / 1e9:,.1f} GB of "
+                "memory. Leave out pin."
             )
 
-        return ahead(send, enumerate(self.reader.source.batches(self.size)))
+        def pin(item: tuple[int, list[Piece]]) -> dict[str, Array]:
+            arrays = {name: reader.column(name, item[1], self.size) for name in reader.shapes}
+            memory = _memory(local[item[0] % len(local)], "pinned_host")
+            return jax.block_until_ready(jax.device_put(arrays, memory, may_alias=False))
+
+        batches = list(ahead(pin, enumerate(reader.source.batches(self.size))))
+        return {name: [batch[name] for batch in batches] for name in reader.shapes}
 
     def _most_rows(self) -> int:
         """Large enough to hide each batch's overhead, and a small share of any memory."""
-        size = min(2**24 if device.on_cpu() else 2**26, (device.memory() or 2**40) // 64)
+        size = min(2**24 if device.on_cpu() else 2**26, (device.memory() or 2**40) // 128)
         return self.reader.source.batch or max(1, size // self.reader.row_bytes)
+
+
+def _memory(each: jax.Device, kind: str) -> jax.sharding.Sharding:
+    return jax.sharding.SingleDeviceSharding(each, memory_kind=kind)
 
 
 @functools.lru_cache(maxsize=32)

@@ -2,15 +2,18 @@
 
 import collections.abc
 import dataclasses
+import functools
 import json
 import numbers
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 Devices: TypeAlias = int | Sequence[jax.Device] | None
@@ -103,3 +106,21 @@ class Team:
         size = max(1024, 2 ** longest.bit_length())  # Each size is compiled.
         (texts,) = self.stacked([np.frombuffer(text.ljust(size), np.uint8)])
         return [json.loads(each.tobytes()) for each in texts]
+
+
+def told_of_losses(function: Callable[P, T]) -> Callable[P, T]:
+    """Says in plain words what a failed exchange between processes means."""
+
+    @functools.wraps(function)
+    def told(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if jax.process_count() == 1 or not re.search(r"\b(Gloo|NCCL)\b", str(error)):
+                raise
+            raise RuntimeError(
+                "Another process has stopped, or cannot be reached. Start them all again: a fit "
+                "with a checkpoint goes on from it."
+            ) from error
+
+    return told

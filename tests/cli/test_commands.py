@@ -246,3 +246,18 @@ def test_a_mistake_is_one_line(run, line, message):
 def test_only_text_that_could_be_a_formula_is_marked():
     cells = ["=a", "+1", "-a", "@a", " =a", "\ta", "-1+1", "-1", "a=b", ""]
     assert [writing.as_text(cell) != cell for cell in cells] == [True] * 7 + [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("line", "figure"),
+    [
+        ("fit train.csv --target y --neurons 4", lambda report: report["train"]["rmse"]),
+        ("cv train.csv --target y --neurons 4 --folds 2", lambda report: report["all"]["rmse"]),
+        ("cluster train.csv --drop c,y -k 3", lambda report: report["inertia"]),
+    ],
+    ids=["fit", "cv", "cluster"],
+)
+def test_devices_change_no_result(run, line, figure):
+    shared = run(f"{line} --json --devices {min(2, jax.device_count())}").json
+    assert figure(shared) == pytest.approx(figure(run(f"{line} --json").json), rel=1e-4)
+    assert "that JAX sees, not '99'" in run(f"{line} --devices 99").err

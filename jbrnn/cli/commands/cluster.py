@@ -1,13 +1,14 @@
 """`jbrnn cluster`"""
 
 import dataclasses
+import functools
 from typing import Annotated
 
 import jax
 import numpy as np
 import typer
 
-from jbrnn import Status, xcm
+from jbrnn import Status, distributed, xcm
 from jbrnn.cli import flags, matching, predictions, report, saved, tables, training, writing
 from jbrnn.cli.columns import Encoding
 from jbrnn.cli.flags import File, flag
@@ -34,6 +35,7 @@ def cluster(
     ] = xcm.Options.starts,
     plot: flags.Plot = None,
     seed: flags.Seed = 0,
+    devices: flags.Devices = None,
     as_json: flags.Json = False,
     roles: flags.Roles,
     reading: flags.Reading,
@@ -46,6 +48,7 @@ def cluster(
     outputs = {"--out": (out, writing.TABLES), "--centers": (centers, writing.TABLES)}
     more = {"--model": (model, writing.MODELS), "--plot": (plot, writing.PICTURES)}
     writing.check(outputs | more, [data])
+    count = training.device_count(devices)
     named = [*(roles.id or ()), *(roles.drop or ()), *filter(None, [roles.weights])]
     table, told = tables.read(data, reading.dialect, named), report.Report()
     if k > len(table):
@@ -61,7 +64,8 @@ def cluster(
     x = encoding.finished(x)
     options = xcm.Options(starts=starts)
     counts = weights if roles.weights else None
-    result = xcm.fit(
+    shared = functools.partial(distributed.cluster, devices=count)
+    result = (shared if count > 1 else xcm.fit)(
         jax.random.key(seed), Named(x, encoding.features), k, weights=counts, options=options
     )
     status = Status(int(result.status))

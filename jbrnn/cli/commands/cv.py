@@ -1,8 +1,9 @@
 """`jbrnn cv`"""
 
+import concurrent.futures
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +16,8 @@ from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.training import Training
 from jbrnn.core.progress import Bar
+
+T = TypeVar("T")
 
 
 @flags.grouped
@@ -32,6 +35,7 @@ def cv(
     plot: flags.Plot = None,
     level: flags.Level = 0.95,
     seed: flags.Seed = 0,
+    devices: flags.Devices = None,
     as_json: flags.Json = False,
     progress: flags.Progress = None,
     roles: flags.Roles,
@@ -47,6 +51,7 @@ def cv(
     writing.check(outputs, [data, targets])
     training.check(settings, roles)
     predictions.check_level(level)
+    count = training.device_count(devices)
     column = [] if folds.lstrip("-").isdecimal() else [folds]
     given = training.read(
         data, targets, reading.dialect, roles, settings, target or (), besides=column
@@ -59,9 +64,12 @@ def cv(
         raise ValueError(f"Every fold must leave at least 2 of the {len(own)} rows to fit on.")
     parts, statuses, by_fold = [], [], {}
     with contextlib.suppress(KeyboardInterrupt), _bar(len(labels), progress) as show:
+        results = _on_devices(
+            lambda fold: _left_out(given, raw, own, fold, settings, seed, level), len(labels), count
+        )
         for fold, label in enumerate(labels):
             show(fold, f"fold {fold + 1} of {len(labels)}")
-            part, status = _left_out(given, raw, own, fold, settings, seed, level)
+            part, status = next(results)
             parts.append(part)
             statuses.append(status)
             by_fold[label] = part.scores(weights[own == fold])
@@ -87,6 +95,25 @@ def cv(
         pictures.of_predictions(plot, {"out of fold": found}, given.targets)
     told.wrote(predictions=out, picture=plot)
     typer.echo(told.text(as_json))
+
+
+def _on_devices(work: Callable[[int], T], folds: int, count: int) -> Iterator[T]:
+    """Each fold's result in order. Folds have their own encodings, so each device has a thread."""
+    if count == 1:
+        yield from map(work, range(folds))
+        return
+
+    def on_own(fold: int) -> T:
+        with jax.enable_x64(), jax.default_device(jax.local_devices()[fold % count]):
+            return work(fold)
+
+    threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in range(count)]
+    try:
+        waiting = [threads[fold % count].submit(on_own, fold) for fold in range(folds)]
+        yield from (each.result() for each in waiting)
+    finally:
+        for thread in threads:
+            thread.shutdown(wait=False, cancel_futures=True)
 
 
 def _left_out(

@@ -35,6 +35,7 @@ def fit(
     plot: flags.Plot = None,
     level: flags.Level = 0.95,
     seed: flags.Seed = 0,
+    devices: flags.Devices = None,
     as_json: flags.Json = False,
     progress: flags.Progress = None,
     roles: flags.Roles,
@@ -53,6 +54,8 @@ def fit(
     writing.check(outputs | picture, [data, targets, test, test_targets])
     training.check(settings, roles, resumed=resume is not None)
     predictions.check_level(level)
+    if (count := training.device_count(devices)) > 1 and settings.preset:
+        raise ValueError("R's brnn runs on one device. Leave out --devices or --preset.")
     if (test_targets or test_sheet) and not test:
         raise ValueError("--test-targets and --test-sheet go with --test.")
     start, earlier = _resumed(resume) if resume else (None, None)
@@ -82,7 +85,7 @@ def fit(
             warnings.warn(message, stacklevel=1)
 
     watch = training.wanted_bar(progress) or (lambda epochs, evidence: None)
-    model = training.fit(given, sets["train"].x, rows, weights, settings, seed, watch, start)
+    model = training.fit(given, sets["train"].x, rows, weights, settings, seed, watch, start, count)
     if jbrnn.Status.INTERRUPTED in np.array(model.status):
         _keep(model, encoding, out, resume)
     if jbrnn.Status.NUMERICAL_FAILURE in np.array(model.status):

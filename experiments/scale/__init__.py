@@ -1,0 +1,1 @@
+"""Fits on streams and on several devices."""

@@ -1,0 +1,77 @@
+"""Streams under a memory cap: python -m experiments.scale.capped [the cap in GB].
+
+Each fit has a process of its own. On a CPU the cap is Linux's limit on a process's data, which
+leaves out the pages of a mapped file. On a GPU it is the size of JAX's pool.
+"""
+
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+
+import jax
+
+import jbrnn
+from experiments import report
+from experiments.scale import tables
+from jbrnn import distributed
+
+
+def fit(method: str, folder: str, cap: float, share: float | None, streamed: bool) -> str:
+    """The seconds of a fit after its compilation. `share` is the cap's share of a GPU."""
+    if share is None:
+        resource.setrlimit(resource.RLIMIT_DATA, (int(cap * 1e9),) * 2)
+    else:
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(share)
+    key, (x, y) = jax.random.key(0), tables.mapped(folder)
+
+    def run():
+        if method == "25 clusters":
+            found = distributed.cluster(key, distributed.Stream(x) if streamed else x, 25)
+            return f"mean square {found.inertia / len(x):.2f}"
+        rows = [distributed.Stream(x, y)] if streamed else [x, y]
+        found = distributed.fit(key, *rows, neurons=2, options=jbrnn.Options(epochs=5))
+        return f"RMSE {found.rmse:.3f}"
+
+    compiling = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: compiling.append(seconds * event.endswith(_COMPILING))
+    )
+    try:
+        began, result = time.perf_counter(), run()
+    except (MemoryError, ValueError, RuntimeError):
+        return "out of memory"
+    return f"{time.perf_counter() - began - sum(compiling):.1f} s, {result}"
+
+
+_COMPILING = ("backend_compile_duration", "jaxpr_to_mlir_module_duration")
+
+
+def machine() -> tuple[str, float | None]:
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.5"
+    pool = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
+    return report.hardware(), pool and 2 * pool
+
+
+def apart(function, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def main(cap: float = 1.5) -> None:
+    hardware, whole = apart(machine)
+    print(f"{hardware}, a cap of {cap} GB\n")
+    report.header("Fit", "Data, GB", "Streamed", "In memory")
+    for size in (0.6 * cap, 6 * cap):
+        with tempfile.TemporaryDirectory() as folder:
+            tables.write(folder, size)
+            for method in ("2 neurons", "25 clusters"):
+                shared = method, folder, cap, whole and cap * 1e9 / whole
+                unstreamed = apart(fit, *shared, False) if size > cap else None
+                report.row(method, f"{size:.1f}", apart(fit, *shared, True), unstreamed)
+
+
+if __name__ == "__main__":
+    main(*map(float, sys.argv[1:]))

@@ -1,0 +1,118 @@
+"""A fit that is cut off goes on from its checkpoint to the result that it would have had."""
+
+import dataclasses
+import pathlib
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jbrnn
+from jbrnn import distributed
+from jbrnn.distributed import Stream
+from jbrnn.distributed.checkpoints import Checkpoint
+from tests.distributed.shared import BRIEF, KEY, SETTINGS, X, Y, alone, assert_same, clusters_alone
+
+SAMPLES = pathlib.Path(__file__).parent / "format1"
+
+
+class Cut(Exception):
+    pass
+
+
+def fit(path, x=X, key=KEY, **settings):
+    stream = Stream(x, Y, batch=20)
+    kept = {"checkpoint": path, "checkpoint_seconds": 0, "devices": 1}
+    return distributed.fit(key, stream, **kept | SETTINGS | settings)
+
+
+def cluster(path):
+    kept = {"checkpoint": path, "checkpoint_seconds": 0, "devices": 1}
+    return distributed.cluster(KEY, Stream(X, batch=20), 4, options=BRIEF, **kept)
+
+
+def cut_off(epochs, evidence):
+    if epochs >= 3:
+        raise Cut
+
+
+def test_a_network_goes_on_where_it_was_cut_off(tmp_path):
+    path, heard = tmp_path / "fit.npz", []
+    with pytest.raises(Cut):
+        fit(path, progress=cut_off)
+    assert_same(fit(path, progress=lambda epochs, _: heard.append(epochs)), alone())
+    assert 3 <= heard[0] < 12
+    assert_same(fit(path), alone())  # From the finished state.
+    assert [each.name for each in tmp_path.iterdir()] == ["fit.npz"]
+
+
+def test_the_limit_and_the_place_may_change(tmp_path):
+    path = tmp_path / "fit.npz"
+    fit(path)
+    longer = SETTINGS | {"options": jbrnn.Options(epochs=14)}
+    found = distributed.fit(KEY, X, Y, checkpoint=path, **longer)
+    assert found.epochs == 14
+    np.testing.assert_allclose(found.history.objective[:12], alone().history.objective)
+    with pytest.raises(ValueError, match="at epoch 14, past the 12"):
+        fit(path)
+
+
+def test_clusters_go_on_without_searching_again(tmp_path, monkeypatch):
+    keep = Checkpoint.keep
+
+    def keep_and_stop(*arguments):
+        keep(*arguments)
+        raise Cut
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Checkpoint, "keep", keep_and_stop)
+        with pytest.raises(Cut):
+            cluster(tmp_path / "fit.npz")
+    monkeypatch.setattr(distributed.clusters, "_search", None)
+    assert_same(cluster(tmp_path / "fit.npz"), clusters_alone())
+
+
+@pytest.mark.parametrize(
+    ("changes", "differing"),
+    [
+        ({"key": jax.random.key(1)}, "key"),
+        ({"x": np.where(X[5, 1] == X, 0, X)}, "rows"),
+        ({"x": X[::-1]}, "rows"),
+        ({"options": dataclasses.replace(SETTINGS["options"], warmup=2)}, "options"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, changes, differing):
+    fit(path := tmp_path / "fit.npz")
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=rf"differs in its {differing}\."):
+        fit(path, **changes)
+    assert path.read_bytes() == before
+
+
+def test_other_files_are_refused_and_kept(tmp_path):
+    jbrnn.save(model := tmp_path / "model.npz", alone())
+    (text := tmp_path / "notes.txt").write_text("mine")
+    for path, message in (model, "not a checkpoint"), (text, "not a file that"):
+        with pytest.raises(ValueError, match=message):
+            fit(path)
+    assert text.read_text() == "mine"
+    with pytest.raises(ValueError, match="folder that can be written"):
+        fit(tmp_path / "absent" / "fit.npz")
+    with pytest.raises(ValueError, match="it is a checkpoint"):
+        jbrnn.load(SAMPLES / "network.npz")
+
+
+def test_saved_samples_still_resume(tmp_path, monkeypatch):
+    """They were cut off after 3 epochs, and after 1 of Lloyd's steps."""
+    shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
+    saved = np.load(SAMPLES / "network.npz")["log"]
+    model = fit(tmp_path / "network.npz")
+    np.testing.assert_array_equal(model.history.objective[:3], saved[:, 0])
+    assert model.epochs == 12
+    assert model.rmse < model.history.rmse[2]
+    monkeypatch.setattr(distributed.clusters, "_search", None)
+    clusters = cluster(tmp_path / "clusters.npz")
+    assert clusters.status == jbrnn.Status.CONVERGED
+    assert clusters.rounds == np.load(SAMPLES / "clusters.npz")["rounds"] == 2
