@@ -10,6 +10,7 @@ import resource
 import sys
 import tempfile
 import time
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import jax
 
@@ -41,8 +42,8 @@ def fit(method: str, folder: str, cap: float, share: float | None, streamed: boo
     )
     try:
         began, result = time.perf_counter(), run()
-    except (MemoryError, ValueError, RuntimeError):
-        return "out of memory"
+    except (MemoryError, ValueError, RuntimeError) as error:
+        return f"{type(error).__name__}: {str(error)[:40]}"
     return f"{time.perf_counter() - began - sum(compiling):.1f} s, {result}"
 
 
@@ -56,15 +57,18 @@ def machine() -> tuple[str, float | None]:
 
 
 def apart(function, *arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        try:
+            return pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            return "the process died"
 
 
-def main(cap: float = 1.5) -> None:
+def main(cap: float = 1.2) -> None:
     hardware, whole = apart(machine)
     print(f"{hardware}, a cap of {cap} GB\n")
     report.header("Fit", "Data, GB", "Streamed", "In memory")
-    for size in (0.6 * cap, 6 * cap):
+    for size in (0.4 * cap, 4 * cap):
         with tempfile.TemporaryDirectory() as folder:
             tables.write(folder, size)
             for method in ("2 neurons", "25 clusters"):

@@ -37,7 +37,7 @@ class Reader:
 
     def checksum(self) -> int:
         """Of this host's rows. Those of several hosts add up to that of the whole table."""
-        size = max(1, 2**23 // self.row_bytes)
+        size = max(1, 2**21 // self.row_bytes)
 
         def of(batch: list[Piece]) -> int:
             length = sum(piece.length for piece in batch)

@@ -24,7 +24,7 @@ class Stream:
     Args:
         x, y, weights: As in a fit, but anything that has a length and can be sliced by rows: a
             memory-mapped array, say, or an HDF5 dataset. Clusters have no y.
-        batch: The most rows to send to a device at once. The default is some tens of megabytes.
+        batch: The most rows to send to a device at once. The default is 64 MB, or 4 on a CPU.
         pin: Reads the rows once into the host's pinned memory, from which a GPU fetches them
             fastest. For a table that fits the host's memory but not the GPU's.
     """

@@ -150,9 +150,14 @@ class Batches:
         return {name: [batch[name] for batch in batches] for name in reader.shapes}
 
     def _most_rows(self) -> int:
-        """Large enough to hide each batch's overhead, and a small share of any memory."""
-        size = min(2**24 if device.on_cpu() else 2**26, (device.memory() or 2**40) // 128)
-        return self.reader.source.batch or max(1, size // self.reader.row_bytes)
+        """Enough to hide a batch's overhead, and a small share of any memory.
+
+        On a CPU, malloc keeps some tens of batches' worth in its threads' pools.
+        """
+        row = self.reader.row_bytes
+        wanted = max(256, (2**22 if device.on_cpu() else 2**26) // row)
+        room = (device.memory() or 2**40) // (128 * row)
+        return self.reader.source.batch or max(1, min(wanted, room))
 
 
 def _memory(each: jax.Device, kind: str) -> jax.sharding.Sharding:

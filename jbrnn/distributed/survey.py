@@ -19,7 +19,7 @@ from jbrnn.core.checks import Data, Named
 from jbrnn.distributed.sources import Piece, Source, ahead
 from jbrnn.distributed.team import Team
 
-_VALUES = 2**22  # How many to check at once.
+_VALUES = 2**20  # How many to check at once.
 
 
 class _Column(NamedTuple):

@@ -253,7 +253,7 @@ def test_only_text_that_could_be_a_formula_is_marked():
     [
         ("fit train.csv --target y --neurons 4", lambda report: report["train"]["rmse"]),
         ("cv train.csv --target y --neurons 4 --folds 2", lambda report: report["all"]["rmse"]),
-        ("cluster train.csv --drop c,y -k 3", lambda report: report["inertia"]),
+        ("cluster train.csv --drop c,y -k 3 --starts 1", lambda report: report["inertia"]),
     ],
     ids=["fit", "cv", "cluster"],
 )
