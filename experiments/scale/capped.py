@@ -64,7 +64,7 @@ def apart(function, *arguments):
             return "the process died"
 
 
-def main(cap: float = 1.2) -> None:
+def main(cap: float = 1.6) -> None:
     hardware, whole = apart(machine)
     print(f"{hardware}, a cap of {cap} GB\n")
     report.header("Fit", "Data, GB", "Streamed", "In memory")
