@@ -51,7 +51,9 @@ def test_the_examples_run_without_any_extra(page, monkeypatch):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("page", ["command", "genomic", "estimators", "plots", "format", "distributed"])
+@pytest.mark.parametrize(
+    "page", ["command", "genomic", "estimators", "plots", "format", "distributed"]
+)
 def test_the_examples_with_extras_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")

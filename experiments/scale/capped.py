@@ -1,7 +1,7 @@
 """Streams under a memory cap: python -m experiments.scale.capped [the cap in GB].
 
-Each fit has a process of its own. On a CPU the cap is Linux's limit on a process's data, which
-leaves out the pages of a mapped file. On a GPU it is the size of JAX's pool.
+Each fit has a process of its own, on the CPU. The cap is Linux's limit on a process's data, which
+leaves out the pages of a mapped file.
 """
 
 import multiprocessing
@@ -19,13 +19,12 @@ from experiments import report
 from experiments.scale import tables
 from jbrnn import distributed
 
+_COMPILING = ("backend_compile_duration", "jaxpr_to_mlir_module_duration")
 
-def fit(method: str, folder: str, cap: float, share: float | None, streamed: bool) -> str:
-    """The seconds of a fit after its compilation. `share` is the cap's share of a GPU."""
-    if share is None:
-        resource.setrlimit(resource.RLIMIT_DATA, (int(cap * 1e9),) * 2)
-    else:
-        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(share)
+
+def fit(method: str, folder: str, cap: float, streamed: bool) -> str:
+    """The seconds of a fit, less its compilation."""
+    resource.setrlimit(resource.RLIMIT_DATA, (int(cap * 1e9),) * 2)
     key, (x, y) = jax.random.key(0), tables.mapped(folder)
 
     def run():
@@ -43,17 +42,8 @@ def fit(method: str, folder: str, cap: float, share: float | None, streamed: boo
     try:
         began, result = time.perf_counter(), run()
     except (MemoryError, ValueError, RuntimeError) as error:
-        return f"{type(error).__name__}: {str(error)[:40]}"
+        return f"{type(error).__name__}: {str(error)[:33]}"
     return f"{time.perf_counter() - began - sum(compiling):.1f} s, {result}"
-
-
-_COMPILING = ("backend_compile_duration", "jaxpr_to_mlir_module_duration")
-
-
-def machine() -> tuple[str, float | None]:
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.5"
-    pool = (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
-    return report.hardware(), pool and 2 * pool
 
 
 def apart(function, *arguments):
@@ -65,14 +55,14 @@ def apart(function, *arguments):
 
 
 def main(cap: float = 1.6) -> None:
-    hardware, whole = apart(machine)
-    print(f"{hardware}, a cap of {cap} GB\n")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    print(f"{apart(report.hardware)}, a cap of {cap} GB\n")
     report.header("Fit", "Data, GB", "Streamed", "In memory")
     for size in (0.4 * cap, 4 * cap):
         with tempfile.TemporaryDirectory() as folder:
             tables.write(folder, size)
             for method in ("2 neurons", "25 clusters"):
-                shared = method, folder, cap, whole and cap * 1e9 / whole
+                shared = method, folder, cap
                 unstreamed = apart(fit, *shared, False) if size > cap else None
                 report.row(method, f"{size:.1f}", apart(fit, *shared, True), unstreamed)
 

@@ -1,4 +1,4 @@
-"""How fast a stream's rows pass through a GPU: python -m experiments.scale.throughput [GB]."""
+"""How fast a stream passes through a GPU: python -m experiments.scale.throughput [GB [FIT...]]."""
 
 import functools
 import statistics
@@ -48,7 +48,7 @@ def passes(fit) -> tuple[float, list[tuple[float, float]]]:
         return time.perf_counter() - began, found
 
 
-def main(gigabytes: float = 16) -> None:
+def main(gigabytes: str = "12", *chosen: str) -> None:
     key, options = jax.random.key(0), jbrnn.Options(epochs=10)
 
     def network(neurons, pin):
@@ -64,16 +64,15 @@ def main(gigabytes: float = 16) -> None:
         "25 clusters": functools.partial(clusters, 25),
     }
     with tempfile.TemporaryDirectory() as folder:
-        tables.write(folder, gigabytes)
+        tables.write(folder, float(gigabytes))
         x, y = tables.mapped(folder)
         plain, pinned = (bandwidth(np.array(x[:3_000_000]), m) for m in (None, "pinned_host"))
         print(f"{report.hardware()}: {len(x):,} x {x.shape[1]}, {x.nbytes / 1e9:.1f} GB")
         print(f"One copy: {pinned:.1f} GB/s from pinned memory, {plain:.1f} GB/s from NumPy\n")
         report.header("Fit", "Source", "Passes", "GB/s in them", "Of the link", "Whole fit, s")
-        for name, job in jobs.items():
+        for name in chosen or jobs:
+            (job := jobs[name])(False)  # Compiles.
             for pin in (False, True):
-                if not pin:
-                    job(pin)  # Compiles.
                 seconds, found = passes(functools.partial(job, pin))
                 rate = sum(size for size, _ in found) / sum(each for _, each in found)
                 source, share = "pinned" if pin else "mapped file", f"{rate / pinned:.0%}"
@@ -81,4 +80,4 @@ def main(gigabytes: float = 16) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(float, sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -13,7 +13,7 @@ from jbrnn.core.linalg import full_precision
 from jbrnn.core.progress import News
 from jbrnn.distributed import checkpoints
 from jbrnn.distributed.checkpoints import Checkpoint
-from jbrnn.distributed.door import Door, Place
+from jbrnn.distributed.door import Door, Place, require_host
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.sources import Piece, Stream
 from jbrnn.distributed.team import Devices, Team, told_of_losses
@@ -50,6 +50,7 @@ def cluster(
             exists, the fit goes on from it.
         checkpoint_seconds: How often to write it.
     """
+    require_host(key)
     team = Team.of(devices)
     key, k = team.attempt(lambda: (checks.key(key), checks.whole_number("k", k)))
     door = Door(team, Piece(x, None, weights), over=over, work="starts", targets=False)

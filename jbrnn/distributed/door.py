@@ -40,7 +40,6 @@ class Door:
     """`over` is "rows", or else `work`: then every device has all rows, and a share of that."""
 
     def __init__(self, team: Team, rows: Piece, *, over: str, work: str, targets: bool) -> None:
-        require_host()
         checks.choice("over", over, ("rows", work))
         self.team, self.by_rows = team, over == "rows"
         self.source = team.attempt(lambda: Source(*rows, targets=targets))
@@ -75,9 +74,9 @@ class Door:
         return None if self.by_rows else AXIS
 
 
-def require_host() -> None:
-    if isinstance(jax.device_put(np.int32(0)), jax.core.Tracer):
+def require_host(key: Any) -> None:
+    if any(isinstance(value, jax.core.Tracer) for value in (key, jax.device_put(np.int32(0)))):
         raise ValueError(
-            "jbrnn.distributed places the rows itself, so it cannot run under jit. There, call "
-            "jbrnn.fit or xcm.fit in shard_map, with axis_name."
+            "jbrnn.distributed places the rows itself, so it cannot run under jit or vmap. There, "
+            "call jbrnn.fit or xcm.fit in shard_map, with axis_name."
         )

@@ -22,7 +22,7 @@ from jbrnn.core.checks import Data, Table
 from jbrnn.core.labels import Labels
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.progress import News, Progress
-from jbrnn.distributed import checkpoints
+from jbrnn.distributed import checkpoints, survey
 from jbrnn.distributed.checkpoints import Checkpoint
 from jbrnn.distributed.door import Door, Place, require_host
 from jbrnn.distributed.reading import Reader
@@ -64,6 +64,7 @@ def fit(
     >>> bool(abs(jbrnn.predict(model, x) - np.sin(x)).max() < 0.01)
     True
     """
+    require_host(key)
     team = Team.of(devices)
     door = Door(team, Piece(x, y, weights), over=over, work="members", targets=True)
     kept = team.attempt(lambda: Checkpoint(checkpoint, checkpoint_seconds, team))
@@ -74,7 +75,9 @@ def fit(
 
     table = job.given.table
     shapes = {"x": table.x.shape[1:], "y": table.y.shape[1:], "weights": ()}
-    reader = Reader(door.source, door.lengths, job.layout, shapes, table.dtype)
+    reader = Reader(
+        door.source, door.lengths, survey.named(job.layout, stand_in), shapes, table.dtype
+    )
     place, rows = door.enter(reader, _identity(job), kept)
     job = job._replace(given=job.given._replace(table=Table(**rows)))
     (watched,) = team.anywhere(lambda: [bool(progress)])
@@ -97,7 +100,7 @@ def cross_validate(
     **settings: Any,
 ) -> CrossValidation:
     """`jbrnn.cross_validate` with the folds dealt out to devices. Every host passes all rows."""
-    require_host()
+    require_host(key)
     if isinstance(x, Stream):
         raise ValueError("Each device holds all rows while it fits its folds, so pass arrays.")
     place = Copies(Team.of(devices))

@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,19 @@ from jbrnn.distributed.team import AXIS, Team
 T = TypeVar("T")
 
 _QUEUED = 2  # Batches that a device may have waiting, besides those on their way.
+
+
+class _Total(NamedTuple):
+    """Kahan's sum. In float32, thousands of batches would otherwise cost three digits."""
+
+    value: Any
+    excess: Any
+
+    def joined(self, join: str, term: Array) -> "_Total":
+        if join == "pmax":
+            return self._replace(value=jnp.maximum(self.value, term))
+        value = self.value + (term - self.excess)
+        return _Total(value, (value - self.value) - (term - self.excess))
 
 
 class Batches:
@@ -51,6 +64,7 @@ class Batches:
             structure,
             tuple(map(type_of, leaves)),
             sum(self.counts),
+            context=(jax.enable_x64.value, device.on_cpu()),
         )
         return jax.tree.unflatten(returned, interpreter.run(program, leaves, self))
 
@@ -76,15 +90,17 @@ class Batches:
             for join, a in zip(joins, map(type_of, values), strict=True)
         ]
 
+        first = [_Total(a, np.zeros_like(a)) for a in neutral]
+
         def on_this_host() -> list[Any]:
-            totals = {each: jax.device_put(neutral, each) for each in self.team.local}
-            queued: collections.deque[list[Array]] = collections.deque()
+            totals = {each: jax.device_put(first, each) for each in self.team.local}
+            queued: collections.deque[list[_Total]] = collections.deque()
             for each, batch in self._sent(values):
                 totals[each] = _joined(joins, totals[each], batch)
                 queued.append(totals[each])
                 if len(queued) > _QUEUED * len(totals):
                     jax.block_until_ready(queued.popleft())
-            return list(totals.values())
+            return [[total.value for total in own] for own in totals.values()]
 
         by_device = self.team.attempt(on_this_host)
         if len(self.team.devices) == 1:
@@ -165,7 +181,10 @@ def _memory(each: jax.Device, kind: str) -> jax.sharding.Sharding:
 
 
 @functools.lru_cache(maxsize=32)
-def _traced(call: Any, structure: Any, types: tuple[Any, ...], shards: int) -> tuple[Any, Any]:
+def _traced(
+    call: Any, structure: Any, types: tuple[Any, ...], shards: int, context: Any
+) -> tuple[Any, Any]:
+    """`context` is what else a trace depends on."""
     function, static = call
     trace = jax.make_jaxpr(
         functools.partial(function, **dict(static)), axis_env=[(AXIS, shards)], return_shape=True
@@ -175,11 +194,8 @@ def _traced(call: Any, structure: Any, types: tuple[Any, ...], shards: int) -> t
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _joined(joins: tuple[str, ...], totals: list[Array], values: list[Any]) -> list[Array]:
-    return [
-        (jnp.add if join == "psum" else jnp.maximum)(total, interpreter.force(value))
-        for join, total, value in zip(joins, totals, values, strict=True)
-    ]
+def _joined(joins: tuple[str, ...], totals: list[_Total], values: list[Any]) -> list[_Total]:
+    return list(map(_Total.joined, totals, joins, map(interpreter.force, values)))
 
 
 def _reduced(joins: tuple[str, ...], stacks: list[np.ndarray]) -> list[np.ndarray]:

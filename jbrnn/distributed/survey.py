@@ -52,6 +52,15 @@ def survey(
     return [host[0] if host else 0 for host in hosts], _stand_in(whole, classed)
 
 
+def named(layout: Layout, piece: Piece) -> Layout:
+    """Where the layout has no names, the piece's, so that later pieces are matched to it."""
+    columns, outputs = (
+        layout.columns or checks.column_names(piece.x),
+        layout.outputs or checks.column_names(piece.y),
+    )
+    return dataclasses.replace(layout, columns=columns, outputs=outputs)
+
+
 def in_order(piece: Piece, layout: Layout) -> Piece:
     """With any named columns as the layout has them."""
     names = layout.columns or checks.column_names(piece.x) or ()
@@ -63,11 +72,7 @@ def _read(source: Source, layout: Layout | None, classed: bool) -> _Facts | None
     pieces = (piece for piece in source.pieces() if piece.length)
     if (first := next(pieces, None)) is None:
         return None
-    own = Layout(checks.column_names(first.x), outputs=checks.column_names(first.y))
-    layout = layout or own
-    layout = dataclasses.replace(
-        layout, columns=layout.columns or own.columns, outputs=layout.outputs or own.outputs
-    )
+    layout = named(layout or Layout(), first)
     size = max(1, _VALUES // max(1, np.size(first.cut(0, 1).x)))
 
     def parts() -> Iterator[tuple[int, Piece]]:

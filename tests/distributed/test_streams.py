@@ -88,6 +88,18 @@ def test_clusters(shape, options):
     assert_same(found, xcm.fit(KEY, x, 4, options=options))
 
 
+def batches_of(x, size):
+    source = Source(Stream(x, batch=size), None, None, targets=False)
+    reader = Reader(source, [len(x)], Layout(), {"x": x.shape[1:], "weights": ()}, x.dtype)
+    batches = Batches(Team.of(1), reader)
+    return batches, batches.columns(reader)["x"]
+
+
+def test_float32_sums_keep_their_digits_over_many_batches():
+    batches, x = batches_of(np.full(1000, 0.1, np.float32), 1)
+    np.testing.assert_allclose(batches.call(lambda x: lax.psum(x, AXIS), x), 100, rtol=2e-7)
+
+
 def test_any_program_runs_as_it_does_under_vmap():
     """Loops of every kind, one of them batched, with a carry that differs by shard."""
 
@@ -105,10 +117,8 @@ def test_any_program_runs_as_it_does_under_vmap():
         chosen = lax.cond(total(left) > 0, lambda: total(left**2), lambda: tops[0])
         return left[:, 0], (tops, chosen, jax.vmap(grow)(limits))
 
-    source = Source(Stream(X, batch=7), None, None, targets=False)
-    reader = Reader(source, [49], Layout(), {"x": (3,), "weights": ()}, X.dtype)
-    batches, limits = Batches(Team.of(1), reader), np.array([1.0, 500.0, 9000.0])
-    by_row, common = batches.call(program, batches.columns(reader)["x"], limits)
+    (batches, x), limits = batches_of(X, 7), np.array([1.0, 500.0, 9000.0])
+    by_row, common = batches.call(program, x, limits)
     mapped = jax.vmap(program, (0, None), (0, None), axis_name=AXIS)
     expected = jax.jit(mapped)(X.reshape(7, 7, 3), limits)
     assert_same((batches.own_rows(by_row, 49), common), (expected[0].ravel(), expected[1]))
