@@ -15,7 +15,7 @@ import jbrnn
 from experiments import report
 
 LINKS = {"NVLink": (300e9, 20e-6), "100 Gbit/s": (10e9, 100e-6)}  # Bytes a second, and latency.
-CASES = [(10_000, 90, 4), (10_000_000, 90, 8), (1_000_000, 90, 32)]
+CASES = [(10_000, 90, 4), (10_000_000, 90, 8)]
 EPOCHS = 8
 
 

@@ -53,7 +53,8 @@ class Checkpoint:
             if "checkpoint" not in file.manifest:
                 raise archive.Refusal("it is a result and not a checkpoint. Choose another path.")
             saved, own = file.manifest["checkpoint"], self.identity
-            if differing := [name for name in own if saved.get(name) != own[name]]:
+            if differing := [name for name in own if not _same(name, saved.get(name), own[name])]:
+                differing = ["dtype"] if "dtype" in differing else differing  # It changes others.
                 raise archive.Refusal(
                     f"it is the checkpoint of a fit that differs in its {', '.join(differing)}. "
                     "Delete it, or choose another path."
@@ -91,6 +92,13 @@ def numbers(settings: Any) -> dict[str, float]:
     """A dataclass of scalars, as JSON."""
     values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
     return {name: float(value) for name, value in jax.device_get(values).items()}
+
+
+def _same(name: str, saved: Any, own: Any) -> bool:
+    """A user's code is known by some of its outputs, which another device may round otherwise."""
+    if name == "code" and np.shape(saved) == np.shape(own):
+        return np.allclose(saved, own, 1e-3, 1e-3, equal_nan=True)
+    return saved == own
 
 
 def _name(path: jax.tree_util.KeyPath) -> str:

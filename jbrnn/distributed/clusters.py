@@ -43,7 +43,7 @@ def cluster(
 
     Args:
         x, weights: This host's rows, of any number. Or x is a `Stream` of both.
-        devices: How many to use, or which. The default is all, on every host.
+        devices: How many to use on each host, or which. The default is all.
         over: What the devices divide among them: the "rows", or the search's "starts" and their
             descendants. For starts, every host passes all rows.
         checkpoint: A file to keep the fit's state in, once the search among minima is done. If it

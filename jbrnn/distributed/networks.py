@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
+import math
 import threading
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -29,6 +32,8 @@ from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.shards import Copies
 from jbrnn.distributed.sources import Piece, Stream
 from jbrnn.distributed.team import AXIS, Devices, Team, told_of_losses
+from jbrnn.networks.network import Architecture
+from jbrnn.storage import code
 
 _fit = full_precision(program.fit)
 
@@ -51,7 +56,7 @@ def fit(
 
     Args:
         x, y, weights: This host's rows, of any number. Or x is a `Stream` of all three.
-        devices: How many to use, or which. The default is all, on every host.
+        devices: How many to use on each host, or which. The default is all.
         over: What the devices divide among them: the "rows", or an ensemble's "members". For
             members, every host passes all rows.
         checkpoint: A file to keep the fit's state in. If it exists, the fit goes on from it.
@@ -79,6 +84,8 @@ def fit(
         door.source, door.lengths, survey.named(job.layout, stand_in), shapes, table.dtype
     )
     place, rows = door.enter(reader, _identity(job), kept)
+    if checkpoint is not None and not code.built_in(job.plan.network):
+        kept.identity["code"] = jax.device_get(_outputs(table, job.plan.network)).tolist()
     job = job._replace(given=job.given._replace(table=Table(**rows)))
     (watched,) = team.anywhere(lambda: [bool(progress)])
     if watched or checkpoint is not None or door.source.streamed:
@@ -156,6 +163,19 @@ def _identity(job: Job) -> dict[str, Any]:
         "validation": checkpoints.digest(given.validation),
         "start": checkpoints.digest(given.warm),
     }
+
+
+@functools.partial(jax.jit, static_argnames="network")
+@full_precision
+def _outputs(table: Table, network: Architecture) -> Array:
+    """For four fixed rows, at fixed weights."""
+
+    def fixed(*shape: int) -> Array:
+        return jnp.sin(jnp.arange(1, math.prod(shape) + 1, dtype=table.dtype)).reshape(shape) / 2
+
+    params = jax.eval_shape(network.init, jax.random.key(0), fixed(table.inputs))
+    rows = fixed(4, table.inputs) / math.sqrt(table.inputs)
+    return network.apply(jax.tree.map(lambda a: fixed(*a.shape), params), rows)
 
 
 def _in_slices(job: Job, place: Place, checkpoint: Checkpoint, progress: Progress) -> Model:

@@ -3,8 +3,8 @@
 import collections
 import concurrent.futures
 import os
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import jax
 import numpy as np
@@ -44,6 +44,9 @@ class Stream:
             raise ValueError(f"pin must be True or False, not {pin!r}.")
         self._pin = pin
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        raise TypeError("A Stream is no array. Pass it to jbrnn.distributed.fit or cluster.")
+
     @classmethod
     def of(
         cls,
@@ -56,7 +59,7 @@ class Stream:
 
         Args:
             batches: Something to iterate over many times, or a function that starts an iteration.
-                A batch is a tuple (x, y) or (x, y, weights); for clusters, x or (x, weights).
+                A batch is a tuple (x, y) or (x, y, weights); for clusters, x or (x, None, weights).
         """
         if isinstance(batches, Iterator) or not (callable(batches) or _iterable(batches)):
             raise ValueError(
@@ -113,7 +116,7 @@ class Source:
         if isinstance(self._rows, Piece):
             if targets == (self._rows.y is None):
                 raise ValueError(
-                    "A network needs y. For batches, pass Stream.of(batches) in place of x."
+                    "A network needs y: pass x and y, Stream(x, y) or Stream.of(batches)."
                     if targets
                     else "Clusters have no y. For weights, pass Stream(x, weights=...)."
                 )
@@ -136,7 +139,7 @@ class Source:
         if self._first != (mark, length):
             raise ValueError(
                 "The stream's rows have changed since it was first read. It must give the same "
-                "rows in the same order every time, so turn off any shuffling."
+                "rows in the same order every time: start it afresh, and without shuffling."
             )
 
     def batches(self, size: int) -> Iterator[list[Piece]]:
@@ -156,13 +159,16 @@ class Source:
 
     def _unpacked(self, item: Any) -> Piece:
         parts = [*item] if isinstance(item, tuple | list) else [item]
-        if len(parts) - self.targets not in (1, 2):
-            wanted = "(x, y) or (x, y, weights)" if self.targets else "x or (x, weights)"
-            raise ValueError(f"A batch must be {wanted}, not {len(parts)} of a kind.")
-        if not self.targets:
-            parts.insert(1, None)
+        if (
+            len(parts) > 3
+            or isinstance(item, Mapping)
+            or self.targets == ([*parts, None, None][1] is None)
+        ):
+            wanted = "(x, y) or (x, y, weights)" if self.targets else "x or (x, None, weights)"
+            given = ", ".join(type(part).__name__ for part in parts[:4])
+            raise ValueError(f"Each batch must be {wanted}, not ({given}).")
         # Copied, because a reader may fill the same array again while this one waits its turn.
-        piece = Piece(*[*parts, None][:3]).checked()
+        piece = Piece(*[*parts, None, None][:3]).checked()
         return piece.map(lambda a: a.copy() if hasattr(a, "copy") else a)
 
 
@@ -194,6 +200,8 @@ def _length(name: str, data: Data) -> int:
             "jbrnn.distributed reads and places this host's rows itself. Under jit, or for an "
             "array that spans hosts, call jbrnn.fit or xcm.fit in shard_map, with axis_name."
         )
+    if isinstance(data, str | os.PathLike):
+        raise ValueError(f'{name} is a path. Open it first, as with np.load(path, mmap_mode="r").')
     if hasattr(data, "toarray"):
         checks.as_numbers(name, data)
     try:

@@ -1,72 +1,90 @@
 """Independent work, dealt out to devices."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr
 
-from jbrnn.core import axes, checks
+from jbrnn.core import axes
+from jbrnn.core.trees import PyTree
+from jbrnn.distributed import checkpoints
 from jbrnn.distributed.shards import Copies
-from jbrnn.distributed.team import AXIS, Devices, Team
+from jbrnn.distributed.team import AXIS, Devices, Team, told_of_losses
 
 T = TypeVar("T")
 
 
 def spread(
-    function: Callable[..., T],
-    in_axes: int | Sequence[int | None] = 0,
-    *,
-    devices: Devices = None,
+    function: Callable[..., T], in_axes: PyTree = 0, *, devices: Devices = None
 ) -> Callable[..., T]:
     """Like `jax.vmap`, but deals the calls out to devices, whatever their number.
 
-    Every device gets all the arguments, and every host all the results. Keep what this returns:
-    it is compiled on its first call.
+    Every device gets all the arguments, and every host all the results. It is compiled at each
+    call, so to call it often, wrap it in `jax.jit`.
 
     Args:
-        function: Of arrays, or pytrees of them. Bind other arguments with `functools.partial`.
-        in_axes: The axis to map over, or one for each argument. None passes that argument whole.
-        devices: How many to use, or which. The default is all, on every host.
+        function: Gives arrays, or a pytree of them. Keyword arguments reach it as they are.
+        in_axes: The axis to map over, or one for each argument. None passes one as it is.
+        devices: How many to use on each host, or which. The default is all.
 
     >>> spread(jnp.dot, in_axes=(0, None))(jnp.eye(3), jnp.arange(3.0)).tolist()
     [0.0, 1.0, 2.0]
     """
     place = Copies(Team.of(devices))
 
-    def mapped(*arguments: Any) -> T:
-        chosen = tuple(in_axes) if isinstance(in_axes, Sequence) else (in_axes,) * len(arguments)
-        if len(chosen) != len(arguments):
-            raise ValueError(f"in_axes has {len(chosen)} entries for {len(arguments)} arguments.")
-        arguments = jax.tree.map(_as_array, arguments)
-        sizes = {
-            leaf.shape[axis] if -leaf.ndim <= axis < leaf.ndim else 0
-            for argument, axis in zip(arguments, chosen, strict=True)
-            if axis is not None
-            for leaf in jax.tree.leaves(argument)
-        }
-        if len(sizes) != 1 or 0 in sizes:
-            shapes = jax.tree.map(jnp.shape, arguments)
-            raise ValueError(
-                f"The mapped axes must have one length, of at least 1. in_axes is {in_axes} and "
-                f"the arguments have shapes {shapes}."
+    @told_of_losses
+    def mapped(*arguments: Any, **settings: Any) -> T:
+        def traced() -> tuple[list[Any], Any]:
+            stacks, filled = _stacks(arguments, in_axes)
+            trace = jax.make_jaxpr(
+                lambda *own: function(*filled(own), **settings), return_shape=True
             )
-        return place.whole(place.call(_each, arguments, work=function, in_axes=chosen))
+            return stacks, trace(*(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in stacks))
 
-    return functools.update_wrapper(mapped, function, updated=())
+        stacks, (program, results) = place.team.attempt(traced)
+        # Whole arrays go in as arguments. Compiled in as constants, large ones would take long.
+        jaxpr = program.jaxpr
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        arrays = [jnp.asarray(a) for a in program.consts], stacks
+        if not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(arrays)):
+            place.team.require_same(lambda: {"arguments": checkpoints.digest(arrays)})
+        found = place.whole(place.call(_each, *arrays, jaxpr=jaxpr))
+        return jax.tree.unflatten(jax.tree.structure(results), found)
+
+    return mapped
 
 
-def _as_array(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, jax.Array) else checks.as_numbers("Each argument", leaf)
+def _stacks(arguments: tuple[Any, ...], in_axes: PyTree) -> tuple[list[Any], Callable[..., Any]]:
+    """The mapped arrays with that axis first, and what puts one slice of each among the others."""
+    wanted = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    chosen, outline = jax.tree.flatten(wanted, is_leaf=lambda axis: axis is None)
+    try:
+        parts = outline.flatten_up_to(arguments)
+    except ValueError:
+        raise ValueError(
+            f"in_axes, {in_axes}, does not match the {len(arguments)} arguments."
+        ) from None
+    pairs = list(zip(parts, chosen, strict=True))
+    found = [(a, axis) for part, axis in pairs if axis is not None for a in jax.tree.leaves(part)]
+    sizes = {np.shape(a)[axis] if -np.ndim(a) <= axis < np.ndim(a) else 0 for a, axis in found}
+    if len(sizes) != 1 or 0 in sizes:
+        raise ValueError(
+            f"The mapped axes must have one length, of at least 1. in_axes is {in_axes}, and the "
+            f"mapped arrays have shapes {[np.shape(a) for a, _ in found]}."
+        )
+
+    def filled(own: tuple[Any, ...]) -> Any:
+        slices = iter(own)
+        return outline.unflatten(
+            part if axis is None else jax.tree.map(lambda _: next(slices), part)
+            for part, axis in pairs
+        )
+
+    return [jnp.moveaxis(jnp.asarray(a), axis, 0) for a, axis in found], filled
 
 
-def _each(arguments: tuple[Any, ...], work: Callable[..., T], in_axes: tuple[int | None, ...]) -> T:
-    def leading(argument: Any, axis: int | None) -> Any:
-        return None if axis is None else jax.tree.map(lambda a: jnp.moveaxis(a, axis, 0), argument)
-
-    def one(*own: Any) -> T:
-        pairs = zip(arguments, own, in_axes, strict=True)
-        return work(*(whole if axis is None else part for whole, part, axis in pairs))
-
-    return axes.batch(one, *map(leading, arguments, in_axes), over=AXIS)
+def _each(whole: list[Any], stacks: list[Any], jaxpr: Jaxpr) -> list[Any]:
+    return axes.batch(lambda *own: jax.core.eval_jaxpr(jaxpr, (), *whole, *own), *stacks, over=AXIS)

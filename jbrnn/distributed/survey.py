@@ -136,8 +136,8 @@ def _joined(first: _Facts, second: _Facts, classed: bool) -> _Facts:
     for name, a, b in zip("xy", first.columns, second.columns, strict=False):
         if a.form != b.form:
             raise ValueError(
-                f"Every batch and process must have the same columns in {name}. As a row's shape "
-                f"and the names, one has {str(a.form)[:200]} and another {str(b.form)[:200]}."
+                f"Every batch and process must have the same columns in {name}, and processes must "
+                f"have them in one order. One has {_told(a)}, and another {_told(b)}."
             )
         dtype, values = np.result_type(a.dtype, b.dtype), a.values + b.values
         if classed and name == "y":
@@ -146,6 +146,11 @@ def _joined(first: _Facts, second: _Facts, classed: bool) -> _Facts:
             values = [end(np.array(values, dtype), axis=0).tolist() for end in (np.min, np.max)]
         columns.append(_Column(a.form, dtype.name, values, _few(a.others + b.others)))
     return _Facts(first.length + second.length, first.weight + second.weight, columns)
+
+
+def _told(column: _Column) -> str:
+    shape, names = column.form
+    return f"rows of shape {tuple(shape)}" + (f" with {str(names)[:200]}" if names else "")
 
 
 def _stand_in(facts: _Facts, classed: bool) -> Piece:

@@ -30,21 +30,22 @@ class Team:
         """Checks the `devices` argument."""
         present = jax.devices()
         if isinstance(devices, numbers.Integral) and not isinstance(devices, bool):
-            if not 1 <= int(devices) <= len(present):
+            hosts = [jax.local_devices(rank) for rank in range(jax.process_count())]
+            if not 1 <= int(devices) <= (most := min(map(len, hosts))):
                 cpu = " On a CPU, set JAX_NUM_CPU_DEVICES." * (present[0].platform == "cpu")
                 raise ValueError(
-                    f"devices must be from 1 to the {len(present)} that JAX sees, not "
+                    f"devices must be from 1 to the {most} that JAX sees on each host, not "
                     f"{devices}.{cpu}"
                 )
-            devices = present[: int(devices)]
+            devices = [each for own in hosts for each in own[: int(devices)]]
         chosen = present if devices is None else devices
         listed = list(chosen) if isinstance(chosen, collections.abc.Iterable) else []
         if not listed or not all(isinstance(each, jax.Device) for each in listed):
             raise ValueError(f"devices must be a count, or some of jax.devices(), not {devices!r}.")
         if len(set(listed)) < len(listed):
             raise ValueError("devices names a device twice.")
-        hosts = {each.process_index for each in listed}
-        if hosts != {jax.process_index()} and len(hosts) != jax.process_count():
+        ranks = {each.process_index for each in listed}
+        if ranks != {jax.process_index()} and len(ranks) != jax.process_count():
             raise ValueError(
                 "devices must be this process's own, or include some of every process."
             )

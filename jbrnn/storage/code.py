@@ -1,7 +1,6 @@
 """Models that hold a user's own code. A file keeps its outputs, to know it again by."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +9,7 @@ from jbrnn.brnn.model import Model
 from jbrnn.core import trees
 from jbrnn.core.linalg import full_precision
 from jbrnn.networks.additive import Additive
-from jbrnn.networks.network import General
+from jbrnn.networks.network import Architecture, General
 from jbrnn.storage.archive import Refusal
 
 
@@ -32,12 +31,16 @@ def unflattened(model: Model) -> Model:
     return dataclasses.replace(model, params=jax.tree.unflatten(structure, model.params))
 
 
+def built_in(network: Architecture) -> bool:
+    """Whether it holds none of a user's code."""
+    built = network.parts[0].network if isinstance(network, Additive) else network
+    return isinstance(getattr(built, "activation", None), str)
+
+
 @full_precision
 def probe(model: Model) -> np.ndarray | None:
     """The first member's outputs for a few fixed rows, if they depend on the user's code."""
-    network: Any = model._network
-    built = network.parts[0].network if isinstance(network, Additive) else network
-    if isinstance(getattr(built, "activation", None), str):
+    if built_in(network := model._network):
         return None
     inputs, params = model.x_scaling.scale.shape[-1], jax.device_get(model.params)
     for _ in model.status.shape:

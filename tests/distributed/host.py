@@ -41,9 +41,14 @@ def main(port, rank, folder, doomed):
         distributed.fit(KEY, x, y * np.nan if rank else y)
     with pytest.raises(ValueError, match="must pass the same key"):
         distributed.fit(jax.random.key(rank), x, y)
+    with pytest.raises(ValueError, match="must pass the same arguments"):
+        distributed.spread(jax.numpy.sum)(X + rank)
 
     stream, options = distributed.Stream(x, batch=10), xcm.Options.plain(stages=0, lloyd=True)
-    jbrnn.save(folder / f"clusters{rank}.npz", distributed.cluster(KEY, stream, 4, options=options))
+    jbrnn.save(
+        folder / f"clusters{rank}.npz",
+        distributed.cluster(KEY, stream, 4, options=options, devices=1),
+    )
 
 
 if __name__ == "__main__":

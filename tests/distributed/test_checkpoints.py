@@ -5,6 +5,7 @@ import pathlib
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -89,6 +90,12 @@ def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, changes, differin
     with pytest.raises(ValueError, match=rf"differs in its {differing}\."):
         fit(path, **changes)
     assert path.read_bytes() == before
+
+
+def test_other_code_under_the_same_name_is_refused(tmp_path):
+    fit(tmp_path / "fit.npz", activation=lambda z: jnp.tanh(z))
+    with pytest.raises(ValueError, match=r"differs in its code\."):
+        fit(tmp_path / "fit.npz", activation=lambda z: jnp.sin(z))
 
 
 def test_other_files_are_refused_and_kept(tmp_path):

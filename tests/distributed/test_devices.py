@@ -96,24 +96,25 @@ def test_folds_dealt_out():
     assert_same(found, jbrnn.cross_validate(KEY, X, Y, folds=3, **SETTINGS))
 
 
-def test_traits_dealt_out():
-    fit = distributed.spread(
-        functools.partial(jbrnn.fit, **SETTINGS), (None, None, 1), devices=devices(2)
-    )
+def test_traits_dealt_out_keep_the_columns_names_and_checks():
+    fit = distributed.spread(jbrnn.fit, (None, None, 1), devices=devices(2))
     traits = np.column_stack([Y, X[:, 2] + Y, -Y])
-    models = fit(KEY, X, traits)
+    models = fit(KEY, FRAME, traits, **SETTINGS)
     for index, y in enumerate(traits.T):
-        assert_same(jax.tree.map(lambda a, i=index: a[i], models), jbrnn.fit(KEY, X, y, **SETTINGS))
+        own = jax.tree.map(lambda a, i=index: a[i], models)
+        assert_same(own, jbrnn.fit(KEY, FRAME, y, **SETTINGS))
+    with pytest.raises(ValueError, match="x holds NaN at row 0"):
+        fit(KEY, X * np.nan, traits)
 
 
 def test_spread_is_vmap_under_jit_and_for_keys():
-    def work(key, pair):
-        return {"sum": jax.random.normal(key) + pair[0] @ pair[1]}
+    def work(key, pair, name="sum"):
+        return {name: jax.random.normal(key) + pair[0] @ pair[1]}
 
-    arguments = jax.random.split(KEY, 11), (X[:11], X[11:22])
-    expected = jax.vmap(work)(*arguments)
-    assert_same(distributed.spread(work)(*arguments), expected)
-    assert_same(jax.jit(distributed.spread(work))(*arguments), expected)
+    arguments, in_axes = (jax.random.split(KEY, 11), (X[:11], X[11])), (0, (0, None))
+    expected = jax.vmap(work, in_axes)(*arguments)
+    assert_same(distributed.spread(work, (*in_axes, None))(*arguments, "sum"), expected)
+    assert_same(jax.jit(distributed.spread(work, in_axes))(*arguments), expected)
     with pytest.raises(ValueError, match="one length"):
         distributed.spread(jnp.add)(X, X[:5])
 

@@ -152,6 +152,8 @@ def test_a_source_must_not_change(later):
         (lambda: fit(Stream.of([])), "no rows"),
         (lambda: fit(Stream.of([(X, Y), (X[:, :2], Y)])), "same columns in x"),
         (functools.partial(distributed.cluster, KEY, Stream(X, Y), 2), "no y"),
+        (functools.partial(distributed.cluster, KEY, Stream.of([(X, Y)]), 2), "x, None, weights"),
+        (lambda: fit(Stream("x.npy", Y)), "x is a path"),
     ],
 )
 def test_mistakes(call, message):
