@@ -60,6 +60,7 @@ def spread(
 def _stacks(arguments: tuple[Any, ...], in_axes: PyTree) -> tuple[list[Any], Callable[..., Any]]:
     """The mapped arrays with that axis first, and what puts one slice of each among the others."""
     wanted = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    outline: Any
     chosen, outline = jax.tree.flatten(wanted, is_leaf=lambda axis: axis is None)
     try:
         parts = outline.flatten_up_to(arguments)
