@@ -48,7 +48,7 @@ def log_probs(name, f, cuts):
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def by_definition(name, network, unravel, data, theta, noise):
     """The log-likelihood, its gradient and each output's Fisher information, in theta and cuts."""
-    (x, y, weights), m = data, len(theta)
+    (x, y, weights, _), m = data, len(theta)
     free, std = jnp.concatenate([theta, noise.cuts]), (2 * noise.beta.reshape(1, -1)) ** -0.5
 
     def outputs(free):

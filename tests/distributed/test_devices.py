@@ -78,7 +78,7 @@ def test_clusters_of_rows_that_are_sketched():
     assert_same(found, xcm.fit(KEY, x, 4, options=BRIEF))
     few = distributed.cluster(KEY, np.resize(x[:3], x.shape), 4, options=BRIEF)
     assert few.status == jbrnn.Status.FEW_DISTINCT_ROWS
-    assert sorted(few.sizes.tolist()) == [0, 1366, 1366, 1367]
+    np.testing.assert_allclose(np.sort(few.sizes), [0, 1366, 1366, 1367])
 
 
 def test_starts_dealt_out():
