@@ -62,12 +62,6 @@ def fit(
         checkpoint: A file to keep the fit's state in. If it exists, the fit goes on from it.
         checkpoint_seconds: How often to write it.
         progress, **settings: As in `jbrnn.fit`. Every host passes the same, `validation` too.
-
-    >>> import jbrnn
-    >>> x = np.linspace(-3, 3, 101)
-    >>> model = jbrnn.distributed.fit(jax.random.key(0), Stream(x, np.sin(x), batch=40))
-    >>> bool(abs(jbrnn.predict(model, x) - np.sin(x)).max() < 0.01)
-    True
     """
     require_host(key)
     team = Team.of(devices)

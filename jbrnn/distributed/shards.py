@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -103,7 +104,9 @@ def _mapped(
         return AXIS in jax.typeof(leaf).manual_axis_type.varying
 
     def on_device(split: list[Any], whole: list[Any]) -> tuple[list[Any], list[Any], Any]:
-        own = jax.tree.unflatten(structure, _merged(split, whole))
+        # An empty input that is used crashes the compiler of JAX 0.11.2.
+        given = [a if a.size else jnp.zeros(a.shape, a.dtype) for a in _merged(split, whole)]
+        own = jax.tree.unflatten(structure, given)
         results, returned = jax.tree.flatten(function(*own, **dict(static)))
         return *_apart(results, varies), jax.tree.unflatten(returned, [_Leaf()] * len(results))
 

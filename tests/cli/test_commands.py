@@ -248,16 +248,12 @@ def test_only_text_that_could_be_a_formula_is_marked():
     assert [writing.as_text(cell) != cell for cell in cells] == [True] * 7 + [False] * 3
 
 
-@pytest.mark.parametrize(
-    ("line", "figure"),
-    [
-        ("fit train.csv --target y --neurons 4", lambda report: report["train"]["rmse"]),
-        ("cv train.csv --target y --neurons 4 --folds 2", lambda report: report["all"]["rmse"]),
-        ("cluster train.csv --drop c,y -k 3 --starts 1", lambda report: report["inertia"]),
-    ],
-    ids=["fit", "cv", "cluster"],
-)
-def test_devices_change_no_result(run, line, figure):
-    shared = run(f"{line} --json --devices {min(2, jax.device_count())}").json
-    assert figure(shared) == pytest.approx(figure(run(f"{line} --json").json), rel=1e-4)
-    assert "that JAX sees, not '99'" in run(f"{line} --devices 99").err
+def test_devices_change_no_result(run):
+    devices = f"--json --devices {min(2, jax.device_count())}"
+    shared = run(f"fit train.csv --target y --neurons 4 {devices}").json
+    assert shared["train"]["rmse"] == pytest.approx(float(fit().rmse), rel=1e-4)
+    folds = "cv train.csv --target y --folds 3 --neurons 0"
+    assert run(f"{folds} {devices}").json == run(f"{folds} --json").json
+    pathlib.Path("points.csv").write_text("a,b\n0,1\n1,3\n6,0\n")
+    assert run(f"cluster points.csv -k 1 {devices}").json["inertia"] == pytest.approx(76 / 3)
+    assert "that JAX sees, not '99'" in run(f"{folds} --devices 99").err

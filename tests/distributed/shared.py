@@ -15,6 +15,7 @@ X, Y = sample(rows=49)  # In 8 shards of 7 rows, the last is all padding.
 SETTINGS = {"neurons": 3, "options": jbrnn.Options(epochs=12)}
 GRADES = np.array(["low", "mid", "high"])[np.digitize(Y, [0, 0.7])]
 BRIEF = xcm.Options(starts=2, stages=1, rounds=2, iterations=12)
+LLOYD = xcm.Options(starts=2, stages=0, relocation=False, iterations=12)
 
 CURVE = jbrnn.Network(
     init=lambda key, x: {"a": jax.random.normal(key, (x.shape[1], 2), x.dtype), "b": jnp.ones(2)},

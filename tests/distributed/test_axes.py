@@ -90,6 +90,8 @@ def test_a_split_fit_has_the_derivative_of_a_ridge_regression():
 
     split = functools.partial(weight, axis_name="rows")
     mapped = jax.shard_map(split, mesh=Mesh(devices(4), "rows"), in_specs=ROWS, out_specs=WHOLE)
+    if jax.__version_info__[:2] == (0, 11):  # As docs/distributed.md says.
+        mapped = jax.checkpoint(mapped)
     found, expected = (jax.jit(jax.grad(f, 1))(X[:48], Y[:48]) for f in (mapped, by_formula))
     np.testing.assert_allclose(found, expected, atol=1e-8)
 

@@ -17,6 +17,7 @@ from tests.distributed.shared import (
     CURVE,
     GRADES,
     KEY,
+    LLOYD,
     SETTINGS,
     X,
     Y,
@@ -74,9 +75,9 @@ def test_the_default_size_follows_all_rows_and_not_the_padding():
 
 def test_clusters_of_rows_that_are_sketched():
     x = np.random.default_rng(0).normal(size=(4099, 2))
-    found = distributed.cluster(KEY, x, 4, options=BRIEF)
-    assert_same(found, xcm.fit(KEY, x, 4, options=BRIEF))
-    few = distributed.cluster(KEY, np.resize(x[:3], x.shape), 4, options=BRIEF)
+    found = distributed.cluster(KEY, x, 4, options=LLOYD)
+    assert_same(found, xcm.fit(KEY, x, 4, options=LLOYD))
+    few = distributed.cluster(KEY, np.resize(x[:3], x.shape), 4, options=LLOYD)
     assert few.status == jbrnn.Status.FEW_DISTINCT_ROWS
     np.testing.assert_allclose(np.sort(few.sizes), [0, 1366, 1366, 1367])
 

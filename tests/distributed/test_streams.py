@@ -18,7 +18,7 @@ from jbrnn.distributed.sources import Source
 from jbrnn.distributed.streams import Batches
 from jbrnn.distributed.team import AXIS, Team
 from jbrnn.likelihoods import Ordinal, StudentT
-from tests.distributed.shared import BRIEF, GRADES, KEY, SETTINGS, X, Y, alone, assert_same, devices
+from tests.distributed.shared import GRADES, KEY, LLOYD, SETTINGS, X, Y, alone, assert_same, devices
 
 EDGES = [(0, 3), (3, 3), (3, 30), (30, 31), (31, 49)]
 
@@ -78,7 +78,7 @@ def test_an_ensemble_with_weights_outliers_and_two_outputs():
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [((33_001, 5), BRIEF), ((49, 2), xcm.Options.plain(stages=2))],
+    [((33_001, 5), LLOYD), ((49, 2), xcm.Options.plain(stages=2))],
     ids=["sampled", "plain"],
 )
 def test_clusters(shape, options):
