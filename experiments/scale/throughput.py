@@ -20,7 +20,7 @@ from jbrnn.distributed.streams import Batches
 
 def bandwidth(values: np.ndarray, memory: str | None) -> float:
     """GB/s of one copy to the device, from NumPy or from this kind of JAX's host memory."""
-    kind = functools.partial(jax.sharding.SingleDeviceSharding, jax.devices()[0])
+    kind = functools.partial(jax.sharding.make_single_device_sharding, jax.devices()[0])
     source = values if memory is None else jax.device_put(values, kind(memory_kind=memory))
     seconds = []
     for _ in range(7):

@@ -34,8 +34,7 @@ def _optimum(problem: Problem, point: Point) -> Point:
 @full_precision
 def _moves(primals: tuple[Problem, Point], tangents: tuple[Problem, Point]) -> tuple[Point, Point]:
     problem, point = primals[0], _optimum(*primals)
-    # custom_linear_solve needs all that it closes over to vary as the rows do.
-    theta, alpha, noise, pull = trees.varying_like(point, problem.data)
+    theta, alpha, noise, pull = point
     precision, m = problem.spec.prior.precision(alpha) + pull, len(theta)
 
     def gradient(free: Array, data: Rows) -> Array:
@@ -43,8 +42,8 @@ def _moves(primals: tuple[Problem, Point], tangents: tuple[Problem, Point]) -> t
             shard = data._replace(axis=None)
             return problem.spec.misfit(free[:m], noise._replace(cuts=free[m:]), shard).loss
 
-        by_rows = axes.add(jax.grad(loss)(free), data.axis)
-        return trees.varying_like(by_rows, free).at[:m].add(precision * free[:m])
+        by_rows = axes.add(jax.grad(loss)(trees.varying_like(free, data)), data.axis)
+        return by_rows.at[:m].add(precision * free[:m])
 
     def precondition(vector: Array) -> Array:
         by_cuts = vector[m:] / jnp.diagonal(curvature.cuts.information)
@@ -55,12 +54,14 @@ def _moves(primals: tuple[Problem, Point], tangents: tuple[Problem, Point]) -> t
         return cg(times, vector, M=precondition, tol=tolerance, maxiter=min(10 * m, 2000))[0]
 
     curvature = lax.stop_gradient(problem).curvature(*lax.stop_gradient((theta, noise)))
-    curvature = trees.varying_like(curvature, problem.data)
     covariance = curvature.posterior(lax.stop_gradient(precision)).covariance
-    free = jnp.concatenate([theta, noise.cuts])
+    free = axes.varying_like(jnp.concatenate([theta, noise.cuts]), problem.data, problem.data.axis)
     push = jax.jvp(lambda data: gradient(free, data), (problem.data,), (tangents[0].data,))[1]
     hessian = jax.linearize(lambda free: gradient(free, problem.data), free)[1]
-    move = -lax.custom_linear_solve(hessian, push, solve, symmetric=True)
-    move = axes.common(move, problem.data.axis)  # JAX cannot tell that the shards agree on it.
+    if problem.data.axis is None:
+        move = -lax.custom_linear_solve(hessian, push, solve, symmetric=True)
+    else:  # That cannot mix shards' values with common ones. Split rows are primal, so m x m fits.
+        units = trees.varying_like(jnp.eye(len(free), dtype=free.dtype), free)
+        move = -jnp.linalg.solve(lax.map(hessian, units), push)
     still = jax.tree.map(jnp.zeros_like, point)
     return point, still._replace(theta=move[:m], noise=still.noise._replace(cuts=move[m:]))

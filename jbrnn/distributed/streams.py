@@ -177,7 +177,7 @@ class Batches:
 
 
 def _memory(each: jax.Device, kind: str) -> jax.sharding.Sharding:
-    return jax.sharding.SingleDeviceSharding(each, memory_kind=kind)
+    return jax.sharding.make_single_device_sharding(each, memory_kind=kind)
 
 
 @functools.lru_cache(maxsize=32)

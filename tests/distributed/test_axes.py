@@ -88,11 +88,9 @@ def test_a_split_fit_has_the_derivative_of_a_ridge_regression():
         x, y = ((a - a.mean(axis=0, keepdims=True)) / a.std(axis=0, keepdims=True) for a in (x, y))
         return jnp.linalg.solve(x.T @ x + 0.5 * jnp.eye(3), x.T @ y)[0]
 
-    split = functools.partial(weight, axis_name="rows")
-    mapped = jax.shard_map(split, mesh=Mesh(devices(4), "rows"), in_specs=ROWS, out_specs=WHOLE)
-    if jax.__version_info__[:2] == (0, 11):  # As docs/distributed.md says.
-        mapped = jax.checkpoint(mapped)
-    found, expected = (jax.jit(jax.grad(f, 1))(X[:48], Y[:48]) for f in (mapped, by_formula))
+    inside = jax.grad(functools.partial(weight, axis_name="rows"), 1)
+    mapped = jax.shard_map(inside, mesh=Mesh(devices(4), "rows"), in_specs=ROWS, out_specs=ROWS)
+    found, expected = (jax.jit(f)(X[:48], Y[:48]) for f in (mapped, jax.grad(by_formula, 1)))
     np.testing.assert_allclose(found, expected, atol=1e-8)
 
 
