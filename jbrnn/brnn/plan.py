@@ -66,10 +66,10 @@ class Plan:
         )
         return Cost(solver, working)
 
-    def form(self, params: PyTree, prior: priors.Prior, data: Rows) -> Form:
-        if self.cost(data).solver == "primal":
+    def form(self, solver: str, params: PyTree, prior: priors.Prior, x: Array) -> Form:
+        if solver == "primal":
             return Primal(separate=self._separate)
-        jacobian = self.network.linearize(params, data.x)[1]
+        jacobian = self.network.linearize(params, x)[1]
         return Dual.prepare(jacobian, self._separate, prior.by_input)
 
     def each_member(self, member: Callable[..., T], *own: PyTree, data: Rows) -> T:

@@ -65,7 +65,8 @@ def start(key: Array, given: Given, plan: Plan) -> tuple[Problem, Iterate]:
     raw, recipe, warm, likelihood = given.table.rows(), given.recipe, given.warm, plan.likelihood
     fault, validation = _fault(raw, plan), None
     raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.
-    raw = rows.gather(raw) if plan.cost(raw).solver == "dual" else raw
+    solver = plan.cost(raw).solver
+    raw = rows.gather(raw) if solver == "dual" else raw
     units = Units(
         recipe.scaling(raw.x, raw.weights, raw.axis), likelihood.scaling(recipe.scaling, raw)
     )
@@ -88,7 +89,7 @@ def start(key: Array, given: Given, plan: Plan) -> tuple[Problem, Iterate]:
         validation=validation,
         count=count,
         units=units,
-        form=plan.form(drawn, prior, data),
+        form=plan.form(solver, drawn, prior, data.x),
     )
     noise = likelihood.start(data)
     alpha, beta, mu, watch = recipe.begin(problem, theta, noise)

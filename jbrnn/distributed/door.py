@@ -50,7 +50,7 @@ class Door:
     def read(self, layout: Layout | None = None, *, classed: bool = False) -> tuple[Piece, Axis]:
         """Checks all rows. Gives a few that stand in for them, and an axis with their number."""
         self.lengths, stand_in = survey.survey(self.source, self.team, layout, classed)
-        return stand_in, Axis(AXIS, sum(self.lengths) if self.by_rows else self.lengths[0])
+        return stand_in, self._axis
 
     def enter(
         self, reader: Reader, settings: dict[str, Any], checkpoint: Checkpoint
@@ -67,11 +67,15 @@ class Door:
         if not self.by_rows:
             return Copies(team), Copies(team).columns(reader) | {"axis": None}
         place = Batches(team, reader) if self.source.streamed else Shards(team)
-        return place, place.columns(reader) | {"axis": Axis(AXIS, sum(self.lengths))}
+        return place, place.columns(reader) | {"axis": self._axis}
 
     @property
     def workers(self) -> str | None:
         return None if self.by_rows else AXIS
+
+    @property
+    def _axis(self) -> Axis:
+        return Axis(AXIS, sum(self.lengths) if self.by_rows else self.lengths[0])
 
 
 def require_host(key: Any) -> None:
