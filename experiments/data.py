@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.io
+from PIL import Image
 from sklearn import datasets
 
 
@@ -35,9 +36,7 @@ class Table(NamedTuple):
 
 
 def path(name: str) -> pathlib.Path:
-    with open(pathlib.Path(__file__).with_name("sources.tsv"), encoding="utf-8") as file:
-        source = next(row for row in csv.DictReader(file, delimiter="\t") if row["file"] == name)
-    folder = os.environ.get("JBRNN_DATA")
+    source, folder = _sources()[name], os.environ.get("JBRNN_DATA")
     if folder and (local := pathlib.Path(folder, name)).exists():
         if hashlib.sha256(local.read_bytes()).hexdigest() != source["sha256"]:
             raise ValueError(f"{local} does not have the checksum in sources.tsv. Replace it.")
@@ -122,12 +121,25 @@ def points(name: str) -> np.ndarray:
     return np.loadtxt(path(f"clustering/{name}.tsp"), skiprows=6, comments="EOF", usecols=(1, 2))
 
 
+@functools.cache
+def images(name: str) -> list[np.ndarray]:
+    """The RGB images of "set5", or the 20 of "t91"."""
+    paths = [path(file) for file in _sources() if file.startswith(f"{name}/")]
+    return [np.asarray(Image.open(file).convert("RGB")) for file in paths]
+
+
 def made_up(rows: int, inputs: int) -> Table:
     """Normal inputs, and a noisy function of eight directions among them."""
     generator = np.random.default_rng(0)
     x = generator.standard_normal((rows, inputs))
     signal = np.sin(x @ generator.standard_normal((inputs, 8)) / np.sqrt(inputs)).sum(axis=1)
     return Table(x, signal + generator.standard_normal(rows), [])
+
+
+@functools.cache
+def _sources() -> dict[str, dict[str, str]]:
+    with open(pathlib.Path(__file__).with_name("sources.tsv"), encoding="utf-8") as file:
+        return {row["file"]: row for row in csv.DictReader(file, delimiter="\t")}
 
 
 @functools.cache

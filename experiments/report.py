@@ -3,6 +3,10 @@
 import os
 import pathlib
 import platform
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -15,6 +19,17 @@ def hardware() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
     return f"{os.cpu_count()} cores of {next(names, platform.machine())}, JAX {jax.__version__}"
+
+
+def timed(call: Callable[[], Any], repeats: int) -> tuple[Any, float, float]:
+    """The result, the seconds that a first call takes extra, and a later call's median seconds."""
+    times = []
+    for _ in range(1 + repeats):
+        began = time.perf_counter()
+        result = jax.block_until_ready(call())
+        times.append(time.perf_counter() - began)
+    warm = statistics.median(times[1:])
+    return result, times[0] - warm, warm
 
 
 def header(*cells: str) -> None:

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from jbrnn import brnn, compat, distributed, likelihoods, storage, xcm
+from jbrnn import baselines, brnn, compat, distributed, likelihoods, storage, upscale, xcm
 from jbrnn.brnn import (
     CrossValidation,
     Model,
@@ -38,6 +38,7 @@ __all__ = [
     "Predictive",
     "Selection",
     "Status",
+    "baselines",
     "brnn",
     "compat",
     "cross_validate",
@@ -54,6 +55,7 @@ __all__ = [
     "select",
     "storage",
     "summary",
+    "upscale",
     "xcm",
 ]
 

@@ -10,7 +10,7 @@ import pytest
 from jbrnn.cli import app
 from tests.cases import ROOT, python
 
-FLOORS = {"core": 1, "networks": 2, "brnn": 3, "xcm": 3}
+FLOORS = {"core": 1, "networks": 2, "brnn": 3, "xcm": 3, "baselines": 3, "upscale": 3}
 FLOORS |= {"compat": 4, "likelihoods": 4, "storage": 4, "distributed": 5}
 FLOORS |= {"sklearn": 6, "plot": 6, "cli": 6}
 BASE = {"jax", "optax", "numpy", "chex"} | sys.stdlib_module_names

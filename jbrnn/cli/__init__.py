@@ -10,7 +10,7 @@ import jax
 
 INTERRUPTED = 130  # The exit status after Ctrl-C.
 
-_EXTRA = {"typer", "sklearn", "pyarrow", "python_calamine", "bed_reader", "matplotlib"}
+_EXTRA = {"typer", "sklearn", "pyarrow", "python_calamine", "bed_reader", "matplotlib", "PIL"}
 _CACHE_BYTES = 2**30
 
 

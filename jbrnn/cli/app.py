@@ -10,7 +10,7 @@ import typer
 
 import jbrnn
 from jbrnn.cli import INTERRUPTED
-from jbrnn.cli.commands import cluster, cv, demo, fit, predict
+from jbrnn.cli.commands import cluster, cv, demo, fit, predict, upscale
 from jbrnn.cli.flags import flag
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -27,12 +27,13 @@ def root(
     context: typer.Context,
     version: Annotated[bool, flag("Show the version.", "--version", callback=_version)] = False,
 ) -> None:
-    """Bayesian regularized neural networks and clustering, for tables in files."""
+    """Bayesian regularized neural networks and clustering for tables, and image upscaling."""
     context.with_resource(jax.enable_x64())
 
 
 for command in (fit.fit, predict.predict, cv.cv, cluster.cluster, demo.demo):
     app.command()(command)
+app.add_typer(upscale.app, name="upscale")
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -25,7 +25,10 @@ def load(path: pathlib.Path) -> tuple[jbrnn.Model | Clusters, Encoding]:
         count = result.x_scaling.center.shape[-1]
         means = np.array(result.x_scaling.center).reshape(-1, count)[0]
     else:
-        raise ValueError(f"{path} holds a {type(result).__name__}, which cannot predict new rows.")
+        raise ValueError(
+            f"{path} holds a {type(result).__name__}, which cannot predict new rows at the command "
+            "line. Pass what fit or cluster wrote."
+        )
     record = jbrnn.storage.notes(path).get("table")
     if not isinstance(record, dict) or not {"header", "named", "inputs"} <= set(record):
         return result, columns.of_arrays(result.columns, means, count)

@@ -28,13 +28,13 @@ def check(
     inputs: Iterable[pathlib.Path | None],
 ) -> None:
     """Refuses, before any work is done, a file that could not be written or would destroy data."""
-    taken = {os.path.realpath(path): "an input" for path in inputs if path}
+    taken = {_identity(path): "an input" for path in inputs if path}
     for flag, (path, endings) in outputs.items():
         if path is None:
             continue
         target = pathlib.Path(os.path.realpath(path))
-        if str(target) in taken:
-            raise ValueError(f"{flag}: {path} is also {taken[str(target)]}. Choose another name.")
+        if other := taken.get(_identity(path)):
+            raise ValueError(f"{flag}: {path} is also {other}. Choose another name.")
         if path.is_dir() or not target.parent.is_dir():
             problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
             raise ValueError(f"{flag}: {path} {problem}.")
@@ -42,7 +42,7 @@ def check(
             raise ValueError(f"{flag}: {path} must end in {' or '.join(filter(None, endings))}.")
         if not os.access(target if target.exists() else target.parent, os.W_OK):
             raise ValueError(f"{flag}: {path} may not be written.")
-        taken[str(target)] = flag
+        taken[_identity(path)] = flag
 
 
 def table(path: pathlib.Path | None, *parts: Mapping[str, np.ndarray]) -> None:
@@ -65,6 +65,12 @@ def table(path: pathlib.Path | None, *parts: Mapping[str, np.ndarray]) -> None:
 def as_text(cell: str) -> str:
     """With an apostrophe before what a spreadsheet would take for a formula."""
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def _identity(path: pathlib.Path) -> object:
+    """The same for all names of a file, also where a file system ignores their case."""
+    found = path.stat() if os.path.exists(path) else None
+    return (found.st_dev, found.st_ino) if found and found.st_ino else os.path.realpath(path)
 
 
 def _write(stream: IO[str], columns: Mapping[str, np.ndarray], sep: str) -> None:

@@ -177,7 +177,7 @@ def in_order(name: str, x: Data, names: Names, inputs: int) -> Data:
     return x[[labels[name] for name in wanted]]
 
 
-def as_numbers(name: str, data: Data) -> Values:
+def as_numbers(name: str, data: Data, *, for_text: str = "") -> Values:
     """A JAX array as it is, and anything else as a NumPy array of real numbers."""
     if hasattr(data, "toarray"):
         raise ValueError(f"{name} is sparse. Pass {name}.toarray().")
@@ -200,7 +200,7 @@ def as_numbers(name: str, data: Data) -> Values:
         remedy = "pass a likelihood for classes" if name == "y" else "encode text as numbers"
         raise ValueError(
             f"{name} holds {str(values[index])!r} at {_place_name(index, column_names(data))}, "
-            f"which is not a number. Fill in missing values, or {remedy}."
+            f"which is not a number. Fill in missing values, or {for_text or remedy}."
         ) from error
 
 
@@ -259,6 +259,11 @@ def within(name: str, value: Any, low: float, high: float = np.inf, *, ends: boo
     if not scalar or not (low <= value <= high if ends else low < value < high):
         span = f"[{low}, {high}]" if ends else f"({low}, {high})"
         raise ValueError(f"{name} must be one number in {span}, not {value!r}.")
+
+
+def switch(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> None:

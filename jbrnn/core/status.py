@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
@@ -29,6 +30,9 @@ class Status(enum.IntEnum):
     BAD_LABELS = 12
     EARLY_STOP = 13
     INTERRUPTED = 14
+    DIVERGED = 15
+    NOT_SEPARATED = 16
+    NO_DETAIL = 17
 
     @property
     def advice(self) -> str:
@@ -36,7 +40,10 @@ class Status(enum.IntEnum):
         return _ADVICE[self]
 
 
-def first(cases: Sequence[tuple[Array, Status | Array]], otherwise: Status | Array) -> Array:
+Case: TypeAlias = tuple[Array, Status | Array]
+
+
+def first(cases: Sequence[Case], otherwise: Status | Array) -> Array:
     """The status of the first case whose condition holds."""
     status = jnp.asarray(otherwise, jnp.int32)
     for condition, value in reversed(cases):
@@ -87,8 +94,8 @@ _ADVICE = {
         "0, and the other centres have no rows. Ask for fewer clusters."
     ),
     Status.EMPTY_CLUSTER: (
-        "A centre is nearest to no row. Turn on Lloyd's steps, which move such centres, or ask "
-        "for fewer clusters."
+        "A centre is nearest to no row. Use xcm.fit with Lloyd's steps, which move such centres, "
+        "or ask for fewer clusters."
     ),
     Status.BAD_LABELS: (
         "y holds a value that is not one of the classes, so nothing was fitted and the results "
@@ -101,5 +108,18 @@ _ADVICE = {
     Status.INTERRUPTED: (
         "The fit was interrupted, and the model is that of its last epoch. It can be used, or "
         "continued: pass it to fit as start, or to the command as --resume."
+    ),
+    Status.DIVERGED: (
+        "The error grew instead of falling, or is not finite, so do not use this result. Lower "
+        "the learning rate, and check that a custom network and its derivatives are finite."
+    ),
+    Status.NOT_SEPARATED: (
+        "The perceptron still gets rows wrong. If it stopped before the epoch limit, its weights "
+        "go round in a cycle, and no plane separates the classes: use a hidden layer. Otherwise "
+        "more epochs may find one."
+    ),
+    Status.NO_DETAIL: (
+        "The images are flat or transparent, so nothing was learned and the filters interpolate "
+        "bilinearly. Train on photographs."
     ),
 }

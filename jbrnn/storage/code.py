@@ -1,10 +1,12 @@
 """Models that hold a user's own code. A file keeps its outputs, to know it again by."""
 
 import dataclasses
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
+from jbrnn.baselines import Backprop
 from jbrnn.brnn.model import Model
 from jbrnn.core import trees
 from jbrnn.core.linalg import full_precision
@@ -12,15 +14,17 @@ from jbrnn.networks.additive import Additive
 from jbrnn.networks.network import Architecture, General
 from jbrnn.storage.archive import Refusal
 
+Fitted: TypeAlias = Model | Backprop  # The results that have a network.
 
-def flattened(model: Model) -> Model:
+
+def flattened(model: Fitted) -> Fitted:
     """With a custom network's parameters as a tuple of arrays. Their containers are code too."""
     if not isinstance(model._network, General):
         return model
     return dataclasses.replace(model, params=tuple(jax.tree.leaves(model.params)))
 
 
-def unflattened(model: Model) -> Model:
+def unflattened(model: Fitted) -> Fitted:
     if not isinstance(network := model._network, General):
         return model
     row = jax.ShapeDtypeStruct(model.x_scaling.scale.shape[-1:], model._dtype)
@@ -38,7 +42,7 @@ def built_in(network: Architecture) -> bool:
 
 
 @full_precision
-def probe(model: Model) -> np.ndarray | None:
+def probe(model: Fitted) -> np.ndarray | None:
     """The first member's outputs for a few fixed rows, if they depend on the user's code."""
     if built_in(network := model._network):
         return None
@@ -50,7 +54,7 @@ def probe(model: Model) -> np.ndarray | None:
         return jax.device_get(jax.jit(network.apply)(*jax.device_put((params, rows))))
 
 
-def verify(model: Model, saved: np.ndarray) -> None:
+def verify(model: Fitted, saved: np.ndarray) -> None:
     found, size = probe(model), np.nan_to_num(abs(saved)).max()
     if found is None or not np.allclose(found, saved, 0, 1e-3 * (1 + size), equal_nan=True):
         raise Refusal("the network or activation given is not the one that it was fitted with.")

@@ -1,7 +1,7 @@
 """Between results and JSON with arrays beside it. Only the kinds listed here can be built.
 
 The kinds' names and their fields' names are the file format. Changing one needs a new version
-and a migration, and the samples in tests/storage say so.
+and a migration, and the samples in tests/storage say so. Adding a kind needs neither.
 """
 
 import dataclasses
@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jbrnn import brnn, xcm
+from jbrnn import baselines, brnn, upscale, xcm
 from jbrnn.brnn import distributions, dual, model, primal, priors
 from jbrnn.brnn.likelihoods import classes, numbers
 from jbrnn.core import jacobian, labels, scaling
 from jbrnn.networks import additive, dense, network
+from jbrnn.storage.archive import Refusal
 
 KINDS: dict[str, Any] = {
     "Model": brnn.Model,
@@ -47,6 +48,11 @@ KINDS: dict[str, Any] = {
     "Selection": brnn.Selection,
     "Clusters": xcm.Clusters,
     "Stages": xcm.History,
+    "Backprop": baselines.Backprop,
+    "Descent": baselines.History,
+    "Perceptron": baselines.Perceptron,
+    "Competitive": baselines.Competitive,
+    "Filters": upscale.Filters,
 }
 _NAMES = {kind: name for name, kind in KINDS.items()}
 _DTYPES = {name: np.dtype(name) for name in ("float32", "float64")}
@@ -91,7 +97,8 @@ def decode(record: Any, outside: Callable[[str, Any], Any]) -> Any:
             return outside("dtype", _DTYPES[record["name"]])
         case "dict":
             return dict(zip(record["keys"], decode(record["values"], outside), strict=True))
-    kind = KINDS[record["kind"]]
+    if (kind := KINDS.get(record["kind"])) is None:
+        raise Refusal("it is damaged, or holds a kind of result from a newer release.")
     return kind(**{f: decode(record[name], outside) for name, f in _fields(kind).items()})
 
 

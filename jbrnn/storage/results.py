@@ -9,13 +9,17 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jbrnn import baselines, upscale
+from jbrnn.baselines.results import Baseline
 from jbrnn.brnn import CrossValidation, Model, Predictive, Selection, prediction
 from jbrnn.networks.network import Network
 from jbrnn.storage import archive, code, records
 from jbrnn.storage.archive import File, Refusal
+from jbrnn.storage.code import Fitted
+from jbrnn.upscale import blocks
 from jbrnn.xcm import Clusters
 
-Result = Model | Clusters | Selection | CrossValidation | Predictive
+Result = Model | Clusters | Selection | CrossValidation | Predictive | Baseline | upscale.Filters
 
 
 def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) -> None:
@@ -23,7 +27,8 @@ def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) 
 
     Args:
         path: Where to, by custom with the ending .npz. Or an open binary file.
-        result: What `fit`, `select`, `cross_validate`, `predictive` or `xcm.fit` returned.
+        result: What `fit`, `select`, `cross_validate`, `predictive`, `xcm.fit`, `upscale.fit` or
+            a baseline returned.
         notes: Anything of your own that JSON can hold. `jbrnn.storage.notes` reads it back.
     """
     if not isinstance(result, Result):
@@ -101,10 +106,9 @@ def load(
         result = _with_model(records.decode(file.manifest["result"], outside), code.unflattened)
         if not isinstance(result, Result):
             raise ValueError("it holds no result")
-        if (model := _model_in(result)) is not None:
-            if file.manifest["probe"]:
-                code.verify(model, file.array("probe"))
-            _try_out(model)
+        if (model := _model_in(result)) is not None and file.manifest["probe"]:
+            code.verify(model, file.array("probe"))
+        _try_out(model or result)
         return result
 
 
@@ -114,15 +118,15 @@ def notes(path: File) -> dict[str, Any]:
         return dict(file.manifest["notes"])
 
 
-def _model_in(result: Any) -> Model | None:
+def _model_in(result: Any) -> Fitted | None:
     model = result.model if isinstance(result, Selection) else result
-    return model if isinstance(model, Model) else None
+    return model if isinstance(model, Fitted) else None
 
 
-def _with_model(result: Any, change: Callable[[Model], Model]) -> Any:
+def _with_model(result: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(result, Selection):
         return result._replace(model=change(result.model))
-    return change(result) if isinstance(result, Model) else result
+    return change(result) if isinstance(result, Fitted) else result
 
 
 def _is_float(array: np.ndarray) -> bool:
@@ -137,9 +141,22 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         raise Refusal(f"it holds numbers too large for {dtype}.") from None
 
 
-def _try_out(model: Model) -> None:
+def _try_out(result: Result) -> None:
     """Traces a prediction, which fails if the arrays do not belong together."""
-    axes = model.status.ndim
-    member = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[axes:], a.dtype), model)
-    row = jax.ShapeDtypeStruct((1, *member.x_scaling.scale.shape), model._dtype)
-    jax.eval_shape(prediction.at_rows, member, row)
+    if not isinstance(result, Model | Baseline | upscale.Filters):
+        return
+    axes = result.status.ndim
+    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[axes:], a.dtype), result)
+    if isinstance(one, upscale.Filters):
+        if one.window not in (None, *blocks.WINDOWS) or one.weights.shape != (
+            blocks.CLASSES,
+            len(one.taps),
+            4,
+        ):
+            raise ValueError("its filters do not fit their window")
+    elif isinstance(one, Model):
+        row = jax.ShapeDtypeStruct((1, *one.x_scaling.scale.shape), one._dtype)
+        jax.eval_shape(prediction.at_rows, one, row)
+    else:
+        row = jax.ShapeDtypeStruct((1, baselines.prediction.inputs(one)), one._dtype)
+        jax.eval_shape(baselines.prediction.at_rows, one, row)

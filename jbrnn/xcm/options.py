@@ -69,8 +69,7 @@ def placed(options: Options, dtype: np.dtype, pairs: int) -> Options:
     checks.whole_number("starts", options.starts, most=4096)
     checks.whole_number("stages", options.stages, least=0, most=1000)
     for name in _SWITCHES:
-        if not isinstance(value := getattr(options, name), bool | np.bool_):
-            raise ValueError(f"{name} must be True or False, not {value!r}.")
+        checks.switch(name, getattr(options, name))
     if not options.stages and not options.lloyd:
         raise ValueError("With stages=0 and lloyd=False nothing would move the centres. Keep one.")
     checks.within("smoothing", options.smoothing, 0, ends=False)

@@ -1,0 +1,127 @@
+"""Backpropagation beside the Bayesian classifier, and beside the same loop in NumPy."""
+
+import argparse
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import optax
+import threadpoolctl
+
+import jbrnn
+from experiments import data, report
+from jbrnn import baselines
+from jbrnn.likelihoods import Bernoulli
+
+FLOOR = 0.01  # Linear outputs are no probabilities, so they are kept this far inside 0 and 1.
+
+
+def _backprop(**settings: object) -> tuple[Callable, Callable]:
+    def probability(model: baselines.Backprop, x: np.ndarray) -> np.ndarray:
+        return np.clip(baselines.predict(model, x)[:, 1], FLOOR, 1 - FLOOR)
+
+    def fit(key: jax.Array, x: np.ndarray, y: np.ndarray) -> baselines.Backprop:
+        return baselines.backprop(key, x, np.eye(2)[y], neurons=64, **settings)
+
+    return fit, probability
+
+
+METHODS = {
+    "Gradient descent, 1,000 epochs": _backprop(),
+    "Gradient descent, up to 20,000": _backprop(epochs=20_000),
+    "Adam, up to 20,000": _backprop(epochs=20_000, optimizer=optax.adam(0.001)),
+    "`jbrnn.fit`": (
+        functools.partial(jbrnn.fit, likelihood=Bernoulli()),
+        lambda model, x: np.asarray(jbrnn.predictive(model, x).probs[:, 1]),
+    ),
+}
+
+
+def clinical() -> None:
+    """Ten folds. Each fit sees all of the other rows, or 87 drawn from them."""
+    table, generator = data.breast_cancer(), np.random.default_rng(0)
+    few = [(generator.choice(train, 87, replace=False), test) for train, test in table.splits()]
+    report.header("Rows", "Method", "Accuracy", "Log loss", "Epochs", "Converged", "Warm fit, ms")
+    for name, splits in ("87", few), ("all", table.splits()):
+        for method, (fit, probability) in METHODS.items():
+            own, models, times = np.empty(len(table.y)), [], []
+            for seed, (train, test) in enumerate(splits):
+                run = functools.partial(fit, jax.random.key(seed), table.x[train], table.y[train])
+                model, _, seconds = report.timed(run, repeats=1)
+                ones = probability(model, table.x[test])
+                own[test] = np.where(table.y[test] == 1, ones, 1 - ones)
+                models.append(model)
+                times.append(seconds)
+            report.row(
+                name,
+                method,
+                f"{np.mean(own > 0.5):.1%}",
+                f"{-np.log(own).mean():.3f} ± {np.log(own).std() / len(own) ** 0.5:.3f}",
+                f"{np.median([model.epochs for model in models]):,.0f}",
+                f"{sum(int(model.status) == jbrnn.Status.CONVERGED for model in models)} of 10",
+                f"{1000 * np.median(times):,.0f}",
+            )
+
+
+def numpy_loop(
+    start: jbrnn.Layers, x: np.ndarray, y: np.ndarray, rate: float, epochs: int, block: int
+) -> tuple[float, int]:
+    """The matrix rules, with each epoch's loss and count of rows missed. Gives the last of both."""
+    arrays = first, second, first_bias, second_bias = [np.array(a) for a in jax.tree.leaves(start)]
+    for _ in range(epochs + 1):
+        loss, missed, sums = 0.0, 0, [np.zeros_like(a) for a in arrays]
+        for at in range(0, len(x), block):
+            inputs = x[at : at + block]
+            hidden = 1 / (1 + np.exp(-(inputs @ first + first_bias)))
+            errors = hidden @ second + second_bias - y[at : at + block]
+            deltas = errors @ second.T * hidden * (1 - hidden)
+            terms = inputs.T @ deltas, hidden.T @ errors, deltas.sum(axis=0), errors.sum(axis=0)
+            sums = [done + term for done, term in zip(sums, terms, strict=True)]
+            loss += float(np.vdot(errors, errors)) / (2 * len(x))
+            missed += int((abs(errors) > 0.1).any(axis=1).sum())
+        for array, total in zip(arrays, sums, strict=True):
+            array -= rate / len(x) * total
+    return loss, missed
+
+
+def speed() -> None:
+    """16-64-2 on made-up rows, from host arrays. NumPy gets its best block and threads."""
+    report.header(
+        "Rows", "dtype", "NumPy, ms an epoch", "jbrnn", "Ratio", "Compiling, s", "Loss gap"
+    )
+    for rows, epochs, numpy_epochs in (87, 1000, 1000), (100_000, 1000, 10):
+        table, key = data.made_up(rows, 16), jax.random.key(0)
+        for dtype in "float32", "float64":
+            x, y = table.x.astype(dtype), np.eye(2, dtype=dtype)[(table.y > 0).astype(int)]
+            fit = functools.partial(baselines.backprop, key, x, y, neurons=64, standardize=False)
+            start = fit(epochs=0).params
+            fit = functools.partial(fit, start=start, rate=0.05)
+            model, compiling, ours = report.timed(functools.partial(fit, epochs=epochs), repeats=3)
+            theirs = []
+            for threads in 1, None:
+                for block in {min(rows, size) for size in (512, 2048, 8192, rows)}:
+                    loop = functools.partial(numpy_loop, start, x, y, 0.05, numpy_epochs, block)
+                    with threadpoolctl.threadpool_limits(threads):
+                        (loss, _), _, seconds = report.timed(loop, repeats=1)
+                    theirs.append(seconds / (numpy_epochs + 1))
+            ours /= int(model.epochs) + 1
+            gap = abs(float(model.history.loss[numpy_epochs]) / loss - 1)
+            times = (f"{1000 * seconds:.3g}" for seconds in (min(theirs), ours))
+            ratio = f"{min(theirs) / ours:.3g}"
+            report.row(f"{rows:,}", dtype, *times, ratio, f"{compiling:.1f}", f"{gap:.0e}")
+
+
+def main() -> None:
+    parts = {"clinical": clinical, "speed": speed}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
+    jax.config.update("jax_enable_x64", True)
+    for name in parser.parse_args().parts:
+        parts[name]()
+        print()
+    print(report.hardware())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""The baselines' outputs for new rows."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn.baselines import competition, squares
+from jbrnn.baselines.results import Backprop, Baseline, Competitive
+from jbrnn.baselines.thresholds import Units
+from jbrnn.core import checks, device, rows
+from jbrnn.core.checks import Data
+from jbrnn.core.linalg import full_precision
+
+
+def predict(model: Baseline, x: Data) -> Array:
+    """A network's outputs or a perceptron's 0s and 1s, in y's shape, or each row's winning neuron.
+
+    If both x and the fitted rows have named columns, they are matched by name. A row of a JAX array
+    that holds NaN gets NaN, or k from a competitive layer.
+    """
+    if not isinstance(model, Baseline):
+        raise ValueError(
+            "model must be the result of backprop, perceptron or competitive, not a "
+            f"{type(model).__name__}."
+        )
+    checks.single(model.status, "model")
+    checks.held(model._dtype)
+    return at_rows(model, checks.new_rows(x, inputs(model), model.columns, model._dtype))
+
+
+def inputs(model: Baseline) -> int:
+    if isinstance(model, Backprop):
+        return len(model.x_scaling.scale)
+    return model.centers.shape[1] if isinstance(model, Competitive) else len(model.weights)
+
+
+@jax.jit
+@full_precision
+def at_rows(model: Baseline, x: Array) -> Array:
+    x = x.astype(model._dtype).reshape(len(x), inputs(model))
+    if isinstance(model, Competitive):
+        return competition.winners(model.centers, x)
+    if isinstance(model, Backprop):
+        network = functools.partial(squares.outputs, model._network, model.params, model.slope)
+        width = sum(max(a.shape, default=1) for a in jax.tree.leaves(model.params))
+        scaled = rows.each(network, model.x_scaling.apply(x), chunk=device.chunk_rows(8 * width))
+        return model.y_scaling.invert(scaled.reshape(len(x), *model.y_scaling.scale.shape))
+    units = Units(model.weights.reshape(x.shape[1], -1), model.threshold.ravel())
+    known = jnp.isfinite(x).all(axis=1, keepdims=True) & jnp.isfinite(units.weights).all()
+    fired = jnp.where(known, jax.vmap(units.fire)(x).astype(x.dtype), jnp.nan)
+    return fired.reshape(len(x), *model.threshold.shape)

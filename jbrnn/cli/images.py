@@ -1,0 +1,136 @@
+"""Image files, through Pillow."""
+
+import contextlib
+import os
+import pathlib
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageFile, ImageOps
+
+from jbrnn.storage import atomic
+
+MOST_PIXELS = 64_000_000
+
+
+class Format(NamedTuple):
+    name: str
+    endings: tuple[str, ...]
+    side: int  # The longest that it holds.
+    alpha: bool = True
+    deep: bool = False  # Whether it holds 16-bit grey.
+    settings: tuple[tuple[str, Any], ...] = ()
+
+
+FORMATS = (
+    Format("PNG", (".png",), 2**31 - 1, deep=True),
+    Format("JPEG", (".jpg", ".jpeg"), 65500, False, settings=(("quality", 95), ("subsampling", 0))),
+    Format("TIFF", (".tif", ".tiff"), 2**31 - 1, deep=True),
+    Format("WEBP", (".webp",), 16383, settings=(("lossless", True), ("exact", True))),
+    Format("BMP", (".bmp",), 2**31 - 1, False),
+)
+WRITTEN = {ending: kind for kind in FORMATS for ending in kind.endings}
+READ = (*WRITTEN, ".gif", ".pgm", ".ppm")
+
+_DECODERS = (*(kind.name for kind in FORMATS), "GIF", "PPM")  # Some of the others run programs.
+
+
+class Picture(NamedTuple):
+    pixels: np.ndarray  # Upright: uint8 with 1 to 4 channels, or uint16 grey.
+    profile: bytes | None
+    dpi: tuple[float, float] | None
+
+
+def find(paths: Iterable[pathlib.Path]) -> list[pathlib.Path]:
+    """The files, with each folder replaced by the images in it. Each one's header is checked."""
+    files = []
+    for path in paths:
+        if not path.is_dir():
+            files.append(path)
+            continue
+        inside = sorted(p for p in path.iterdir() if p.is_file() and not p.name.startswith("."))
+        if not (found := [p for p in inside if p.suffix.lower() in READ]):
+            raise ValueError(f"{path} holds no file that ends in {', '.join(READ)}.")
+        files += found
+    files = list({os.path.realpath(file): file for file in files}.values())
+    for file in files:
+        with _opened(file):
+            pass
+    return files
+
+
+def read(path: pathlib.Path) -> Picture:
+    with _opened(path) as image:
+        several = getattr(image, "is_animated", False) and image.format != "MPO"
+        rounded = image.mode in ("RGB", "RGBA") and any(";16" in str(t.args) for t in image.tile)
+        info, upright = image.info, ImageOps.exif_transpose(image)
+        mode = _mode(upright)
+        pixels = np.asarray(upright.convert(mode) if mode else upright)
+    if not mode:
+        if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() > 65535:
+            raise ValueError(f"{path} has 32-bit pixels. Convert it to 8 or 16 bits.")
+        pixels = pixels.astype(np.uint16)
+    foreign = image.mode in ("CMYK", "LAB")
+    for happened, note in (
+        (several, "has several frames, and only the first is used"),
+        (rounded, "has 16-bit channels, which are read as 8 bits"),
+        (foreign, f"is converted from {image.mode} to RGB"),
+    ):
+        if happened:
+            warnings.warn(f"{path} {note}.", stacklevel=1)
+    return Picture(pixels, None if foreign else info.get("icc_profile"), info.get("dpi"))
+
+
+def check_doubled(path: pathlib.Path, source: pathlib.Path) -> None:
+    """Refuses a format that would lose some of the doubled image."""
+    kind = WRITTEN[path.suffix.lower()]
+    with _opened(source) as image:
+        mode, side = _mode(image), 2 * max(image.size)
+    for lost, what in (
+        (mode.endswith("A") and not kind.alpha, "an alpha channel"),
+        (not mode and not kind.deep, "16 bits"),
+        (side > kind.side, f"a side of {side:,} pixels"),
+    ):
+        if lost:
+            raise ValueError(f"{path}: {kind.name} cannot hold {what}. Write {source} to a .png.")
+
+
+def write(path: pathlib.Path, picture: Picture) -> None:
+    kind = WRITTEN[path.suffix.lower()]
+    kept = {"icc_profile": picture.profile, "dpi": picture.dpi}
+    settings = dict(kind.settings) | {name: value for name, value in kept.items() if value}
+    with atomic.writing(path) as stream:
+        Image.fromarray(picture.pixels).save(stream, kind.name, **settings)
+
+
+def _mode(image: Image.Image) -> str:
+    """The 8-bit mode that holds an image, or none for one of more bits."""
+    if image.mode[0] in "IF":
+        return ""
+    grey = image.mode in ("1", "L", "LA")
+    return ("L" if grey else "RGB") + "A" * image.has_transparency_data
+
+
+@contextlib.contextmanager
+def _opened(path: pathlib.Path) -> Iterator[ImageFile.ImageFile]:
+    """Whatever goes wrong in the block comes out as a ValueError that names the file."""
+    with open(path, "rb") as stream, warnings.catch_warnings(action="ignore"):
+        try:
+            image = Image.open(stream, formats=_DECODERS)
+            if image.width * image.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+        except Image.DecompressionBombError:
+            raise ValueError(
+                f"{path} has over {MOST_PIXELS // 10**6} million pixels. Cut it into parts."
+            ) from None
+        except Image.UnidentifiedImageError:
+            raise ValueError(
+                f"{path} is damaged, or is not an image in any of {', '.join(_DECODERS)}."
+            ) from None
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many kinds.
+            raise ValueError(f"{path} is cut short or damaged ({error}).") from None

@@ -1,0 +1,125 @@
+"""Doubling an image with trained filters, and halving it as the training does."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jbrnn.core import checks, device, rows
+from jbrnn.core.checks import Data
+from jbrnn.upscale import blocks, images
+from jbrnn.upscale.filters import Filters
+
+
+def apply(filters: Filters, image: Data, *, average: bool = False) -> Array:
+    """Doubles an image's height and width. Every colour gets the filters of the luminance's class.
+
+    Args:
+        filters: What `fit` returned.
+        image: (height, width), or (height, width, channels) for grey, grey and alpha, RGB or RGBA.
+            uint8 and uint16 come back rounded, in their own dtype. Anything else comes back as
+            floats, kept within 0 to 255 or the image's own wider range.
+        average: Whether to average over the image's four turns: more accurate, for four times the
+            work.
+    """
+    if not isinstance(filters, Filters):
+        kind = type(filters).__name__
+        raise ValueError(f"filters must be the result of upscale.fit, not a {kind}.")
+    checks.single(filters.status, "filters")
+    checks.switch("average", average)
+    image = images.checked("image", image)
+    device.require_memory(
+        image.size * (10 + 8 * average) * checks.working_dtype(image, filters.weights).itemsize,
+        f"Doubling an image of shape {image.shape}",
+        "Double it in parts that overlap by 8 pixels.",
+    )
+    return _apply(filters.weights, images.placed(image), filters.window, bool(average))
+
+
+def halve(image: Data) -> Array:
+    """Halves an image by antialiased bicubic resampling, as `fit` does. Odd sides lose a pixel.
+
+    >>> halve(np.tile(np.uint8([0, 0, 0, 0, 200, 200, 200, 200]), (2, 1))).tolist()
+    [[0, 13, 187, 202]]
+    """
+    image = images.checked("image", image)
+    if min(image.shape[:2]) < 2:
+        raise ValueError(f"image must have at least 2 x 2 pixels, not shape {image.shape}.")
+    return _halve(images.placed(image))
+
+
+@functools.partial(jax.jit, static_argnames=("window", "average"))
+def _apply(weights: Array, image: Array, window: int | None, average: bool) -> Array:
+    floating = jnp.issubdtype(image.dtype, jnp.floating)
+    weights = weights.astype(checks.working_dtype(image if floating else weights))
+    colours, alpha = images.split(_planes(image, weights.dtype))
+
+    def double(planes: Array) -> Array:
+        turns = range(4 if average else 1)
+        turned = (_double(weights, jnp.rot90(planes, turn, (1, 2)), window) for turn in turns)
+        back = [jnp.rot90(large, -turn, (1, 2)) for turn, large in enumerate(turned)]
+        return sum(back[1:], back[0]) / len(turns)
+
+    if alpha is None:
+        return _like(image, double(colours))
+    filled = _filled(colours, alpha, 2 * blocks.margin(window))
+    return _like(image, jnp.concatenate([double(filled), double(alpha[None])]))
+
+
+@jax.jit
+def _halve(image: Array) -> Array:
+    height, width = (side // 2 * 2 for side in image.shape[:2])
+    planes = _planes(image, checks.working_dtype(image))[:, :height, :width]
+    return _like(image, blocks.halved(_mirrored(planes, blocks.HALVING_MARGIN)))
+
+
+def _double(weights: Array, planes: Array, window: int | None) -> Array:
+    """(channels, h, w) to (channels, 2 h, 2 w), a band of rows at a time."""
+    (channels, height, width), margin = planes.shape, blocks.margin(window)
+    padded = _mirrored(planes, margin)
+
+    def band(indices: Array) -> Array:
+        part = lax.dynamic_slice_in_dim(padded, indices[0], len(indices) + 2 * margin, axis=1)
+        classes = blocks.classes(images.luminance(part), margin)
+        large = blocks.at(part, (0, 0), margin)[..., None]
+        for i, tap in enumerate(blocks.differences(part, blocks.taps(window), margin)):
+            large += tap[..., None] * weights[:, i].at[classes].get(mode="promise_in_bounds")[None]
+        return large.swapaxes(0, 1)
+
+    chunk = device.chunk_rows(width * 4 * channels * weights.itemsize)
+    large = rows.each(band, jnp.arange(height, dtype=jnp.int32), chunk=chunk)
+    large = large.reshape(height, channels, width, 2, 2).transpose(1, 0, 3, 2, 4)
+    return large.reshape(channels, 2 * height, 2 * width)
+
+
+def _filled(colours: Array, alpha: Array, reach: int) -> Array:
+    """Gives transparent pixels the colour of the visible ones nearby, or theirs would show."""
+
+    def nearby(planes: Array) -> Array:
+        for sides in (1, 2 * reach + 1, 1), (1, 1, 2 * reach + 1):
+            planes = lax.reduce_window(planes, 0.0, lax.add, sides, (1, 1, 1), "SAME")
+        return planes
+
+    alpha = jnp.maximum(alpha, 0)[None]
+    mass = nearby(alpha)
+    hidden = (alpha == 0) & (mass > 0)
+    return jnp.where(hidden, nearby(alpha * colours) / jnp.where(hidden, mass, 1), colours)
+
+
+def _mirrored(planes: Array, margin: int) -> Array:
+    return jnp.pad(planes, ((0, 0), (margin, margin), (margin, margin)), "symmetric")
+
+
+def _planes(image: Array, dtype: np.dtype) -> Array:
+    return jnp.moveaxis(jnp.atleast_3d(image), 2, 0).astype(dtype)
+
+
+def _like(image: Array, planes: Array) -> Array:
+    """Planes in the layout, range and dtype of an image."""
+    result = planes[0] if image.ndim == 2 else jnp.moveaxis(planes, 0, 2)
+    if image.dtype in images.PEAKS:
+        return jnp.round(result).clip(0, images.PEAKS[image.dtype]).astype(image.dtype)
+    known = jnp.nan_to_num(image.astype(result.dtype))
+    return result.clip(known.min(initial=0), known.max(initial=255))

@@ -1,0 +1,127 @@
+"""Training: checks the images, and feeds them to the compiled steps."""
+
+import collections
+import functools
+import itertools
+import numbers
+from collections.abc import Hashable, Iterable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jbrnn.core import axes, checks, trees
+from jbrnn.core.axes import Axis
+from jbrnn.core.checks import Data, Values
+from jbrnn.core.linalg import full_precision
+from jbrnn.upscale import blocks, equations, solving, tiles
+from jbrnn.upscale.equations import Equations
+from jbrnn.upscale.filters import Filters
+from jbrnn.upscale.images import MOST_CHANNELS, checked
+
+_HELD_PIXELS = 2**24  # JAX arrays wait until there are this many, to share a program.
+_HELD_IMAGES = 256
+
+
+def fit(
+    images: Iterable[Data] | Data,
+    *,
+    window: int | None = None,
+    shrinkage: float | Array | None = None,
+    axis_name: Hashable | None = None,
+) -> Filters:
+    """Learns the filters that best restore these images' luminance from their halves.
+
+    Args:
+        images: Sharp, large images from 0 to 255, as `apply` takes them and of any sizes: a list,
+            an array with a leading axis, or a generator. They are read once, and not kept.
+        window: 3, 5, 7 or 9, for square filters of that side in place of the 4 x 3 block.
+        shrinkage: How many average blocks' worth of the global filter each class is given. By
+            default it is cross-validated. 0 is plain least squares, and infinity one filter.
+        axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the images are split over.
+            Every shard gets the filters of all.
+
+    Raises:
+        ValueError: For a wrong shape or option, and for bad values in host arrays. Bad values in
+            JAX arrays end in `status` instead.
+    """
+    if window is not None and not (
+        isinstance(window, numbers.Integral) and window in blocks.WINDOWS
+    ):
+        raise ValueError(
+            f"window must be one of {blocks.WINDOWS}, or None for the 4 x 3 block, not {window!r}."
+        )
+    window, axis, stacks = window and int(window), axes.named(axis_name, 1), _stacks(images)
+    if shrinkage is not None:
+        checks.within("shrinkage", shrinkage, 0)
+    if (first := next(stacks, None)) is None:
+        raise ValueError("images must hold an image of at least 2 x 2 pixels.")
+    dtype = checks.working_dtype(first)
+    sums, stacks = _empty(window, dtype), itertools.chain([first], stacks)
+    for on_device, run in itertools.groupby(stacks, lambda stack: isinstance(stack, Array)):
+        if on_device:
+            for group in _groups(run):
+                sums = _add_stacks(sums, group, window)
+            continue
+        for batch in tiles.batches(run, window, dtype):  # type: ignore[arg-type]
+            # Waiting for the step before keeps batches from piling up on the device.
+            sums = _add(jax.block_until_ready(sums), jax.device_put(batch), window)
+    return _solve(sums, None if shrinkage is None else checks.place(shrinkage, dtype), axis, window)
+
+
+def _stacks(images: Iterable[Data] | Data) -> Iterator[Values]:
+    """Checked images, several at a time where they come so. The host's are (n, h, w, channels)."""
+    shape = getattr(images, "shape", None)
+    if isinstance(images, str | bytes) or not isinstance(images, Iterable) or shape is not None:
+        stacked = shape is not None and (len(shape) > 3 or shape[2:] > (MOST_CHANNELS,))
+        named = [("images", images, stacked)]
+    else:
+        named = ((f"images[{i}]", image, False) for i, image in enumerate(images))  # type: ignore[assignment]
+    for name, image, stacked in named:
+        image = checked(name, image, stacked=stacked)
+        height, width, *channels = image.shape[stacked:]
+        if min(height, width) >= 2:
+            yield image.reshape(-1, height, width, *channels or [1])
+
+
+def _groups(stacks: Iterable[Values]) -> Iterator[list[Values]]:
+    """JAX arrays that can lie end to end, a bounded amount at a time."""
+    held = collections.defaultdict(list)
+    for stack in stacks:
+        held[kind := (stack.dtype, stack.shape[3])].append(stack)
+        if len(held[kind]) == _HELD_IMAGES or sum(a.size for a in held[kind]) >= _HELD_PIXELS:
+            yield held.pop(kind)
+    yield from held.values()
+
+
+_empty = jax.jit(equations.empty, static_argnums=(0, 1))
+
+
+@functools.partial(jax.jit, static_argnames="window", donate_argnames="sums")
+@full_precision
+def _add(sums: Equations, batch: tiles.Tiles, window: int | None) -> Equations:
+    return equations.add(sums, batch, window)
+
+
+@functools.partial(jax.jit, static_argnames="window", donate_argnames="sums")
+def _add_stacks(sums: Equations, stacks: list[Array], window: int | None) -> Equations:
+    ends = np.cumsum([0, *(stack.size // stack.shape[3] for stack in stacks)])
+    if ends[-1] >= 2**31:
+        raise ValueError("A JAX array of images can hold 2^31 pixels. Pass the images in a list.")
+    pixels = jnp.concatenate([stack.reshape(-1, stack.shape[3]) for stack in stacks])
+    spots = np.vstack([tiles.spots(a.shape, end) for a, end in zip(stacks, ends, strict=False)])
+    steps = -(-len(spots) // tiles.BATCH)
+    spots = tiles.filled(spots, steps * -(-len(spots) // steps)).reshape(steps, -1, 5)
+
+    def step(sums: Equations, spots: Array) -> tuple[Equations, None]:
+        return _add(sums, tiles.cut(pixels, spots, window, sums.counts.dtype), window), None
+
+    return lax.scan(step, trees.varying_like(sums, pixels), jnp.asarray(spots, jnp.int32))[0]
+
+
+@functools.partial(jax.jit, static_argnames="window")
+@full_precision
+def _solve(sums: Equations, given: Array | None, axis: Axis | None, window: int | None) -> Filters:
+    shrinkage = None if given is None else axes.first(given.astype(sums.counts.dtype), axis)
+    return solving.solve(axes.add(sums, axis), shrinkage, window)
