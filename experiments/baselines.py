@@ -90,7 +90,8 @@ def speed() -> None:
     report.header(
         "Rows", "dtype", "NumPy, ms an epoch", "jbrnn", "Ratio", "Compiling, s", "Loss gap"
     )
-    for rows, epochs, numpy_epochs in (87, 1000, 1000), (100_000, 1000, 10):
+    many = 30 if jax.default_backend() == "cpu" else 1000
+    for rows, epochs, numpy_epochs in (87, 1000, 1000), (100_000, many, 10):
         table, key = data.made_up(rows, 16), jax.random.key(0)
         for dtype in "float32", "float64":
             x, y = table.x.astype(dtype), np.eye(2, dtype=dtype)[(table.y > 0).astype(int)]
@@ -107,8 +108,8 @@ def speed() -> None:
                     theirs.append(seconds / (numpy_epochs + 1))
             ours /= int(model.epochs) + 1
             gap = abs(float(model.history.loss[numpy_epochs]) / loss - 1)
-            times = (f"{1000 * seconds:.3g}" for seconds in (min(theirs), ours))
-            ratio = f"{min(theirs) / ours:.3g}"
+            times = (report.figures(1000 * seconds) for seconds in (min(theirs), ours))
+            ratio = report.figures(min(theirs) / ours)
             report.row(f"{rows:,}", dtype, *times, ratio, f"{compiling:.1f}", f"{gap:.0e}")
 
 

@@ -32,6 +32,11 @@ def timed(call: Callable[[], Any], repeats: int) -> tuple[Any, float, float]:
     return result, times[0] - warm, warm
 
 
+def figures(value: float) -> str:
+    """Three significant figures, never with an exponent."""
+    return f"{float(f'{value:.3g}'):,g}"
+
+
 def header(*cells: str) -> None:
     row(*cells)
     row(*["---"] * len(cells))

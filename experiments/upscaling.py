@@ -15,7 +15,7 @@ from experiments import data, report
 from jbrnn import upscale
 
 ABLATIONS = {"One filter": {"shrinkage": np.inf}, "4 x 3, not shrunk": {"shrinkage": 0}}
-WINDOWS = {"4 x 3": {}} | {f"{side} x {side}": {"window": side} for side in (5, 7, 9)}
+WINDOWS = {"4 x 3": {}} | {f"{side} x {side}": {"window": side} for side in (5, 7)}
 
 
 def luma(image: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ def speed() -> None:
             for frame, average in frames
         )
         _, firsts, times = zip(*(report.timed(call, repeats) for call in calls), strict=True)
-        cells = (f"{1000 * time:.3g}" for time in times)
+        cells = (report.figures(1000 * time) for time in times)
         report.row(name, f"{seconds:.2g}", f"{compiling:.1f}", *cells, f"{firsts[0]:.1f}")
 
 
@@ -104,7 +104,7 @@ def picture(path: pathlib.Path) -> None:
 
 
 def main() -> None:
-    parts = {"accuracy": accuracy, "speed": speed}
+    parts = {"speed": speed, "accuracy": accuracy}  # Speed first, to see the compilations.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="*", default=list(parts), choices=list(parts))
     parser.add_argument("--picture", type=pathlib.Path, help="where to draw before and after")

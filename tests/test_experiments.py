@@ -1,13 +1,16 @@
 """The experiments' data and peers, and real data where JBRNN_DATA names a folder that has it."""
 
+import functools
 import os
 
+import jax
 import numpy as np
 import pytest
 from sklearn.linear_model import BayesianRidge
 
 import jbrnn
-from experiments import accuracy, classes, data, peers
+from experiments import accuracy, classes, data, peers, upscaling
+from experiments.baselines import numpy_loop
 from experiments.clustering import trials
 from tests.cases import fit, sample
 
@@ -57,3 +60,20 @@ def test_the_probit_peer_recovers_the_model_behind_its_data():
     y = np.searchsorted(cuts, x @ weights + rng.normal(size=len(x)))
     found = classes.ordered_probit(x, y, penalty=1e-3)
     np.testing.assert_allclose(np.concatenate(found), np.r_[cuts, weights], atol=0.04)
+
+
+@needs_data
+@pytest.mark.usefixtures("optimized")
+@pytest.mark.parametrize(("window", "least"), [(None, 35.3), (5, 35.6)])
+def test_set5_reaches_its_targets(window, least):
+    filters = jbrnn.upscale.fit(data.images("t91"), window=window)
+    assert upscaling.set5(functools.partial(jbrnn.upscale.apply, filters)) > least
+    assert upscaling.set5(upscaling.bicubic) == pytest.approx(33.66, abs=0.01)
+
+
+def test_the_numpy_loop_that_is_timed_does_the_same_work():
+    x, y = sample(function=lambda x: x[:, 0] / 4)
+    y, settings = y[:, None], {"neurons": 4, "rate": 0.1, "tolerance": 0.1, "standardize": False}
+    start = jbrnn.Layers((x[:3, [0, 1, 2, 0]], y[:4]), (np.zeros(4), np.zeros(1)))
+    model = jbrnn.baselines.backprop(jax.random.key(0), x, y, start=start, epochs=20, **settings)
+    np.testing.assert_allclose(numpy_loop(start, x, y, 0.1, 20, 30), [model.loss, model.missed])

@@ -15,17 +15,19 @@ Offset: TypeAlias = tuple[int, int]
 
 BLOCK = tuple(itertools.product((-1, 0, 1), (-1, 0, 1, 2)))  # From the class's lowest bit.
 CLASSES = 2 ** len(BLOCK)
-WINDOWS = (3, 5, 7, 9)
+WINDOWS = (3, 5, 7)
 
-_CUBIC = (
-    np.array([-3, -9, 29, 111, 111, 29, -9, -3]) / 256
-)  # Keys' kernel, a = -0.5, twice as wide.
+# Keys' kernel with a = -0.5, twice as wide.
+_CUBIC = np.array([-3, -9, 29, 111, 111, 29, -9, -3]) / 256
 HALVING_MARGIN = len(_CUBIC) // 2 - 1
 
 
 def taps(window: int | None) -> tuple[Offset, ...]:
-    side = () if window is None else range(-(window // 2), window // 2 + 1)
-    return tuple(tap for tap in (tuple(itertools.product(side, side)) or BLOCK) if any(tap))
+    """The block or the window, without the pixel itself."""
+    if window is None:
+        return tuple(filter(any, BLOCK))
+    side = range(-(window // 2), window // 2 + 1)
+    return tuple(filter(any, itertools.product(side, side)))
 
 
 def margin(window: int | None) -> int:

@@ -12,6 +12,8 @@ from jbrnn.core.checks import Data
 from jbrnn.upscale import blocks, images
 from jbrnn.upscale.filters import Filters
 
+_BAND = 4096  # The pixels whose filters a CPU's cache holds at once.
+
 
 def apply(filters: Filters, image: Data, *, average: bool = False) -> Array:
     """Doubles an image's height and width. Every colour gets the filters of the luminance's class.
@@ -76,19 +78,24 @@ def _halve(image: Array) -> Array:
 
 
 def _double(weights: Array, planes: Array, window: int | None) -> Array:
-    """(channels, h, w) to (channels, 2 h, 2 w), a band of rows at a time."""
+    """(channels, h, w) to (channels, 2 h, 2 w).
+
+    Without the barriers XLA makes one kernel of it all, which finds a pixel's class anew for each
+    output and reads the filters out of order. That takes three times as long on a GPU.
+    """
     (channels, height, width), margin = planes.shape, blocks.margin(window)
-    padded = _mirrored(planes, margin)
+    padded = lax.optimization_barrier(_mirrored(planes, margin))
 
     def band(indices: Array) -> Array:
         part = lax.dynamic_slice_in_dim(padded, indices[0], len(indices) + 2 * margin, axis=1)
-        classes = blocks.classes(images.luminance(part), margin)
+        classes = lax.optimization_barrier(blocks.classes(images.luminance(part), margin))
+        chosen = weights.at[classes].get(mode="promise_in_bounds", wrap_negative_indices=False)
         large = blocks.at(part, (0, 0), margin)[..., None]
         for i, tap in enumerate(blocks.differences(part, blocks.taps(window), margin)):
-            large += tap[..., None] * weights[:, i].at[classes].get(mode="promise_in_bounds")[None]
-        return large.swapaxes(0, 1)
+            large += tap[..., None] * chosen[None, :, :, i]
+        return lax.optimization_barrier(large).swapaxes(0, 1)
 
-    chunk = device.chunk_rows(width * 4 * channels * weights.itemsize)
+    chunk = -(-_BAND // width) if device.on_cpu() else height
     large = rows.each(band, jnp.arange(height, dtype=jnp.int32), chunk=chunk)
     large = large.reshape(height, channels, width, 2, 2).transpose(1, 0, 3, 2, 4)
     return large.reshape(channels, 2 * height, 2 * width)

@@ -36,7 +36,7 @@ def fit(
     Args:
         images: Sharp, large images from 0 to 255, as `apply` takes them and of any sizes: a list,
             an array with a leading axis, or a generator. They are read once, and not kept.
-        window: 3, 5, 7 or 9, for square filters of that side in place of the 4 x 3 block.
+        window: 3, 5 or 7, for square filters of that side in place of the 4 x 3 block.
         shrinkage: How many average blocks' worth of the global filter each class is given. By
             default it is cross-validated. 0 is plain least squares, and infinity one filter.
         axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the images are split over.

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 
 import jbrnn
 from jbrnn import xcm
@@ -16,6 +17,7 @@ SETTINGS = {"neurons": 3, "options": jbrnn.Options(epochs=12)}
 GRADES = np.array(["low", "mid", "high"])[np.digitize(Y, [0, 0.7])]
 BRIEF = xcm.Options(starts=2, stages=1, rounds=2, iterations=12)
 LLOYD = xcm.Options(starts=2, stages=0, relocation=False, iterations=12)
+ROWS, WHOLE = PartitionSpec("rows"), PartitionSpec()
 
 CURVE = jbrnn.Network(
     init=lambda key, x: {"a": jax.random.normal(key, (x.shape[1], 2), x.dtype), "b": jnp.ones(2)},
@@ -26,6 +28,26 @@ CURVE = jbrnn.Network(
 def devices(count):
     """A machine with one GPU runs the same programs on that."""
     return jax.devices()[:count]
+
+
+def padded(*arrays):
+    """56 rows, with NaN in those of weight 0, and then the weights."""
+    filled = [np.concatenate([a, np.full((7, *a.shape[1:]), np.nan)]) for a in arrays]
+    return *filled, np.repeat([1.0, 0.0], [49, 7])
+
+
+def on_shards(how, function, *arrays, count=8):
+    """Each shard's result. Under shard_map, JAX proves that there is only one."""
+    if how == "shard_map":
+        mesh = Mesh(devices(count), "rows")
+        return [
+            jax.jit(jax.shard_map(function, mesh=mesh, in_specs=ROWS, out_specs=WHOLE))(*arrays)
+        ]
+    count = len(devices(count)) if how == "pmap" else count
+    mapped = getattr(jax, how)(function, axis_name="rows")
+    shards = [a.reshape(count, -1, *a.shape[1:]) for a in arrays]
+    found = jax.device_get((mapped if how == "pmap" else jax.jit(mapped))(*shards))
+    return [jax.tree.map(lambda a, i=i: a[i], found) for i in range(count)]
 
 
 @functools.cache

@@ -7,37 +7,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
 import jbrnn
 from experiments.scale.model import exchanges
 from jbrnn import xcm
 from jbrnn.core import axes, rows
 from tests.cases import LINEAR
-from tests.distributed.shared import KEY, SETTINGS, X, Y, alone, assert_same, devices
+from tests.distributed.shared import (
+    KEY,
+    ROWS,
+    SETTINGS,
+    WHOLE,
+    X,
+    Y,
+    alone,
+    assert_same,
+    devices,
+    on_shards,
+    padded,
+)
 
 MAPS = ["shard_map", "pmap", "vmap"]
-ROWS, WHOLE = PartitionSpec("rows"), PartitionSpec()
-
-
-def padded(*arrays):
-    """56 rows, with NaN in those of weight 0, and then the weights."""
-    filled = [np.concatenate([a, np.full((7, *a.shape[1:]), np.nan)]) for a in arrays]
-    return *filled, np.repeat([1.0, 0.0], [49, 7])
-
-
-def on_shards(how, function, *arrays, count=8):
-    """Each shard's result. Under shard_map, JAX proves that there is only one."""
-    if how == "shard_map":
-        mesh = Mesh(devices(count), "rows")
-        return [
-            jax.jit(jax.shard_map(function, mesh=mesh, in_specs=ROWS, out_specs=WHOLE))(*arrays)
-        ]
-    count = len(devices(count)) if how == "pmap" else count
-    mapped = getattr(jax, how)(function, axis_name="rows")
-    shards = [a.reshape(count, -1, *a.shape[1:]) for a in arrays]
-    found = jax.device_get((mapped if how == "pmap" else jax.jit(mapped))(*shards))
-    return [jax.tree.map(lambda a, i=i: a[i], found) for i in range(count)]
 
 
 @pytest.mark.parametrize(("how", "count"), [("shard_map", 8), ("pmap", 4), ("vmap", 56)])

@@ -1,6 +1,6 @@
-"""Writes the current format's samples: `python -m tests.storage.samples`.
+"""Writes the current format's missing samples: `python -m tests.storage.samples`.
 
-Those of a released format are never written again. Each has what it predicted among its notes.
+A released sample is never written again. Each has what it predicted among its notes.
 """
 
 import pathlib
@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 import jbrnn
+from jbrnn import baselines, upscale
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
 from jbrnn.storage import archive
 from tests.cases import sample
@@ -37,6 +38,10 @@ def answers(result):
         return [result.scores["log_loss"], *answers(result.predictive)]
     if isinstance(result, jbrnn.Model):
         return [result.log_evidence, *answers(jbrnn.predictive(result, X[:3] / 2))]
+    if isinstance(result, baselines.results.Baseline):
+        return [baselines.predict(result, X), result.epochs]
+    if isinstance(result, upscale.Filters):
+        return [upscale.apply(result, 100 + 100 * X), result.shrinkage]
     return [result.mean, result.std]
 
 
@@ -62,11 +67,17 @@ def results():
     yield "folds", jbrnn.cross_validate(key, X, grades, folds=list("ab" * 6), **settings)
     yield "mixture", jbrnn.predictive(fit(X, Y, neurons=(), members=2), X)
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
+    yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)
+    yield "backprop-custom", baselines.backprop(key, X, Y, network=CODE["network"], epochs=8)
+    yield "perceptron", baselines.perceptron(FRAME, Y > 0)
+    yield "competitive", baselines.competitive(key, FRAME, 3)
+    yield "filters", upscale.fit(np.float32(100 + 100 * X.reshape(6, 6)), window=3)
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    (folder := FOLDER / f"format{archive.VERSION}").mkdir()
+    (folder := FOLDER / f"format{archive.VERSION}").mkdir(exist_ok=True)
     for name, result in results():
-        notes = {"answers": [np.asarray(a).tolist() for a in answers(result)]}
-        jbrnn.save(folder / f"{name}.npz", result, notes=notes)
+        if not (path := folder / f"{name}.npz").exists():
+            notes = {"answers": [np.asarray(a).tolist() for a in answers(result)]}
+            jbrnn.save(path, result, notes=notes)

@@ -32,7 +32,7 @@ def train(
     out: Annotated[pathlib.Path, flag("Save the filters, to a .npz.", metavar="FILE")],
     window: Annotated[
         int | None,
-        flag("Square filters of side 3, 5, 7 or 9 in place of 4 x 3.", metavar="N"),
+        flag("Square filters of side 3, 5 or 7 in place of 4 x 3.", metavar="N"),
     ] = None,
     shrinkage: Annotated[
         float | None,
