@@ -14,6 +14,7 @@ FLOORS = {"core": 1, "networks": 2, "brnn": 3, "xcm": 3, "baselines": 3, "upscal
 FLOORS |= {"compat": 4, "likelihoods": 4, "storage": 4, "distributed": 5}
 FLOORS |= {"sklearn": 6, "plot": 6, "cli": 6}
 BASE = {"jax", "optax", "numpy", "chex"} | sys.stdlib_module_names
+BASE_PAGES = "fitting", "models", "choosing", "r", "clustering", "baselines"
 
 
 def imports(path):
@@ -36,10 +37,7 @@ def test_a_floor_imports_only_what_lies_under_it(part):
                 assert package in BASE, path
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", *(f"docs/{n}.md" for n in ("fitting", "models", "choosing", "r", "clustering"))],
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in BASE_PAGES)])
 def test_the_examples_run_without_any_extra(page, monkeypatch):
     if page == "README.md":  # This one is compiled as a user's is.
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
@@ -52,7 +50,7 @@ def test_the_examples_run_without_any_extra(page, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["command", "genomic", "estimators", "plots", "format", "distributed"]
+    "page", ["command", "genomic", "estimators", "plots", "format", "distributed", "upscaling"]
 )
 def test_the_examples_with_extras_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
