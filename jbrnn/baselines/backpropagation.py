@@ -35,7 +35,7 @@ def backprop(
     epochs: int = 1000,
     tolerance: float | Array | None = None,
     weights: Data | None = None,
-    start: PyTree | None = None,
+    start: Backprop | PyTree | None = None,
     standardize: bool = True,
     block: int | None = None,
     axis_name: Hashable | None = None,
@@ -57,7 +57,8 @@ def backprop(
             The fit stops as converged once all are. By default it is a tenth of the output's
             range, so 0.1 for classes. With 0 every epoch runs.
         weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
-        start: Starting parameters, such as an earlier result's `params`.
+        start: Starting parameters, or an earlier result to go on from with its network, slope and
+            scaling.
         standardize: Whether the network sees x and y with mean 0 and variance 1.
         block: How many rows pass through the network at once. It changes only time and memory.
         axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the rows are split over.
@@ -66,6 +67,10 @@ def backprop(
         ValueError: For a wrong shape or option, for bad values in host arrays, and for a network
             too large for the device. Bad values in JAX arrays end in `status` instead.
     """
+    earlier = start if isinstance(start, Backprop) else None
+    if earlier is not None:
+        checks.single(earlier.status, "start")
+        x = checks.in_order("x", x, earlier.columns, len(earlier.x_scaling.scale))
     key, table = checks.key(key), door.table(x, y, weights, axis_name)
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(
@@ -78,6 +83,12 @@ def backprop(
     checks.switch("standardize", standardize)
     if tolerance is not None:
         checks.within("tolerance", tolerance, 0)
+    scalings = None
+    if earlier is not None:
+        start, slope = earlier.params, earlier.slope if slope is None else slope
+        scalings = earlier.x_scaling, earlier.y_scaling
+        if network is None and neurons is None and isinstance(earlier._network, General):
+            network = earlier._network.network
     if neurons is None and network is None and isinstance(start, Layers):
         neurons = tuple(np.size(biases) for biases in start.biases[:-1])
     built = _network(table, neurons, network)
@@ -94,9 +105,11 @@ def backprop(
         None if rate is None else door.positive("rate", rate, table.dtype),
         None if tolerance is None else checks.place(tolerance, table.dtype),
         None if start is None else _start(start, shapes),
+        scalings,
     )
     result = descent.run(key, table, settings, plan)
-    return dataclasses.replace(result, columns=checks.column_names(x))
+    columns = checks.column_names(x) if earlier is None else earlier.columns
+    return dataclasses.replace(result, columns=columns)
 
 
 def _network(table: Table, neurons: Sizes | None, network: Network | None) -> Dense | General:
@@ -135,8 +148,6 @@ def _block(table: Table, shapes: PyTree, block: int | None) -> int:
 
 
 def _start(start: PyTree, shapes: PyTree) -> PyTree:
-    if isinstance(start, Backprop):
-        raise ValueError("start must be parameters. Pass the earlier result's params.")
     wanted, given = (str(jax.tree.structure(tree)) for tree in (shapes, start))
     if wanted != given:
         raise ValueError(f"start must have the network's structure, {wanted}, not {given}.")

@@ -43,7 +43,7 @@ def competitive(
         k: The number of neurons, at most n.
         rate: The share of the way that the winner moves, up to 1. By default it is 1 over the
             neuron's wins so far, which makes it their mean.
-        centers: Where the neurons start, (k, d). By default on k rows drawn at random.
+        centers: Where the neurons start, (k, d). By default on k distinct rows drawn at random.
         epochs: The most passes over the rows.
         shuffle: Whether each pass takes the rows in a new order, or in their own.
         weights: How many times running each row is shown, (n,). With 0 it may hold anything.
@@ -62,7 +62,7 @@ def competitive(
     checks.switch("shuffle", shuffle)
     if rate is not None:
         checks.within("rate", rate, 0, 1)
-        rate = door.positive("rate", rate, dtype)
+        rate = checks.place(rate, dtype)
     if centers is not None:
         centers = checks.array("centers", checks.in_order("centers", centers, columns, d), k, d)
         centers = checks.place(centers, dtype)
@@ -79,6 +79,18 @@ def winners(centers: Array, x: Array) -> Array:
 
 def _winner(centers: Array, row: Array) -> Array:
     return lax.argmin(jnp.sum((centers - row[None]) ** 2, axis=1), 0, jnp.int32)
+
+
+def _distinct(key: Array, x: Array, weights: Array, k: int) -> Array:
+    """k rows drawn by weight, no two alike while there are others."""
+
+    def draw(scores: Array, _: None) -> tuple[Array, Array]:
+        row = x[jnp.argmax(scores)]
+        last = jnp.minimum(scores, jnp.finfo(x.dtype).min)  # Still above the rows of weight 0.
+        return jnp.where((x == row[None]).all(axis=1), last, scores), row
+
+    scores = jnp.log(weights) + jax.random.gumbel(key, weights.shape, x.dtype)
+    return lax.scan(draw, trees.varying_like(scores, x), length=k)[1]
 
 
 @functools.partial(jax.jit, static_argnames=("k", "shuffle"))
@@ -102,8 +114,7 @@ def _learn(
     x, _, weights, _ = rows.gather(Rows(rows.mask(given, weights), weights, weights, axis))
     start_key, order_key = jax.random.split(key)
     if centers is None:
-        drawn = lax.top_k(jnp.log(weights) + jax.random.gumbel(start_key, (len(x),), x.dtype), k)[1]
-        centers = x[jnp.where(weights[drawn] > 0, drawn, drawn[0])]
+        centers = _distinct(start_key, x, weights, k)
 
     def show(layer: _Layer, index: Array) -> tuple[_Layer, None]:
         row, weight = x[index], weights[index]

@@ -17,6 +17,7 @@ from jbrnn.core import axes, checks, rows, scaling, status, trees
 from jbrnn.core.checks import Table
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.rows import Rows
+from jbrnn.core.scaling import Scaling
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.dense import Dense, Layers
@@ -39,6 +40,7 @@ class Settings(NamedTuple):
     rate: Array | None
     tolerance: Array | None
     start: PyTree | None
+    scalings: tuple[Scaling, Scaling] | None
 
 
 class _Carry(NamedTuple):
@@ -54,17 +56,23 @@ class _Carry(NamedTuple):
 def run(key: Array, table: Table, settings: Settings, plan: Plan) -> Backprop:
     x, y, weights, axis = table.rows()
     y, settings = y.reshape(len(y), -1), jax.tree.map(lambda a: a.astype(x.dtype), settings)
-    key, (slope, rate, tolerance, params) = axes.first((key, settings), axis)
+    key, (slope, rate, tolerance, params, scalings) = axes.first((key, settings), axis)
     fault = checks.status_of(x, y, weights=weights, axis=axis)
     if tolerance is None:
-        tolerance = 0.1 * 2 * scaling.unit_range(y, weights, axis).scale
+        span = 2 * scaling.unit_range(y, weights, axis).scale
+        tolerance = 0.1 * jnp.where(span == 0, 1, span)
 
     measure = scaling.standard if plan.standardize else scaling.identity
     x_scaling, y_scaling = measure(x, weights, axis), measure(y, weights, axis)
+    if scalings is not None:  # The earlier fit's, but for the columns that were constant in it.
+        x_scaling, y_scaling = (
+            trees.where(earlier.scale == 0, own, earlier)
+            for own, earlier in zip((x_scaling, y_scaling), scalings, strict=True)
+        )
     x, y = rows.mask(x_scaling.apply(x), weights), rows.mask(y_scaling.apply(y), weights)
-    tolerance = jnp.where(y_scaling.scale == 0, jnp.inf, tolerance / y_scaling.scale)
-    mass = rows.count(weights, axis)
-    squares = Squares(plan.network, slope, Rows(x, y, weights, axis), mass, tolerance, plan.block)
+    constant, data = y_scaling.scale == 0, Rows(x, y, weights, axis)
+    tolerance, mass = tolerance / jnp.where(constant, 1, y_scaling.scale), rows.count(weights, axis)
+    squares = Squares(plan.network, slope, data, mass, tolerance, constant, plan.block)
 
     if params is None:
         params = start(key, plan.network, (x_scaling.scale != 0).astype(x.dtype))

@@ -27,7 +27,8 @@ class Backprop:
         params: The weights, which map scaled inputs to scaled outputs.
         slope: The built-in network's sigmoids' slope.
         rate: Plain gradient descent's learning rate, or None for another optimizer.
-        loss, missed: The history's last entries.
+        loss: Half the rows' mean sum of squared errors, in scaled units.
+        missed: The total weight of the rows that are not recognised.
         epochs: How many steps were taken.
         status: A `jbrnn.Status` value.
         columns: A data frame's column labels.

@@ -29,6 +29,7 @@ class Squares(NamedTuple):
     data: Rows  # Scaled, with y of shape (n, q).
     mass: Array  # What the weights add up to.
     tolerance: Array  # For each output, in scaled units.
+    constant: Array  # The outputs that the scaling alone predicts.
     block: int
 
     def evaluate(self, params: PyTree) -> tuple[History, PyTree]:
@@ -36,7 +37,7 @@ class Squares(NamedTuple):
 
         def term(part: Rows) -> tuple[History, PyTree]:
             found, back = jax.vjp(*self._on(part, params))
-            errors = found - part.y
+            errors = jnp.where(self.constant[None], 0, found - part.y)
             pulls = part.weights[:, None] * errors
             missed = ~(abs(errors) <= self.tolerance[None]).all(axis=1)
             entry = History(jnp.sum(pulls * errors) / 2, jnp.where(missed, part.weights, 0).sum())

@@ -32,7 +32,7 @@ def perceptron(
     *,
     rate: float | Array = 1.0,
     threshold: float | Array | None = None,
-    start: Data | None = None,
+    start: Perceptron | Data | None = None,
     epochs: int = 1000,
     weights: Data | None = None,
     standardize: bool = True,
@@ -47,7 +47,7 @@ def perceptron(
         y: 0s and 1s, (n,) or (n, outputs).
         rate: The size of a correction.
         threshold: What x @ weights must exceed. Unless it is given, it is learned, from 0.
-        start: The starting weights, (p,) or (p, outputs). They are 0 unless given.
+        start: The starting weights, (p,) or (p, outputs), or an earlier result to go on from.
         epochs: The most passes over the rows.
         weights: Multiplies each row's corrections, (n,). A row of weight 0 may hold anything.
         standardize: Whether to correct as if the columns had about mean 0 and variance 1, which
@@ -58,6 +58,11 @@ def perceptron(
     >>> Status(int(gate.status)).name
     'NOT_SEPARATED'
     """
+    columns, learned = checks.column_names(x), None
+    if isinstance(start, Perceptron):
+        checks.single(start.status, "start")
+        x = checks.in_order("x", x, start.columns, len(start.weights))
+        columns, learned, start = start.columns, start.threshold, start.weights
     table = door.table(x, y, weights, axis_name)
     if not isinstance(y, Array) and not isinstance(weights, Array):
         _check_labels(np.asarray(checks.as_numbers("y", y)), weights)
@@ -66,10 +71,10 @@ def perceptron(
         checks.within("threshold", threshold, -np.inf, ends=False)
     if start is not None:
         start = checks.array("start", start, table.inputs, *table.y.shape[1:])
-    given = jax.tree.map(lambda a: checks.place(a, table.dtype), (start, threshold))
+    given = jax.tree.map(lambda a: checks.place(a, table.dtype), (start, learned, threshold))
     rate = door.positive("rate", rate, table.dtype)
     result = _learn(table, (rate, *given), door.limit(epochs), bool(standardize))
-    return dataclasses.replace(result, columns=checks.column_names(x))
+    return dataclasses.replace(result, columns=columns)
 
 
 def _check_labels(y: np.ndarray, weights: Data | None) -> None:
@@ -86,7 +91,8 @@ def _check_labels(y: np.ndarray, weights: Data | None) -> None:
 @functools.partial(jax.jit, static_argnames="standardize")
 def _learn(table: Table, settings: tuple, epochs: Array, standardize: bool) -> Perceptron:
     x, y, weights, axis = table.rows()
-    rate, start, fixed = axes.first(jax.tree.map(lambda a: a.astype(x.dtype), settings), axis)
+    settings = jax.tree.map(lambda a: a.astype(x.dtype), settings)
+    rate, start, learned, fixed = axes.first(settings, axis)
     y, shape = y.reshape(len(y), -1), (x.shape[1], table.outputs)
     fault = checks.status_of(x, y, weights=weights, axis=axis)
     labels = rows.every((rows.mask(y, weights) == 0) | (y == 1), axis)
@@ -108,9 +114,10 @@ def _learn(table: Table, settings: tuple, epochs: Array, standardize: bool) -> P
         moved = jnp.stack([(a != b).any() for a, b in zip(units, carry[0], strict=True)]).any()
         return units, carry[1] + 1, moved
 
+    threshold = next(a for a in (fixed, learned, 0) if a is not None)
     first = Units(
         jnp.zeros(shape, x.dtype) if start is None else start.reshape(shape),
-        jnp.full(shape[1], 0 if fixed is None else fixed, x.dtype),
+        jnp.full(shape[1], threshold, x.dtype),
     )
     carry = trees.varying_like((first, jnp.int32(0), fault == 0), (x, y, weights, rate, epochs))
     units, done, _ = trees.loop(lambda carry: carry[2] & (carry[1] < epochs), epoch, carry)

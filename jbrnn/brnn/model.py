@@ -144,7 +144,10 @@ class Model:
 def members(model: Model, name: str = "model") -> int:
     """How many members a model has. Refuses anything but one fit's result."""
     if not isinstance(model, Model):
-        raise ValueError(f"{name} must be the result of a fit, not a {type(model).__name__}.")
+        raise ValueError(
+            f"{name} must be the result of a fit by jbrnn.fit, not a {type(model).__name__}. Other "
+            "results go to xcm.predict, baselines.predict or upscale.apply."
+        )
     checks.held(model._dtype)
     if model._members > 1 and model.status.shape == (model._members,):
         return model._members

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from jbrnn.storage import atomic
 
@@ -65,7 +65,7 @@ def read(path: pathlib.Path) -> Picture:
     with _opened(path) as image:
         several = getattr(image, "is_animated", False) and image.format != "MPO"
         rounded = image.mode in ("RGB", "RGBA") and any(";16" in str(t.args) for t in image.tile)
-        info, upright = image.info, ImageOps.exif_transpose(image)
+        info, dpi, upright = image.info, _dpi(image), ImageOps.exif_transpose(image)
         mode = _mode(upright)
         pixels = np.asarray(upright.convert(mode) if mode else upright)
     if not mode:
@@ -80,7 +80,7 @@ def read(path: pathlib.Path) -> Picture:
     ):
         if happened:
             warnings.warn(f"{path} {note}.", stacklevel=1)
-    return Picture(pixels, None if foreign else info.get("icc_profile"), info.get("dpi"))
+    return Picture(pixels, None if foreign else info.get("icc_profile"), dpi)
 
 
 def check_doubled(path: pathlib.Path, source: pathlib.Path) -> None:
@@ -103,6 +103,15 @@ def write(path: pathlib.Path, picture: Picture) -> None:
     settings = dict(kind.settings) | {name: value for name, value in kept.items() if value}
     with atomic.writing(path) as stream:
         Image.fromarray(picture.pixels).save(stream, kind.name, **settings)
+
+
+def _dpi(image: Image.Image) -> tuple[float, float] | None:
+    """Of the upright image. Pillow gives 1 for a TIFF that has none."""
+    across, down = map(float, image.info.get("dpi", (0, 0)))
+    if not (1 < across < 1e6 and 1 < down < 1e6):
+        return None
+    sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (down, across) if sideways else (across, down)
 
 
 def _mode(image: Image.Image) -> str:

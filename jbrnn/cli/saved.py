@@ -27,7 +27,7 @@ def load(path: pathlib.Path) -> tuple[jbrnn.Model | Clusters, Encoding]:
     else:
         raise ValueError(
             f"{path} holds a {type(result).__name__}, which cannot predict new rows at the command "
-            "line. Pass what fit or cluster wrote."
+            "line. Pass what fit or cluster wrote. Filters go to jbrnn upscale apply."
         )
     record = jbrnn.storage.notes(path).get("table")
     if not isinstance(record, dict) or not {"header", "named", "inputs"} <= set(record):

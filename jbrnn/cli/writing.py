@@ -26,6 +26,7 @@ _ROWS_AT_ONCE = 50_000
 def check(
     outputs: Mapping[str, tuple[pathlib.Path | None, tuple[str, ...]]],
     inputs: Iterable[pathlib.Path | None],
+    remedy: str = "Choose another name.",
 ) -> None:
     """Refuses, before any work is done, a file that could not be written or would destroy data."""
     taken = {_identity(path): "an input" for path in inputs if path}
@@ -34,7 +35,7 @@ def check(
             continue
         target = pathlib.Path(os.path.realpath(path))
         if other := taken.get(_identity(path)):
-            raise ValueError(f"{flag}: {path} is also {other}. Choose another name.")
+            raise ValueError(f"{flag}: {path} is also {other}. {remedy}")
         if path.is_dir() or not target.parent.is_dir():
             problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
             raise ValueError(f"{flag}: {path} {problem}.")

@@ -22,7 +22,7 @@ def apply(filters: Filters, image: Data, *, average: bool = False) -> Array:
         filters: What `fit` returned.
         image: (height, width), or (height, width, channels) for grey, grey and alpha, RGB or RGBA.
             uint8 and uint16 come back rounded, in their own dtype. Anything else comes back as
-            floats, kept within 0 to 255 or the image's own wider range.
+            floats, kept within 0 to 1 if the image is, or else 0 to 255 or its own wider range.
         average: Whether to average over the image's four turns: more accurate, for four times the
             work.
     """
@@ -80,20 +80,23 @@ def _halve(image: Array) -> Array:
 def _double(weights: Array, planes: Array, window: int | None) -> Array:
     """(channels, h, w) to (channels, 2 h, 2 w).
 
-    Without the barriers XLA makes one kernel of it all, which finds a pixel's class anew for each
-    output and reads the filters out of order. That takes three times as long on a GPU.
+    Without the barriers XLA fuses the look-up with the interleaving of the four outputs, which
+    takes up to three times as long on a GPU. The channels share one look-up only as a list.
     """
     (channels, height, width), margin = planes.shape, blocks.margin(window)
     padded = lax.optimization_barrier(_mirrored(planes, margin))
+
+    def filtered(plane: Array, chosen: Array) -> Array:
+        large = blocks.at(plane, (0, 0), margin)[..., None]
+        for i, tap in enumerate(blocks.differences(plane, blocks.taps(window), margin)):
+            large += tap[..., None] * chosen[:, :, i]
+        return large
 
     def band(indices: Array) -> Array:
         part = lax.dynamic_slice_in_dim(padded, indices[0], len(indices) + 2 * margin, axis=1)
         classes = lax.optimization_barrier(blocks.classes(images.luminance(part), margin))
         chosen = weights.at[classes].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        large = blocks.at(part, (0, 0), margin)[..., None]
-        for i, tap in enumerate(blocks.differences(part, blocks.taps(window), margin)):
-            large += tap[..., None] * chosen[None, :, :, i]
-        return lax.optimization_barrier(large).swapaxes(0, 1)
+        return jnp.stack(lax.optimization_barrier([filtered(a, chosen) for a in part]), axis=1)
 
     chunk = -(-_BAND // width) if device.on_cpu() else height
     large = rows.each(band, jnp.arange(height, dtype=jnp.int32), chunk=chunk)
@@ -129,4 +132,4 @@ def _like(image: Array, planes: Array) -> Array:
     if image.dtype in images.PEAKS:
         return jnp.round(result).clip(0, images.PEAKS[image.dtype]).astype(image.dtype)
     known = jnp.nan_to_num(image.astype(result.dtype))
-    return result.clip(known.min(initial=0), known.max(initial=255))
+    return result.clip(known.min(initial=0), jnp.where(known.max() > 1, known.max(initial=255), 1))

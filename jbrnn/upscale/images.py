@@ -12,14 +12,14 @@ from jbrnn.core.checks import Data, Values
 PEAKS = {np.dtype("uint8"): 255, np.dtype("uint16"): 65535}  # Any other dtype's is 255.
 MOST_CHANNELS = 4
 
-_MODES = ("L", "LA", "RGB", "RGBA", "I;16", "I", "F")  # Pillow's whose arrays hold intensities.
+_MODES = ("L", "LA", "RGB", "RGBA", "I", "F")  # Pillow's whose arrays hold intensities.
 
 
 def checked(name: str, image: Data, *, stacked: bool = False) -> Values:
     """Checks an image, or several along a first axis."""
     if isinstance(image, str | bytes) or hasattr(image, "__fspath__"):
         raise ValueError(f"{name} must be an array, not a path. Read it with PIL.Image.open.")
-    if hasattr(image, "getbands") and image.mode not in _MODES:
+    if hasattr(image, "getbands") and image.mode.split(";")[0] not in _MODES:
         raise ValueError(f'{name} has mode {image.mode}. Pass {name}.convert("RGB"), or "RGBA".')
     image = checks.as_numbers(name, image)
     shape = image.shape[stacked:]

@@ -105,6 +105,22 @@ def test_every_shard_has_the_network_of_all_rows(how):
         assert_same(model, fit())
 
 
+def test_a_result_goes_on_with_its_slope_scaling_and_columns():
+    frame = pd.DataFrame(X, columns=["a", "b", "c"])
+    first = fit(frame, slope=3, rate=0.01)
+    second = fit(frame[["c", "a", "b"]], neurons=None, start=first, rate=0.01)
+    assert_same(second.params, fit(slope=3, rate=0.01, epochs=600).params)
+    assert_same(fit(X + 1, 2 * CLASSES, start=first, rate=0.01).y_scaling, first.y_scaling)
+    assert second.columns == first.columns
+
+
+def test_a_constant_output_is_predicted_without_error():
+    model = fit(y=np.full((49, 2), 7.0))
+    assert (model.status, model.loss) == (Status.CONVERGED, 0)
+    np.testing.assert_array_equal(baselines.predict(model, X), 7)
+    assert misses(fit(start=model, rate=0.01), X).mean() < 0.5
+
+
 def test_columns_are_matched_by_name():
     frame = pd.DataFrame(X, columns=["a", "b", "c"])
     found = baselines.predict(fit(frame), frame[["c", "a", "b"]])

@@ -47,6 +47,12 @@ def test_given_weights_fire_as_they_should():
     assert baselines.predict(model, CORNERS).tolist() == [0, 0, 1, 0]
 
 
+def test_a_perceptron_goes_on_with_its_threshold():
+    twice = baselines.perceptron(X, SIDES, epochs=1, start=baselines.perceptron(X, SIDES, epochs=1))
+    expected = baselines.perceptron(X, SIDES, epochs=2)
+    assert_same((twice.weights, twice.threshold), (expected.weights, expected.threshold))
+
+
 def test_the_perceptrons_labels_are_0_and_1():
     with pytest.raises(ValueError, match=r"only 0 and 1, but has -1\S* at row"):
         baselines.perceptron(X, 2 * SIDES - 1)
@@ -75,6 +81,13 @@ def test_by_default_neurons_settle_on_means_and_a_dead_one_is_a_status():
     dead = baselines.competitive(KEY, BLOBS, 3, centers=np.diag([1.0, 1, 99]))
     broken = baselines.competitive(KEY, jnp.asarray(BLOBS).at[3].set(jnp.nan), 3, centers=X[:3])
     assert (dead.status, broken.status) == (Status.EMPTY_CLUSTER, Status.NONFINITE_INPUT)
+
+
+def test_neurons_start_on_distinct_rows():
+    x, weights = np.repeat([0, 5, 10, np.nan], 30), np.repeat([1, 1, 1, 0], 30)
+    for seed in range(10):
+        layer = baselines.competitive(jax.random.key(seed), x, 3, weights=weights)
+        np.testing.assert_array_equal(np.sort(np.ravel(layer.centers)), [0, 5, 10])
 
 
 @pytest.mark.parametrize(

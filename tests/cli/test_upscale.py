@@ -6,7 +6,7 @@ import pathlib
 import jax
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 import jbrnn
 from jbrnn import upscale
@@ -44,9 +44,9 @@ def test_training_on_a_folder_is_the_librarys(run):
 @pytest.mark.usefixtures("saved")
 def test_each_image_keeps_its_channels_depth_and_way_up(run):
     Image.fromarray(GREY * np.uint16(257)).save("deep.tif")
-    Image.fromarray(RGBA).quantize().save("palette.png", dpi=(50, 50))
-    (exif := Image.Exif())[0x0112] = 6
-    Image.fromarray(np.rot90(GREY)).save("turned.png", exif=exif)
+    Image.fromarray(RGBA).quantize().save("palette.png")
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(GREY)).save("turned.png", exif=exif, dpi=(50, 100))
     told = run("upscale apply f.npz grey.png rgba.png deep.tif palette.png turned.png --json").json
     assert told["files"]["deep.tif"] == "deep-2x.tif"
     expected = doubled(filters().weights, GREY.astype(float))
@@ -55,8 +55,20 @@ def test_each_image_keeps_its_channels_depth_and_way_up(run):
     np.testing.assert_array_equal(read("turned-2x.png"), read("grey-2x.png"))
     alpha = doubled(filters().weights, RGBA[..., 3].astype(float))
     np.testing.assert_allclose(read("rgba-2x.png")[..., 3], alpha, atol=0.51)
-    with Image.open("palette-2x.png") as image:
-        assert (image.mode, image.size, round(image.info["dpi"][0])) == ("RGBA", (22, 18), 100)
+    assert read("palette-2x.png").shape == (18, 22, 4)
+    with Image.open("turned-2x.png") as turned, Image.open("deep-2x.tif") as deep:
+        np.testing.assert_allclose(turned.info["dpi"], (200, 100), atol=0.1)
+        assert ExifTags.Base.XResolution not in deep.tag_v2
+
+
+@pytest.mark.usefixtures("saved")
+def test_a_new_folder_is_made_and_only_overwrite_replaces_what_is_in_it(run):
+    assert run("upscale apply f.npz . --out new").status == 0
+    pathlib.Path("new/grey-2x.png").write_text("mine")
+    assert "Pass --overwrite" in run("upscale apply f.npz . --out new").err
+    assert pathlib.Path("new/grey-2x.png").read_text() == "mine"
+    assert run("upscale apply f.npz . --out new --overwrite").status == 0
+    assert read("new/grey-2x.png").shape == (18, 22)
 
 
 @pytest.mark.usefixtures("saved")
@@ -65,12 +77,12 @@ def test_each_image_keeps_its_channels_depth_and_way_up(run):
     [
         ("apply f.npz grey.png --out grey.png", "is also an input"),
         ("apply f.npz grey.png --out link.png", "is also an input"),
-        ("apply f.npz rgba.png rgba-2x.png", "is also an input"),
+        ("apply f.npz rgba.png rgba-2x.png --overwrite", "is also an input"),
         ("apply f.npz grey.png rgba.png --out one.png", "must be a folder"),
         ("apply f.npz rgba.png --out a.jpg", "cannot hold an alpha channel"),
         ("apply f.npz grey.png --out a.txt", "must end in"),
         ("apply f.npz grey.png text.png", "text.png is damaged, or is not an image"),
-        ("apply f.npz cut.png", "cut.png is cut short"),
+        ("apply f.npz grey.png cut.png", "cut.png is cut short"),
         ("apply f.npz absent.png", "absent.png"),
         ("apply f.npz grey.png huge.png", "huge.png has over"),
         ("apply grey.png grey.png", "not a file that jbrnn.save wrote"),

@@ -44,6 +44,15 @@ def test_alpha_is_doubled_and_hidden_colours_do_not_show():
     np.testing.assert_allclose(large[large[..., 3] > 0][:, :3] - [200, 10, 10], 0, atol=1e-9)
 
 
+def test_floats_from_0_to_1_and_big_endian_16_bits_keep_their_range():
+    edge = np.where(np.median(SMALL) < SMALL, 255.0, 1 + SMALL / 1000)
+    expected = doubled(filters().weights, edge)
+    np.testing.assert_allclose(upscale.apply(filters(), edge / 255), expected / 255)
+    deep = Image.frombytes("I;16B", (11, 9), np.round(257 * SMALL).astype(">u2").tobytes())
+    expected = doubled(filters().weights, np.round(257 * SMALL) / 257)
+    np.testing.assert_allclose(upscale.apply(filters(), deep), 257 * expected, atol=0.51)
+
+
 def test_averaging_is_over_the_four_turns():
     turns = [np.rot90(doubled(filters().weights, np.rot90(SMALL, i)), -i) for i in range(4)]
     np.testing.assert_allclose(upscale.apply(filters(), SMALL, average=True), np.mean(turns, 0))

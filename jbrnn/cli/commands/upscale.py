@@ -1,6 +1,7 @@
 """`jbrnn upscale`"""
 
 import pathlib
+import warnings
 from typing import Annotated
 
 import jax
@@ -84,6 +85,9 @@ def apply(
     average: Annotated[
         bool, flag("Average over four turns: slower and more accurate.", "--average")
     ] = False,
+    overwrite: Annotated[
+        bool, flag("Replace NAME-2x files that exist and are not inputs.", "--overwrite")
+    ] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Double images with saved filters.
@@ -96,17 +100,11 @@ def apply(
             f"{filters} holds a {type(found).__name__}, not what upscale train writes."
         )
     files, told = images.find(paths), report.Report()
-    if out and not out.is_dir() and (len(files) > 1 or not out.suffix):
-        raise ValueError(f"--out: {out} must be a folder that exists, or one image's file.")
-    targets = {file: _target(file, out) for file in files}
-    outputs = {f"the result of {f}": (path, tuple(images.WRITTEN)) for f, path in targets.items()}
-    writing.check(outputs, [filters, *files])
-    for file, target in targets.items():
-        images.check_doubled(target, file)
+    targets = _targets(files, out, filters, overwrite)
     for file, target in targets.items():
         small = images.read(file)
         large = np.asarray(upscale.apply(found, small.pixels, average=average))
-        dpi = small.dpi and (2 * float(small.dpi[0]), 2 * float(small.dpi[1]))
+        dpi = small.dpi and (2 * small.dpi[0], 2 * small.dpi[1])
         images.write(target, images.Picture(large, small.profile, dpi))
         if not as_json:
             typer.echo(f"Wrote {target}, {large.shape[1]:,} x {large.shape[0]:,} pixels")
@@ -115,8 +113,29 @@ def apply(
         typer.echo(told.text(as_json))
 
 
-def _target(file: pathlib.Path, out: File) -> pathlib.Path:
-    if out and not out.is_dir():
-        return out
+def _targets(
+    files: list[pathlib.Path], out: File, filters: pathlib.Path, overwrite: bool
+) -> dict[pathlib.Path, pathlib.Path]:
+    """Where each image goes. Whatever would stop the job halfway is refused here."""
+    named = out is not None and bool(out.suffix) and not out.is_dir()
+    if named and len(files) > 1:
+        raise ValueError(f"--out: {out} must be a folder, as there are {len(files):,} images.")
+    targets = {file: out if out and named else _beside(file, out) for file in files}
+    if len(files) > 1:
+        with warnings.catch_warnings(action="ignore"):
+            for file in files:
+                images.read(file)
+    if out and not named:
+        out.mkdir(exist_ok=True)
+    outputs = {f"the result of {f}": (path, tuple(images.WRITTEN)) for f, path in targets.items()}
+    writing.check(outputs, [filters, *files], remedy="Pass another file or folder as --out.")
+    for file, target in targets.items():
+        images.check_doubled(target, file)
+        if target.exists() and not (named or overwrite):
+            raise ValueError(f"{target} exists. Pass --overwrite, or another folder as --out.")
+    return targets
+
+
+def _beside(file: pathlib.Path, folder: File) -> pathlib.Path:
     ending = file.suffix if file.suffix.lower() in images.WRITTEN else ".png"
-    return (out or file.parent) / f"{file.stem}-2x{ending}"
+    return (folder or file.parent) / f"{file.stem}-2x{ending}"
