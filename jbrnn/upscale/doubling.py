@@ -81,22 +81,25 @@ def _double(weights: Array, planes: Array, window: int | None) -> Array:
     """(channels, h, w) to (channels, 2 h, 2 w).
 
     Without the barriers XLA fuses the look-up with the interleaving of the four outputs, which
-    takes up to three times as long on a GPU. The channels share one look-up only as a list.
+    takes up to three times as long on a GPU. There the channels share one look-up only if they are
+    separate arrays.
     """
     (channels, height, width), margin = planes.shape, blocks.margin(window)
     padded = lax.optimization_barrier(_mirrored(planes, margin))
 
-    def filtered(plane: Array, chosen: Array) -> Array:
-        large = blocks.at(plane, (0, 0), margin)[..., None]
-        for i, tap in enumerate(blocks.differences(plane, blocks.taps(window), margin)):
-            large += tap[..., None] * chosen[:, :, i]
+    def filtered(part: Array, chosen: Array) -> Array:
+        large = blocks.at(part, (0, 0), margin)[..., None]
+        for i, tap in enumerate(blocks.differences(part, blocks.taps(window), margin)):
+            large += tap[..., None] * chosen[None, :, :, i]
         return large
 
     def band(indices: Array) -> Array:
         part = lax.dynamic_slice_in_dim(padded, indices[0], len(indices) + 2 * margin, axis=1)
         classes = lax.optimization_barrier(blocks.classes(images.luminance(part), margin))
         chosen = weights.at[classes].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jnp.stack(lax.optimization_barrier([filtered(a, chosen) for a in part]), axis=1)
+        groups = jnp.split(part, 1 if device.on_cpu() else channels)
+        large = lax.optimization_barrier([filtered(group, chosen) for group in groups])
+        return jnp.concatenate(large).swapaxes(0, 1)
 
     chunk = -(-_BAND // width) if device.on_cpu() else height
     large = rows.each(band, jnp.arange(height, dtype=jnp.int32), chunk=chunk)

@@ -24,7 +24,13 @@ from tests.clouds import (
 IRIS = [152.348, 78.851, 57.228, 46.446, 39.040, 34.298, 29.989, 27.786, 25.834]
 
 
-@pytest.mark.parametrize(("k", "optimum"), list(enumerate(IRIS, start=2)))
+@pytest.mark.parametrize(
+    ("k", "optimum"),
+    [
+        pytest.param(k, optimum, marks=() if k in (3, 6, 10) else pytest.mark.slow)
+        for k, optimum in enumerate(IRIS, start=2)
+    ],
+)
 def test_iris_reaches_its_proven_optimum(k, optimum):
     x = load_iris().data.astype(np.float32 if k % 2 else np.float64)
     fits = [cluster(x, k, seed) for seed in range(20)]
