@@ -106,7 +106,7 @@ def compare(name: str, rounds: int) -> str:
     preset = min((run["preset"] for run in ours if "preset" in run), default=None)
     report.row(
         f"{name}: {len(x):,} x {x.shape[1]:,}, {case.neurons}",
-        *(ms and f"{float(f'{ms:.3g}'):,g}" for ms in (best["epoch"], threaded, preset, r)),
+        *(ms and report.figures(ms) for ms in (best["epoch"], threaded, preset, r)),
         r and f"{r / best['epoch']:.1f}",
         f"{best['fit']:.3g} ({best['epochs']})",
         f"{np.median([run['compile'] for run in ours]):.1f}",

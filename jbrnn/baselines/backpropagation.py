@@ -67,11 +67,6 @@ def backprop(
         ValueError: For a wrong shape or option, for bad values in host arrays, and for a network
             too large for the device. Bad values in JAX arrays end in `status` instead.
     """
-    earlier = start if isinstance(start, Backprop) else None
-    if earlier is not None:
-        checks.single(earlier.status, "start")
-        x = checks.in_order("x", x, earlier.columns, len(earlier.x_scaling.scale))
-    key, table = checks.key(key), door.table(x, y, weights, axis_name)
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(
             f"optimizer must be made by optax, as optax.adam(0.01), not {optimizer!r}."
@@ -83,12 +78,15 @@ def backprop(
     checks.switch("standardize", standardize)
     if tolerance is not None:
         checks.within("tolerance", tolerance, 0)
-    scalings = None
-    if earlier is not None:
-        start, slope = earlier.params, earlier.slope if slope is None else slope
-        scalings = earlier.x_scaling, earlier.y_scaling
-        if network is None and neurons is None and isinstance(earlier._network, General):
-            network = earlier._network.network
+    columns, scalings = checks.column_names(x), None
+    if isinstance(start, Backprop):
+        checks.single(start.status, "start")
+        x = checks.in_order("x", x, start.columns, len(start.x_scaling.scale))
+        if network is None and neurons is None and isinstance(start._network, General):
+            network = start._network.network
+        slope = start.slope if slope is None else slope
+        columns, scalings, start = start.columns, (start.x_scaling, start.y_scaling), start.params
+    key, table = checks.key(key), door.table(x, y, weights, axis_name)
     if neurons is None and network is None and isinstance(start, Layers):
         neurons = tuple(np.size(biases) for biases in start.biases[:-1])
     built = _network(table, neurons, network)
@@ -108,7 +106,6 @@ def backprop(
         scalings,
     )
     result = descent.run(key, table, settings, plan)
-    columns = checks.column_names(x) if earlier is None else earlier.columns
     return dataclasses.replace(result, columns=columns)
 
 

@@ -114,6 +114,13 @@ def test_a_result_goes_on_with_its_slope_scaling_and_columns():
     assert second.columns == first.columns
 
 
+def test_a_constant_input_is_as_if_absent():
+    wider = np.insert(X, 1, 5.0, axis=1)
+    np.testing.assert_allclose(
+        baselines.predict(fit(wider, rate=0.1), wider), baselines.predict(fit(rate=0.1), X)
+    )
+
+
 def test_a_constant_output_is_predicted_without_error():
     model = fit(y=np.full((49, 2), 7.0))
     assert (model.status, model.loss) == (Status.CONVERGED, 0)
