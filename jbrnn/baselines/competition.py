@@ -107,7 +107,7 @@ def _learn(
 ) -> Competitive:
     given = given.astype(checks.working_dtype(given)).reshape(len(given), -1)
     weights = jnp.ones_like(given[:, 0]) if weights is None else weights.astype(given.dtype)
-    settings = jax.tree.map(lambda a: a.astype(given.dtype), settings)
+    settings = trees.cast(settings, given.dtype)
     key, (rate, centers) = axes.first((key, settings), axis)
     least = float(jnp.finfo(given.dtype).tiny)
     fault = checks.status_of(given, weights=weights, axis=axis, least=least)

@@ -55,7 +55,7 @@ class _Carry(NamedTuple):
 @full_precision
 def run(key: Array, table: Table, settings: Settings, plan: Plan) -> Backprop:
     x, y, weights, axis = table.rows()
-    y, settings = y.reshape(len(y), -1), jax.tree.map(lambda a: a.astype(x.dtype), settings)
+    y, settings = y.reshape(len(y), -1), trees.cast(settings, x.dtype)
     key, (slope, rate, tolerance, params, scalings) = axes.first((key, settings), axis)
     fault = checks.status_of(x, y, weights=weights, axis=axis)
     if tolerance is None:

@@ -91,7 +91,7 @@ def _check_labels(y: np.ndarray, weights: Data | None) -> None:
 @functools.partial(jax.jit, static_argnames="standardize")
 def _learn(table: Table, settings: tuple, epochs: Array, standardize: bool) -> Perceptron:
     x, y, weights, axis = table.rows()
-    settings = jax.tree.map(lambda a: a.astype(x.dtype), settings)
+    settings = trees.cast(settings, x.dtype)
     rate, start, learned, fixed = axes.first(settings, axis)
     y, shape = y.reshape(len(y), -1), (x.shape[1], table.outputs)
     fault = checks.status_of(x, y, weights=weights, axis=axis)

@@ -76,6 +76,7 @@ def job(
         None if validation is None else _validation(validation, table, layout, axis_name),
         None if start is None else Warm.of(start),
     )
+    plan = dataclasses.replace(plan, mixed=bool(options.mixed_precision))
     return Job(key, given, plan, epoch_limit(options.epochs), layout)
 
 

@@ -74,3 +74,6 @@ class Form(Protocol):
     """A way to gather the rows' linear models into a curvature."""
 
     def curvature(self, linearize: Callable[[Rows], Linear], rows: Rows) -> Curvature: ...
+
+    def exact(self) -> "Form":
+        """The same form, without any saving that costs precision."""

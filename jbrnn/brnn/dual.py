@@ -42,6 +42,9 @@ class Dual:
         slopes = sum(block.slopes.size for block in jacobian.blocks)
         return (5 + len(jacobian.blocks)) * (n * q) ** 2 + 5 * slopes + 10 * m
 
+    def exact(self) -> "Dual":
+        return self
+
     def curvature(self, linearize: Callable[[Rows], Linear], rows: Rows) -> "DualCurvature":
         jacobian, sides, misfit, cuts = linearize(rows)
         kernels = (

@@ -19,9 +19,8 @@ from jbrnn.brnn.plan import Plan
 from jbrnn.brnn.program import Job
 from jbrnn.brnn.scores import scores
 from jbrnn.brnn.start import Given
-from jbrnn.core import axes, checks, labels
+from jbrnn.core import axes, checks, compiling, labels
 from jbrnn.core.checks import Data, Table, Values
-from jbrnn.core.linalg import full_precision
 from jbrnn.core.progress import Bar
 from jbrnn.core.trees import pytree, static
 
@@ -162,7 +161,7 @@ def _watched(job: Job, folds: Array | None, shape: _Shape) -> CrossValidation:
     return _by_row(jax.tree.map(lambda *parts: jnp.stack(parts), *found), folds)
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "limit", "shape", "workers"))
+@compiling.program(compiling.NETWORKS, "plan", "limit", "shape", "workers")
 def run(
     key: Array,
     given: Given,
@@ -182,8 +181,7 @@ def run(
     return _by_row(found, dealt)
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "limit", "shape"))
-@full_precision
+@compiling.program(compiling.NETWORKS, "plan", "limit", "shape")
 def _fold(
     index: Array, key: Array, given: Given, folds: Array, plan: Plan, limit: int, shape: _Shape
 ) -> CrossValidation:

@@ -53,7 +53,7 @@ def _moves(primals: tuple[Problem, Point], tangents: tuple[Problem, Point]) -> t
         tolerance = float(jnp.finfo(theta.dtype).eps) ** 0.75
         return cg(times, vector, M=precondition, tol=tolerance, maxiter=min(10 * m, 2000))[0]
 
-    curvature = lax.stop_gradient(problem).curvature(*lax.stop_gradient((theta, noise)))
+    curvature = lax.stop_gradient(problem.exact()).curvature(*lax.stop_gradient((theta, noise)))
     covariance = curvature.posterior(lax.stop_gradient(precision)).covariance
     free = axes.varying_like(jnp.concatenate([theta, noise.cuts]), problem.data, problem.data.axis)
     push = jax.jvp(lambda data: gradient(free, data), (problem.data,), (tangents[0].data,))[1]

@@ -11,7 +11,7 @@ from jbrnn.brnn import phases
 from jbrnn.brnn.model import History
 from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.recipe import Iterate, Point, Recipe, Search, Survey, Trial
-from jbrnn.core import rows, trees
+from jbrnn.core import device, rows, trees
 from jbrnn.core.status import Status
 
 MOST_EPOCHS = 1_000_000  # The history has room for every epoch up to the limit.
@@ -113,4 +113,6 @@ def _search(problem: Problem, recipe: Recipe, now: Iterate, survey: Survey) -> S
     theta, cuts = now.point.theta, now.point.noise.cuts
     here = Trial(theta, cuts, survey.curvature.misfit, survey.objective, jnp.zeros_like(now.mu))
     search = Search(here, jnp.zeros((), bool), now.mu, jnp.zeros_like(now.epochs))
+    if not device.on_cpu():  # Each test of a loop waits for a GPU, and this one seldom says no.
+        search = trees.where(going(search), attempt(search), search)
     return lax.while_loop(going, attempt, trees.varying_like(search, now))

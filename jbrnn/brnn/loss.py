@@ -13,7 +13,7 @@ from jbrnn.brnn.likelihoods.base import Likelihood, Noise
 from jbrnn.brnn.likelihoods.classes import Classes
 from jbrnn.brnn.priors import Prior
 from jbrnn.brnn.problem import Spec, Units
-from jbrnn.core import axes, checks, scaling
+from jbrnn.core import axes, checks, scaling, trees
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.trees import PyTree
@@ -81,7 +81,7 @@ def _objective(
     likelihood: Likelihood,
     choice: priors.Choice,
 ) -> Array:
-    settings = jax.tree.map(lambda a: a.astype(table.dtype), (params, alpha, noise))
+    settings = trees.cast((params, alpha, noise), table.dtype)
     params, alpha, noise = axes.common(settings, table.axis)
     prior, (theta, unravel) = Prior.of(choice, network, params, table.inputs), ravel_pytree(params)
     if {name: a.shape for name, a in alpha.items()} != prior.shapes:

@@ -22,7 +22,7 @@ _EXACT = 1e-4
 
 @pytree
 class Options:
-    """When to stop, and how to start. Only a new `epochs` is compiled anew.
+    """When to stop, and how to start. `epochs` and `mixed_precision` are compiled in.
 
     Attributes:
         epochs: The most epochs to run.
@@ -36,6 +36,9 @@ class Options:
             weights to the scale that the evidence favours. With 0 the steps minimise F alone.
         hold: Keeps alpha, beta and that term as they started, so that only the weights move.
             Progress is then any fall of the objective, so the fit ends at its minimum.
+        mixed_precision: The primal form's epochs take J'J in float32, and on a GPU from TF32
+            products. The gradient, the test of each step and the final posterior keep the fit's
+            own precision. It is faster on many rows, and the result differs a little.
     """
 
     epochs: int = static(default=1000)
@@ -44,6 +47,7 @@ class Options:
     warmup: int | Array = 5
     occam: float | Array = 1.0
     hold: bool | Array = False
+    mixed_precision: bool = static(default=False)
 
 
 class Watch(NamedTuple):
@@ -71,6 +75,7 @@ class Default:
         checks.within("warmup", options.warmup, 0)
         checks.within("occam", options.occam, 0, 1)
         checks.within("hold", options.hold, 0, 1)
+        checks.switch("mixed_precision", options.mixed_precision)
         names = (field.name for field in dataclasses.fields(cls))
         return cls(**{name: checks.place(getattr(options, name), dtype) for name in names})
 

@@ -38,6 +38,7 @@ class Plan:
     solver: str
     members: int = 1
     workers: str | None = None  # The mapped axis that the members are dealt out over.
+    mixed: bool = False  # Whether the epochs may take a rough curvature.
 
     def cost(self, data: Rows, n: int | None = None) -> Cost:
         """The form with the smaller matrix, unless `solver` names one. Refuses what cannot fit.
@@ -68,7 +69,7 @@ class Plan:
 
     def form(self, solver: str, params: PyTree, prior: priors.Prior, x: Array) -> Form:
         if solver == "primal":
-            return Primal(separate=self._separate)
+            return Primal(separate=self._separate, mixed=self.mixed)
         jacobian = self.network.linearize(params, x)[1]
         return Dual.prepare(jacobian, self._separate, prior.by_input)
 

@@ -22,7 +22,7 @@ _REFUSALS = (Status.NONFINITE_INPUT, Status.BAD_WEIGHTS, Status.BAD_LABELS)
 def conclude(problem: Problem, recipe: Recipe, last: Iterate, history: History) -> Model:
     """Linearizes once more, at the final weights, and judges the fit."""
     spec, (theta, alpha, noise, pull) = problem.spec, last.result
-    curvature = problem.curvature(theta, noise)
+    curvature = problem.exact().curvature(theta, noise)
     precision, shift = spec.prior.precision(alpha), None
     posterior = curvature.posterior(precision)
     if isinstance(spec.likelihood, Classes):

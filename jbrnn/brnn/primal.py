@@ -11,7 +11,7 @@ from jax import Array
 from jbrnn.brnn import gram
 from jbrnn.brnn.curvature import Linear, Posterior
 from jbrnn.brnn.likelihoods.base import Cuts, Misfit
-from jbrnn.core import device, linalg
+from jbrnn.core import device, linalg, trees
 from jbrnn.core.jacobian import Jacobian, inner
 from jbrnn.core.rows import Rows, total
 from jbrnn.core.trees import pytree, static
@@ -20,36 +20,53 @@ from jbrnn.core.trees import pytree, static
 @pytree
 class Primal:
     separate: bool = static()  # Whether each output's S'S is kept, for its share of gamma.
+    mixed: bool = static(default=False)  # Whether S'S is float32, whatever S'e is.
 
     @staticmethod
     def working_size(jacobian: Jacobian, separate: bool) -> int:
         """About how many numbers a fit holds at once, besides its data."""
         n, q, m = jacobian.shape
-        return (6 + 3 * q * separate) * m**2 + 3 * q * m * min(n, device.chunk_rows(8 * q * m))
+        return (6 + 3 * q * separate) * m**2 + 3 * q * m * min(
+            n, device.large_chunk_rows(8 * q * m)
+        )
+
+    def exact(self) -> "Primal":
+        return Primal(separate=self.separate)
 
     def curvature(self, linearize: Callable[[Rows], Linear], rows: Rows) -> "PrimalCurvature":
         linearize = jax.jit(linearize)  # So that it is traced once, where there is one chunk.
         shapes = jax.eval_shape(linearize, rows)
         method = gram.choose(jax.eval_shape(_factors, shapes), self.separate)
-        _, q, m = shapes.jacobian.shape
+        products = method.parts_by_output if self.separate else method.parts
+        (_, q, m), dtype = shapes.jacobian.shape, rows.x.dtype
 
-        def sums(chunk: Rows) -> tuple[list[Array], Misfit, Cuts]:
-            linear = linearize(chunk)
-            factors = _factors(linear)
-            parts = method.parts_by_output(factors) if self.separate else method.parts(factors)
-            return parts, linear.misfit, linear.cuts
+        def sums(chunk: Rows) -> tuple[list[Array], Array | None, Misfit, Cuts]:
+            jacobian, sides, misfit, cuts = linear = linearize(chunk)
+            if not self.mixed:
+                return products(_factors(linear)), None, misfit, cuts
+            with jax.default_matmul_precision("tensorfloat32"):
+                parts = products(trees.cast(_factors(linear), jnp.float32))
+            return (
+                trees.cast(parts, dtype),
+                jax.vmap(jacobian.transpose_times, 2)(sides),
+                misfit,
+                cuts,
+            )
 
         def whole(parts: list[Array]) -> Array:
             return _in_flat_order(method.assemble(parts), shapes.jacobian)
 
-        chunk = device.chunk_rows(q * method.row_width() * rows.x.dtype.itemsize)
-        parts, misfit, cuts = total(sums, rows, chunk=chunk)
+        chunk = device.large_chunk_rows(
+            q * method.row_width() * (4 if self.mixed else dtype.itemsize)
+        )
+        parts, scores, misfit, cuts = total(sums, rows, chunk=chunk)
+        parts = trees.cast(parts, jnp.float32 if self.mixed else dtype)
         each = jax.vmap(whole)(parts) if self.separate else None
         product = whole(parts) if each is None else each.sum(axis=0)
         return PrimalCurvature(
             information=product[:m, :m],
             by_output=None if each is None else each[:, :m, :m],
-            scores=product[m:, :m],
+            scores=product[m:, :m] if scores is None else scores,
             misfit=misfit,
             cuts=cuts,
         )
@@ -87,22 +104,27 @@ def _in_flat_order(product: Array, jacobian: Jacobian) -> Array:
 
 @pytree
 class PrimalCurvature:
-    information: Array  # S'S
+    information: Array  # S'S, which may have less precision than the others.
     by_output: Array | None
     scores: Array
     misfit: Misfit
     cuts: Cuts
 
     def solve(self, pulls: Array, damped: Array) -> Array:
-        return linalg.solve(self.information, damped + self._jitter(), (self.scores - pulls).T).T
+        damped, sides = trees.cast((damped, self.scores - pulls), self.information.dtype)
+        return linalg.solve(self.information, damped + self._jitter(), sides.T).T.astype(
+            pulls.dtype
+        )
 
     def posterior(self, precision: Array) -> Posterior:
         # The jitter counts as prior, so that gamma leaves out what rounding has hidden.
-        root, effective, log_det = linalg.invert(self.information, precision, self._jitter())
+        prior = precision.astype(self.information.dtype)
+        root, effective, log_det = linalg.invert(self.information, prior, self._jitter())
         shares = effective.sum()
         if self.by_output is not None:
             shares = jnp.sum(self.by_output * (root.T @ root)[None], axis=(1, 2))
-        return Posterior(PrimalCovariance(root=root), effective, shares, log_det)
+        found = Posterior(PrimalCovariance(root=root), effective, shares, log_det)
+        return trees.cast(found, precision.dtype)
 
     def _jitter(self) -> Array:
         return linalg.jitter(jnp.diagonal(self.information))

@@ -76,6 +76,9 @@ class Problem:
     def curvature(self, theta: Array, noise: Noise) -> Curvature:
         return self.form.curvature(lambda part: self.spec.linear(theta, noise, part), self.data)
 
+    def exact(self) -> "Problem":
+        return dataclasses.replace(self, form=self.form.exact())
+
     def log_evidence(
         self, theta: Array, alpha: Array, beta: Array, misfit: Misfit, posterior: Posterior
     ) -> Array:

@@ -12,8 +12,7 @@ from jbrnn.brnn.plan import Plan
 from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.recipe import Iterate, Recipe
 from jbrnn.brnn.start import Given, Warm, start
-from jbrnn.core import axes, checks
-from jbrnn.core.linalg import full_precision
+from jbrnn.core import axes, checks, compiling, trees
 
 
 class Job(NamedTuple):
@@ -35,7 +34,7 @@ def epoch_limit(epochs: int, name: str = "epochs") -> int:
 
 
 def begin(key: Array, given: Given, plan: Plan) -> tuple[Problem, Recipe, Iterate]:
-    settings = jax.tree.map(lambda a: a.astype(given.table.dtype), (given.recipe, given.warm))
+    settings = trees.cast((given.recipe, given.warm), given.table.dtype)
     key, (recipe, warm) = axes.first((key, settings), given.table.axis)
     problem, first = start(key, given._replace(recipe=recipe, warm=warm), plan)
     return problem, recipe, first
@@ -55,4 +54,4 @@ def fit(key: Array, given: Given, plan: Plan, limit: int) -> Model:
     return dataclasses.replace(models, _members=plan.members)
 
 
-_compiled = jax.jit(full_precision(fit), static_argnames=("plan", "limit"))
+_compiled = compiling.program(compiling.NETWORKS, "plan", "limit")(fit)

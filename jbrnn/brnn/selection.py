@@ -17,7 +17,7 @@ from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.brnn.prediction import Outputs
 from jbrnn.brnn.problem import Units
 from jbrnn.brnn.scores import scores
-from jbrnn.core import checks, linalg
+from jbrnn.core import checks, compiling, linalg, trees
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.progress import Progress
@@ -63,7 +63,7 @@ def select(
         raise ValueError("Scores compare only on the same rows. Pass weights to select itself.")
     for change in changes:  # All are checked before any is fitted.
         job = arguments.job(key, x, y, **settings, **change)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((job.key, job.given))):
+    if compiling.traced(job.key, job.given):
         raise ValueError("select chooses among shapes, so it cannot run under jit, vmap or grad.")
     noises = {(settings | change).get("likelihood") for change in changes}
     plain = noises <= {None, Gaussian()} and job.given.table.outputs == 1
@@ -110,9 +110,7 @@ def _as_settings(candidate: Any) -> dict[str, Any]:
 @jax.jit
 @full_precision
 def _left_out(model: Model, table: Table) -> Predictive:
-    return prediction.combine(
-        model, _without, jax.tree.map(lambda a: a.astype(model._dtype), table.rows())
-    )
+    return prediction.combine(model, _without, trees.cast(table.rows(), model._dtype))
 
 
 def _without(member: Model, raw: Rows) -> Outputs:

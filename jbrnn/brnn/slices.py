@@ -5,7 +5,6 @@ which would keep the programs out of JAX's persistent cache.
 """
 
 import dataclasses
-import functools
 from typing import TypeAlias
 
 import jax
@@ -20,9 +19,8 @@ from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.program import Job
 from jbrnn.brnn.recipe import Iterate, Recipe
 from jbrnn.brnn.start import Given, Warm
+from jbrnn.core import compiling, trees
 from jbrnn.core import progress as host
-from jbrnn.core import trees
-from jbrnn.core.linalg import full_precision
 from jbrnn.core.progress import News, Progress
 from jbrnn.core.status import Status
 
@@ -50,14 +48,11 @@ def run(job: Job, progress: Progress) -> Model:
 
 
 def require_host(job: Job) -> None:
-    # Under jit even constant arguments give traced results.
-    leaves = jax.tree.leaves((job.given, jax.random.key_data(job.key)))
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+    if compiling.traced(job.key, job.given):
         raise ValueError("progress is shown by the host, so it cannot run under jit, vmap or grad.")
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "limit"))
-@full_precision
+@compiling.program(compiling.NETWORKS, "plan", "limit")
 def begin(key: Array, given: Given, plan: Plan, limit: int) -> tuple[Problem, Recipe, Course]:
     def member(key: Array, warm: Warm | None) -> tuple[Problem, Recipe, Course]:
         problem, recipe, first = program.begin(key, given._replace(warm=warm), plan)
@@ -70,8 +65,7 @@ def begin(key: Array, given: Given, plan: Plan, limit: int) -> tuple[Problem, Re
     return problem, recipe, jax.vmap(lambda *start: member(*start)[2])(*starts)
 
 
-@functools.partial(jax.jit, static_argnames="plan")
-@full_precision
+@compiling.program(compiling.NETWORKS, "plan")
 def advance(
     problem: Problem, recipe: Recipe, course: Course, until: Array, plan: Plan
 ) -> tuple[Course, News]:
@@ -86,8 +80,7 @@ def advance(
     return (now, log), News(running, now.epochs.max(), evidence.mean())
 
 
-@functools.partial(jax.jit, static_argnames="plan")
-@full_precision
+@compiling.program(compiling.NETWORKS, "plan")
 def finish(problem: Problem, recipe: Recipe, course: Course, cut: Array, plan: Plan) -> Model:
     def member(last: Iterate, log: Array) -> Model:
         model = posterior.conclude(problem, recipe, last, loop.history(problem, last, log))

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
@@ -74,7 +73,7 @@ def start(key: Array, given: Given, plan: Plan) -> tuple[Problem, Iterate]:
         units = Units(trees.where(warm.units.x.scale > 0, warm.units.x, units.x), warm.units.y)
     data = units.apply(raw, likelihood)
     if given.validation is not None:
-        held_out = jax.tree.map(lambda a: a.astype(raw.x.dtype), given.validation.rows())
+        held_out = trees.cast(given.validation.rows(), raw.x.dtype)
         validation = units.apply(held_out, likelihood)
         fault = jnp.where(fault == Status.RUNNING, _fault(held_out, plan), fault)
     count, varying = rows.count(data.weights, data.axis), (units.x.scale > 0).astype(raw.x.dtype)

@@ -23,6 +23,12 @@ def on_cpu() -> bool:
     return _default().platform == "cpu"
 
 
+def platform() -> str:
+    """Such as "cpu" or "cuda". JAX calls every maker's GPU "gpu"."""
+    found = _default()
+    return "cuda" if "cuda" in found.client.platform_version.lower() else found.platform
+
+
 def on_hopper() -> bool:
     """Whether JAX's default device is an NVIDIA GPU of the H100's generation."""
     return getattr(_default(), "compute_capability", None) == "9.0"
@@ -47,6 +53,11 @@ def batch(function: Callable[..., T], *arguments: Any, bytes_each: int = 0) -> T
 def chunk_rows(bytes_per_row: int) -> int:
     """How many rows to work on at once: what a CPU's cache holds, or enough to fill a GPU."""
     return max(128, (2**22 if on_cpu() else 2**30) // bytes_per_row)
+
+
+def large_chunk_rows(bytes_per_row: int) -> int:
+    """The same, for a pass that every epoch makes. Slicing copies, so a large GPU slices less."""
+    return max(chunk_rows(bytes_per_row), 0 if on_cpu() else (memory() or 0) // 16 // bytes_per_row)
 
 
 def memory() -> int | None:

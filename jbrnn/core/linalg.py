@@ -41,6 +41,8 @@ def solve(matrix: Array, diagonal: Array, vector: Array) -> Array:
     def single(matrix: Array, diagonal: Array, vector: Array) -> Array:
         return cho_solve((_factor(matrix, diagonal), True), vector)
 
+    if not device.on_cpu():
+        return _solve_by_bordering(matrix, diagonal, vector)
     return _unbatched_on_cpu(single)(matrix, diagonal, vector)
 
 
@@ -120,6 +122,20 @@ def _factor(matrix: Array, diagonal: Array) -> Array:
     total = jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + diagonal[None], matrix)
     # LAPACK is column-major, so the transpose of a symmetric matrix reaches it without a copy.
     return cho_factor(total.T, lower=True)[0]
+
+
+def _solve_by_bordering(matrix: Array, diagonal: Array, vector: Array) -> Array:
+    """With the sides as its last rows, a matrix's factor has L^-1 sides there: one solve is saved.
+
+    The corner only has to keep the whole positive definite.
+    """
+    sides = vector.reshape(len(vector), -1)
+    k = sides.shape[1]
+    corner = jnp.full(k, jnp.finfo(matrix.dtype).max / 4, matrix.dtype)
+    bordered = jnp.block([[matrix, sides], [sides.T, jnp.zeros((k, k), matrix.dtype)]])
+    factor = _factor(bordered, jnp.concatenate([diagonal, corner]))
+    halfway = jnp.pad(factor[-k:, :-k].T, ((0, k), (0, 0)))
+    return solve_triangular(factor, halfway, lower=True, trans=1)[:-k].reshape(vector.shape)
 
 
 def _factor_with_retries(matrix: Array, diagonal: Array, jitter: Array) -> tuple[Array, Array]:

@@ -100,11 +100,15 @@ def by_label(values: Array, labels: Array, count: int) -> Array:
     if count * values.shape[1] <= 256:  # As fast as a product, and much quicker to compile.
         own = jnp.arange(count, dtype=labels.dtype)[:, None] == labels[None]
         return jnp.where(own[:, None], values.T[None], 0).sum(axis=2)
-    base = min(count, 128)
+    # A product with few results and many terms would leave most of a GPU idle, so it has lanes.
+    (n, m), base = values.shape, min(count, 128)
+    lanes = max(1, min(n // 256, 256, 2**22 // (count * m)))
+    values = jnp.pad(values, ((0, -n % lanes), (0, 0))).reshape(lanes, -1, m)
+    labels = jnp.pad(labels, (0, -n % lanes)).reshape(lanes, -1)
     low = jax.nn.one_hot(labels % base, base, dtype=values.dtype)
     high = jax.nn.one_hot(labels // base, -(-count // base), dtype=values.dtype)
-    sums = jnp.einsum("nl,nhm->hlm", low, high[:, :, None] * values[:, None])
-    return sums.reshape(-1, values.shape[1])[:count]
+    sums = jnp.einsum("anl,anhm->ahlm", low, high[..., None] * values[:, :, None]).sum(axis=0)
+    return sums.reshape(-1, m)[:count]
 
 
 def at_quantiles(values: T, mass: Array, levels: Array, axis: Axis | None) -> T:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 PyTree: TypeAlias = Any
 T = TypeVar("T")
@@ -31,6 +32,10 @@ def where(condition: Array, chosen: T, other: T) -> T:
 def take(tree: T, index: Array | int) -> T:
     """Indexes every leaf's leading axis."""
     return jax.tree.map(lambda a: a[index], tree)
+
+
+def cast(tree: T, dtype: DTypeLike) -> T:
+    return jax.tree.map(lambda a: a.astype(dtype), tree)
 
 
 def loop(goes_on: Callable[[T], Array], step: Callable[[T], T], first: T) -> T:

@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-import jax
-import numpy as np
-
 from jbrnn.brnn.model import Layout
-from jbrnn.core import checks
+from jbrnn.core import checks, compiling
 from jbrnn.core.axes import Axis
 from jbrnn.distributed import survey
 from jbrnn.distributed.checkpoints import Checkpoint
@@ -79,7 +76,7 @@ class Door:
 
 
 def require_host(key: Any) -> None:
-    if any(isinstance(value, jax.core.Tracer) for value in (key, jax.device_put(np.int32(0)))):
+    if compiling.traced(key):
         raise ValueError(
             "jbrnn.distributed places the rows itself, so it cannot run under jit or vmap. There, "
             "call jbrnn.fit or xcm.fit in shard_map, with axis_name."

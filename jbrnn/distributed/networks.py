@@ -70,7 +70,7 @@ def fit(
     layout, classed = team.attempt(lambda: _expected(settings, progress))
     stand_in, axis = door.read(layout, classed=classed)
     job = team.attempt(lambda: _job(key, stand_in, axis, door.workers, settings))
-    team.require_same(lambda: {"epochs": job.limit, "solver": job.plan.solver})
+    team.require_same(lambda: _work(job))
 
     table = job.given.table
     shapes = {"x": table.x.shape[1:], "y": table.y.shape[1:], "weights": ()}
@@ -107,7 +107,7 @@ def cross_validate(
     place = Copies(Team.of(devices))
     folded = place.team.attempt(lambda: Folded.of(arguments.job(key, x, y, **settings), folds))
     job, assigned, shape, _ = folded
-    work = {"epochs": job.limit, "solver": job.plan.solver, "folds": shape}
+    work = _work(job) | {"folds": shape}
     place.team.require_same(
         lambda: _identity(job) | work | {"rows": checkpoints.digest((job.given.table, assigned))}
     )
@@ -139,6 +139,11 @@ def _job(
     held_out = job.given.validation and job.given.validation._replace(axis=None)
     plan = dataclasses.replace(job.plan, workers=workers)
     return job._replace(given=job.given._replace(validation=held_out), plan=plan)
+
+
+def _work(job: Job) -> dict[str, Any]:
+    """What the hosts must agree on, but a fit that goes on from a checkpoint may change."""
+    return {"epochs": job.limit, "solver": job.plan.solver, "mixed_precision": job.plan.mixed}
 
 
 def _identity(job: Job) -> dict[str, Any]:

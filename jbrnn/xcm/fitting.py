@@ -1,14 +1,13 @@
 """The entry points: each checks its arguments, places them, and calls a compiled core."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import axes, checks, device
+from jbrnn.core import axes, checks, compiling, device
 from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
@@ -164,8 +163,7 @@ def _require_memory(x: Array, k: int, options: Options) -> None:
     )
 
 
-@functools.partial(jax.jit, static_argnames="k")
-@full_precision
+@compiling.program(compiling.CLUSTERS, "k")
 def _fit(
     key: Array,
     x: Array,

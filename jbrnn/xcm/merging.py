@@ -33,8 +33,7 @@ def merge(centers: Array, sizes: Array, k: int, exact: Array | None = None) -> A
         mutual = alive & (partner[partner] == index) & (index < partner)
         # Rounding can leave no choice mutual, and then the cheapest will do.
         mutual = jnp.where(mutual.any(), mutual, index == lax.argmin(cost, 0, jnp.int32))
-        order = jnp.argsort(jnp.where(mutual, cost, jnp.inf))
-        ranks = jnp.zeros_like(index).at[order].set(index, unique_indices=True)
+        ranks = _ranks(jnp.where(mutual, cost, jnp.inf))
         keeps = mutual & (2 * ranks < alive.sum(dtype=jnp.int32) - k)
         added = jnp.where(keeps, sizes[partner], 0)
         share = jnp.where(keeps, added / (sizes + added), 0)
@@ -47,3 +46,10 @@ def merge(centers: Array, sizes: Array, k: int, exact: Array | None = None) -> A
 
     centers, sizes = trees.loop(too_many, join, (centers, sizes))
     return centers[jnp.argsort(sizes == 0)[:k]]
+
+
+def _ranks(values: Array) -> Array:
+    """Each value's place in a stable sort. For so few, counting is quicker than sorting."""
+    others, own = values[:, None], values[None]
+    earlier = jnp.triu(others == own, 1)
+    return jnp.sum((others < own) | earlier, axis=0, dtype=jnp.int32)

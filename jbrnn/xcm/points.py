@@ -1,6 +1,7 @@
 """Weighted points, and what centres make of them. Nothing here holds n x k values at once."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -86,28 +87,51 @@ def nearest(centers: Array, x: Array) -> Array:
     return rows.each(labels, x, chunk=chunk(centers))
 
 
-def lowest(distances: Array) -> tuple[Array, Array]:
+def lowest(*groups: Array) -> tuple[Array, Array]:
     """`argmin` and `min` over the centres, several times faster, but blind to log2(k) bits.
 
     Floats that are not negative sort as their bits do. With the centre's number written over the
-    lowest bits, a plain minimum finds both, and that is a reduction which XLA vectorises.
+    lowest bits, a plain minimum finds both, and that is a reduction which XLA vectorises. The
+    distances may come in equal groups of centres.
     """
-    bits = lax.bitcast_convert_type(distances, f"int{8 * distances.dtype.itemsize}")
-    low = 2 ** (len(distances) - 1).bit_length() - 1
-    least = ((bits & ~low) | lax.broadcasted_iota(bits.dtype, bits.shape, 0)).min(axis=0)
-    return (least & low).astype(jnp.int32), lax.bitcast_convert_type(least & ~low, distances.dtype)
+    dtype, low = groups[0].dtype, 2 ** (sum(map(len, groups)) - 1).bit_length() - 1
+
+    def packed(index: int, distances: Array) -> Array:
+        bits = lax.bitcast_convert_type(distances, f"int{8 * dtype.itemsize}")
+        return (bits & ~low) | _numbers(index, bits)
+
+    least = functools.reduce(jnp.minimum, itertools.starmap(packed, enumerate(groups))).min(axis=0)
+    return (least & low).astype(jnp.int32), lax.bitcast_convert_type(least & ~low, dtype)
 
 
 def nearest_two(centers: Array, points: Points) -> tuple[Array, Array, Array]:
     """Each row's label, and its squared distances from that centre and from the next nearest."""
 
     def of(x: Array) -> tuple[Array, Array, Array]:
-        distances = squared_distances(centers, x, exact=points.delicate)
-        labels, first = lowest(distances)
-        own = jnp.arange(len(centers), dtype=jnp.int32)[:, None] == labels[None]
-        return labels, first, lowest(jnp.where(own, jnp.inf, distances))[1]
+        groups = _in_groups(centers, x, points.delicate)
+        labels, first = lowest(*groups)
+        own = jnp.broadcast_to(labels, groups[0].shape)
+        others = (jnp.where(_numbers(i, own) == own, jnp.inf, a) for i, a in enumerate(groups))
+        return labels, first, lowest(*others)[1]
 
     return rows.each(of, points.x, chunk=chunk(centers))
+
+
+def _in_groups(centers: Array, x: Array, exact: Array | None = None) -> list[Array]:
+    """The squared distances, for `lowest`.
+
+    A CPU writes them all to memory before it reduces them, unless it can first compare a few groups
+    elementwise. With more than four, or with a matrix product, XLA does not make that one loop.
+    """
+    if not device.on_cpu() or x.shape[1] > _FEW:
+        return [squared_distances(centers, x, exact=exact)]
+    padded = jnp.pad(centers, ((0, -len(centers) % 4), (0, 0)), constant_values=jnp.inf)
+    return [squared_distances(group, x) for group in jnp.split(padded, 4)]
+
+
+def _numbers(index: int, like: Array) -> Array:
+    """The number of the centre behind each entry of a group."""
+    return index * len(like) + lax.broadcasted_iota(like.dtype, like.shape, 0)
 
 
 def with_tally(work: Callable[[Callable[[Array], Tally]], T], points: Points) -> T:
@@ -121,7 +145,7 @@ def with_tally(work: Callable[[Callable[[Array], Tally]], T], points: Points) ->
     def quick(centers: Array) -> Tally:
         def term(part: Points) -> tuple[Array, Array]:
             x = columns.T if part is points and device.on_cpu() else part.x
-            labels, errors = lowest(squared_distances(centers, x))
+            labels, errors = lowest(*_in_groups(centers, x))
             return _sums(part.x, part.weights, labels, len(centers)), jnp.sum(part.weights * errors)
 
         sums, inertia = rows.total(term, points, chunk=chunk(centers))

@@ -19,7 +19,21 @@ def test_the_inverse_is_numpys_by_either_route(monkeypatch, size, on_cpu):
     np.testing.assert_allclose(found.log_det, np.linalg.slogdet(whole / diagonal)[1])
 
 
-def test_an_indefinite_matrix_gives_nan():
+@pytest.mark.parametrize("on_cpu", [True, False])
+@pytest.mark.parametrize(("shape", "dtype"), [((40,), "f8"), ((40, 3), "f8"), ((40, 1), "f4")])
+def test_a_solution_is_numpys_by_either_route(monkeypatch, shape, dtype, on_cpu):
+    monkeypatch.setattr(device, "on_cpu", lambda: on_cpu)
+    generator = np.random.default_rng(0)
+    a, sides = generator.normal(size=(40, 80)), 1e9 * generator.normal(size=shape)
+    given = (np.asarray(each, dtype) for each in (a @ a.T, np.ones(40), sides))
+    expected = np.linalg.solve(a @ a.T + np.eye(40), sides)
+    found = jax.jit(lambda *args: linalg.solve(*args))(*given)
+    np.testing.assert_allclose(found, expected, atol=1e10 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_an_indefinite_matrix_gives_nan(monkeypatch, on_cpu):
+    monkeypatch.setattr(device, "on_cpu", lambda: on_cpu)
     matrix, ones = jnp.array([[1.0, 5], [5, 1]]), jnp.ones(2)
     assert np.isnan(linalg.solve(matrix, ones, ones)).all()
     assert np.isnan(linalg.invert(matrix, ones, 0 * ones).log_det)

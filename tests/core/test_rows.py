@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -39,3 +40,13 @@ def test_a_column_that_differs_by_rounding_is_constant():
     found = scaling.standard(x, jnp.ones(3))
     assert found.scale == 0
     assert not found.apply(x + 5).any()
+
+
+@pytest.mark.parametrize("count", [100, 300])
+def test_a_gpus_lanes_add_up_every_row_under_its_label(monkeypatch, count):
+    monkeypatch.setattr(device, "on_cpu", lambda: False)
+    generator, expected = np.random.default_rng(3), np.zeros((count, 4))
+    values, labels = generator.normal(size=(1001, 4)), generator.integers(count, size=1001)
+    np.add.at(expected, labels, values)
+    found = jax.jit(lambda *a: rows.by_label(*a, count))(values, labels)
+    np.testing.assert_allclose(found, expected, atol=1e-12)
