@@ -1,1 +1,1 @@
-"""Measurements of speed and accuracy. Run each from the checkout: python -m experiments.speed."""
+"""Measurements of speed and accuracy. In a checkout, `python -m experiments` lists them."""

@@ -10,7 +10,7 @@ import optax
 import threadpoolctl
 
 import jbrnn
-from experiments import data, report
+from experiments import data, harness, timing
 from jbrnn import baselines
 from jbrnn.likelihoods import Bernoulli
 
@@ -31,37 +31,38 @@ METHODS = {
     "Gradient descent, 1,000 epochs": _backprop(),
     "Gradient descent, up to 20,000": _backprop(epochs=20_000),
     "Adam, up to 20,000": _backprop(epochs=20_000, optimizer=optax.adam(0.001)),
-    "`jbrnn.fit`": (
+    "jbrnn.fit": (
         functools.partial(jbrnn.fit, likelihood=Bernoulli()),
         lambda model, x: np.asarray(jbrnn.predictive(model, x).probs[:, 1]),
     ),
 }
 
 
-def clinical() -> None:
+def clinical(run: harness.Run) -> None:
     """Ten folds. Each fit sees all of the other rows, or 87 drawn from them."""
-    table, generator = data.breast_cancer(), np.random.default_rng(0)
-    few = [(generator.choice(train, 87, replace=False), test) for train, test in table.splits()]
-    report.header("Rows", "Method", "Accuracy", "Log loss", "Epochs", "Converged", "Warm fit, ms")
-    for name, splits in ("87", few), ("all", table.splits()):
-        for method, (fit, probability) in METHODS.items():
-            own, models, times = np.empty(len(table.y)), [], []
-            for seed, (train, test) in enumerate(splits):
-                run = functools.partial(fit, jax.random.key(seed), table.x[train], table.y[train])
-                model, _, seconds = report.timed(run, repeats=1)
+    table, generator, size = run.table("breast-cancer"), np.random.default_rng(0), run.size(87, 30)
+    few = [(generator.choice(train, size, replace=False), test) for train, test in table.splits()]
+    for name, splits in run.some([(str(size), few), ("all", table.splits())]):
+        for method, (fit, probability) in run.some(METHODS.items()):
+            own, fits = np.empty(len(table.y)), []
+            for index, (train, test) in enumerate(splits):
+                call = functools.partial(fit, run.key(index), table.x[train], table.y[train])
+                model, _, seconds, _ = timing.warm(call, repeats=1)
                 ones = probability(model, table.x[test])
                 own[test] = np.where(table.y[test] == 1, ones, 1 - ones)
-                models.append(model)
-                times.append(seconds)
-            report.row(
-                name,
-                method,
-                f"{np.mean(own > 0.5):.1%}",
-                f"{-np.log(own).mean():.3f} ± {np.log(own).std() / len(own) ** 0.5:.3f}",
-                f"{np.median([model.epochs for model in models]):,.0f}",
-                f"{sum(int(model.status) == jbrnn.Status.CONVERGED for model in models)} of 10",
-                f"{1000 * np.median(times):,.0f}",
-            )
+                fits.append((model.epochs, model.status == jbrnn.Status.CONVERGED, seconds))
+            epochs, converged, seconds = np.array(fits, float).T
+            row = {
+                "Rows": name,
+                "Method": method,
+                "Accuracy, %": 100 * np.mean(own > 0.5),
+                "Log loss": -np.log(own).mean(),
+                "Its standard error": np.log(own).std() / len(own) ** 0.5,
+                "Epochs": np.median(epochs),
+                "Converged": f"{converged.sum():.0f} of {len(fits)}",
+                "Warm fit, ms": 1000 * np.median(seconds),
+            }
+            run.record("Breast cancer", row)
 
 
 def numpy_loop(
@@ -85,44 +86,51 @@ def numpy_loop(
     return loss, missed
 
 
-def speed() -> None:
+def speed(run: harness.Run) -> None:
     """16-64-2 on made-up rows, from host arrays. NumPy gets its best block and threads."""
-    report.header(
-        "Rows", "dtype", "NumPy, ms an epoch", "jbrnn", "Ratio", "Compiling, s", "Loss gap"
-    )
     many = 30 if jax.default_backend() == "cpu" else 1000
-    for rows, epochs, numpy_epochs in (87, 1000, 1000), (100_000, many, 10):
-        table, key = data.made_up(rows, 16), jax.random.key(0)
-        for dtype in "float32", "float64":
+    for rows, epochs, numpy_epochs in run.size(
+        [(87, 1000, 1000), (100_000, many, 10)], [(87, 5, 5)]
+    ):
+        table = data.made_up(rows, 16)
+        for dtype in run.some(["float32", "float64"]):
             x, y = table.x.astype(dtype), np.eye(2, dtype=dtype)[(table.y > 0).astype(int)]
-            fit = functools.partial(baselines.backprop, key, x, y, neurons=64, standardize=False)
+            fit = functools.partial(
+                baselines.backprop, run.key(), x, y, neurons=64, standardize=False
+            )
             start = fit(epochs=0).params
-            fit = functools.partial(fit, start=start, rate=0.05)
-            model, compiling, ours = report.timed(functools.partial(fit, epochs=epochs), repeats=3)
-            theirs = []
+            call = functools.partial(fit, start=start, rate=0.05, epochs=epochs)
+            (model, compiling, ours, _), theirs = timing.warm(call), []
             for threads in 1, None:
                 for block in {min(rows, size) for size in (512, 2048, 8192, rows)}:
                     loop = functools.partial(numpy_loop, start, x, y, 0.05, numpy_epochs, block)
                     with threadpoolctl.threadpool_limits(threads):
-                        (loss, _), _, seconds = report.timed(loop, repeats=1)
+                        (loss, _), _, seconds, _ = timing.warm(loop, repeats=1)
                     theirs.append(seconds / (numpy_epochs + 1))
             ours /= int(model.epochs) + 1
-            gap = abs(float(model.history.loss[numpy_epochs]) / loss - 1)
-            times = (report.figures(1000 * seconds) for seconds in (min(theirs), ours))
-            ratio = report.figures(min(theirs) / ours)
-            report.row(f"{rows:,}", dtype, *times, ratio, f"{compiling:.1f}", f"{gap:.0e}")
+            row = {
+                "Rows": rows,
+                "dtype": dtype,
+                "NumPy, ms": 1000 * min(theirs),
+                "jbrnn, ms": 1000 * ours,
+                "Ratio": min(theirs) / ours,
+                "Compile, s": compiling,
+                "Loss gap": abs(float(model.history.loss[numpy_epochs]) / loss - 1),
+            }
+            run.record("An epoch", row)
 
 
-def main() -> None:
-    parts = {"clinical": clinical, "speed": speed}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=list(parts), choices=list(parts))
-    jax.config.update("jax_enable_x64", True)
-    for name in parser.parse_args().parts:
-        parts[name]()
-        print()
-    print(report.hardware())
+PARTS = {"clinical": clinical, "speed": speed}
+
+
+def flags(parser: argparse.ArgumentParser) -> None:
+    harness.choose(parser, "--parts", PARTS)
+
+
+def measure(run: harness.Run) -> None:
+    for name in run.flags.parts:
+        PARTS[name](run)
 
 
 if __name__ == "__main__":
-    main()
+    harness.main("baselines")

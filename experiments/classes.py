@@ -3,13 +3,12 @@
 import argparse
 import warnings
 
-import jax
 import numpy as np
 import scipy
 from sklearn import linear_model, model_selection, pipeline, preprocessing
 
 import jbrnn
-from experiments import data, report
+from experiments import harness
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal
 
 
@@ -71,41 +70,39 @@ def _between(edges: np.ndarray) -> np.ndarray:
 
 
 CASES = {
-    "leaf-spot": (data.leaf_spot, Ordinal(), probit, None),
-    "breast-cancer": (data.breast_cancer, Bernoulli(), logistic, None),
-    "digits": (data.digits, Categorical(), logistic, 16),
+    "leaf-spot": (Ordinal(), probit, None),
+    "breast-cancer": (Bernoulli(), logistic, None),
+    "digits": (Categorical(), logistic, 16),
 }
 
 
-def compare(name: str) -> None:
-    load, likelihood, peer, neurons = CASES[name]
-    table = load()
-    codes, peers = np.unique(table.y, return_inverse=True)[1], np.empty(len(table.y))
-    for train, test in table.splits():
-        probs = peer(table.x[train], codes[train], table.x[test])
-        peers[test] = -np.log(probs[np.arange(len(test)), codes[test]])
+def flags(parser: argparse.ArgumentParser) -> None:
+    harness.choose(parser, "--cases", CASES)
 
-    def cell(**settings: object) -> str:
+
+def measure(run: harness.Run) -> None:
+    for name in run.some(run.flags.cases):
+        (likelihood, peer, neurons), table = CASES[name], run.table(name)
+        codes, peers = np.unique(table.y, return_inverse=True)[1], np.empty(len(table.y))
+        for train, test in table.splits():
+            probs = peer(table.x[train], codes[train], table.x[test])
+            peers[test] = -np.log(probs[np.arange(len(test)), codes[test]])
         shared = {"folds": table.folds(), "likelihood": likelihood}
-        result = jbrnn.cross_validate(jax.random.key(0), table.x, table.y, **shared, **settings)
-        losses = -np.asarray(result.predictive.log_prob(table.y))
-        gap = f"{np.mean(losses - peers):+.4f} ± {scipy.stats.sem(losses - peers):.4f}"
-        return f"{losses.mean():.4f} ({gap}), {np.mean(result.predictions == table.y):.1%}"
-
-    ours = cell(neurons=()), cell(neurons=neurons), cell(neurons=neurons, members=4)
-    report.row(name, f"{peers.mean():.4f}", *ours)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
-    arguments = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)
-    report.header("Case", "Penalised linear", "`neurons=()`", "Network", "`members=4`")
-    for name in arguments.cases:
-        compare(name)
-    print(f"\n{report.hardware()}")
+        for settings in run.some(
+            [{"neurons": ()}, *({"neurons": neurons, "members": m} for m in (1, 4))]
+        ):
+            result = jbrnn.cross_validate(run.key(), table.x, table.y, **shared, **settings)
+            losses = -np.asarray(result.predictive.log_prob(table.y))
+            row = {
+                "Case": name,
+                "Settings": str(settings),
+                "Log loss": losses.mean(),
+                "Penalised linear": peers.mean(),
+                "Standard error of the difference": scipy.stats.sem(losses - peers),
+                "Accuracy, %": 100 * np.mean(result.predictions == table.y),
+            }
+            run.record("Classes", row)
 
 
 if __name__ == "__main__":
-    main()
+    harness.main("classes")

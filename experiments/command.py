@@ -1,17 +1,25 @@
 """The command's costs: reading large tables, and starting with and without its cache."""
 
 import argparse
+import functools
 import os
 import pathlib
 import subprocess
 import sys
 import tempfile
-import time
 
 import numpy as np
 
-from experiments import data, report
+from experiments import harness, timing
+from experiments.clustering import trials
 
+LINES = [
+    "--version",
+    "fit concrete.csv --target last --out model.npz",
+    "predict model.npz concrete.csv --out p.csv",
+    "cv concrete.csv --target last",
+    "cluster points.npy -k 25",
+]
 READ = """
 import resource, sys, time
 from jbrnn.cli import tables
@@ -38,52 +46,54 @@ def lines(kind: str) -> list[str]:
     return [sep.join(row) + "\n" for row in [header, *rows]]
 
 
-def reading(folder: pathlib.Path, sizes: list[int]) -> None:
-    report.header("Table", "MB", "Rows x columns", "Seconds", "Peak memory added, GB")
-    for kind in ("numbers", "with text and decimal commas", "genotypes"):
+def reading(run: harness.Run, folder: pathlib.Path) -> None:
+    for kind in run.some(["numbers", "with text and decimal commas", "genotypes"]):
         header, *rows = lines(kind)
-        for size in sizes:
+        for size in run.size(run.flags.sizes, [1]):
             with open(path := folder / "table.csv", "w") as file:
                 file.write(header)
                 while file.tell() < size * 1e6:
                     file.writelines(rows)
             found = subprocess.check_output([sys.executable, "-c", READ, path])
             n, p, seconds, memory = map(float, found.split())
-            megabytes = round(path.stat().st_size / 1e6)
-            report.row(kind, megabytes, f"{n:,.0f} x {p:,.0f}", f"{seconds:.1f}", f"{memory:.2f}")
+            row = {
+                "Table": kind,
+                "MB": path.stat().st_size / 1e6,
+                "Rows": int(n),
+                "Columns": int(p),
+            }
+            run.record("Reading", row | {"Seconds": seconds, "Peak memory added, GB": memory})
 
 
-def starting(folder: pathlib.Path) -> None:
-    x, y, _ = data.uci("concrete")
+def starting(run: harness.Run, folder: pathlib.Path) -> None:
+    x, y, *_ = run.table("concrete")
     np.savetxt(folder / "concrete.csv", np.column_stack([x, y]), delimiter=",")
-    np.save(folder / "points.npy", data.points("pcb3038"))
-    environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
-    report.header("Command", "First run, s", "Later runs, s")
-    for line in (
-        "--version",
-        "fit concrete.csv --target last --out model.npz",
-        "predict model.npz concrete.csv --out p.csv",
-        "cv concrete.csv --target last",
-        "cluster points.npy -k 25",
-    ):
-        seconds, command = [], [sys.executable, "-m", "jbrnn.cli", *line.split()]
-        for _ in range(3):
-            began = time.perf_counter()
-            subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
-            seconds.append(time.perf_counter() - began)
-        report.row(f"`{line}`", f"{seconds[0]:.1f}", f"{min(seconds[1:]):.1f}")
+    np.save(folder / "points.npy", trials.Problem.of(run, "pcb3038:25", "float64").x)
+    start = functools.partial(
+        subprocess.run,
+        cwd=folder,
+        env=os.environ | {"XDG_CACHE_HOME": str(folder)},
+        check=True,
+        capture_output=True,
+    )
+    for line in run.some(LINES):
+        command = [sys.executable, "-m", "jbrnn.cli", *line.split()]
+        _, compiling, seconds, least = timing.warm(
+            functools.partial(start, command), run.size(2, 1)
+        )
+        row = {"Command": line, "First run, s": compiling + seconds, "Later runs, s": least}
+        run.record("Starting", row)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sizes", nargs="*", type=int, default=[50, 500], help="in MB")
-    arguments = parser.parse_args()
+
+
+def measure(run: harness.Run) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        starting(pathlib.Path(folder))
-        print()
-        reading(pathlib.Path(folder), arguments.sizes)
-    print(f"\n{report.hardware()}")
+        starting(run, pathlib.Path(folder))
+        reading(run, pathlib.Path(folder))
 
 
 if __name__ == "__main__":
-    main()
+    harness.main("command")

@@ -1,15 +1,17 @@
 """The public data sets. sources.tsv has each file's origin, checksum and credit.
 
 Files come from the folder in JBRNN_DATA where it has them, and are otherwise downloaded into
-the user's cache. Both are checked against the checksum.
+the user's cache. Both are checked against the checksum. Made-up data is here too.
 """
 
+import concurrent.futures
 import csv
 import functools
 import hashlib
 import os
 import pathlib
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +24,21 @@ class Table(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     test_rows: list[np.ndarray]  # One array for each fold or split.
+    train_rows: list[np.ndarray] | None = None  # Where they are not all the others.
 
     def splits(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each split's training rows and test rows."""
+        if self.train_rows is not None:
+            return list(zip(self.train_rows, self.test_rows, strict=True))
         return [(np.setdiff1d(np.arange(len(self.y)), test), test) for test in self.test_rows]
+
+    def parts(self) -> Iterator[tuple[np.ndarray, ...]]:
+        """Each split's training x and y, and its test x and y."""
+        for train, test in self.splits():
+            yield self.x[train], self.y[train], self.x[test], self.y[test]
+
+    def first(self, rows: int | None) -> "Table":
+        return Table(self.x[:rows], self.y[:rows], [])
 
     def folds(self) -> np.ndarray:
         """Each row's fold, where the test rows are folds."""
@@ -60,10 +73,14 @@ def wheat(environment: int = 0) -> Table:
     )
 
 
-def jersey() -> Table:
-    """Milk yield from the rows of the relationship matrix, with the data's own ten folds."""
+def jersey(matrices: str = "G") -> Table:
+    """Milk yield in standard deviations, with the data's own ten folds.
+
+    The inputs are rows of relationship matrices: G is the additive one, and D that of dominance.
+    """
     r = _r_objects("Jersey.RData")
-    return Table(_floats(r["G"]), _floats(r["pheno"]["yield_devMilk"]), _folds(r["partitions"]))
+    x, y = np.hstack([_floats(r[name]) for name in matrices]), _floats(r["pheno"]["yield_devMilk"])
+    return Table(x, y / y.std(), _folds(r["partitions"]))
 
 
 def mice() -> Table:
@@ -106,6 +123,22 @@ def year() -> Table:
     return Table(x, y[:, 0], [np.arange(len(train["trainy"]), len(y))])
 
 
+def year_subsets() -> Table:
+    """Ten random draws of 1,000 of the training rows and 100 of the test rows."""
+    table, generator = year(), np.random.default_rng(0)
+    train, test = (
+        [generator.choice(rows, size, replace=False) for _ in range(10)]
+        for rows, size in zip(table.splits()[0], (1000, 100), strict=True)
+    )
+    return table._replace(train_rows=train, test_rows=test)
+
+
+def with_noise(table: Table, inputs: int) -> Table:
+    """With further inputs that say nothing."""
+    noise = np.random.default_rng(0).standard_normal((len(table.y), inputs))
+    return table._replace(x=np.hstack([table.x, noise]))
+
+
 def uci(name: str) -> Table:
     """A regression benchmark with its 20 standard splits."""
     table = np.loadtxt(path(f"uci/{name}.txt"))
@@ -134,6 +167,66 @@ def made_up(rows: int, inputs: int) -> Table:
     x = generator.standard_normal((rows, inputs))
     signal = np.sin(x @ generator.standard_normal((inputs, 8)) / np.sqrt(inputs)).sum(axis=1)
     return Table(x, signal + generator.standard_normal(rows), [])
+
+
+def clouds(rows: int, inputs: int, count: int, spread: float = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Normal clouds about standard normal centres, in float32, and each row's cloud."""
+    generator = np.random.default_rng(0)
+    middles = generator.standard_normal((count, inputs), np.float32)
+    labels = generator.integers(count, size=rows)
+    return middles[labels] + spread * generator.standard_normal((rows, inputs), np.float32), labels
+
+
+def write_large(folder: str, gigabytes: float) -> None:
+    """x.npy of about this size, with 25 overlapping clouds in float32, and a noisy y.npy."""
+    inputs = 90
+    size = min(100_000, max(1, round(gigabytes * 1e9 / (4 * inputs))))  # Of a block of rows.
+    rows = max(1, round(gigabytes * 1e9 / (4 * inputs * size))) * size
+    x, y = (
+        np.lib.format.open_memmap(pathlib.Path(folder, name), "w+", np.float32, shape)
+        for name, shape in (("x.npy", (rows, inputs)), ("y.npy", (rows,)))
+    )
+    middles = np.random.default_rng(0).normal(size=(25, inputs)).astype(np.float32)
+
+    def fill(start: int) -> None:
+        generator, here = np.random.default_rng(1 + start), slice(start, start + size)
+        block = 4 * generator.random((size, inputs), np.float32) - 2
+        x[here] = block = block + middles[generator.integers(25, size=size)]
+        y[here] = np.sin(block[:, 0]) + np.tanh(block[:, 1]) + 0.1 * generator.normal(size=size)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(fill, range(0, rows, size)))
+
+
+def mapped_large(folder: str) -> list[np.ndarray]:
+    return [np.load(pathlib.Path(folder, name), mmap_mode="r") for name in ("x.npy", "y.npy")]
+
+
+def stand_in(name: str) -> Table:
+    """What a quick run takes for any table. All have one shape, and so share compilations."""
+    x, y, *_ = made_up(60, 2)
+    if classes := {"leaf-spot": 3, "breast-cancer": 2, "digits": 3}.get(name):
+        y = np.argsort(np.argsort(y)) * classes // len(y)
+    return Table(x, y, _random_folds(len(y), 2))
+
+
+UCI = ["yacht", "energy", "concrete", "kin8nm", "power-plant"]
+TABLES: dict[str, Callable[[], Table]] = {
+    "twoinput": twoinput,
+    "wheat": wheat,
+    **{f"wheat-{place}": functools.partial(wheat, place) for place in (1, 2, 3)},
+    "jersey": jersey,
+    "jersey-both": lambda: jersey("GD"),
+    "mice": mice,
+    "year": year,
+    "year-subsets": year_subsets,
+    **{name: functools.partial(uci, name) for name in UCI},
+    "concrete+noise": lambda: with_noise(uci("concrete"), 24),
+    "leaf-spot": leaf_spot,
+    "breast-cancer": breast_cancer,
+    "digits": digits,
+    "made-up": lambda: made_up(463_715, 90),  # The size of the whole year set.
+}
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What jbrnn is measured against: R's brnn, where it is installed, and ridge regression."""
+"""What jbrnn is measured against: R's brnn, where it is installed, and linear regression."""
 
 import functools
 import os
@@ -48,6 +48,11 @@ def r_brnn(
         subprocess.run(list(command), env=environment, check=True, stdout=subprocess.DEVNULL)
         results = np.fromfile(pathlib.Path(folder, "results")).reshape(seeds, -1)
     return RFits(*results.T[:3], results[:, 3:])
+
+
+def least_squares(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
+    center = x.mean(axis=0)
+    return y.mean() + (new - center) @ np.linalg.lstsq(x - center, y - y.mean())[0]
 
 
 def ridge(x: np.ndarray, y: np.ndarray, new: np.ndarray, *, scaled: bool = True) -> np.ndarray:

@@ -11,9 +11,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from experiments import data, report
+from experiments import data, harness, timing
 from jbrnn import upscale
 
+X64 = False
 ABLATIONS = {"One filter": {"shrinkage": np.inf}, "4 x 3, not shrunk": {"shrinkage": 0}}
 WINDOWS = {"4 x 3": {}} | {f"{side} x {side}": {"window": side} for side in (5, 7)}
 
@@ -35,44 +36,56 @@ def psnr(found: np.ndarray, truth: np.ndarray) -> float:
     return 10 * np.log10(255**2 / np.mean(errors**2))
 
 
-def set5(double: Callable, dtype: str = "float32") -> float:
+def score(double: Callable, images: list[np.ndarray], dtype: str = "float32") -> float:
     """The mean PSNR. With uint8, the small images are rounded too."""
-    truths = [luma(image).astype(dtype) for image in data.images("set5")]
+    truths = [luma(image).astype(dtype) for image in images]
     return np.mean([psnr(np.asarray(double(np.asarray(upscale.halve(a)))), a) for a in truths])
 
 
-def accuracy() -> None:
-    report.header("Filters", "Shrinkage", "Set5, dB", "From 8 bits", "Averaged", "From 8 bits")
-    report.row("Bicubic", "", *(f"{set5(bicubic, d):.2f}" for d in ("float32", "uint8")), "", "")
-    for name, settings in (ABLATIONS | WINDOWS).items():
-        filters = upscale.fit(data.images("t91"), **settings)
-        doublers = (functools.partial(upscale.apply, filters, average=a) for a in (False, True))
-        scores = (f"{set5(double, d):.2f}" for double in doublers for d in ("float32", "uint8"))
-        report.row(name, f"{float(filters.shrinkage):,.0f}", *scores)
+def images(run: harness.Run, name: str) -> list[np.ndarray]:
+    return [drawing()] if run.quick else data.images(name)
 
 
-def speed() -> None:
-    """The frame is a mosaic of Set5, on the device. Each call is waited for."""
-    strip = np.hstack([image[:256] for image in data.images("set5")])
-    colour, training = np.tile(strip, (5, 2, 1))[:1080, :1920], data.images("t91")
-    grey = luma(colour)
-    frames = [(grey, False), (grey.astype("u1"), False), (grey, True), (colour, False)]
-    repeats = 5 if jax.default_backend() == "cpu" else 200
-    titles = "1080p float32, ms", "uint8", "Averaged", "RGB uint8", "Compiling, s"
-    report.header("Filters", "Training, s", "Compiling, s", *titles)
-    for name, settings in WINDOWS.items():
-        filters, compiling, seconds = report.timed(
-            functools.partial(upscale.fit, training, **settings), repeats=3
+def accuracy(run: harness.Run) -> None:
+    set5 = images(run, "set5")
+
+    def record(name: str, double: Callable, **details: object) -> None:
+        found = {"Set5, dB": score(double, set5), "From 8 bits": score(double, set5, "uint8")}
+        run.record(
+            "Scores", {"Filters": name, "Shrinkage": None, "Averaged": None} | details | found
         )
-        calls = (
-            functools.partial(upscale.apply, filters, jax.device_put(frame), average=average)
-            for frame, average in frames
-        )
-        _, firsts, times = zip(*(report.timed(call, repeats) for call in calls), strict=True)
-        cells = (report.figures(1000 * time) for time in times)
-        report.row(name, f"{seconds:.2g}", f"{compiling:.1f}", *cells, f"{firsts[0]:.1f}")
+
+    record("Bicubic", bicubic)
+    for name, settings in run.some((WINDOWS | ABLATIONS).items()):
+        filters = upscale.fit(images(run, "t91"), **settings)
+        for average in run.some([False, True]):
+            double = functools.partial(upscale.apply, filters, average=average)
+            record(name, double, Shrinkage=filters.shrinkage, Averaged=average)
 
 
+def speed(run: harness.Run) -> None:
+    """The 1080p frame is a mosaic of Set5, on the device. Each call is waited for."""
+    strip = np.hstack([image[:256] for image in images(run, "set5")])
+    colour = run.size(np.tile(strip, (5, 2, 1))[:1080, :1920], strip[::2, ::2])
+    frames = {
+        "float32, ms": (luma(colour), False),
+        "uint8": (luma(colour).astype("u1"), False),
+        "Averaged": (luma(colour), True),
+        "RGB uint8": (colour, False),
+    }
+    for name, settings in run.some(WINDOWS.items()):
+        trained = timing.warm(functools.partial(upscale.fit, images(run, "t91"), **settings))
+        row = {"Filters": name, "Training, s": trained.seconds, "Compile, s": trained.compiling}
+        for title, (frame, average) in run.some(frames.items()):
+            given = trained.result, jax.device_put(frame)
+            call = functools.partial(upscale.apply, *given, average=average)
+            row[title] = (
+                1000 * timing.warm(call, 5 if jax.default_backend() == "cpu" else 200).seconds
+            )
+        run.record("Times", row)
+
+
+@functools.cache
 def drawing() -> np.ndarray:
     """Lettering, spokes and a shaded knot, drawn large and reduced so that its edges are smooth."""
     figure = Figure(figsize=(6.4, 6.4), dpi=100, facecolor="#e6dcc8")
@@ -90,8 +103,8 @@ def drawing() -> np.ndarray:
     return np.asarray(Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3]).reduce(4))
 
 
-def picture(path: pathlib.Path) -> None:
-    truth, filters = drawing(), upscale.fit(data.images("t91"), window=7)
+def picture(run: harness.Run, path: pathlib.Path) -> None:
+    truth, filters = drawing(), upscale.fit(images(run, "t91"), window=7)
     small = np.asarray(upscale.halve(truth))
     doubled = {"Bicubic": bicubic(small), "jbrnn": upscale.apply(filters, small, average=True)}
     panels = {f"{name}: {psnr(np.asarray(a), truth):.1f} dB": a for name, a in doubled.items()}
@@ -103,19 +116,20 @@ def picture(path: pathlib.Path) -> None:
     figure.savefig(path)
 
 
-def main() -> None:
-    parts = {"speed": speed, "accuracy": accuracy}  # Speed first, to see the compilations.
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="*", default=list(parts), choices=list(parts))
+PARTS = {"speed": speed, "accuracy": accuracy}  # Speed first, to see the compilations.
+
+
+def flags(parser: argparse.ArgumentParser) -> None:
+    harness.choose(parser, "--parts", PARTS)
     parser.add_argument("--picture", type=pathlib.Path, help="where to draw before and after")
-    arguments = parser.parse_args()
-    for name in arguments.parts:
-        parts[name]()
-        print()
-    if arguments.picture:
-        picture(arguments.picture)
-    print(report.hardware())
+
+
+def measure(run: harness.Run) -> None:
+    for name in run.flags.parts:
+        PARTS[name](run)
+    if run.flags.picture:
+        picture(run, run.flags.picture)
 
 
 if __name__ == "__main__":
-    main()
+    harness.main("upscaling")

@@ -1,1 +1,1 @@
-"""Experiments on `jbrnn.xcm`. Run one as `python -m experiments.clustering.NAME`."""
+"""Experiments on `jbrnn.xcm`."""

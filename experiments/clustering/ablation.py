@@ -1,20 +1,20 @@
-"""What each part of the search contributes: mean gap in percent, at equal time and from one start.
+"""What each part of the search contributes, at equal time and from one start.
 
 Every variant gets the time that the default takes. One with relocation spends it on rounds, and
-one without on fresh keys, of which the best counts. Each cell shows the time really taken.
+one without on fresh keys, of which the best counts. Each row has the time really taken.
 """
 
 import argparse
 import dataclasses
-import itertools
 
 import numpy as np
 
-from experiments import report
+from experiments import harness
 from experiments.clustering import trials
 from experiments.clustering.trials import Method, Problem
 from jbrnn.xcm import Options
 
+X64 = False
 CASES = ["pcb3038:30", "pla85900:30", "pendigit:25", "letter:25"]
 LLOYD = Options.plain(stages=0, lloyd=True)
 AT_EQUAL_TIME = {
@@ -58,36 +58,36 @@ def within(budget: float, problem: Problem, options: Options) -> Method:
     return best
 
 
-def column(case: str, seeds: int) -> list[str]:
-    problem = Problem.named(case)
-    default = trials.run(problem, trials.ours(problem, Options()), range(seeds))
-    budget = default.medians()[1]
-    runs = [default] + [
-        trials.run(problem, within(budget, problem, options), range(seeds))
-        for options in AT_EQUAL_TIME.values()
-    ]
-    singles = [trials.peer(problem, "scikit-learn", 1)]
-    singles += [trials.ours(problem, options) for options in FROM_ONE_START.values()]
-    runs += [trials.run(problem, method, range(2 * seeds)) for method in singles]
-    return [f"{np.mean(gaps):z.3f} ({np.median(seconds):.2g} s)" for gaps, seconds in runs]
+def flags(parser: argparse.ArgumentParser) -> None:
+    harness.choose(parser, "cases", trials.ALL, CASES)
+    twice = "twice as many for single starts"
+    parser.add_argument("--seeds", type=harness.within(1, 500), default=10, help=twice)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10, help="twice as many for single starts")
-    arguments = trials.parse_with_cases(parser, CASES)
-    rows = zip(*(column(case, arguments.seeds) for case in arguments.cases), strict=True)
-    tables = {
-        "At equal time": ["Default", *AT_EQUAL_TIME],
-        "From one start": ["scikit-learn", *FROM_ONE_START],
-    }
-    for title, names in tables.items():
-        report.header(title, *(case.replace(":", ", k = ") for case in arguments.cases))
-        for name, cells in zip(names, itertools.islice(rows, len(names)), strict=True):
-            report.row(name, *cells)
-        print()
-    print(report.hardware())
+def compare(run: harness.Run, case: str) -> None:
+    problem = Problem.of(run, case)
+
+    def record(title: str, name: str, method: Method, seeds: int) -> float:
+        gaps, seconds = trials.run(problem, method, run.seeds(seeds))
+        row = {"Case": case, "Variant": name, "Mean gap, %": np.mean(gaps), "s": np.median(seconds)}
+        run.record(title, row)
+        return row["s"]
+
+    seeds = run.flags.seeds
+    budget = record("At equal time", "Default", trials.ours(problem, Options()), seeds)
+    for name, options in run.size(
+        AT_EQUAL_TIME, {"Default again": Options(), "Lloyd": LLOYD}
+    ).items():
+        record("At equal time", name, within(budget, problem, options), seeds)
+    record("From one start", "scikit-learn", trials.peer(problem, "scikit-learn", 1), 2 * seeds)
+    for name, options in run.some(FROM_ONE_START.items()):
+        record("From one start", name, trials.ours(problem, options), 2 * seeds)
+
+
+def measure(run: harness.Run) -> None:
+    for case in run.some(run.flags.cases):
+        compare(run, case)
 
 
 if __name__ == "__main__":
-    main()
+    harness.main("clustering.ablation")

@@ -7,46 +7,42 @@ import argparse
 
 import jax
 
-from experiments import report
+from experiments import harness, timing
 from experiments.clustering import trials
 from jbrnn import xcm
 
 
-def compare(case: str, dtype: str, seeds: range, turns: int) -> None:
-    problem, options = trials.Problem.named(case, dtype), xcm.Options()
-    first = trials.timed(trials.fit, problem, options, 0)[1]
-    methods = [trials.ours(problem, options)]
-    if jax.default_backend() == "cpu":
-        methods += [trials.peer(problem, "scikit-learn", 10), trials.peer(problem, "bkmeans", 1)]
-    rounds = [[trials.run(problem, method, seeds) for method in methods] for _ in range(turns)]
-    ours, *peers = (
-        min(runs, key=lambda run: run.medians()[1]) for runs in zip(*rounds, strict=True)
-    )
-    gap, seconds = ours.medians()
-    cells = [
-        f"{gap:z.3f} ({max(ours.gaps):z.3f})",
-        f"{seconds:.3f}",
-        f"{first - ours.seconds[0]:.0f}",
-    ]
-    cells += [f"{value:z.3f}" for peer in peers for value in peer.medians()]
-    cells += [f"{seconds / peer.medians()[1]:.1f}" for peer in peers[-1:]]
-    report.row(*case.split(":"), *cells)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def flags(parser: argparse.ArgumentParser) -> None:
+    harness.choose(parser, "cases", trials.ALL)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--turns", type=int, default=1, help="each method's fastest turn counts")
-    arguments = trials.parse_with_cases(parser, trials.ALL)
-    jax.config.update("jax_enable_x64", arguments.dtype == "float64")
-    peers = ["scikit-learn, %", "s", "bkmeans, %", "s", "Time / bkmeans's"]
-    ours = ["Data", "k", "Gap, % (worst)", "s", "Compile, s"]
-    report.header(*ours, *(peers if jax.default_backend() == "cpu" else []))
-    for case in arguments.cases:
-        compare(case, arguments.dtype, range(arguments.seeds), arguments.turns)
-    print(f"\n{report.hardware()}, {arguments.dtype}")
+    parser.add_argument("--seeds", type=harness.within(1, 1000), default=5)
+    turns = "each method's fastest turn counts"
+    parser.add_argument("--turns", type=harness.within(1, 100), default=1, help=turns)
+
+
+def measure(run: harness.Run) -> None:
+    seeds, options = run.seeds(run.flags.seeds), xcm.Options()
+    for case in run.some(run.flags.cases):
+        problem = trials.Problem.of(run, case, run.flags.dtype)
+        first = timing.once(trials.fit, problem, options, seeds[0])[1]
+        methods = {"jbrnn": trials.ours(problem, options)}
+        if jax.default_backend() == "cpu":
+            starts = {"scikit-learn": 10, "bkmeans": 1}
+            methods |= {name: trials.peer(problem, name, count) for name, count in starts.items()}
+        turns = [
+            [trials.run(problem, method, seeds) for method in methods.values()]
+            for _ in range(run.flags.turns)
+        ]
+        best = [min(runs, key=lambda a: a.medians()[1]) for runs in zip(*turns, strict=True)]
+        row = {
+            "Case": case,
+            "Compile, s": first - best[0].seconds[0],
+            "Worst, %": max(best[0].gaps),
+        }
+        for name, runs in zip(methods, best, strict=True):
+            row[f"{name}, %"], row[f"{name}, s"] = runs.medians()
+        run.record(f"Gap and time, {run.flags.dtype}", row)
 
 
 if __name__ == "__main__":
-    main()
+    harness.main("clustering.optima")

@@ -1,66 +1,64 @@
-"""Draws gap against time, and the clusters themselves.
+"""Gap against time beside k-means on the same device, and pictures of the clusters.
 
-The measurements are kept in the output folder, one file for each kind of device, and the plot
-shows all that it finds there. So run it on both devices, with one folder, to compare them.
+The plot shows all runs in the output folder, so run it on both devices to compare them. On a GPU
+the peer is OTT's k-means, where ott-jax is installed.
 """
 
 import argparse
-import json
 import pathlib
 
 import jax
 import numpy as np
-from matplotlib.figure import Figure
 
-from experiments import report
+from experiments import harness, plots, results
 from experiments.clustering import trials
 from jbrnn import xcm
 
+X64 = False
 FLOOR = 1e-3  # Smaller gaps are drawn here.
+DRAWN = ["pcb3038:30", "d15112:30", "pla85900:30"]
 
 
-def measure(case: str, seeds: range) -> dict[str, list[tuple[float, float]]]:
-    """Each method's median gap and time at rising effort."""
-    problem, where = trials.Problem.named(case), jax.default_backend().upper()
-    efforts = [*(xcm.Options(rounds=rounds) for rounds in (0, 2, 6, 15)), xcm.Options()]
-    methods = {f"jbrnn, {where}": [trials.ours(problem, options) for options in efforts]}
-    if where == "CPU":
-        for name, efforts in (("scikit-learn", (1, 4, 16)), ("bkmeans", (1, 3))):
-            methods[name] = [trials.peer(problem, name, starts) for starts in efforts]
-    return {
-        name: [trials.run(problem, method, seeds).medians() for method in curve]
-        for name, curve in methods.items()
-    }
+def flags(parser: argparse.ArgumentParser) -> None:
+    harness.choose(parser, "cases", trials.ALL, trials.HARDEST)
+    parser.add_argument("--seeds", type=harness.within(1, 1000), default=5)
 
 
-def gap_against_time(folder: pathlib.Path) -> None:
-    results = [json.loads(path.read_text()) for path in sorted(folder.glob("gaps-*.json"))]
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    for axes, case in zip(figure.subplots(2, 3, sharey=True).flat, trials.HARDEST, strict=True):
-        for result in results:
-            for name, curve in result["curves"][case].items():
-                gaps, seconds = np.transpose(curve)
-                style = "o-" if name.startswith("jbrnn") else "s--"
-                axes.loglog(seconds, np.maximum(gaps, FLOOR), style, markersize=4, label=name)
-        axes.set(title=case.replace(":", ", k = "), xlim=(0.004, 12))
-        axes.grid(alpha=0.3)
-    figure.supxlabel("Warm time, s")
-    figure.supylabel(f"Gap to the best known value, % (cut off at {FLOOR})")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
-    figure.savefig(folder / "gap-against-time.png", dpi=90)
+def measure(run: harness.Run) -> None:
+    on_cpu = jax.default_backend() == "cpu"
+    for case in run.some(run.flags.cases):
+        problem = trials.Problem.of(run, case)
+        methods = {
+            ("jbrnn", rounds): trials.ours(problem, xcm.Options(rounds=rounds))
+            for rounds in (0, 2, 6, 15, xcm.Options().rounds)
+        }
+        if on_cpu:
+            for name, efforts in ("scikit-learn", (1, 4, 16)), ("bkmeans", (1, 3)):
+                methods |= {(name, n): trials.peer(problem, name, n) for n in run.some(efforts)}
+        elif trials.has_ott():
+            methods |= {("OTT", n): trials.ott(problem, n) for n in run.some((1, 10, 100))}
+        for (name, effort), method in methods.items():
+            gap, seconds = trials.run(problem, method, run.seeds(run.flags.seeds)).medians()
+            row = {"Case": case, "Method": name, "Rounds or starts": effort}
+            run.record("Curves", row | {"Gap, %": gap, "Warm time, s": seconds})
+        if on_cpu and case in DRAWN:
+            found = trials.fit(problem, xcm.Options(), run.seeds(1)[0])
+            picture = {"x": problem.x, "centers": found.centers, "labels": found.labels}
+            run.record("Clusters", {"Case": case} | picture)
 
 
-def clusters(folder: pathlib.Path) -> None:
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
-    cases = ["pcb3038:30", "d15112:30", "pla85900:30"]
-    for axes, case in zip(figure.subplots(1, 3, width_ratios=(3, 3.1, 4.6)), cases, strict=True):
-        problem = trials.Problem.named(case)
-        found = trials.fit(problem, xcm.Options(), 0)
-        size, colors = 12_000 / len(problem.x) + 0.3, _colors(np.asarray(found.centers))
-        axes.scatter(*problem.x.T, s=size, c=colors[found.labels], cmap="tab10", vmax=9, lw=0)
-        axes.scatter(*found.centers.T, s=25, c="black", marker="+")
-        axes.set(title=case.replace(":", ", k = "), aspect="equal", xticks=[], yticks=[])
-    figure.savefig(folder / "clusters.png", dpi=90)
+def draw(tables: results.Tables, folder: pathlib.Path) -> None:
+    rows = [row | {"Gap, %": max(row["Gap, %"], FLOOR)} for row in tables["Curves"]]
+    path = folder / "gap-against-time.png"
+    plots.curves(path, rows, panel="Case", line="Method", x="Warm time, s", y="Gap, %")
+    if drawn := {row["Case"]: row for row in tables.get("Clusters", [])}:
+        with plots.panels(folder / "clusters.png", len(drawn)) as grid:
+            for axes, (case, row) in zip(grid, drawn.items(), strict=True):
+                x, centers = np.array(row["x"]), np.array(row["centers"])
+                size, colors = 12_000 / len(x) + 0.3, _colors(centers)[row["labels"]]
+                axes.scatter(*x.T, s=size, c=colors, cmap="tab10", vmax=9, lw=0)
+                axes.scatter(*centers.T, s=25, c="black", marker="+")
+                axes.set(title=case.replace(":", ", k = "), aspect="equal", xticks=[], yticks=[])
 
 
 def _colors(centers: np.ndarray) -> np.ndarray:
@@ -72,18 +70,5 @@ def _colors(centers: np.ndarray) -> np.ndarray:
     return colors
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("results"))
-    parser.add_argument("--seeds", type=int, default=5)
-    arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    curves = {case: measure(case, range(arguments.seeds)) for case in trials.HARDEST}
-    result = json.dumps({"hardware": report.hardware(), "curves": curves})
-    (arguments.out / f"gaps-{jax.default_backend()}.json").write_text(result)
-    gap_against_time(arguments.out)
-    clusters(arguments.out)
-
-
 if __name__ == "__main__":
-    main()
+    harness.main("clustering.pictures")

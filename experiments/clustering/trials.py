@@ -1,8 +1,7 @@
 """The problems, their best known values, and how a method is timed and scored on one."""
 
-import argparse
 import functools
-import time
+import importlib.util
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -10,8 +9,9 @@ import jax
 import numpy as np
 from scipy.cluster.vq import vq
 
-from experiments import data
+from experiments import data, harness, timing
 from jbrnn import xcm
+from jbrnn.core.linalg import full_precision
 
 _KS = (5, 10, 15, 20, 25, 30)
 
@@ -58,6 +58,15 @@ class Problem(NamedTuple):
         name, k = case.split(":")
         return cls(data.points(name).astype(dtype), int(k), BEST[name][int(k)])
 
+    @classmethod
+    def of(cls, run: harness.Run, case: str, dtype: str = "float32") -> "Problem":
+        """A quick run gets clouds so tight that they are the best clusters."""
+        if not run.quick:
+            return cls.named(case, dtype)
+        x, labels = data.clouds(200, 2, 3, spread=0.01)
+        best = inertia([x[labels == label].mean(axis=0) for label in range(3)], x)
+        return cls(x.astype(dtype), 3, best)
+
     def gap(self, centers: np.ndarray) -> float:
         """The inertia's excess over the best known, in percent. Recomputed in float64."""
         return 100 * (inertia(centers, self.x) / self.best - 1)
@@ -71,27 +80,12 @@ class Runs(NamedTuple):
         return float(np.median(self.gaps)), float(np.median(self.seconds))
 
 
-def parse_with_cases(parser: argparse.ArgumentParser, default: list[str]) -> argparse.Namespace:
-    """Parses the command line, whose positional arguments name problems."""
-    parser.add_argument("cases", nargs="*", default=default, help="such as pcb3038:30")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(ALL):
-        parser.error(f"unknown cases: {', '.join(unknown)}. Choose from {', '.join(ALL)}.")
-    return arguments
-
-
 def inertia(centers: np.ndarray, x: np.ndarray) -> float:
     return float(np.sum(vq(x.astype(float), np.asarray(centers, float))[1] ** 2))
 
 
-def timed(function: Callable, *arguments: object) -> tuple[object, float]:
-    began = time.perf_counter()
-    result = jax.block_until_ready(function(*arguments))
-    return result, time.perf_counter() - began
-
-
 def run(problem: Problem, method: Method, seeds: Iterable[int]) -> Runs:
-    results = [timed(method, seed) for seed in seeds]
+    results = [timing.once(method, seed) for seed in seeds]
     return Runs([problem.gap(centers) for centers, _ in results], [s for _, s in results])
 
 
@@ -119,5 +113,29 @@ def peer(problem: Problem, name: str, starts: int) -> Method:
             model = estimator(n_clusters=problem.k, n_init=starts, random_state=seed)
             return model.fit(problem.x).cluster_centers_
 
-    threads = min((1, None) * 2, key=lambda threads: timed(centers, threads, 1, 0)[1])
+    threads = min((1, None) * 2, key=lambda threads: timing.once(centers, threads, 1, 0)[1])
     return functools.partial(centers, threads, starts)
+
+
+def has_ott() -> bool:
+    return importlib.util.find_spec("ott") is not None
+
+
+def ott(problem: Problem, starts: int) -> Method:
+    """OTT's k-means, which runs its k-means++ starts together on JAX's device. Compiled already.
+
+    The rows are centred for it, and its products are exact, or it would lose to rounding.
+    """
+    from ott.tools.k_means import k_means
+
+    @jax.jit
+    @full_precision
+    def centers(key: jax.Array, x: jax.Array) -> jax.Array:
+        middle = x.mean(axis=0)
+        return middle + k_means(x - middle, problem.k, n_init=starts, rng=key).centroids
+
+    def method(seed: int) -> np.ndarray:
+        return np.asarray(centers(jax.random.key(seed), problem.x))
+
+    method(0)
+    return method

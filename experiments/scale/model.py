@@ -1,19 +1,17 @@
-"""A model of an epoch on several GPUs, from one: python -m experiments.scale.model.
+"""A model of an epoch on several GPUs, from the times on one.
 
 It adds the measured time of an epoch on one shard to that of a ring all-reduce of the counted
 bytes, over links whose figures are assumed.
 """
-
-import statistics
-import time
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 import jbrnn
-from experiments import report
+from experiments import harness, timing
 
+X64 = False
 LINKS = {"NVLink": (300e9, 20e-6), "100 Gbit/s": (10e9, 100e-6)}  # Bytes a second, and latency.
 CASES = [(10_000, 90, 4), (10_000_000, 90, 8)]
 EPOCHS = 8
@@ -29,49 +27,41 @@ def exchanges(jaxpr) -> list[int]:
     return found
 
 
-def epoch(rows: int, inputs: int, neurons: int) -> tuple[float, list[int]]:
+def epoch(key: jax.Array, rows: int, inputs: int, neurons: int) -> tuple[float, list[int]]:
     """The seconds of an epoch on these rows, and what it exchanges if it has one trial step."""
-    key = jax.random.key(0)
     x = jax.random.normal(key, (rows, inputs))
-    y = jnp.sin(x[:, 0]) + jnp.tanh(x[:, 1]) + 0.1 * jax.random.normal(jax.random.key(1), (rows,))
+    y = (
+        jnp.sin(x[:, 0])
+        + jnp.tanh(x[:, 1])
+        + 0.1 * jax.random.normal(jax.random.fold_in(key, 1), (rows,))
+    )
     state = jbrnn.brnn.init(key, x, y, neurons=neurons, solver="primal")
 
     @jax.jit
     def run(state):
         return jax.lax.scan(lambda s, _: jbrnn.brnn.step(s), state, length=EPOCHS)[1]
 
-    seconds = []
-    for _ in range(4):
-        began = time.perf_counter()
-        jax.block_until_ready(run(state))
-        seconds.append((time.perf_counter() - began) / EPOCHS)
-
     def shard(x, y):
         return jbrnn.brnn.init(key, x, y, neurons=neurons, solver="primal", axis_name="rows")
 
     trace = {"axis_env": [("rows", 2)]}
-    state = jax.make_jaxpr(shard, return_shape=True, **trace)(x, y)[1]
-    sizes = exchanges(jax.make_jaxpr(jbrnn.brnn.step, **trace)(state).jaxpr)
-    return statistics.median(seconds[1:]), sizes
+    split = jax.make_jaxpr(shard, return_shape=True, **trace)(x, y)[1]
+    sizes = exchanges(jax.make_jaxpr(jbrnn.brnn.step, **trace)(split).jaxpr)
+    return timing.warm(lambda: run(state)).seconds / EPOCHS, sizes
 
 
-def main() -> None:
-    print(f"{report.hardware()}, float32. An epoch in ms: measured on 1, modelled on more.\n")
-    counts = (2, 8)
-    names = [f"{count}, {link}" for link in LINKS for count in counts]
-    report.header("Rows x inputs", "Neurons", "Bytes added up", "1 GPU", *names)
-    for rows, inputs, neurons in CASES:
-        one, sizes = epoch(rows, inputs, neurons)
-        shards = {count: epoch(rows // count, inputs, neurons)[0] for count in counts}
-        modelled = [
-            shards[count] + sum(latency + 2 * (count - 1) / count * size / rate for size in sizes)
-            for rate, latency in LINKS.values()
-            for count in counts
-        ]
-        sent = " + ".join(f"{size:,}" for size in sizes)
-        times = (f"{1000 * each:.3g}" for each in (one, *modelled))
-        report.row(f"{rows:,} x {inputs}", neurons, sent, *times)
+def measure(run: harness.Run) -> None:
+    for rows, inputs, neurons in run.size(CASES, [(60, 2, 4)]):
+        one, sizes = epoch(run.key(), rows, inputs, neurons)
+        row = {"Rows": rows, "Neurons": neurons, "Bytes": " + ".join(f"{a:,}" for a in sizes)}
+        row["One device"] = 1000 * one
+        for count in run.size((2, 8), (1,)):
+            shard = epoch(run.key(), rows // count, inputs, neurons)[0]
+            for link, (rate, latency) in LINKS.items():
+                ring = sum(latency + 2 * (count - 1) / count * size / rate for size in sizes)
+                row[f"{count}, {link}"] = 1000 * (shard + ring)
+        run.record("An epoch in ms: measured on one device, and modelled on more", row)
 
 
 if __name__ == "__main__":
-    main()
+    harness.main("scale.model")

@@ -1,33 +1,29 @@
-"""How fast a stream passes through a GPU: python -m experiments.scale.throughput [GB [FIT...]]."""
+"""How fast a stream passes through a GPU."""
 
+import argparse
 import functools
-import statistics
-import sys
 import tempfile
-import time
 from unittest import mock
 
 import jax
 import numpy as np
 
 import jbrnn
-from experiments import report
-from experiments.scale import tables
+from experiments import data, harness, timing
 from jbrnn import distributed
 from jbrnn.distributed.interpreter import Column
 from jbrnn.distributed.streams import Batches
+
+X64 = False
+FITS = ["4 neurons", "8 neurons", "25 clusters"]
 
 
 def bandwidth(values: np.ndarray, memory: str | None) -> float:
     """GB/s of one copy to the device, from NumPy or from this kind of JAX's host memory."""
     kind = functools.partial(jax.sharding.make_single_device_sharding, jax.devices()[0])
     source = values if memory is None else jax.device_put(values, kind(memory_kind=memory))
-    seconds = []
-    for _ in range(7):
-        began = time.perf_counter()
-        jax.device_put(source, kind(memory_kind="device")).block_until_ready()
-        seconds.append(time.perf_counter() - began)
-    return values.nbytes / 1e9 / statistics.median(seconds)
+    copy = functools.partial(jax.device_put, source, kind(memory_kind="device"))
+    return values.nbytes / 1e9 / timing.warm(copy, 7).seconds
 
 
 def passes(fit) -> tuple[float, list[tuple[float, float]]]:
@@ -37,47 +33,46 @@ def passes(fit) -> tuple[float, list[tuple[float, float]]]:
     def timed(self, joins, values):
         columns = {leaf for leaf in jax.tree.leaves(values) if isinstance(leaf, Column)}
         size = sum(c.aval.size * c.aval.dtype.itemsize for c in columns) * sum(self.counts)
-        began = time.perf_counter()
-        totals = jax.block_until_ready(fold(self, joins, values))
-        found.append((size / 1e9, time.perf_counter() - began))
+        totals, seconds = timing.once(fold, self, joins, values)
+        found.append((size / 1e9, seconds))
         return totals
 
     with mock.patch.object(Batches, "fold", timed):
-        began = time.perf_counter()
-        jax.block_until_ready(fit())
-        return time.perf_counter() - began, found
+        return timing.once(fit)[1], found
 
 
-def main(gigabytes: str = "12", *chosen: str) -> None:
-    key, options = jax.random.key(0), jbrnn.Options(epochs=10)
+def flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("gigabytes", nargs="?", type=float, default=12)
+    harness.choose(parser, "fits", FITS)
 
-    def network(neurons, pin):
-        stream = distributed.Stream(x, y, pin=pin)
-        return distributed.fit(key, stream, neurons=neurons, options=options, devices=1)
 
-    def clusters(k, pin):
-        return distributed.cluster(key, distributed.Stream(x, pin=pin), k, devices=1)
+def measure(run: harness.Run) -> None:
+    def fit(name: str, pin: bool):
+        size, kind = name.split()
+        if kind == "clusters":
+            stream = distributed.Stream(x, pin=pin)
+            return distributed.cluster(run.key(), stream, int(size), devices=1)
+        settings = {"neurons": int(size), "options": jbrnn.Options(epochs=10), "devices": 1}
+        return distributed.fit(run.key(), distributed.Stream(x, y, pin=pin), **settings)
 
-    jobs = {
-        "4 neurons": functools.partial(network, 4),
-        "8 neurons": functools.partial(network, 8),
-        "25 clusters": functools.partial(clusters, 25),
-    }
     with tempfile.TemporaryDirectory() as folder:
-        tables.write(folder, float(gigabytes))
-        x, y = tables.mapped(folder)
+        data.write_large(folder, run.size(run.flags.gigabytes, 0.0005))
+        x, y = data.mapped_large(folder)
         plain, pinned = (bandwidth(np.array(x[:3_000_000]), m) for m in (None, "pinned_host"))
-        print(f"{report.hardware()}: {len(x):,} x {x.shape[1]}, {x.nbytes / 1e9:.1f} GB")
-        print(f"One copy: {pinned:.1f} GB/s from pinned memory, {plain:.1f} GB/s from NumPy\n")
-        report.header("Fit", "Source", "Passes", "GB/s in them", "Of the link", "Whole fit, s")
-        for name in chosen or jobs:
-            (job := jobs[name])(False)  # Compiles.
-            for pin in (False, True):
-                seconds, found = passes(functools.partial(job, pin))
+        run.record("One copy, GB/s", {"From pinned memory": pinned, "From NumPy": plain})
+        for name in run.some(run.flags.fits):
+            fit(name, False)  # Compiles.
+            for pin in run.some([False, True]):
+                seconds, found = passes(functools.partial(fit, name, pin))
                 rate = sum(size for size, _ in found) / sum(each for _, each in found)
-                source, share = "pinned" if pin else "mapped file", f"{rate / pinned:.0%}"
-                report.row(name, source, len(found), f"{rate:.1f}", share, f"{seconds:.1f}")
+                row = {"Fit": name, "Data, GB": x.nbytes / 1e9, "Pinned": pin, "Passes": len(found)}
+                row |= {
+                    "GB/s": rate,
+                    "Of the link, %": 100 * rate / pinned,
+                    "Whole fit, s": seconds,
+                }
+                run.record("Streams", row)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    harness.main("scale.throughput")

@@ -9,7 +9,7 @@ import pytest
 from sklearn.linear_model import BayesianRidge
 
 import jbrnn
-from experiments import accuracy, classes, data, peers, upscaling
+from experiments import classes, data, peers, scores, upscaling
 from experiments.baselines import numpy_loop
 from experiments.clustering import trials
 from tests.cases import fit, sample
@@ -48,7 +48,7 @@ def test_the_uci_splits_are_the_published_ones():
 @needs_data
 def test_jersey_is_within_one_percent_of_ridge():
     ours, theirs = (
-        np.mean([accuracy.rmse(*split) for split in accuracy.held_out([data.jersey()], method)])
+        np.mean([scores.rmse(truth, method(*rest)) for *rest, truth in data.jersey().parts()])
         for method in (lambda x, y, new: jbrnn.predict(fit(x, y), new), peers.ridge)
     )
     assert ours < 1.01 * theirs
@@ -67,8 +67,9 @@ def test_the_probit_peer_recovers_the_model_behind_its_data():
 @pytest.mark.parametrize(("window", "least"), [(None, 35.3), (5, 35.6)])
 def test_set5_reaches_its_targets(window, least):
     filters = jbrnn.upscale.fit(data.images("t91"), window=window)
-    assert upscaling.set5(functools.partial(jbrnn.upscale.apply, filters)) > least
-    assert upscaling.set5(upscaling.bicubic) == pytest.approx(33.66, abs=0.01)
+    set5 = data.images("set5")
+    assert upscaling.score(functools.partial(jbrnn.upscale.apply, filters), set5) > least
+    assert upscaling.score(upscaling.bicubic, set5) == pytest.approx(33.66, abs=0.01)
 
 
 def test_the_numpy_loop_that_is_timed_does_the_same_work():

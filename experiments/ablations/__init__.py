@@ -1,0 +1,1 @@
+"""Each of the networks' choices, against what else it could have been."""

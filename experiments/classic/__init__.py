@@ -1,0 +1,1 @@
+"""The studies that this method is usually put through."""

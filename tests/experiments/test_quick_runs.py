@@ -1,0 +1,86 @@
+"""Every experiment in its quick mode, and what the harness makes of it."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from experiments import harness
+from tests.cases import ROOT
+
+PLOTS = {
+    "levenberg": ["levenberg"],
+    **{f"ablations.{a}": [a] for a in ("evidence", "priors", "starts", "optimizers", "forms")},
+    **{f"ablations.{a}": [f"{a}-times"] for a in ("jacobians", "loops")},
+    "ablations.precision": ["precision", "precision-times"],
+    "classic.times": ["whole-fits"],
+    "classic.subsets": ["subsets"],
+    "classic.surface": ["twoinput"],
+    "clustering.pictures": ["gap-against-time"] + ["clusters"] * (jax.default_backend() == "cpu"),
+}
+SAME_FITS = {"ablations.forms", "ablations.jacobians", "ablations.loops"}
+
+
+@pytest.fixture
+def quickly(tmp_path):
+    """Runs an experiment under JAX's usual settings, and gives the files that are there after."""
+
+    def run(name, *flags):
+        try:
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                harness.main(name, ["--quick", "--out", str(tmp_path), *flags])
+        finally:
+            jax.config.update("jax_enable_x64", True)
+        return {path.name: path for path in (tmp_path / "quick").iterdir()}
+
+    return run
+
+
+@pytest.mark.parametrize("name", harness.NAMES)
+def test_a_quick_run_writes_its_figures_and_draws_them(quickly, name, capsys):
+    files = quickly(name)
+    found = json.loads(files.pop(f"{name}-{jax.default_backend()}-0.json").read_text())
+    assert found["versions"]["jax"] == jax.__version__
+    assert found["hardware"] in (printed := capsys.readouterr().out)
+    assert set(files) == {f"{plot}.png" for plot in PLOTS.get(name, [])}
+    assert found["tables"]
+    for title, rows in found["tables"].items():
+        assert title in printed
+        assert all(any(isinstance(cell, float | list) for cell in row.values()) for row in rows)
+        if name in SAME_FITS:  # Or their times would not compare.
+            first, *others = (row["Log evidence"] for row in rows)
+            assert others == pytest.approx([first] * len(others), rel=1e-6)
+
+
+def test_a_seed_decides_the_figures_and_the_plots_need_only_those(quickly):
+    def tables(seed):
+        files = quickly("classic.subsets", "--seed", seed)
+        path = files[f"classic.subsets-{jax.default_backend()}-{seed}.json"]
+        return json.loads(path.read_text())["tables"], files["subsets.png"]
+
+    (other, _), (first, _), (again, plot) = map(tables, "100")
+    assert first == again != other
+    drawn = plot.read_bytes()
+    plot.unlink()
+    assert quickly("classic.subsets", "--draw")["subsets.png"].read_bytes() == drawn
+
+
+@pytest.mark.parametrize(
+    "flags", [["no-such-case"], ["--seed", "-1"], ["--rounds", "0"], ["--draw"]]
+)
+def test_a_mistake_ends_the_run_before_anything_is_written(quickly, flags, tmp_path):
+    with pytest.raises(SystemExit) as stop:
+        quickly("speed", *flags)
+    assert stop.value.code
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unknown_name_lists_every_experiment_there_is():
+    command = [sys.executable, "-m", "experiments", "nothing"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    paths = (p for p in (ROOT / "experiments").rglob("*.py") if "\ndef measure(" in p.read_text())
+    names = {".".join(p.relative_to(ROOT / "experiments").with_suffix("").parts) for p in paths}
+    assert result.returncode == 1
+    assert {line.split()[0] for line in result.stdout.splitlines()[1:]} == names
