@@ -13,6 +13,7 @@ import numpy as np
 from experiments import harness, plots, results
 from experiments.clustering import trials
 from jbrnn import xcm
+from jbrnn.plot.points import colours_apart
 
 X64 = False
 FLOOR = 1e-3  # Smaller gaps are drawn here.
@@ -55,19 +56,10 @@ def draw(tables: results.Tables, folder: pathlib.Path) -> None:
         with plots.panels(folder / "clusters.png", len(drawn)) as grid:
             for axes, (case, row) in zip(grid, drawn.items(), strict=True):
                 x, centers = np.array(row["x"]), np.array(row["centers"])
-                size, colors = 12_000 / len(x) + 0.3, _colors(centers)[row["labels"]]
+                size, colors = 12_000 / len(x) + 0.3, colours_apart(centers)[row["labels"]]
                 axes.scatter(*x.T, s=size, c=colors, cmap="tab10", vmax=9, lw=0)
                 axes.scatter(*centers.T, s=25, c="black", marker="+")
                 axes.set(title=case.replace(":", ", k = "), aspect="equal", xticks=[], yticks=[])
-
-
-def _colors(centers: np.ndarray) -> np.ndarray:
-    """One of ten colours for each cluster: the one whose nearest use so far is farthest away."""
-    colors = np.full(len(centers), -1)
-    for index, center in enumerate(centers):
-        distances = np.linalg.norm(centers - center, axis=1)
-        colors[index] = np.argmax([distances[colors == c].min(initial=np.inf) for c in range(10)])
-    return colors
 
 
 if __name__ == "__main__":

@@ -105,12 +105,10 @@ def _learn(
     k: int,
     shuffle: bool,
 ) -> Competitive:
-    given = given.astype(checks.working_dtype(given)).reshape(len(given), -1)
-    weights = jnp.ones_like(given[:, 0]) if weights is None else weights.astype(given.dtype)
+    given, weights = checks.typed_points(given, weights)
     settings = trees.cast(settings, given.dtype)
     key, (rate, centers) = axes.first((key, settings), axis)
-    least = float(jnp.finfo(given.dtype).tiny)
-    fault = checks.status_of(given, weights=weights, axis=axis, least=least)
+    fault = checks.status_of_points(given, weights, axis)
     x, _, weights, _ = rows.gather(Rows(rows.mask(given, weights), weights, weights, axis))
     start_key, order_key = jax.random.split(key)
     if centers is None:

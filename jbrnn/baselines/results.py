@@ -7,7 +7,7 @@ from jax import Array
 
 from jbrnn.core.checks import Names
 from jbrnn.core.scaling import Scaling
-from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.core.trees import PyTree, pytree, shown, static
 from jbrnn.networks.dense import Dense
 from jbrnn.networks.network import General
 
@@ -49,8 +49,7 @@ class Backprop:
     _dtype: np.dtype = static()
 
     def __repr__(self) -> str:
-        shown = ("status", "epochs", "loss", "missed")
-        return f"Backprop({self._network}, {', '.join(f'{n}={getattr(self, n)}' for n in shown)})"
+        return f"Backprop({self._network}, {shown(self, 'status', 'epochs', 'loss', 'missed')})"
 
 
 @pytree

@@ -16,7 +16,7 @@ from jbrnn.core import checks
 from jbrnn.core.checks import Data, Names
 from jbrnn.core.labels import Labels
 from jbrnn.core.scaling import Scaling
-from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.core.trees import PyTree, pytree, shown, static
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
 from jbrnn.networks.network import Architecture
@@ -137,8 +137,8 @@ class Model:
         return Noise(self.beta, self.thresholds)
 
     def __repr__(self) -> str:
-        shown = ("status", "epochs", "gamma", "log_evidence")
-        return f"Model({self._network}, {', '.join(f'{n}={getattr(self, n)}' for n in shown)})"
+        fields = shown(self, "status", "epochs", "gamma", "log_evidence")
+        return f"Model({self._network}, {fields})"
 
 
 def members(model: Model, name: str = "model") -> int:

@@ -104,6 +104,12 @@ def points(x: Data, weights: Data | None) -> tuple[Array, Array | None]:
     return place(x, dtype), None if weights is None else place(weights, dtype)
 
 
+def typed_points(x: Array, weights: Array | None) -> tuple[Array, Array]:
+    """What `points` gave, as (n, d) and (n,) in one dtype. Call it inside the compiled program."""
+    x = x.astype(working_dtype(x)).reshape(len(x), -1)
+    return x, jnp.ones_like(x[:, 0]) if weights is None else weights.astype(x.dtype)
+
+
 def part(x: Data, y: Data | None, weights: Data | None) -> tuple[Any, Any, Any]:
     """Checks what can be checked in a part of a table. It stays on the host."""
     given = {"x": x, "y": y, "weights": weights}
@@ -152,6 +158,10 @@ def status_of(*data: Array, weights: Array, axis: Axis | None, least: float = _F
     finite = rows.every((weights == 0) | finite, axis)
     faults = [(~counts, Status.BAD_WEIGHTS), (~finite, Status.NONFINITE_INPUT)]
     return status.first(faults, otherwise=Status.RUNNING)
+
+
+def status_of_points(x: Array, weights: Array, axis: Axis | None) -> Array:
+    return status_of(x, weights=weights, axis=axis, least=float(jnp.finfo(x.dtype).tiny))
 
 
 def column_names(x: Data) -> Names:

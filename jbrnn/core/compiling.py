@@ -21,19 +21,14 @@ Tuning: TypeAlias = dict[tuple[str, int, int], dict[str, Any]]
 
 # Most of a GPU's compile time goes to trying Triton kernels that cuBLAS then beats.
 _CUBLAS = {"xla_gpu_enable_triton_gemm": False}
-_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
 
-# A loop that factorizes cannot be a CUDA graph, and its many small kernels need no fine code.
 NETWORKS: Tuning = {
-    ("cpu", 0, 10): {"xla_cpu_use_fusion_emitters": False},
+    ("cpu", 0, 10): {"xla_cpu_use_fusion_emitters": False},  # Its many small kernels need no more.
     ("cuda", 0, 11): _CUBLAS,
 }
+# With WHILE in xla_gpu_enable_command_buffer these loops are faster, but a fit came out wrong.
 CLUSTERS: Tuning = {
-    ("cuda", 0, 11): _CUBLAS
-    | {
-        "xla_gpu_experimental_enable_fusion_autotuner": False,
-        "xla_gpu_enable_command_buffer": _GRAPHS,  # With WHILE, a loop never waits for the host.
-    }
+    ("cuda", 0, 11): _CUBLAS | {"xla_gpu_experimental_enable_fusion_autotuner": False},
 }
 
 

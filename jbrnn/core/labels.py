@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -115,7 +115,9 @@ def find(y: Data, weights: Data | None, k: int | None, *, ordered: bool) -> Labe
             if declared is not None:
                 labels = Labels.of(value for value in declared.values if value in labels.values)
             in_doubt = ordered and labels.kind == "U" and not getattr(dtype, "ordered", False)
-            return _in_order(labels) if in_doubt else labels
+            if in_doubt:
+                return Labels.of(by_value(labels.values, "Ordinal(labels=[...])", stacklevel=6))
+            return labels
     wanted = f"2 to {MOST_CLASSES}" if k is None else k
     raise ValueError(
         f"y has {len(present.values):,} distinct values ({present}), but the likelihood takes "
@@ -127,14 +129,16 @@ def dtype_of(y: Data) -> Any:
     return y.dtypes.iloc[0] if hasattr(y, "iloc") and y.ndim == 2 else getattr(y, "dtype", None)
 
 
-def _in_order(labels: Labels) -> Labels:
+def by_value(classes: Sequence[Any], argument: str, *, stacklevel: int) -> list[Any]:
+    """Ordered classes from the lowest. Words stay as they are, with a warning."""
     try:
-        return Labels.of(sorted(labels.values, key=float))
+        return sorted(classes, key=float)
     except ValueError:
-        if len(labels.values) > 2:
-            advice = "If that is wrong, pass Ordinal(labels=[...]) from lowest to highest."
-            warnings.warn(f"The classes are taken in the order {labels}. {advice}", stacklevel=6)
-        return labels
+        if len(classes) > 2:
+            advice = f"If that is wrong, pass {argument} from lowest to highest."
+            message = f"The classes are taken in the order {Labels.of(classes)}. {advice}"
+            warnings.warn(message, stacklevel=stacklevel)
+        return list(classes)
 
 
 def cells_of(y: Data) -> tuple[np.ndarray, np.ndarray]:

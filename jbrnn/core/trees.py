@@ -24,6 +24,11 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
 
 
+def shown(result: Any, *names: str) -> str:
+    """Some fields, for a `repr`."""
+    return ", ".join(f"{name}={getattr(result, name)}" for name in names)
+
+
 def where(condition: Array, chosen: T, other: T) -> T:
     """`jnp.where` over two trees of one structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)

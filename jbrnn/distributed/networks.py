@@ -78,7 +78,7 @@ def fit(
         door.source, door.lengths, survey.named(job.layout, stand_in), shapes, table.dtype
     )
     place, rows = door.enter(reader, _identity(job), kept)
-    if checkpoint is not None and not code.built_in(job.plan.network):
+    if checkpoint is not None and code.own(job.plan.network):
         kept.identity["code"] = jax.device_get(_outputs(table, job.plan.network)).tolist()
     job = job._replace(given=job.given._replace(table=Table(**rows)))
     (watched,) = team.anywhere(lambda: [bool(progress)])

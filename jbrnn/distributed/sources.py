@@ -40,9 +40,8 @@ class Stream:
     ) -> None:
         self._source: Any = Piece(x, y, weights)
         self._batch = None if batch is None else checks.whole_number("batch", batch)
-        if not isinstance(pin, bool):
-            raise ValueError(f"pin must be True or False, not {pin!r}.")
-        self._pin = pin
+        checks.switch("pin", pin)
+        self._pin = bool(pin)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError("A Stream is no array. Pass it to jbrnn.distributed.fit or cluster.")

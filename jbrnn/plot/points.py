@@ -40,7 +40,7 @@ def clusters(
         plane = np.linalg.svd(np.vstack([some, centers]) - origin, full_matrices=False)[2][:2].T
         x, centers = x @ plane - origin @ plane, (centers - origin) @ plane
         names = ["first principal component", "second principal component"]
-    colours = _apart(centers)
+    colours = colours_apart(centers)
     palette = canvas.distinct(colours.max() + 1)
     canvas.dots(
         ax, x[:, 0], x[:, 1], colours[labels], cmap=palette, vmin=-0.5, vmax=palette.N - 0.5
@@ -50,7 +50,7 @@ def clusters(
     return ax
 
 
-def _apart(centers: np.ndarray, count: int = 10) -> np.ndarray:
+def colours_apart(centers: np.ndarray, count: int = 10) -> np.ndarray:
     """For each centre in turn, the colour whose nearest use so far is farthest away."""
     colours, nearest = np.zeros(len(centers), int), np.full((count, len(centers)), np.inf)
     for i, center in enumerate(centers):

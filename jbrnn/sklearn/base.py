@@ -16,9 +16,8 @@ from jbrnn import storage
 from jbrnn.core import checks, gaps
 from jbrnn.core.checks import Data
 from jbrnn.core.status import Status
-from jbrnn.networks.additive import Additive
-from jbrnn.networks.network import General
 from jbrnn.sklearn import rows
+from jbrnn.storage import code
 
 T = TypeVar("T")
 
@@ -45,14 +44,14 @@ class Estimator(BaseEstimator):
         state = dict(super().__getstate__())
         if "model_" in state:
             storage.save(file := io.BytesIO(), self.model_)
-            state["model_"] = file.getvalue(), _own_code(self.model_)
+            state["model_"] = file.getvalue(), code.own(getattr(self.model_, "_network", None))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "model_" in state:
-            saved, code = state["model_"]
+            saved, own = state["model_"]
             with jax.enable_x64():
-                state = state | {"model_": jax.device_get(storage.load(io.BytesIO(saved), **code))}
+                state = state | {"model_": jax.device_get(storage.load(io.BytesIO(saved), **own))}
         super().__setstate__(state)
 
     def _fit(
@@ -113,11 +112,3 @@ def row_weights(sample_weight: Data | None, n: int) -> np.ndarray:
     if (weights < 0).any() or not weights.any():
         raise ValueError("sample_weight counts rows: no weight is negative, and not all are zero.")
     return weights
-
-
-def _own_code(model: Any) -> dict[str, Any]:
-    network = getattr(model, "_network", None)
-    if isinstance(network, General):
-        return {"network": network.network}
-    built = network.parts[0].network if isinstance(network, Additive) else network
-    return {"activation": own} if callable(own := getattr(built, "activation", None)) else {}

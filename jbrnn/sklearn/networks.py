@@ -1,7 +1,6 @@
 """Bayesian regularized networks as estimators."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -229,17 +228,7 @@ class BRNNOrdinal(_Classifier):
         elif getattr(declared, "ordered", False):
             ranked = [label for label in y.dtype.categories if label in known]
         else:
-            ranked = _by_value(known)
+            ranked = labels.by_value(known, "order=[...]", stacklevel=4)
         order = np.array([known.index(label) for label in ranked])
         self.order_ = self.classes_[order]
         return order, Ordinal(len(order))
-
-
-def _by_value(known: list[Any]) -> list[Any]:
-    try:
-        return sorted(known, key=float)
-    except ValueError:
-        if len(known) > 2:
-            advice = "If that is wrong, pass order=[...] from lowest to highest."
-            warnings.warn(f"The classes are taken in the order {known}. {advice}", stacklevel=4)
-        return known

@@ -1,7 +1,7 @@
 """Models that hold a user's own code. A file keeps its outputs, to know it again by."""
 
 import dataclasses
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -35,16 +35,19 @@ def unflattened(model: Fitted) -> Fitted:
     return dataclasses.replace(model, params=jax.tree.unflatten(structure, model.params))
 
 
-def built_in(network: Architecture) -> bool:
-    """Whether it holds none of a user's code."""
+def own(network: Architecture | None) -> dict[str, Any]:
+    """A user's code in a network, as the arguments that `load` needs."""
+    if isinstance(network, General):
+        return {"network": network.network}
     built = network.parts[0].network if isinstance(network, Additive) else network
-    return isinstance(getattr(built, "activation", None), str)
+    activation = getattr(built, "activation", None)
+    return {"activation": activation} if callable(activation) else {}
 
 
 @full_precision
 def probe(model: Fitted) -> np.ndarray | None:
     """The first member's outputs for a few fixed rows, if they depend on the user's code."""
-    if built_in(network := model._network):
+    if not own(network := model._network):
         return None
     inputs, params = model.x_scaling.scale.shape[-1], jax.device_get(model.params)
     for _ in model.status.shape:

@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jbrnn.core.trees import pytree, static
+from jbrnn.core.trees import pytree, shown, static
 from jbrnn.upscale import blocks
 
 
@@ -33,5 +33,4 @@ class Filters:
         return blocks.taps(self.window)
 
     def __repr__(self) -> str:
-        shown = ("window", "status", "shrinkage", "rmse")
-        return f"Filters({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
+        return f"Filters({shown(self, 'window', 'status', 'shrinkage', 'rmse')})"

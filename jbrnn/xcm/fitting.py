@@ -80,7 +80,7 @@ def typed(
     x: Array, weights: Array | None, axis: Axis | None, centers: Array | None, options: Options
 ) -> tuple[Points, Array | None, Options]:
     """The arguments in one dtype and in standard shapes. Call it inside the compiled program."""
-    data = _points(x, weights, axis)
+    data = Points(*checks.typed_points(x, weights), axis=axis)
     given = None if centers is None else _like(centers, data.x)
     return data, given, settings.cast(options, data.x.dtype)
 
@@ -193,18 +193,12 @@ def _objective(
     tau: Array,
     gamma: Array | None,
 ) -> Array:
-    x, weights, _, _ = points = _points(x, weights, axis)
+    x, weights, _, _ = points = Points(*checks.typed_points(x, weights), axis=axis)
     lengths = 4 * tau if epsilon is None else epsilon, tau, tau / 100 if gamma is None else gamma
     smoothing = Smoothing(*(jnp.where(a > 0, a.astype(x.dtype), jnp.nan) for a in lengths))
     # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
     kept = (weights[:, None] != 0) | (abs(x) < float(jnp.finfo(x.dtype).max) ** 0.4)
     return smooth.value(_like(centers, x), points._replace(x=jnp.where(kept, x, 0)), smoothing)
-
-
-def _points(x: Array, weights: Array | None, axis: Axis | None) -> Points:
-    x = x.astype(checks.working_dtype(x)).reshape(len(x), -1)
-    weights = jnp.ones_like(x[:, 0]) if weights is None else weights.astype(x.dtype)
-    return Points(x, weights, axis=axis)
 
 
 def _like(values: Array, table: Array) -> Array:

@@ -147,8 +147,7 @@ def finish(problem: Problem, course: Course) -> Clusters:
 
 
 def _fault(data: Points, given: Array | None) -> Array:
-    least = float(jnp.finfo(data.x.dtype).tiny)
-    fault = checks.status_of(data.x, weights=data.weights, axis=data.axis, least=least)
+    fault = checks.status_of_points(data.x, data.weights, data.axis)
     if given is None:
         return fault
     return status.first([(~jnp.isfinite(given).all(), Status.NONFINITE_INPUT)], otherwise=fault)

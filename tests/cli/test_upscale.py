@@ -83,6 +83,7 @@ def test_a_new_folder_is_made_and_only_overwrite_replaces_what_is_in_it(run):
         ("apply f.npz grey.png --out a.txt", "must end in"),
         ("apply f.npz grey.png text.png", "text.png is damaged, or is not an image"),
         ("apply f.npz grey.png cut.png", "cut.png is cut short"),
+        ("apply f.npz grey.png cut.png --out new", "cut.png is cut short"),
         ("apply f.npz absent.png", "absent.png"),
         ("apply f.npz grey.png huge.png", "huge.png has over"),
         ("apply grey.png grey.png", "not a file that jbrnn.save wrote"),
@@ -109,3 +110,4 @@ def test_a_refusal_is_one_line_and_changes_no_file(run, line, message, monkeypat
     assert (outcome.status, outcome.err.count("\n")) == (1, 1)
     assert message in outcome.err
     assert files() == before
+    assert not os.path.exists("new")

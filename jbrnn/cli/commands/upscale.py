@@ -121,19 +121,31 @@ def _targets(
     if named and len(files) > 1:
         raise ValueError(f"--out: {out} must be a folder, as there are {len(files):,} images.")
     targets = {file: out if out and named else _beside(file, out) for file in files}
-    if len(files) > 1:
-        with warnings.catch_warnings(action="ignore"):
-            for file in files:
-                images.read(file)
+    made = out is not None and not named and not out.exists()
     if out and not named:
         out.mkdir(exist_ok=True)
+    try:
+        _check(targets, filters, may_replace=named or overwrite)
+    except BaseException:
+        if out and made:
+            out.rmdir()
+        raise
+    return targets
+
+
+def _check(
+    targets: dict[pathlib.Path, pathlib.Path], filters: pathlib.Path, *, may_replace: bool
+) -> None:
     outputs = {f"the result of {f}": (path, tuple(images.WRITTEN)) for f, path in targets.items()}
-    writing.check(outputs, [filters, *files], remedy="Pass another file or folder as --out.")
+    writing.check(outputs, [filters, *targets], remedy="Pass another file or folder as --out.")
     for file, target in targets.items():
         images.check_doubled(target, file)
-        if target.exists() and not (named or overwrite):
+        if target.exists() and not may_replace:
             raise ValueError(f"{target} exists. Pass --overwrite, or another folder as --out.")
-    return targets
+    if len(targets) > 1:  # Last, because only decoding finds a file that is cut short.
+        with warnings.catch_warnings(action="ignore"):
+            for file in targets:
+                images.read(file)
 
 
 def _beside(file: pathlib.Path, folder: File) -> pathlib.Path:
