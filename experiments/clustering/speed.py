@@ -21,12 +21,11 @@ from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing
 
 X64 = False
+PLAIN = [f"{name}:{k}" for name in ("pcb3038", "d15112", "pla85900") for k in (5, 15, 30)]
 
 
 def plain(run: harness.Run) -> None:
-    for case in run.some(
-        f"{n}:{k}" for n in ("pcb3038", "d15112", "pla85900") for k in (5, 15, 30)
-    ):
+    for case in run.some(run.flags.cases):
         host, k, _ = trials.Problem.of(run, case)
         start = host[np.random.default_rng(run.seeds(1)[0]).choice(len(host), k, replace=False)]
         x, start = jax.device_put((host, start))
@@ -103,6 +102,7 @@ PARTS = {part.__name__: part for part in (plain, gradient, large, wide)}
 
 def flags(parser: argparse.ArgumentParser) -> None:
     harness.choose(parser, "parts", PARTS)
+    harness.choose(parser, "--cases", trials.ALL, PLAIN)
 
 
 def measure(run: harness.Run) -> None:
