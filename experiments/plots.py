@@ -33,8 +33,11 @@ def panels(path: pathlib.Path, count: int, **settings: object) -> Iterator[list[
 
 def curves(path: pathlib.Path, rows: list[Row], *, panel: str, line: str, x: str, y: str) -> None:
     """y against x on logarithmic axes, with a panel and a line for each value of those columns."""
-    groups, names = grouped(rows, panel), list(grouped(rows, line, "Device"))
-    with panels(path, len(groups), sharey=True) as grid:
+    groups, names = (
+        dict(sorted(grouped(rows, panel).items())),
+        sorted(grouped(rows, line, "Device")),
+    )
+    with panels(path, len(groups), sharex=True, sharey=True) as grid:
         for axes, (title, own) in zip(grid, groups.items(), strict=True):
             for name, points in grouped(own, line, "Device").items():
                 pairs = sorted((point[x], point[y]) for point in points)
@@ -42,6 +45,8 @@ def curves(path: pathlib.Path, rows: list[Row], *, panel: str, line: str, x: str
                 axes.loglog(*zip(*pairs, strict=True), "o-", markersize=3.5, **style)
             axes.set(title=title if isinstance(title, str) else f"{panel}: {title:,}", xlabel=x)
             axes.tick_params(which="minor", labelbottom=False, labelleft=False)
+            for axis in axes.xaxis, axes.yaxis:
+                axis.set_major_formatter("{x:,g}")
             axes.grid(alpha=0.3)
         grid[0].set_ylabel(y)
 

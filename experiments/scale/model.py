@@ -46,7 +46,7 @@ def epoch(key: jax.Array, rows: int, inputs: int, neurons: int) -> tuple[float, 
 
     trace = {"axis_env": [("rows", 2)]}
     split = jax.make_jaxpr(shard, return_shape=True, **trace)(x, y)[1]
-    sizes = exchanges(jax.make_jaxpr(jbrnn.brnn.step, **trace)(split).jaxpr)
+    sizes = exchanges(jax.make_jaxpr(jbrnn.brnn.step, **trace)(split).jaxpr)[:2]
     return timing.warm(lambda: run(state)).seconds / EPOCHS, sizes
 
 

@@ -38,7 +38,7 @@ class Options:
             Progress is then any fall of the objective, so the fit ends at its minimum.
         mixed_precision: The primal form's epochs take J'J in float32, and on a GPU from TF32
             products. The gradient, the test of each step and the final posterior keep the fit's
-            own precision. It is faster on many rows, and the result differs a little.
+            own precision. It is faster on many rows, but like float32 it can stop sooner.
     """
 
     epochs: int = static(default=1000)

@@ -115,7 +115,9 @@ def test_an_epoch_exchanges_its_sums_once_and_a_trial_its_loss_and_error():
     begin = functools.partial(jbrnn.brnn.init, KEY, axis_name="rows", **SETTINGS)
     state = trace(begin, return_shape=True)(X, Y)[1]
     m = 3 * (3 + 2) + 1
-    assert exchanges(trace(jbrnn.brnn.step)(state).jaxpr) == [8 * ((m + 1) ** 2 + 2), 8 * 2]
+    # On a GPU the trial stands twice in the program: the first is before the loop over them.
+    trials = [8 * 2] * (1 if jax.default_backend() == "cpu" else 2)
+    assert exchanges(trace(jbrnn.brnn.step)(state).jaxpr) == [8 * ((m + 1) ** 2 + 2), *trials]
 
 
 def test_drawing_and_gathering_rows_across_shards():

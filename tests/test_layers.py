@@ -1,0 +1,66 @@
+"""The floors of docs/architecture.md: each imports only from those under it."""
+
+import ast
+import re
+import sys
+
+import pytest
+
+from tests.cases import ROOT
+
+TABLE = re.findall(r"^\| (\d) \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+FLOORS = {part: int(floor) for floor, parts in TABLE for part in re.findall(r"`(\w+)", parts)}
+DOORS = {"sklearn", "plot", "cli"}  # Only these may import `jbrnn` whole, or an optional package.
+BASE = {"jax", "optax", "numpy"} | sys.stdlib_module_names
+
+
+def sources(part="*"):
+    return [*ROOT.glob(f"jbrnn/{part}/**/*.py"), *ROOT.glob(f"jbrnn/{part}.py")]
+
+
+def faults(part, source):
+    """The imports that a module of this part may not have."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names]
+
+    def allowed(package, inner="", *_):
+        if package == "jbrnn" and inner in FLOORS:
+            return inner == part or FLOORS[inner] < FLOORS[part]
+        return package in BASE or (part in DOORS and package != "")
+
+    return [name for name in names if not allowed(*name.split("."))]
+
+
+def test_every_part_has_a_floor():
+    parts = {path.relative_to(ROOT / "jbrnn").parts[0].removesuffix(".py") for path in sources()}
+    assert parts - {"__init__"} == set(FLOORS)
+
+
+@pytest.mark.parametrize("part", FLOORS)
+def test_a_floor_imports_only_what_lies_under_it(part):
+    found = {path.name: faults(part, path.read_text()) for path in sources(part)}
+    assert not any(found.values()), found
+
+
+@pytest.mark.parametrize(
+    ("part", "line"),
+    [
+        ("core", "from jbrnn.networks import dense"),
+        ("brnn", "def late():\n    from jbrnn import xcm"),
+        ("brnn", "import jbrnn"),
+        ("storage", "import pandas"),
+        ("plot", "from jbrnn.cli import app"),
+        ("plot", "from ..cli import app"),
+    ],
+)
+def test_a_breach_is_found(part, line):
+    assert faults(part, line)
+
+
+def test_only_one_module_calls_collectives():
+    call = re.compile(r"lax\.(psum|pmean|pmax|pmin|all_gather|all_to_all|ppermute)\(")
+    assert [path.name for path in sources() if call.search(path.read_text())] == ["axes.py"]
