@@ -13,4 +13,4 @@ else:
         about = importlib.import_module(f"experiments.{name}").__doc__
         print(f"  {name:<22}{about.splitlines()[0]}")
     if sys.argv[1:] and sys.argv[1] not in ("-h", "--help"):
-        sys.exit(f"There is no experiment {sys.argv[1]!r}.")
+        sys.exit(f"The first argument must be one of these names, not {sys.argv[1]!r}.")

@@ -73,8 +73,8 @@ def within(least: int, most: int) -> Any:
     """The type of an argument that is a whole number."""
 
     def whole_number(text: str) -> int:
-        if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text} is not from {least} to {most:,}")
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text} is no whole number from {least} to {most:,}")
         return int(text)
 
     return whole_number
@@ -88,26 +88,27 @@ def main(name: str, arguments: Sequence[str] | None = None) -> None:
         f"python -m experiments {name}", None, module.__doc__, parents=[own]
     )
     parser.add_argument("--seed", type=within(0, 1000), default=0, help="picks the fits' starts")
-    parser.add_argument("--quick", action="store_true", help="only checks that it runs")
+    parser.add_argument("--quick", action="store_true", help="a few small fits on made-up data")
     parser.add_argument("--out", type=pathlib.Path, default="results", help="for data and plots")
     parser.add_argument("--draw", action="store_true", help="only draws what --out holds")
     flags = parser.parse_args(arguments)
-    folder = flags.out / "quick" if flags.quick else flags.out
+    folder = flags.out / ("quick" * flags.quick) / (f"seed-{flags.seed}" * bool(flags.seed))
     if not flags.draw:
         wide = getattr(module, "X64", True) and getattr(flags, "dtype", "") != "float32"
         jax.config.update("jax_enable_x64", wide)
         settings = {key: getattr(flags, key) for key in vars(own.parse_args([]))}
         changed = {key: value for key, value in settings.items() if value != own.get_default(key)}
         mark = "-" + hashlib.sha256(repr(changed).encode()).hexdigest()[:6] if changed else ""
-        path = folder / f"{name}-{jax.default_backend()}-{flags.seed}{mark}.json"
+        path = folder / f"{name}-{jax.default_backend()}{mark}.json"
         about = {"experiment": name, "seed": flags.seed, "quick": flags.quick, "flags": settings}
         try:
             file = results.File(path, about)
         except OSError as error:
             parser.error(f"--out must be a folder that can be written: {error}")
         module.measure(Run(flags, file))
-        print(f"\n{results.hardware()}, JAX {jax.__version__}. The figures are in {path}.")
-    if hasattr(module, "draw") and (tables := results.read(folder, name, flags.seed)):
+        where = f"The figures are in {path}." if file.tables else "These flags choose no figures."
+        print(f"\n{results.hardware()}, JAX {jax.__version__}. {where}")
+    if hasattr(module, "draw") and (tables := results.read(folder, name)):
         module.draw(tables, folder)
     elif flags.draw:
         sys.exit(f"{folder} has nothing of {name} to draw.")

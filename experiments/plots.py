@@ -29,25 +29,30 @@ def panels(path: pathlib.Path, count: int, **settings: object) -> Iterator[list[
     if named:
         figure.legend(named.values(), named, loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(path, dpi=90)
+    print(f"Drew {path}")
 
 
-def curves(path: pathlib.Path, rows: list[Row], *, panel: str, line: str, x: str, y: str) -> None:
-    """y against x on logarithmic axes, with a panel and a line for each value of those columns."""
-    groups, names = (
-        dict(sorted(grouped(rows, panel).items())),
-        sorted(grouped(rows, line, "Device")),
-    )
+def curves(
+    path: pathlib.Path, rows: list[Row], *, panel: str, line: str, x: str, y: str, along: str = ""
+) -> None:
+    """y against x on logarithmic axes, with a panel and a line for each value of those columns.
+
+    A line has a point for each value of `along`, or else of x. Of repeats, the latest counts.
+    """
+    groups, names = sorted(grouped(rows, panel).items()), sorted(grouped(rows, line, "Device"))
     with panels(path, len(groups), sharex=True, sharey=True) as grid:
-        for axes, (title, own) in zip(grid, groups.items(), strict=True):
+        for axes, (title, own) in zip(grid, groups, strict=True):
             for name, points in grouped(own, line, "Device").items():
-                pairs = sorted((point[x], point[y]) for point in points)
+                latest = {point[along or x]: (point[x], point[y]) for point in points}
+                pairs = (latest[place] for place in sorted(latest))
                 style = {"color": f"C{names.index(name)}", "label": ", ".join(name)}
                 axes.loglog(*zip(*pairs, strict=True), "o-", markersize=3.5, **style)
             axes.set(title=title if isinstance(title, str) else f"{panel}: {title:,}", xlabel=x)
-            axes.tick_params(which="minor", labelbottom=False, labelleft=False)
-            for axis in axes.xaxis, axes.yaxis:
-                axis.set_major_formatter("{x:,g}")
             axes.grid(alpha=0.3)
+        for axis in grid[0].xaxis, grid[0].yaxis:
+            low, high = axis.get_view_interval()
+            axis.set_major_formatter("{x:,g}")
+            axis.set_minor_formatter("{x:,g}" * bool(high < 5 * low))
         grid[0].set_ylabel(y)
 
 

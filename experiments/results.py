@@ -7,6 +7,7 @@ import json
 import os
 import pathlib
 import platform
+import sys
 from typing import Any, TypeAlias
 
 import jax
@@ -48,12 +49,18 @@ class File:
         print(_line(shown.values()), flush=True)
 
 
-def read(folder: pathlib.Path, name: str, seed: int) -> Tables:
-    """The rows of all an experiment's runs with this seed, oldest first, each with its "Device"."""
-    runs, tables = (json.loads(path.read_text()) for path in folder.glob(f"{name}-*.json")), {}
-    for run in sorted(runs, key=lambda run: run["began"]):
-        for title, rows in run["tables"].items() if run["seed"] == seed else ():
-            tables.setdefault(title, []).extend(row | {"Device": run["device"]} for row in rows)
+def read(folder: pathlib.Path, name: str) -> Tables:
+    """The rows of all an experiment's runs, oldest first, each with its "Device"."""
+    runs, tables = [], {}
+    for path in folder.glob(f"{name}-*.json"):
+        try:
+            run = json.loads(path.read_text())
+            runs.append((run["began"], run["device"], run["tables"]))
+        except (ValueError, KeyError, TypeError):
+            print(f"{path} is damaged, or is not a run's. It is left out.", file=sys.stderr)
+    for _, device, own in sorted(runs, key=lambda run: run[0]):
+        for title, rows in own.items():
+            tables.setdefault(title, []).extend(row | {"Device": device} for row in rows)
     return tables
 
 

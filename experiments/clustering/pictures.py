@@ -51,7 +51,8 @@ def measure(run: harness.Run) -> None:
 def draw(tables: results.Tables, folder: pathlib.Path) -> None:
     rows = [row | {"Gap, %": max(row["Gap, %"], FLOOR)} for row in tables["Curves"]]
     path = folder / "gap-against-time.png"
-    plots.curves(path, rows, panel="Case", line="Method", x="Warm time, s", y="Gap, %")
+    axes = {"x": "Warm time, s", "y": "Gap, %", "along": "Rounds or starts"}
+    plots.curves(path, rows, panel="Case", line="Method", **axes)
     if drawn := {row["Case"]: row for row in tables.get("Clusters", [])}:
         with plots.panels(folder / "clusters.png", len(drawn)) as grid:
             for axes, (case, row) in zip(grid, drawn.items(), strict=True):

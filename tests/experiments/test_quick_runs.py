@@ -33,7 +33,8 @@ def quickly(tmp_path):
                 harness.main(name, ["--quick", "--out", str(tmp_path), *flags])
         finally:
             jax.config.update("jax_enable_x64", True)
-        return {path.name: path for path in (tmp_path / "quick").iterdir()}
+        folder = tmp_path / "quick"
+        return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.*")}
 
     return run
 
@@ -41,7 +42,7 @@ def quickly(tmp_path):
 @pytest.mark.parametrize("name", harness.NAMES)
 def test_a_quick_run_writes_its_figures_and_draws_them(quickly, name, capsys):
     files = quickly(name)
-    found = json.loads(files.pop(f"{name}-{jax.default_backend()}-0.json").read_text())
+    found = json.loads(files.pop(f"{name}-{jax.default_backend()}.json").read_text())
     assert found["versions"]["jax"] == jax.__version__
     assert found["hardware"] in (printed := capsys.readouterr().out)
     assert set(files) == {f"{plot}.png" for plot in PLOTS.get(name, [])}
@@ -54,17 +55,19 @@ def test_a_quick_run_writes_its_figures_and_draws_them(quickly, name, capsys):
             assert others == pytest.approx([first] * len(others), rel=1e-6)
 
 
-def test_a_seed_decides_the_figures_and_the_plots_need_only_those(quickly):
-    def tables(seed):
+def test_a_seed_decides_the_figures_and_the_plots_need_only_those(quickly, capsys):
+    def tables(seed, folder=""):
         files = quickly("classic.subsets", "--seed", seed)
-        path = files[f"classic.subsets-{jax.default_backend()}-{seed}.json"]
-        return json.loads(path.read_text())["tables"], files["subsets.png"]
+        path = files[f"{folder}classic.subsets-{jax.default_backend()}.json"]
+        return json.loads(path.read_text())["tables"], files[f"{folder}subsets.png"]
 
-    (other, _), (first, _), (again, plot) = map(tables, "100")
+    (first, _), (again, plot), (other, _) = tables("0"), tables("0"), tables("1", "seed-1/")
     assert first == again != other
     drawn = plot.read_bytes()
     plot.unlink()
+    plot.with_name("classic.subsets-cut.json").write_text('{"began":')
     assert quickly("classic.subsets", "--draw")["subsets.png"].read_bytes() == drawn
+    assert "classic.subsets-cut.json is damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
