@@ -26,9 +26,8 @@ class Primal:
     def working_size(jacobian: Jacobian, separate: bool) -> int:
         """About how many numbers a fit holds at once, besides its data."""
         n, q, m = jacobian.shape
-        return (6 + 3 * q * separate) * m**2 + 3 * q * m * min(
-            n, device.large_chunk_rows(8 * q * m)
-        )
+        chunk = min(n, device.large_chunk_rows(8 * q * m))
+        return (6 + 3 * q * separate) * m**2 + 3 * q * m * chunk
 
     def exact(self) -> "Primal":
         return Primal(separate=self.separate)
@@ -46,21 +45,16 @@ class Primal:
                 return products(_factors(linear)), None, misfit, cuts
             with jax.default_matmul_precision("tensorfloat32"):
                 parts = products(trees.cast(_factors(linear), jnp.float32))
-            return (
-                trees.cast(parts, dtype),
-                jax.vmap(jacobian.transpose_times, 2)(sides),
-                misfit,
-                cuts,
-            )
+            scores = jax.vmap(jacobian.transpose_times, 2)(sides)
+            return trees.cast(parts, dtype), scores, misfit, cuts
 
         def whole(parts: list[Array]) -> Array:
             return _in_flat_order(method.assemble(parts), shapes.jacobian)
 
-        chunk = device.large_chunk_rows(
-            q * method.row_width() * (4 if self.mixed else dtype.itemsize)
-        )
+        narrow = jnp.dtype(jnp.float32) if self.mixed else dtype
+        chunk = device.large_chunk_rows(q * method.row_width() * narrow.itemsize)
         parts, scores, misfit, cuts = total(sums, rows, chunk=chunk)
-        parts = trees.cast(parts, jnp.float32 if self.mixed else dtype)
+        parts = trees.cast(parts, narrow)
         each = jax.vmap(whole)(parts) if self.separate else None
         product = whole(parts) if each is None else each.sum(axis=0)
         return PrimalCurvature(
@@ -112,9 +106,8 @@ class PrimalCurvature:
 
     def solve(self, pulls: Array, damped: Array) -> Array:
         damped, sides = trees.cast((damped, self.scores - pulls), self.information.dtype)
-        return linalg.solve(self.information, damped + self._jitter(), sides.T).T.astype(
-            pulls.dtype
-        )
+        steps = linalg.solve(self.information, damped + self._jitter(), sides.T).T
+        return steps.astype(pulls.dtype)
 
     def posterior(self, precision: Array) -> Posterior:
         # The jitter counts as prior, so that gamma leaves out what rounding has hidden.
