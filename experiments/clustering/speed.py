@@ -48,7 +48,7 @@ def gradient(run: harness.Run) -> None:
 
     def by_xla(centers: jax.Array, x: jax.Array, tau: jax.Array) -> tuple[jax.Array, jax.Array]:
         points, lengths = Points(x, jnp.ones(len(x))), Smoothing(4 * tau, tau, tau / 100)
-        return smooth.by_formula(centers, points, lengths)
+        return smooth.closed_form(centers, points, lengths)
 
     def descent(both: Callable) -> Callable:
         def loop(centers: jax.Array, *rest: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -12,14 +12,14 @@ from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
 from jbrnn.xcm import options as settings
-from jbrnn.xcm import program, smooth, units
+from jbrnn.xcm import program, scaling, smooth
 from jbrnn.xcm.options import Options
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.result import Clusters
 from jbrnn.xcm.roots import Smoothing
 
 DEFAULTS = Options()
-_MOST_CLUSTERS = 2**16  # `points.lowest` takes their bits from float32's 23.
+_MAX_CLUSTERS = 2**16  # `points.packed_argmin` stores a label in float32's 23-bit mantissa.
 
 
 def fit(
@@ -42,10 +42,13 @@ def fit(
         x: The rows, (n, d) or (n,). Columns are not rescaled against each other.
         k: The number of clusters, at most n.
         weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
-        centers: Where the first start begins, (k, d).
+        centers: The first start's initial centres, (k, d). By default they come from k-means++.
         options: How hard to search. `Options.plain()` is the smoothing alone.
         axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the rows are split over. Every
             shard gets the centres of all rows, from the first one's key, and its own rows' labels.
+
+    Returns:
+        `Clusters`, with `centers` (k, d), `labels` (n,) and a scalar `inertia`.
 
     Raises:
         ValueError: For a wrong shape or option, for bad values in host arrays, and for a problem
@@ -70,7 +73,7 @@ def settings_for(
         raise ValueError(
             f"k can be at most the number of rows: k is {k} and x has shape {(n, *x.shape[1:])}."
         )
-    checks.whole_number("k", k, most=_MOST_CLUSTERS)
+    checks.whole_number("k", k, most=_MAX_CLUSTERS)
     options = settings.placed(options, checks.working_dtype(x), n * k)
     _require_memory(x, k, options)
     return None if centers is None else _centers(centers, x, columns, k), options
@@ -81,14 +84,24 @@ def typed(
 ) -> tuple[Points, Array | None, Options]:
     """The arguments in one dtype and in standard shapes. Call it inside the compiled program."""
     data = Points(*checks.typed_points(x, weights), axis=axis)
-    given = None if centers is None else _like(centers, data.x)
-    return data, given, settings.cast(options, data.x.dtype)
+    initial_centers = None if centers is None else _like(centers, data.x)
+    return data, initial_centers, settings.cast(options, data.x.dtype)
 
 
 def predict(clusters: Clusters, x: Data) -> Array:
-    """The nearest centre to each row, (n,). A row of a JAX array that is not finite gets k.
+    """Assigns each row to its nearest centre.
 
-    If both x and the fitted rows have named columns, they are matched by name.
+    Args:
+        clusters: The result of `xcm.fit`.
+        x: The rows, (n, d), or (n,) if d is 1. If both x and the fitted rows have named columns,
+            they are matched by name.
+
+    Returns:
+        The labels, (n,) int32, from 0 to k - 1. A row of a JAX array that is not finite gets k.
+
+    >>> clusters = fit(jax.random.key(0), [[0, 1], [1, 3], [6, 0], [8, 0]], 2)
+    >>> clusters.centers[predict(clusters, [[0, 0], [9, 1]])].tolist()
+    [[0.5, 2.0], [7.0, 0.0]]
     """
     if not isinstance(clusters, Clusters):
         kind = type(clusters).__name__
@@ -116,13 +129,16 @@ def objective(
     come from that equation and not from the steps that solve it.
 
     Args:
-        centers: (k, d).
+        centers: The centres, (k, d). In one dimension, also (k,).
         x: The rows, (n, d) or (n,).
-        tau: A positive length in x's units, like the next two.
-        epsilon: 4 tau unless given.
-        gamma: tau / 100 unless given.
+        tau: The smoothing of phi, a positive scalar in x's units, like the next two.
+        epsilon: The right side of the equation. By default it is 4 tau.
+        gamma: The smoothing of the distances. By default it is tau / 100.
         weights: How many times each row counts, (n,).
         axis_name: A mapped axis that the rows are split over. Every shard gets the whole sum.
+
+    Returns:
+        A scalar, which tends to the inertia as tau, epsilon and gamma go to 0 in proportion.
 
     >>> centers, x = jnp.array([[0.0], [10.0]]), jnp.array([-1.0, 2.0, 10.0])
     >>> value, gradient = jax.value_and_grad(objective)(centers, x, tau=1e-4)
@@ -131,11 +147,11 @@ def objective(
     """
     columns = checks.column_names(x)
     x, weights = checks.points(x, weights)
-    lengths = {"epsilon": epsilon, "tau": tau, "gamma": gamma}
-    for name, length in lengths.items():
-        if length is not None or name == "tau":
-            checks.within(name, length, 0, ends=False)
-    placed = jax.tree.map(lambda length: checks.place(length, checks.working_dtype(x)), lengths)
+    parameters = {"epsilon": epsilon, "tau": tau, "gamma": gamma}
+    for name, value in parameters.items():
+        if value is not None or name == "tau":
+            checks.within(name, value, 0, ends=False)
+    placed = jax.tree.map(lambda value: checks.place(value, checks.working_dtype(x)), parameters)
     axis = axes.named(axis_name, len(x))
     return _objective(_centers(centers, x, columns), x, weights, axis, **placed)
 
@@ -153,9 +169,9 @@ def _centers(centers: Data, x: Array, columns: checks.Names, k: int | None = Non
 
 def _require_memory(x: Array, k: int, options: Options) -> None:
     n, d = len(x), x.size // len(x)
-    together = 1 if device.on_cpu() else options.starts
-    by_row = 4 * d + 8 * (1 if options.sketch else together)
-    values = n * by_row + options.starts * 8 * k * d + options.relocation * together * 16 * k * k
+    parallel = 1 if device.on_cpu() else options.starts
+    by_row = 4 * d + 8 * (1 if options.sketch else parallel)
+    values = n * by_row + options.starts * 8 * k * d + options.relocation * parallel * 16 * k * k
     device.require_memory(
         values * checks.working_dtype(x).itemsize,
         f"Finding {k:,} clusters in {n:,} x {d:,} values",
@@ -179,7 +195,7 @@ def _fit(
 
 @jax.jit
 def _predict(centers: Array, x: Array) -> Array:
-    return units.labels(centers, _like(x, centers))
+    return scaling.labels(centers, _like(x, centers))
 
 
 @jax.jit
@@ -194,8 +210,8 @@ def _objective(
     gamma: Array | None,
 ) -> Array:
     x, weights, _, _ = points = Points(*checks.typed_points(x, weights), axis=axis)
-    lengths = 4 * tau if epsilon is None else epsilon, tau, tau / 100 if gamma is None else gamma
-    smoothing = Smoothing(*(jnp.where(a > 0, a.astype(x.dtype), jnp.nan) for a in lengths))
+    parameters = 4 * tau if epsilon is None else epsilon, tau, tau / 100 if gamma is None else gamma
+    smoothing = Smoothing(*(jnp.where(a > 0, a.astype(x.dtype), jnp.nan) for a in parameters))
     # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
     kept = (weights[:, None] != 0) | (abs(x) < float(jnp.finfo(x.dtype).max) ** 0.4)
     return smooth.value(_like(centers, x), points._replace(x=jnp.where(kept, x, 0)), smoothing)

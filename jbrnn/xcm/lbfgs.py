@@ -1,4 +1,4 @@
-"""optax's L-BFGS with backtracking, as a single loop."""
+"""optax's L-BFGS with a backtracking (Armijo) line search, as a single loop."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from jbrnn.core import trees
 _LBFGS = optax.scale_by_lbfgs(memory_size=3)
 
 
-class Descent(NamedTuple):
+class State(NamedTuple):
     position: Array
     value: Array
     gradient: Array
-    step: Array  # To be taken from the position.
+    step: Array  # To be subtracted from the position.
     memory: optax.OptState
     evaluations: Array
 
@@ -26,37 +26,39 @@ class Descent(NamedTuple):
 def minimise(
     function: Callable[[Array], tuple[Array, Array]],
     start: Array,
-    reach: Array,
+    max_step: Array,
     tolerance: Array,
-    limit: Array | int,
-) -> Descent:
-    """Descends until the next step promises less than `tolerance` of the value.
+    max_evaluations: Array | int,
+) -> State:
+    """Iterates until the predicted decrease is under `tolerance`, relative to the value.
 
-    `function` gives the value and the gradient, and each turn of the loop calls it once. A line
-    search with a loop of its own would cost a GPU more waiting than arithmetic. No step
-    moves a row of the position farther than its `reach`.
+    `function` gives the value and the gradient, and each iteration calls it once. A line search
+    with a loop of its own would cost a GPU more synchronisation than arithmetic. No step moves a
+    row of the position farther than its `max_step`.
     """
-    blank, zeros = _LBFGS.init(start), jnp.zeros_like(start)
+    empty, zeros = _LBFGS.init(start), jnp.zeros_like(start)
     # With x64, optax makes these float64 whatever the parameters are.
-    blank = blank._replace(weights_memory=blank.weights_memory.astype(start.dtype))
+    empty = empty._replace(weights_memory=empty.weights_memory.astype(start.dtype))
 
-    def goes_on(now: Descent) -> Array:
-        promising = jnp.vdot(now.gradient, now.step) > tolerance * now.value
-        return (now.evaluations == 0) | (promising & (now.evaluations < limit))
+    def should_continue(state: State) -> Array:
+        improving = jnp.vdot(state.gradient, state.step) > tolerance * state.value
+        return (state.evaluations == 0) | (improving & (state.evaluations < max_evaluations))
 
-    def turn(now: Descent) -> Descent:
-        position, evaluations = now.position - now.step, now.evaluations + 1
+    def iterate(state: State) -> State:
+        position, evaluations = state.position - state.step, state.evaluations + 1
         value, gradient = function(position)
         # Where the curvature is not positive, the pair would turn later steps uphill.
-        convex = jnp.vdot(now.gradient - gradient, now.step) > 0
+        positive_curvature = jnp.vdot(state.gradient - gradient, state.step) > 0
         with jax.numpy_dtype_promotion("standard"):  # optax mixes widths of integers.
-            step, memory = _LBFGS.update(gradient, trees.where(convex, now.memory, blank), position)
-        step /= jnp.maximum(1, jnp.max(jnp.linalg.norm(step, axis=1, keepdims=True) / reach))
+            memory = trees.where(positive_curvature, state.memory, empty)
+            step, memory = _LBFGS.update(gradient, memory, position)
+        step /= jnp.maximum(1, jnp.max(jnp.linalg.norm(step, axis=1, keepdims=True) / max_step))
         return trees.where(
-            value <= now.value - 1e-4 * jnp.vdot(now.gradient, now.step),
-            Descent(position, value, gradient, step, memory, evaluations),
-            now._replace(step=now.step / 3, evaluations=evaluations),
+            value <= state.value - 1e-4 * jnp.vdot(state.gradient, state.step),
+            State(position, value, gradient, step, memory, evaluations),
+            state._replace(step=state.step / 3, evaluations=evaluations),
         )
 
-    unknown = jnp.full((), jnp.inf, start.dtype)
-    return trees.loop(goes_on, turn, Descent(start, unknown, zeros, zeros, blank, jnp.int32(0)))
+    infinity = jnp.full((), jnp.inf, start.dtype)
+    first = State(start, infinity, zeros, zeros, empty, jnp.int32(0))
+    return trees.loop(should_continue, iterate, first)

@@ -1,4 +1,4 @@
-"""Lloyd's steps, which move each centre to the mean of its rows."""
+"""Lloyd's algorithm, whose steps move each centre to the mean of its rows."""
 
 import functools
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from jax import Array
 
 from jbrnn.core import trees
 from jbrnn.xcm import seeding
-from jbrnn.xcm.points import Points, Tally, exact_tally, nearest, with_tally
+from jbrnn.xcm.points import ClusterStats, Points, exact_cluster_stats, nearest, with_cluster_stats
 
-SETTLED = 1e-9  # A step's gain, as a share of the inertia. Small tables reach exactly 0 first.
+FINAL_TOLERANCE = 1e-9  # On a step's relative decrease. Small tables reach exactly 0 first.
 _MOMENTUM = 0.9
-_HOPE = 10  # A descent gives up when this many steps at its pace would not reach its goal.
+_LOOKAHEAD = 10  # A descent stops early if this many steps at its rate would miss its target.
 
 
 class Solution(NamedTuple):
@@ -23,9 +23,9 @@ class Solution(NamedTuple):
 
 class Descent(NamedTuple):
     best: Solution
-    trial: Array  # The best centres, and some of their last move again.
-    pace: Array  # The recent fall in inertia, per step.
-    plain: Array  # Whether the trial is the best centres themselves.
+    trial: Array  # The best centres plus the momentum term.
+    pace: Array  # The recent decrease in inertia, per step.
+    plain: Array  # Whether the trial has no momentum term.
     done: Array
     steps: Array
 
@@ -39,60 +39,60 @@ def descend(
     centers: Array,
     points: Points,
     tolerance: float,
-    limit: Array | int,
-    goal: Array | float = jnp.inf,
+    max_steps: Array | int,
+    target: Array | float = jnp.inf,
 ) -> Solution:
-    """Lloyd's steps with momentum, which is dropped for a step whenever the inertia rises.
+    """Lloyd's steps with momentum, which is restarted whenever the inertia rises.
 
-    It needs about half as many steps as Lloyd's own, and rolls over the shallowest minima.
+    It needs about half as many steps as Lloyd's algorithm, and escapes the shallowest minima.
     """
-    return advance(Descent.at(centers), points, tolerance, limit, goal).best
+    return advance(Descent.at(centers), points, tolerance, max_steps, target).best
 
 
 def advance(
     first: Descent,
     points: Points,
     tolerance: float,
-    limit: Array | int,
-    goal: Array | float = jnp.inf,
+    max_steps: Array | int,
+    target: Array | float = jnp.inf,
 ) -> Descent:
-    """Goes on until the descent is done, or has taken `limit` steps in all."""
+    """Continues until the descent is done, or has taken `max_steps` steps in all."""
 
-    def step(tally: Callable[[Array], Tally], now: Descent) -> Descent:
-        found = tally(now.trial)
-        moved = Solution(now.trial + found.shifts, found.inertia - found.gain)
-        taken = now.plain | (moved.inertia < now.best.inertia)
-        best = trees.where(taken, moved, now.best)
-        push = jnp.where(now.steps < 2, 0, _MOMENTUM * (best.centers - now.best.centers))
-        fall = jnp.where(now.steps == 0, found.gain, now.best.inertia - best.inertia)
-        pace = jnp.maximum(fall, now.pace / 2)
-        done = ~(found.gain > tolerance * found.inertia) & taken
-        done |= (best.inertia - _HOPE * pace > goal) & (now.steps >= 2)
-        return Descent(
-            best, best.centers + push, pace, ~taken | (now.steps < 2), done, now.steps + 1
-        )
+    def step(stats_of: Callable[[Array], ClusterStats], state: Descent) -> Descent:
+        stats = stats_of(state.trial)
+        moved = Solution(state.trial + stats.shifts, stats.inertia - stats.decrease)
+        accepted = state.plain | (moved.inertia < state.best.inertia)
+        best = trees.where(accepted, moved, state.best)
+        momentum = jnp.where(state.steps < 2, 0, _MOMENTUM * (best.centers - state.best.centers))
+        improvement = jnp.where(state.steps == 0, stats.decrease, state.best.inertia - best.inertia)
+        rate = jnp.maximum(improvement, state.pace / 2)
+        done = ~(stats.decrease > tolerance * stats.inertia) & accepted
+        done |= (best.inertia - _LOOKAHEAD * rate > target) & (state.steps >= 2)
+        trial, plain = best.centers + momentum, ~accepted | (state.steps < 2)
+        return Descent(best, trial, rate, plain, done, state.steps + 1)
 
-    def run(tally: Callable[[Array], Tally]) -> Descent:
-        turn = functools.partial(step, tally)
-        return trees.loop(lambda now: ~now.done & (now.steps < limit), turn, first)
+    def run(stats_of: Callable[[Array], ClusterStats]) -> Descent:
+        body = functools.partial(step, stats_of)
+        return trees.loop(lambda state: ~state.done & (state.steps < max_steps), body, first)
 
-    return with_tally(run, points)
+    return with_cluster_stats(run, points)
 
 
-def settle(centers: Array, points: Points, limit: Array | int) -> tuple[Array, Array]:
-    """Exact steps, which also find rows for empty centres. Says whether they came to rest."""
+def refine(centers: Array, points: Points, max_steps: Array | int) -> tuple[Array, Array]:
+    """Exact steps, which also reseed empty clusters. Says whether they converged."""
 
     def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         centers, _, steps = carry
         labels = nearest(centers, points.x)
-        found = exact_tally(centers, points, labels)
-        means = centers + found.shifts
-        # Far from the origin, rounding can swallow part of a shift, and that part gains nothing.
-        gain = found.gain - found._replace(shifts=found.shifts - (means - centers)).gain
-        filled = seeding.refill(means, found.sizes == 0, points, labels)
-        moving = (gain > SETTLED * found.inertia) | ((filled != means).any() & (found.inertia > 0))
-        return filled, moving, steps + 1
+        stats = exact_cluster_stats(centers, points, labels)
+        means = centers + stats.shifts
+        # Far from the origin, rounding can lose part of a shift, and that part does not count.
+        decrease = stats.decrease - stats._replace(shifts=stats.shifts - (means - centers)).decrease
+        reseeded = seeding.reseed_empty(means, stats.sizes == 0, points, labels)
+        moving = decrease > FINAL_TOLERANCE * stats.inertia
+        moving |= (reseeded != means).any() & (stats.inertia > 0)
+        return reseeded, moving, steps + 1
 
     first = centers, jnp.bool_(True), jnp.int32(0)
-    centers, moving, _ = trees.loop(lambda carry: carry[1] & (carry[2] < limit), step, first)
+    centers, moving, _ = trees.loop(lambda carry: carry[1] & (carry[2] < max_steps), step, first)
     return centers, ~moving

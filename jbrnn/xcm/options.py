@@ -17,7 +17,9 @@ _SWITCHES = ("relocation", "lloyd", "sketch")
 
 @pytree
 class Options:
-    """The settings of `xcm.fit`. A new `starts`, `stages` or switch is compiled anew.
+    """The settings of `xcm.fit`. Each is a scalar.
+
+    `starts`, `stages`, `relocation`, `lloyd` and `sketch` are static: changing one recompiles.
 
     Attributes:
         starts: How many starts to solve. It is also the size of relocation's population.
@@ -28,13 +30,13 @@ class Options:
         tau_factor: The same for tau.
         gamma_factor: The same for gamma.
         iterations: The most passes over the rows in one stage, or in one run of Lloyd's steps.
-        relocation: Whether to search on from the starts, by moving centres and solving again.
+        relocation: Whether to continue from the starts, by moving centres and solving again.
         rounds: The most rounds of relocation. Each tries one move for each member.
         patience: Relocation stops after this many rounds without a better solution. The default
             is 20, or 40 for a problem so small that rounds cost next to nothing.
         lloyd: Whether to use Lloyd's steps. Without them the centres are not exact means, and
             relocation solves by smoothing.
-        sketch: Whether the search may work on a few weighted points in place of many rows.
+        sketch: Whether the search may work on a small weighted summary (a coreset) of the rows.
     """
 
     starts: int = static(default=8)
@@ -52,13 +54,24 @@ class Options:
 
     @classmethod
     def plain(cls, **changes: Any) -> "Options":
-        """Plain XCM: one start, smoothed on all rows, with no relocation and no Lloyd's steps."""
+        """Plain XCM: one start, smoothed on all rows, with no relocation and no Lloyd's steps.
+
+        Args:
+            **changes: Any fields of `Options`, which override the preset's.
+
+        Returns:
+            `Options` with 1 start, 5 stages, and `relocation`, `lloyd` and `sketch` off.
+
+        >>> options = Options.plain(lloyd=True)
+        >>> options.starts, options.stages, options.relocation, options.lloyd
+        (1, 5, False, True)
+        """
         settings: dict[str, Any] = {"starts": 1, "stages": 5} | dict.fromkeys(_SWITCHES, False)
         return cls(**settings | changes)
 
 
 def placed(options: Options, dtype: np.dtype, pairs: int) -> Options:
-    """Checks the options, and moves those that are not compiled in to the device.
+    """Checks the options, and moves those that are not static to the device.
 
     `pairs` is the number of rows times k.
     """
@@ -78,15 +91,15 @@ def placed(options: Options, dtype: np.dtype, pairs: int) -> Options:
     for name in _COUNTS:
         if not (isinstance(value := getattr(options, name), Array) and value.ndim == 0):
             checks.whole_number(name, value, least=0 if name == "rounds" else 1)
-    return _each(options, checks.place, dtype)
+    return _convert_fields(options, checks.place, dtype)
 
 
 def cast(options: Options, dtype: np.dtype) -> Options:
     """Gives settings that came as JAX arrays their dtypes. Call it inside the compiled program."""
-    return _each(options, jnp.astype, dtype)
+    return _convert_fields(options, jnp.astype, dtype)
 
 
-def _each(options: Options, convert: Any, dtype: np.dtype) -> Options:
+def _convert_fields(options: Options, convert: Any, dtype: np.dtype) -> Options:
     dtypes = dict.fromkeys(("smoothing", *_FACTORS), dtype) | dict.fromkeys(_COUNTS, np.dtype("i4"))
     changes = {name: convert(getattr(options, name), kind) for name, kind in dtypes.items()}
     return dataclasses.replace(options, **changes)

@@ -1,4 +1,4 @@
-"""Weighted points, and what centres make of them. Nothing here holds n x k values at once."""
+"""Weighted points, distances and cluster statistics. Nothing here holds n x k values at once."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from jbrnn.core.rows import Rows
 
 T = TypeVar("T")
 
-_FEW = 4  # Up to this many dimensions, a loop over them beats a matrix product.
+_LOW_DIMENSION = 4  # Up to this many dimensions, a loop over them beats a matrix product.
 
 
 class Points(NamedTuple):
@@ -22,7 +22,7 @@ class Points(NamedTuple):
 
     x: Array
     weights: Array
-    delicate: Array | None = None  # Whether the clusters are too small for quick distances.
+    needs_exact: Array | None = None  # Whether the clusters are too small for fast distances.
     axis: Axis | None = None
 
     @property
@@ -30,28 +30,28 @@ class Points(NamedTuple):
         return axes.length(self.x, self.axis)
 
 
-class Tally(NamedTuple):
-    """What k centres make of the points."""
+class ClusterStats(NamedTuple):
+    """The statistics of the clusters that k centres define."""
 
-    sizes: Array  # The sum of each one's rows' weights.
-    shifts: Array  # From each to its rows' mean, (k, d). 0 for a centre without rows.
+    sizes: Array  # Each cluster's total weight, (k,).
+    shifts: Array  # From each centre to its rows' mean, (k, d). 0 for a centre without rows.
     inertia: Array
 
     @property
-    def gain(self) -> Array:
-        """How far the inertia falls if the centres move to the means and the labels stay."""
+    def decrease(self) -> Array:
+        """The decrease in inertia if the centres move to the means and the labels stay."""
         return jnp.sum(self.sizes[:, None] * self.shifts**2)
 
 
-def chunk(centers: Array) -> int:
-    """How many rows to take at once. A GPU may have a whole population at work."""
+def chunk_size(centers: Array) -> int:
+    """How many rows to take at once. A GPU may process a whole population in parallel."""
     return device.chunk_rows((2 if device.on_cpu() else 64) * sum(centers.shape))
 
 
 def squared_distances(centers: Array, x: Array, *, exact: Array | bool | None = None) -> Array:
-    """From each centre to each row, (k, n). Rows go last, where a CPU's vectors run.
+    """From each centre to each row, (k, n). Rows go last, the axis that a CPU vectorises.
 
-    In many dimensions the quick way is a matrix product, whose rounding error grows with the
+    In many dimensions the fast way is a matrix product, whose rounding error grows with the
     squared distance from the origin. `exact` subtracts first.
     """
     d = x.shape[1]
@@ -66,107 +66,109 @@ def squared_distances(centers: Array, x: Array, *, exact: Array | bool | None = 
         norms = jnp.sum(centers**2, axis=1)[:, None] + jnp.sum(x**2, axis=1)[None]
         return jnp.maximum(norms - 2 * centers @ x.T, 0)
 
-    if d <= _FEW or exact is True:
+    if d <= _LOW_DIMENSION or exact is True:
         return by_differences()
     return by_product() if exact is None else lax.cond(exact, by_differences, by_product)
 
 
-def marked(points: Points, variance: Array) -> Points:
-    """Notes whether rounding would blur clusters of this variance, where the rows' own is 1."""
-    if points.x.shape[1] <= _FEW:
+def flag_precision(points: Points, variance: Array) -> Points:
+    """Sets `needs_exact` if rounding would blur clusters of this variance, with the rows' at 1."""
+    if points.x.shape[1] <= _LOW_DIMENSION:
         return points
-    return points._replace(delicate=variance < 1000 * jnp.finfo(variance.dtype).eps)
+    return points._replace(needs_exact=variance < 1000 * jnp.finfo(variance.dtype).eps)
 
 
 def nearest(centers: Array, x: Array) -> Array:
-    """Each row's nearest centre, exactly; of equals, the first."""
+    """Each row's nearest centre, exactly. Ties go to the first."""
 
     def labels(x: Array) -> Array:
         return lax.argmin(squared_distances(centers, x, exact=True), 0, jnp.int32)
 
-    return rows.each(labels, x, chunk=chunk(centers))
+    return rows.each(labels, x, chunk=chunk_size(centers))
 
 
-def lowest(*groups: Array) -> tuple[Array, Array]:
-    """`argmin` and `min` over the centres, several times faster, but blind to log2(k) bits.
+def packed_argmin(*groups: Array) -> tuple[Array, Array]:
+    """`argmin` and `min` over the centres, several times faster, but losing log2(k) bits.
 
-    Floats that are not negative sort as their bits do. With the centre's number written over the
+    Floats that are not negative sort as their bits do. With the centre's index written over the
     lowest bits, a plain minimum finds both, and that is a reduction which XLA vectorises. The
     distances may come in equal groups of centres.
     """
-    dtype, low = groups[0].dtype, 2 ** (sum(map(len, groups)) - 1).bit_length() - 1
+    dtype, mask = groups[0].dtype, 2 ** (sum(map(len, groups)) - 1).bit_length() - 1
 
     def packed(index: int, distances: Array) -> Array:
         bits = lax.bitcast_convert_type(distances, f"int{8 * dtype.itemsize}")
-        return (bits & ~low) | _numbers(index, bits)
+        return (bits & ~mask) | _center_indices(index, bits)
 
-    least = functools.reduce(jnp.minimum, itertools.starmap(packed, enumerate(groups))).min(axis=0)
-    return (least & low).astype(jnp.int32), lax.bitcast_convert_type(least & ~low, dtype)
+    best = functools.reduce(jnp.minimum, itertools.starmap(packed, enumerate(groups))).min(axis=0)
+    return (best & mask).astype(jnp.int32), lax.bitcast_convert_type(best & ~mask, dtype)
 
 
 def nearest_two(centers: Array, points: Points) -> tuple[Array, Array, Array]:
     """Each row's label, and its squared distances from that centre and from the next nearest."""
 
-    def of(x: Array) -> tuple[Array, Array, Array]:
-        groups = _in_groups(centers, x, points.delicate)
-        labels, first = lowest(*groups)
+    def per_chunk(x: Array) -> tuple[Array, Array, Array]:
+        groups = _grouped_distances(centers, x, points.needs_exact)
+        labels, first = packed_argmin(*groups)
         own = jnp.broadcast_to(labels, groups[0].shape)
-        others = (jnp.where(_numbers(i, own) == own, jnp.inf, a) for i, a in enumerate(groups))
-        return labels, first, lowest(*others)[1]
+        others = (
+            jnp.where(_center_indices(i, own) == own, jnp.inf, a) for i, a in enumerate(groups)
+        )
+        return labels, first, packed_argmin(*others)[1]
 
-    return rows.each(of, points.x, chunk=chunk(centers))
+    return rows.each(per_chunk, points.x, chunk=chunk_size(centers))
 
 
-def _in_groups(centers: Array, x: Array, exact: Array | None = None) -> list[Array]:
-    """The squared distances, for `lowest`.
+def _grouped_distances(centers: Array, x: Array, exact: Array | None = None) -> list[Array]:
+    """The squared distances, for `packed_argmin`.
 
     A CPU writes them all to memory before it reduces them, unless it can first compare a few groups
     elementwise. With more than four, or with a matrix product, XLA does not make that one loop.
     """
-    if not device.on_cpu() or x.shape[1] > _FEW:
+    if not device.on_cpu() or x.shape[1] > _LOW_DIMENSION:
         return [squared_distances(centers, x, exact=exact)]
     padded = jnp.pad(centers, ((0, -len(centers) % 4), (0, 0)), constant_values=jnp.inf)
     return [squared_distances(group, x) for group in jnp.split(padded, 4)]
 
 
-def _numbers(index: int, like: Array) -> Array:
-    """The number of the centre behind each entry of a group."""
+def _center_indices(index: int, like: Array) -> Array:
+    """The index of the centre behind each entry of a group."""
     return index * len(like) + lax.broadcasted_iota(like.dtype, like.shape, 0)
 
 
-def with_tally(work: Callable[[Callable[[Array], Tally]], T], points: Points) -> T:
-    """Gives `work` the function that tallies centres on these points, quickly if that is safe.
+def with_cluster_stats(body: Callable[[Callable[[Array], ClusterStats]], T], points: Points) -> T:
+    """Calls `body` with a function from centres to statistics: the fast one, where it is safe.
 
-    The choice is made outside any loop of `work`, so that XLA can lift what is constant out of it.
+    The choice is made outside any loop of `body`, so that XLA can hoist loop invariants.
     """
 
-    columns = points.x.T  # Lifted out too, this makes a CPU's product a third faster.
+    columns = points.x.T  # Hoisted too, this makes a CPU's product a third faster.
 
-    def quick(centers: Array) -> Tally:
+    def fast(centers: Array) -> ClusterStats:
         def term(part: Points) -> tuple[Array, Array]:
             x = columns.T if part is points and device.on_cpu() else part.x
-            labels, errors = lowest(*_in_groups(centers, x))
+            labels, errors = packed_argmin(*_grouped_distances(centers, x))
             return _sums(part.x, part.weights, labels, len(centers)), jnp.sum(part.weights * errors)
 
-        sums, inertia = rows.total(term, points, chunk=chunk(centers))
+        sums, inertia = rows.total(term, points, chunk=chunk_size(centers))
         sizes, means = _means(sums)
-        return Tally(sizes, rows.mask(means - centers, sizes), inertia)
+        return ClusterStats(sizes, rows.mask(means - centers, sizes), inertia)
 
-    def exact(centers: Array) -> Tally:
-        return exact_tally(centers, points, nearest(centers, points.x))
+    def exact(centers: Array) -> ClusterStats:
+        return exact_cluster_stats(centers, points, nearest(centers, points.x))
 
-    if points.delicate is None:
-        return work(quick)
-    return lax.cond(points.delicate, lambda: work(exact), lambda: work(quick))
-
-
-def tally(centers: Array, points: Points) -> Tally:
-    """One pass over points that lie about the origin."""
-    return with_tally(lambda tally: tally(centers), points)
+    if points.needs_exact is None:
+        return body(fast)
+    return lax.cond(points.needs_exact, lambda: body(exact), lambda: body(fast))
 
 
-def exact_tally(centers: Array, points: Points, labels: Array) -> Tally:
-    """The tally for given labels. It adds up differences, so an offset costs it no digits."""
+def cluster_stats(centers: Array, points: Points) -> ClusterStats:
+    """One pass over points that are centred near the origin."""
+    return with_cluster_stats(lambda stats_of: stats_of(centers), points)
+
+
+def exact_cluster_stats(centers: Array, points: Points, labels: Array) -> ClusterStats:
+    """The statistics for fixed labels. It sums residuals, so an offset loses no precision."""
 
     def term(part: Rows) -> tuple[Array, Array]:
         residuals = part.x - centers[part.y]
@@ -174,8 +176,8 @@ def exact_tally(centers: Array, points: Points, labels: Array) -> Tally:
         return _sums(residuals, part.weights, part.y, len(centers)), inertia
 
     labelled = Rows(points.x, labels, points.weights, points.axis)
-    sums, inertia = rows.total(term, labelled, chunk=chunk(centers))
-    return Tally(*_means(sums), inertia)
+    sums, inertia = rows.total(term, labelled, chunk=chunk_size(centers))
+    return ClusterStats(*_means(sums), inertia)
 
 
 def means(points: Points, labels: Array, count: int) -> tuple[Array, Array]:
@@ -185,8 +187,8 @@ def means(points: Points, labels: Array, count: int) -> tuple[Array, Array]:
         return _sums(part.x, part.weights, part.y, count)
 
     values, weights, _, axis = points
-    most = device.chunk_rows(8 * values.shape[1] * (1 if device.on_cpu() else 128))
-    return _means(rows.total(term, Rows(values, labels, weights, axis), chunk=most))
+    max_rows = device.chunk_rows(8 * values.shape[1] * (1 if device.on_cpu() else 128))
+    return _means(rows.total(term, Rows(values, labels, weights, axis), chunk=max_rows))
 
 
 def _sums(values: Array, weights: Array, labels: Array, count: int) -> Array:

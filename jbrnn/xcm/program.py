@@ -11,25 +11,25 @@ from jax import Array
 
 from jbrnn.core import axes, checks, status, trees
 from jbrnn.core.status import Status
-from jbrnn.xcm import continuation, lloyd, relocation, seeding, sketch, units
+from jbrnn.xcm import continuation, lloyd, relocation, scaling, seeding, sketch
 from jbrnn.xcm.lloyd import Descent, Solution
 from jbrnn.xcm.options import Options
-from jbrnn.xcm.points import Points, exact_tally, marked
+from jbrnn.xcm.points import Points, exact_cluster_stats, flag_precision
 from jbrnn.xcm.result import Clusters, History
 
-_ROUGH = 1e-5  # The gain, as a share of the inertia, at which the search takes a descent as done.
-_AUDITION = 3  # Steps on all rows, by which the search's solutions are ranked.
+_SEARCH_TOLERANCE = 1e-5  # On a step's relative decrease in inertia, during the search.
+_RANKING_STEPS = 3  # Steps on all rows, by which the search's solutions are ranked.
 
 
 class Problem(NamedTuple):
     """What stays fixed during a fit."""
 
     data: Points
-    frame: units.Frame
-    standard: Points  # The data in the search's units.
-    given: Array | None  # Likewise, the first start.
+    scaler: scaling.Scaler
+    standardized: Points  # The data in the search's units.
+    initial_centers: Array | None  # Likewise, the first start.
     options: Options
-    fault: Array
+    input_status: Array  # RUNNING if the data can be fitted.
 
 
 class Course(NamedTuple):
@@ -44,110 +44,113 @@ class Course(NamedTuple):
 def run(
     key: Array,
     data: Points,
-    given: Array | None,
+    initial_centers: Array | None,
     options: Options,
     k: int,
     workers: str | None = None,
 ) -> Clusters:
     """Searches in standard units, and finishes in the data's own."""
-    problem = pose(data, given, options)
-    course = search(key, problem, k, workers)
-    return finish(problem, advance(problem, course, problem.options.iterations))
+    problem = pose(data, initial_centers, options)
+    state = search(key, problem, k, workers)
+    return finish(problem, advance(problem, state, problem.options.iterations))
 
 
-def pose(data: Points, given: Array | None, options: Options) -> Problem:
-    given, options = axes.first((given, options), data.axis)
-    fault = _fault(data, given)
-    # Without rows, no loop goes on.
-    data = data._replace(weights=jnp.where(fault == Status.RUNNING, data.weights, 0))
-    frame = units.Frame.of(data)
-    given = None if given is None else frame.inward(given)
-    return Problem(data, frame, frame.standard(data), given, options, fault)
+def pose(data: Points, initial_centers: Array | None, options: Options) -> Problem:
+    initial_centers, options = axes.first((initial_centers, options), data.axis)
+    input_status = _input_status(data, initial_centers)
+    # With all weights 0, every loop ends at once.
+    data = data._replace(weights=jnp.where(input_status == Status.RUNNING, data.weights, 0))
+    scaler = scaling.Scaler.fit(data)
+    initial_centers = None if initial_centers is None else scaler.transform(initial_centers)
+    return Problem(data, scaler, scaler.standardize(data), initial_centers, options, input_status)
 
 
 def search(key: Array, problem: Problem, k: int, workers: str | None = None) -> Course:
-    """Finds the best minimum that it can. `workers` is an axis to deal the starts out over."""
-    points, given, options = problem.standard, problem.given, problem.options
+    """Finds the best minimum that it can. `workers` is an axis to shard the starts over."""
+    points, options = problem.standardized, problem.options
+    initial_centers = problem.initial_centers
     keys = jax.random.split(axes.first(key, points.axis), 4)
     fine = sketch.fine(keys[0], points, k) if options.sketch else points
     coarse = sketch.coarse(keys[1], fine, k) if options.sketch else points
-    sketched, twice = fine.length < points.length, coarse.length < fine.length
+    sketched, has_coarse = fine.length < points.length, coarse.length < fine.length
 
     seeds, variances = axes.batch(
-        lambda key: seeding.spread(key, coarse, k),
+        lambda key: seeding.kmeans_plusplus(key, coarse, k),
         jax.random.split(keys[2], options.starts),
         over=workers,
     )
-    seeds = seeds if given is None else seeds.at[0].set(given)
-    points, fine, coarse = (marked(each, variances.min()) for each in (points, fine, coarse))
+    seeds = seeds if initial_centers is None else seeds.at[0].set(initial_centers)
+    points, fine, coarse = (flag_precision(a, variances.min()) for a in (points, fine, coarse))
 
-    def solve(centers: Array, goal: Array | float = jnp.inf) -> Solution:
+    def solve(centers: Array, target: Array | float = jnp.inf) -> Solution:
         if options.lloyd:
-            return lloyd.descend(centers, fine, _ROUGH, options.iterations, goal)
+            return lloyd.descend(centers, fine, _SEARCH_TOLERANCE, options.iterations, target)
         centers, history = continuation.solve(centers, fine, options)
         return Solution(centers, history.inertia[-1])
 
     smoothed, histories = axes.batch(
         lambda seed: continuation.solve(seed, coarse, options), seeds, over=workers
     )
-    if given is not None and options.relocation and options.lloyd:
-        smoothed = smoothed.at[0].set(given)  # So that the search cannot end above them.
-    if options.lloyd or twice:
-        found = axes.batch(solve, smoothed, over=workers)
+    if initial_centers is not None and options.relocation and options.lloyd:
+        smoothed = smoothed.at[0].set(initial_centers)  # So that the search cannot end above them.
+    if options.lloyd or has_coarse:
+        solutions = axes.batch(solve, smoothed, over=workers)
     else:
-        found = Solution(smoothed, histories.inertia[:, -1])
-    history, rounds = trees.take(histories, jnp.argmin(found.inertia)), jnp.int32(0)
+        solutions = Solution(smoothed, histories.inertia[:, -1])
+    history, rounds = trees.take(histories, jnp.argmin(solutions.inertia)), jnp.int32(0)
     if options.relocation and k > 1:
-        found, rounds, _ = relocation.search(keys[3], found, fine, solve, options, workers)
+        solutions, rounds, _ = relocation.search(keys[3], solutions, fine, solve, options, workers)
     if options.lloyd and sketched:
-        found = jax.lax.map(
-            lambda centers: lloyd.descend(centers, points, 0, _AUDITION), found.centers
+        solutions = jax.lax.map(
+            lambda centers: lloyd.descend(centers, points, 0, _RANKING_STEPS), solutions.centers
         )
-    best = Descent.at(found.centers[jnp.argmin(found.inertia)])
+    best = Descent.at(solutions.centers[jnp.argmin(solutions.inertia)])
     return Course(best, history, rounds, variances.min())
 
 
-def advance(problem: Problem, course: Course, until: Array | int) -> Course:
-    """Takes Lloyd's steps on all rows, up to `until` of them in all."""
+def advance(problem: Problem, state: Course, max_steps: Array | int) -> Course:
+    """Takes Lloyd's steps on all rows, up to `max_steps` of them in all."""
     if not problem.options.lloyd:
-        return course
-    points = marked(problem.standard, course.variance)
-    return course._replace(descent=lloyd.advance(course.descent, points, lloyd.SETTLED, until))
+        return state
+    points = flag_precision(problem.standardized, state.variance)
+    descent = lloyd.advance(state.descent, points, lloyd.FINAL_TOLERANCE, max_steps)
+    return state._replace(descent=descent)
 
 
-def finish(problem: Problem, course: Course) -> Clusters:
-    (data, frame, _, _, options, fault), (descent, history, rounds, _) = problem, course
-    centers, points = frame.outward(descent.best.centers), frame.exact(data)
-    k, sound = len(centers), fault == Status.RUNNING
+def finish(problem: Problem, state: Course) -> Clusters:
+    (data, scaler, _, _, options, input_status), (descent, history, rounds, _) = problem, state
+    centers, points = scaler.inverse_transform(descent.best.centers), scaler.prescaled(data)
+    k, valid = len(centers), input_status == Status.RUNNING
     if options.lloyd:
-        centers, settled = lloyd.settle(centers, points, options.iterations)
+        centers, converged = lloyd.refine(centers, points, options.iterations)
     else:
-        settled = history.evaluations[-1] < options.iterations
-    labels = units.labels(centers / frame.power, data.x)
-    sizes, _, inertia = exact_tally(centers, points, jnp.minimum(labels, k - 1))
-    own_inertia = inertia / frame.share / frame.power / frame.power
+        converged = history.evaluations[-1] < options.iterations
+    labels = scaling.labels(centers / scaler.prescale, data.x)
+    sizes, _, inertia = exact_cluster_stats(centers, points, jnp.minimum(labels, k - 1))
+    unscaled_inertia = inertia / scaler.weight_scale / scaler.prescale / scaler.prescale
 
     cases: list[tuple[Array, Status | Array]] = [
-        (~sound, fault),
-        (~jnp.isfinite(own_inertia), Status.NUMERICAL_FAILURE),
+        (~valid, input_status),
+        (~jnp.isfinite(unscaled_inertia), Status.NUMERICAL_FAILURE),
         ((sizes == 0).any() & (inertia == 0), Status.FEW_DISTINCT_ROWS),
         ((sizes == 0).any(), Status.EMPTY_CLUSTER),
-        (~settled, Status.ITERATION_LIMIT),
+        (~converged, Status.ITERATION_LIMIT),
     ]
     return Clusters(
-        centers=jnp.where(sound, centers / frame.power, jnp.nan),
-        labels=jnp.where(sound, labels, k),
-        inertia=jnp.where(sound, own_inertia, jnp.nan),
-        sizes=sizes / frame.share,
+        centers=jnp.where(valid, centers / scaler.prescale, jnp.nan),
+        labels=jnp.where(valid, labels, k),
+        inertia=jnp.where(valid, unscaled_inertia, jnp.nan),
+        sizes=sizes / scaler.weight_scale,
         status=status.first(cases, otherwise=Status.CONVERGED),
-        history=frame.report(history),
+        history=scaler.unscale_history(history),
         rounds=rounds,
         _dtype=centers.dtype,
     )
 
 
-def _fault(data: Points, given: Array | None) -> Array:
-    fault = checks.status_of_points(data.x, data.weights, data.axis)
-    if given is None:
-        return fault
-    return status.first([(~jnp.isfinite(given).all(), Status.NONFINITE_INPUT)], otherwise=fault)
+def _input_status(data: Points, initial_centers: Array | None) -> Array:
+    input_status = checks.status_of_points(data.x, data.weights, data.axis)
+    if initial_centers is None:
+        return input_status
+    finite = jnp.isfinite(initial_centers).all()
+    return status.first([(~finite, Status.NONFINITE_INPUT)], otherwise=input_status)

@@ -13,14 +13,20 @@ class History(NamedTuple):
     """One entry for each stage of the best start, in the data's units.
 
     The sums are over the points that the stage ran on: by default, a sketch of a large table.
+
+    Attributes:
+        epsilon, tau, gamma: The smoothing parameters, each (stages,).
+        objective: The smoothed sum of squares at the stage's end, (stages,).
+        inertia: The true sum of squares at the same centres, (stages,).
+        evaluations: How often the objective and its gradient were evaluated, (stages,).
     """
 
     epsilon: Array
     tau: Array
     gamma: Array
-    objective: Array  # The smoothed sum of squares at the stage's end.
-    inertia: Array  # The true one, at the same centres.
-    evaluations: Array  # Of the objective and its gradient.
+    objective: Array
+    inertia: Array
+    evaluations: Array
 
 
 @pytree
@@ -28,14 +34,14 @@ class Clusters:
     """The result of `xcm.fit`.
 
     Attributes:
-        centers: (k, d), also where x was (n,).
-        labels: Each row's nearest centre, as `predict` gives it.
-        inertia: The weighted sum of squared distances from rows to their centres.
+        centers: The centres, (k, d), also where x was (n,).
+        labels: Each row's nearest centre, as `predict` gives it, (n,) int32.
+        inertia: The weighted sum of squared distances from rows to their centres, a scalar.
         sizes: The sum of each cluster's weights, (k,).
-        status: A `jbrnn.Status` value.
-        history: The stages of the smoothing.
-        rounds: How many rounds of relocation ran.
-        columns: A data frame's column labels.
+        status: A `jbrnn.Status` value, a scalar.
+        history: A `History` of the smoothing, whose arrays are (stages,).
+        rounds: How many rounds of relocation ran, a scalar.
+        columns: A data frame's d column labels, or None.
     """
 
     centers: Array

@@ -9,11 +9,11 @@ from jax import Array
 
 from jbrnn.core import device, trees
 
-_MOST_STEPS = 100  # Far from the root, each step doubles the distance covered.
+_MAX_STEPS = 100  # Far from the root, each step doubles the distance covered.
 
 
 class Smoothing(NamedTuple):
-    """Three lengths. As they go to 0, z goes to the distance from the nearest centre."""
+    """The smoothing parameters. As they go to 0, z goes to the nearest centre's distance."""
 
     epsilon: Array
     tau: Array
@@ -28,57 +28,57 @@ def phi(y: Array, tau: Array) -> tuple[Array, Array]:
 
 
 def newton(
-    side: Callable[[Array], tuple[Array, Array]],
+    left_side: Callable[[Array], tuple[Array, Array]],
     zeros: Array,
     smoothing: Smoothing,
     stride: int = 1,
 ) -> Array:
     """Solves for u = z - min_i theta_i, given the equation's left side and its slope at any u.
 
-    That side is convex and increasing, so steps from above the root fall straight to it. They
-    start at the root for the nearest centre alone. A step of d leaves an error under d^2 / tau,
-    which is looked at every `stride` steps.
+    That side is convex and increasing, so Newton's method converges monotonically from above. It
+    starts at the root for the nearest centre alone. A step of d leaves an error under d^2 / tau,
+    which is checked every `stride` steps.
     """
     epsilon, tau, _ = smoothing
     precision = float(jnp.finfo(zeros.dtype).eps)
 
-    def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def iterate(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         u, _, steps = carry
         for _ in range(stride):
-            value, slope = side(u)
-            fall = (value - epsilon) / slope
-            u -= fall
-        excess = fall - 8 * precision * abs(u) - 10 * precision**0.5 * tau
+            value, slope = left_side(u)
+            step = (value - epsilon) / slope
+            u -= step
+        excess = step - 8 * precision * abs(u) - 10 * precision**0.5 * tau
         return u, jnp.max(excess), steps + stride
 
     first = zeros + (epsilon - tau * tau / (4 * epsilon)), tau, jnp.int32(0)
-    return trees.loop(lambda carry: (carry[1] > 0) & (carry[2] < _MOST_STEPS), advance, first)[0]
+    return trees.loop(lambda carry: (carry[1] > 0) & (carry[2] < _MAX_STEPS), iterate, first)[0]
 
 
-def over_centers(values: Array) -> Array:
-    """Sums (k, n) to (n,). On a CPU a product is steadily fast, where a reduction is not."""
+def sum_over_centers(values: Array) -> Array:
+    """Sums (k, n) to (n,). On a CPU a product is reliably fast, where a reduction is not."""
     return jnp.ones_like(values[:, 0]) @ values if device.on_cpu() else values.sum(axis=0)
 
 
 @jax.custom_jvp
 def root(gaps: Array, smoothing: Smoothing) -> Array:
-    """Each point's z less its least theta, given every theta less the same, (k, n)."""
+    """Each point's z - min_i theta_i, (n,), from the gaps theta - min_i theta_i, (k, n)."""
 
-    def side(u: Array) -> tuple[Array, Array]:
-        return jax.tree.map(over_centers, phi(u[None] - gaps, smoothing.tau))
+    def left_side(u: Array) -> tuple[Array, Array]:
+        return jax.tree.map(sum_over_centers, phi(u[None] - gaps, smoothing.tau))
 
-    # A GPU loses more by stopping to look than by a step too many.
-    return newton(side, jnp.zeros_like(gaps[0]), smoothing, 1 if device.on_cpu() else 4)
+    # A GPU loses more by checking for convergence than by an extra step.
+    return newton(left_side, jnp.zeros_like(gaps[0]), smoothing, 1 if device.on_cpu() else 4)
 
 
 @root.defjvp
-def _implicitly(
+def _root_jvp(
     primals: tuple[Array, Smoothing], tangents: tuple[Array, Smoothing]
 ) -> tuple[Array, Array]:
-    """The equation holds along any change, so its total derivative is 0. Solves that for du."""
+    """Implicit differentiation: the equation's total derivative is 0, which gives du."""
     (gaps, smoothing), (dgaps, dsmoothing) = primals, tangents
     u = root(gaps, smoothing)
     y, tau = u[None] - gaps, smoothing.tau
     slope, by_tau = phi(y, tau)[1], tau / (2 * jnp.sqrt(y * y + tau * tau))
-    pull = over_centers(slope * dgaps - by_tau * dsmoothing.tau) + dsmoothing.epsilon
-    return u, pull / over_centers(slope)
+    numerator = sum_over_centers(slope * dgaps - by_tau * dsmoothing.tau) + dsmoothing.epsilon
+    return u, numerator / sum_over_centers(slope)

@@ -1,4 +1,4 @@
-"""A few weighted points that stand in for many, so that the search's cost does not grow with n."""
+"""Sketches (coresets): a few weighted points, so that the search's cost does not grow with n."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from jax import Array, lax
 from jbrnn.core import rows
 from jbrnn.xcm.points import Points, means
 
-_CELLS_UP_TO = 3  # Dimensions. Beyond, a cell is about as wide as a cluster.
+_MAX_TREE_DIMENSION = 3  # In more dimensions, a cell is about as wide as a cluster.
 
 
 def fine(key: Array, points: Points, k: int) -> Points:
@@ -16,21 +16,21 @@ def fine(key: Array, points: Points, k: int) -> Points:
 
 
 def coarse(key: Array, points: Points, k: int) -> Points:
-    """Enough to lay the centres out."""
+    """Enough to place the centres roughly."""
     return _sketch(key, points, cells=max(256, 8 * k), draws=max(512, 32 * k))
 
 
 def _sketch(key: Array, points: Points, cells: int, draws: int) -> Points:
-    """Points that are few enough stand for themselves. Every shard gets the whole sketch."""
+    """Points that are few enough are kept as they are. Every shard gets the whole sketch."""
     n, d = points.length, points.x.shape[1]
-    if d > _CELLS_UP_TO:
-        return sample(key, points, draws) if n > draws else rows.gather(points)
+    if d > _MAX_TREE_DIMENSION:
+        return importance_sample(key, points, draws) if n > draws else rows.gather(points)
     depth = (cells - 1).bit_length()
-    return split(points, depth) if n > 2**depth else rows.gather(points)
+    return kd_cells(points, depth) if n > 2**depth else rows.gather(points)
 
 
-def split(points: Points, depth: int) -> Points:
-    """The means and weights of 2^depth cells, made by halving each at its mean, across its length.
+def kd_cells(points: Points, depth: int) -> Points:
+    """The means and weights of a k-d tree's 2^depth cells, each split at its widest axis's mean.
 
     Centres have the same inertia on the cells as on the points, less a constant, except for the
     cells that a boundary cuts. Empty cells have weight 0.
@@ -41,24 +41,24 @@ def split(points: Points, depth: int) -> Points:
     def halve(_: Array, cells: Array) -> Array:
         moments = means(points._replace(x=jnp.hstack([x, x**2])), cells, count)[1]
         mean, square = jnp.split(moments, 2, axis=1)
-        longest = lax.argmax(square - mean**2, 1, jnp.int32)
-        cuts = jnp.where(axes[None] == longest[:, None], mean, jnp.inf)
-        return 2 * cells + (x > cuts[cells]).any(axis=1).astype(jnp.int32)
+        widest = lax.argmax(square - mean**2, 1, jnp.int32)
+        thresholds = jnp.where(axes[None] == widest[:, None], mean, jnp.inf)
+        return 2 * cells + (x > thresholds[cells]).any(axis=1).astype(jnp.int32)
 
     cells = lax.fori_loop(0, depth, halve, jnp.zeros_like(weights, jnp.int32))
     sizes, centers = means(points, cells, count)
     return Points(centers, sizes)
 
 
-def sample(key: Array, points: Points, size: int) -> Points:
+def importance_sample(key: Array, points: Points, size: int) -> Points:
     """Draws rows, half by weight and half by squared distance from the origin.
 
-    The second half finds small, far clusters. The new weights undo the uneven odds.
+    The second half finds small, far clusters. The new weights are inverse probability weights.
     """
     x, weights, _, axis = points
     squares = jnp.sum(x**2, axis=1)
-    typical = rows.count(weights * squares, axis) / rows.count(weights, axis)
-    odds = 1 + squares / jnp.where(typical > 0, typical, 1)
+    mean_square = rows.count(weights * squares, axis) / rows.count(weights, axis)
+    scores = 1 + squares / jnp.where(mean_square > 0, mean_square, 1)
     strata = jnp.arange(size, dtype=x.dtype) + jax.random.uniform(key, (size,), x.dtype)
-    drawn, own_odds = rows.at_quantiles((x, odds), weights * odds, strata / size, axis)
-    return Points(drawn, rows.count(weights * odds, axis) / (size * own_odds))
+    drawn, drawn_scores = rows.at_quantiles((x, scores), weights * scores, strata / size, axis)
+    return Points(drawn, rows.count(weights * scores, axis) / (size * drawn_scores))

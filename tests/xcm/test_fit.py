@@ -43,7 +43,7 @@ def test_iris_reaches_its_proven_optimum(k, optimum):
 
 def test_one_dimension_reaches_the_optimum_of_dynamic_programming():
     x = np.sort(np.random.default_rng(0).exponential(size=100))
-    best = {0: 0.0}  # The least inertia of the first j rows, with one more cluster each turn.
+    best = {0: 0.0}  # The least inertia of the first j rows, with one more cluster each pass.
     for _ in range(7):
         best = {
             j: min(cost + (j - i) * x[i:j].var() for i, cost in best.items() if i < j)
@@ -71,12 +71,12 @@ def test_centres_are_the_means_of_their_rows():
 
 @pytest.mark.parametrize(("rows", "d"), [(20_000, 2), (40_000, 5)])
 def test_a_sketch_keeps_a_small_far_cluster(rows, d):
-    """It must also end as low as k-means does from the true middles."""
-    middles = 4 * np.random.default_rng(0).standard_normal((7, d))
-    x, _ = blobs(middles, rows, spread=1)
+    """It must also end as low as k-means does from the true centres."""
+    means = 4 * np.random.default_rng(0).standard_normal((7, d))
+    x, _ = blobs(means, rows, spread=1)
     x[1000:1003] += 300
     clusters = cluster(x, 8)
-    peer = KMeans(8, init=np.vstack([middles, x[1000]]), tol=0).fit(x)
+    peer = KMeans(8, init=np.vstack([means, x[1000]]), tol=0).fit(x)
     assert clusters.sizes.min() == 3
     assert clusters.inertia < peer.inertia_ * (1 + 1e-5)
     assert_consistent(clusters, x)
@@ -88,8 +88,8 @@ def test_plain_xcm_reports_its_stages():
     history = clusters.history
     assert same_partition(clusters.labels, TRUTH)
     assert (clusters.status, clusters.rounds) == (Status.CONVERGED, 0)
-    for lengths, factor in zip(history[:3], (0.25, 0.2, 1), strict=True):
-        np.testing.assert_allclose(lengths, float(lengths[0]) * factor ** np.arange(5))
+    for values, factor in zip(history[:3], (0.25, 0.2, 1), strict=True):
+        np.testing.assert_allclose(values, float(values[0]) * factor ** np.arange(5))
     last = {name: getattr(history, name)[-1] for name in ("epsilon", "tau", "gamma")}
     np.testing.assert_allclose(history.objective[-1], xcm.objective(clusters.centers, X, **last))
     np.testing.assert_allclose(history.inertia[-1], clusters.inertia)
@@ -129,7 +129,7 @@ def test_relocation_escapes_where_a_start_is_stuck(lloyd):
     assert free.rounds == 10
 
 
-def test_given_centres_are_never_ended_above():
+def test_the_result_is_never_worse_than_the_initial_centres():
     best = cluster(UNIFORM)
     hasty = xcm.Options(starts=1, rounds=0, smoothing=20)
     assert cluster(UNIFORM, centers=best.centers, options=hasty).inertia <= best.inertia + 1e-12

@@ -69,7 +69,7 @@ def test_as_many_clusters_as_rows(shape):
     np.testing.assert_array_equal(clusters.centers[clusters.labels], x)
 
 
-def test_a_thousand_dimensions_with_wild_rows_in_float32():
+def test_a_thousand_dimensions_with_outliers_in_float32():
     x, which = blobs(0.5 * np.random.default_rng(1).normal(size=(5, 1000)), rows=200, spread=1)
     x[:2], which[:2] = 999_999, 5
     clusters = cluster(x.astype(np.float32), 6)
@@ -87,7 +87,7 @@ def test_fewer_distinct_rows_than_clusters(distinct, dtype):
 
 
 @pytest.mark.usefixtures("optimized")
-def test_codes_for_missing_values_do_not_blind_the_search_in_float32():
+def test_codes_for_missing_values_do_not_mislead_the_search_in_float32():
     """Each kind of code is best served the same way, however large it is."""
     x, _ = blobs(3 * np.random.default_rng(1).normal(size=(20, 8)), rows=1000, spread=1)
     for where, small, large in [(np.s_[0], 999, 999_999_999), (np.s_[:100, 0], -99, -99_999)]:

@@ -16,7 +16,7 @@ from tests.clouds import inertia, squares
 RANDOM = np.random.default_rng(0)
 X, CENTERS, WEIGHTS = RANDOM.normal(size=(40, 3)), RANDOM.normal(size=(5, 3)), RANDOM.random(40)
 ARGUMENTS = {"centers": CENTERS, "x": X, "weights": WEIGHTS}
-LENGTHS = {"epsilon": 0.3, "tau": 0.1, "gamma": 0.05}
+SMOOTHING = {"epsilon": 0.3, "tau": 0.1, "gamma": 0.05}
 
 
 def by_bracketing(centers, x, weights, epsilon, tau, gamma):
@@ -27,9 +27,11 @@ def by_bracketing(centers, x, weights, epsilon, tau, gamma):
     return weights @ np.square([brentq(excess, -1e4, 1e2, (t,), xtol=1e-14) for t in thetas])
 
 
-@pytest.mark.parametrize("lengths", [(0.3, 0.1, 0.05), (2, 1e-3, 1e-5), (0.01, 1, 1), (1e-4,) * 3])
-def test_the_value_is_that_of_the_definition(lengths):
-    arguments = ARGUMENTS | dict(zip(LENGTHS, lengths, strict=True))
+@pytest.mark.parametrize(
+    "smoothing", [(0.3, 0.1, 0.05), (2, 1e-3, 1e-5), (0.01, 1, 1), (1e-4,) * 3]
+)
+def test_the_value_is_that_of_the_definition(smoothing):
+    arguments = ARGUMENTS | dict(zip(SMOOTHING, smoothing, strict=True))
     np.testing.assert_allclose(xcm.objective(**arguments), by_bracketing(**arguments), rtol=1e-9)
 
 
@@ -45,8 +47,8 @@ def test_many_centres_or_dimensions_far_from_the_origin(k, d, dtype):
 
 
 def test_every_derivative_agrees_with_finite_differences():
-    arguments = ARGUMENTS | LENGTHS
-    gradients = jax.grad(lambda given: xcm.objective(**given))(arguments)
+    arguments = ARGUMENTS | SMOOTHING
+    gradients = jax.grad(lambda values: xcm.objective(**values))(arguments)
     for name, at in arguments.items():
         step = 1e-6 * np.random.default_rng(1).uniform(0.5, 1, np.shape(at))
         above, below = (by_bracketing(**arguments | {name: at + s}) for s in (step, -step))
@@ -54,7 +56,7 @@ def test_every_derivative_agrees_with_finite_differences():
 
 
 def test_second_derivatives_agree_with_finite_differences():
-    gradient = jax.jit(jax.grad(lambda centers: xcm.objective(centers, X, **LENGTHS)))
+    gradient = jax.jit(jax.grad(lambda centers: xcm.objective(centers, X, **SMOOTHING)))
     step = 1e-6 * np.random.default_rng(1).normal(size=CENTERS.shape)
     change = jax.jvp(gradient, (CENTERS,), (step,))[1]
     expected = (gradient(CENTERS + step) - gradient(CENTERS - step)) / 2
@@ -67,7 +69,7 @@ def test_it_tends_to_the_sum_of_squares():
         assert 0 < xcm.objective(**ARGUMENTS, tau=tau) / true - 1 < 10 * tau
 
 
-def test_a_length_on_the_device_that_is_not_positive_gives_nan():
+def test_a_smoothing_parameter_on_the_device_that_is_not_positive_gives_nan():
     assert np.isnan(xcm.objective(**ARGUMENTS, tau=jnp.array(-0.1)))
 
 
@@ -90,7 +92,7 @@ def test_the_gradient_never_holds_rows_times_centres(monkeypatch):
 
 @pytest.mark.parametrize(("n", "d", "k"), [(1000, 2, 30), (70, 1, 1), (333, 4, 100), (500, 16, 7)])
 @pytest.mark.parametrize("tau", [0.02, 1e-5])
-def test_the_fits_gradient_is_the_plain_one(n, d, k, tau):
+def test_the_fits_gradient_is_the_reference_one(n, d, k, tau):
     """In float32 on an H100, this runs the kernel."""
     generator = np.random.default_rng(n)
     arguments = (
@@ -98,19 +100,21 @@ def test_the_fits_gradient_is_the_plain_one(n, d, k, tau):
         Points(generator.normal(size=(n, d)), generator.integers(3, size=n) * 1.0),
         Smoothing(*np.array([4 * tau, tau, tau / 100])),
     )
-    expected = jax.jit(jax.value_and_grad(smooth.plain))(*arguments)
+    expected = jax.jit(jax.value_and_grad(smooth.reference))(*arguments)
     with jax.default_matmul_precision("highest"):
         found = jax.jit(smooth.value_and_gradient)(*jax.tree.map(np.float32, arguments))
     for ours, theirs in zip(found, expected, strict=True):
         assert np.linalg.norm(ours - np.float32(theirs)) < 1e-4 * np.linalg.norm(theirs)
 
 
-def test_derivatives_beyond_the_kernel_come_from_the_plain_version():
-    arguments = CENTERS, Points(X, WEIGHTS), Smoothing(**LENGTHS)
+def test_derivatives_beyond_the_kernel_come_from_the_reference():
+    arguments = CENTERS, Points(X, WEIGHTS), Smoothing(**SMOOTHING)
     arguments = jax.tree.map(jnp.float32, arguments)
     for derive in (jax.grad, jax.hessian, lambda f: jax.grad(f, (0, 1, 2))):
         with jax.default_matmul_precision("highest"):
-            ours, theirs = (jax.jit(derive(f))(*arguments) for f in (smooth.fused, smooth.plain))
+            ours, theirs = (
+                jax.jit(derive(f))(*arguments) for f in (smooth.fused, smooth.reference)
+            )
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 1e-3), ours, theirs)
 
 
@@ -133,4 +137,4 @@ def test_the_kernel_lowers_without_a_gpu():
 )
 def test_bad_arguments_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
-        xcm.objective(**ARGUMENTS | LENGTHS | change)
+        xcm.objective(**ARGUMENTS | SMOOTHING | change)

@@ -17,13 +17,13 @@ CENTERS = RANDOM.normal(size=(9, 2))
 
 @pytest.mark.parametrize("on_cpu", [True, False], ids=["CPU's path", "GPU's path"])
 @pytest.mark.parametrize(("d", "k"), [(2, 5), (7, 300)])
-def test_a_tally_in_chunks(monkeypatch, on_cpu, d, k):
+def test_cluster_statistics_in_chunks(monkeypatch, on_cpu, d, k):
     monkeypatch.setattr(device, "on_cpu", lambda: on_cpu)
     monkeypatch.setattr(device, "chunk_rows", lambda _: 128)
     generator = np.random.default_rng(k)
     x, weights = generator.normal(size=(1001, d)), generator.random(1001)
     centers = generator.normal(size=(k, d))
-    found = jax.jit(lambda *both: points.tally(*both))(centers, Points(x, weights))
+    found = jax.jit(lambda *both: points.cluster_stats(*both))(centers, Points(x, weights))
     own = weights[:, None] * np.eye(k)[squares(centers, x).argmin(axis=1)]
     np.testing.assert_allclose(found.sizes, own.sum(axis=0))
     np.testing.assert_allclose(found.inertia, inertia(centers, x, weights))
@@ -40,7 +40,7 @@ def test_merging_is_wards_method():
 
 
 def test_cells_keep_the_inertia_up_to_a_constant():
-    cells = jax.jit(sketch.split, static_argnums=1)(CLOUD, 12)
+    cells = jax.jit(sketch.kd_cells, static_argnums=1)(CLOUD, 12)
     np.testing.assert_allclose(cells.weights @ cells.x, CLOUD.weights @ CLOUD.x)
     within = inertia([[0, 0]], *CLOUD[:2]) - inertia([[0, 0]], *cells[:2])
     assert 0 < within < 0.01 * inertia(CENTERS, *CLOUD[:2])
@@ -50,7 +50,7 @@ def test_cells_keep_the_inertia_up_to_a_constant():
 
 
 def test_a_sample_keeps_the_inertia_on_average():
-    draw = jax.jit(sketch.sample, static_argnums=2)
+    draw = jax.jit(sketch.importance_sample, static_argnums=2)
     samples = [draw(jax.random.key(seed), CLOUD, 1000) for seed in range(40)]
     mean = np.mean([inertia(CENTERS, *sample[:2]) for sample in samples])
     assert mean == pytest.approx(inertia(CENTERS, *CLOUD[:2]), rel=0.02)
