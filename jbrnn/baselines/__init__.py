@@ -2,10 +2,10 @@
 
 from jbrnn.baselines.backpropagation import backprop
 from jbrnn.baselines.competition import competitive
+from jbrnn.baselines.perceptron_rule import perceptron
 from jbrnn.baselines.prediction import predict
 from jbrnn.baselines.results import Backprop, Competitive, History, Perceptron
 from jbrnn.baselines.sizing import hidden_size
-from jbrnn.baselines.thresholds import perceptron
 
 __all__ = [
     "Backprop",

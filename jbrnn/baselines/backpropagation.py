@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jbrnn.baselines import descent, door, sizing
+from jbrnn.baselines import arguments, descent, sizing
 from jbrnn.baselines.results import Backprop
 from jbrnn.core import checks, device
 from jbrnn.core.checks import Data, Table
@@ -19,7 +19,7 @@ from jbrnn.networks.building import Sizes, architecture
 from jbrnn.networks.dense import Dense, Layers
 from jbrnn.networks.network import General, Network
 
-_MOST_EPOCHS = 10**7  # The history has room for all.
+_MAX_EPOCHS = 10**7  # The history has room for all.
 
 
 def backprop(
@@ -51,21 +51,29 @@ def backprop(
         network: Any `jbrnn.Network`, in place of `neurons` and `slope`.
         rate: Gradient descent's learning rate. By default it is half the largest that is stable
             at the start.
-        optimizer: Any of optax's, in place of `rate`. Make it once: a new one is compiled anew.
+        optimizer: Any of optax's, in place of `rate`. Make it once: each new one recompiles.
         epochs: The most steps to take.
-        tolerance: A row is recognised when each output is this near its target, in y's units.
-            The fit stops as converged once all are. By default it is a tenth of the output's
-            range, so 0.1 for classes. With 0 every epoch runs.
+        tolerance: The fit stops as converged once every output of every row is this near its
+            target, in y's units. By default it is a tenth of the output's range, so 0.1 for
+            classes. With 0, only an exact fit stops early.
         weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
-        start: Starting parameters, or an earlier result to go on from with its network, slope and
+        start: Starting parameters, or an earlier result to resume with its network, slope and
             scaling.
         standardize: Whether the network sees x and y with mean 0 and variance 1.
         block: How many rows pass through the network at once. It changes only time and memory.
         axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the rows are split over.
 
+    Returns:
+        A `Backprop`, with the trained `params` and a `history` whose arrays are (epochs + 1,).
+
     Raises:
         ValueError: For a wrong shape or option, for bad values in host arrays, and for a network
             too large for the device. Bad values in JAX arrays end in `status` instead.
+
+    >>> x, xor = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+    >>> model = backprop(jax.random.key(0), x, xor, neurons=8, epochs=100)
+    >>> model.history.loss.shape, bool(model.loss < model.history.loss[0])
+    ((101,), True)
     """
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(
@@ -86,26 +94,26 @@ def backprop(
             network = start._network.network
         slope = start.slope if slope is None else slope
         columns, scalings, start = start.columns, (start.x_scaling, start.y_scaling), start.params
-    key, table = checks.key(key), door.table(x, y, weights, axis_name)
+    key, table = checks.key(key), arguments.table(x, y, weights, axis_name)
     if neurons is None and network is None and isinstance(start, Layers):
         neurons = tuple(np.size(biases) for biases in start.biases[:-1])
     built = _network(table, neurons, network)
     shapes = _shapes(built, table.inputs, table.dtype)
-    plan = descent.Plan(
+    config = descent.Config(
         built,
         optimizer,
-        checks.whole_number("epochs", epochs, least=0, most=_MOST_EPOCHS),
-        _block(table, shapes, block),
+        checks.whole_number("epochs", epochs, least=0, most=_MAX_EPOCHS),
+        _block_size(table, shapes, block),
         bool(standardize),
     )
     settings = descent.Settings(
-        door.positive("slope", 1 if slope is None else slope, table.dtype),
-        None if rate is None else door.positive("rate", rate, table.dtype),
+        arguments.positive("slope", 1 if slope is None else slope, table.dtype),
+        None if rate is None else arguments.positive("rate", rate, table.dtype),
         None if tolerance is None else checks.place(tolerance, table.dtype),
-        None if start is None else _start(start, shapes),
+        None if start is None else _checked_start(start, shapes),
         scalings,
     )
-    result = descent.run(key, table, settings, plan)
+    result = descent.run(key, table, settings, config)
     return dataclasses.replace(result, columns=columns)
 
 
@@ -126,12 +134,12 @@ def _network(table: Table, neurons: Sizes | None, network: Network | None) -> De
 @functools.lru_cache
 def _shapes(network: Dense | General, inputs: int, dtype: np.dtype) -> PyTree:
     return jax.eval_shape(
-        lambda: descent.start(jax.random.key(0), network, jnp.ones(inputs, dtype))
+        lambda: descent.init_params(jax.random.key(0), network, jnp.ones(inputs, dtype))
     )
 
 
-def _block(table: Table, shapes: PyTree, block: int | None) -> int:
-    """The rows at once. A layer is taken to be as wide as its arrays' longest side."""
+def _block_size(table: Table, shapes: PyTree, block: int | None) -> int:
+    """The rows in a block. A layer is taken to be as wide as its arrays' longest side."""
     leaves, size = jax.tree.leaves(shapes), table.dtype.itemsize
     by_row = size * (table.inputs + sum(max(a.shape, default=1) for a in leaves))
     block = device.chunk_rows(by_row) if block is None else checks.whole_number("block", block)
@@ -144,10 +152,10 @@ def _block(table: Table, shapes: PyTree, block: int | None) -> int:
     return block
 
 
-def _start(start: PyTree, shapes: PyTree) -> PyTree:
-    wanted, given = (str(jax.tree.structure(tree)) for tree in (shapes, start))
-    if wanted != given:
-        raise ValueError(f"start must have the network's structure, {wanted}, not {given}.")
+def _checked_start(start: PyTree, shapes: PyTree) -> PyTree:
+    expected, actual = (str(jax.tree.structure(tree)) for tree in (shapes, start))
+    if expected != actual:
+        raise ValueError(f"start must have the network's structure, {expected}, not {actual}.")
 
     def placed(path: jax.tree_util.KeyPath, values: Data, like: Array) -> Array:
         name = f"start{jax.tree_util.keystr(path)}"

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jbrnn.baselines.loss import SquaredError
 from jbrnn.baselines.results import Backprop, History
-from jbrnn.baselines.squares import Squares
 from jbrnn.core import axes, checks, rows, scaling, status, trees
 from jbrnn.core.checks import Table
 from jbrnn.core.linalg import full_precision
@@ -25,8 +25,8 @@ from jbrnn.networks.network import General
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    """What is compiled in."""
+class Config:
+    """The static settings."""
 
     network: Dense | General
     optimizer: optax.GradientTransformation | None
@@ -36,6 +36,8 @@ class Plan:
 
 
 class Settings(NamedTuple):
+    """The traced settings."""
+
     slope: Array
     rate: Array | None
     tolerance: Array | None
@@ -43,48 +45,56 @@ class Settings(NamedTuple):
     scalings: tuple[Scaling, Scaling] | None
 
 
-class _Carry(NamedTuple):
+class _State(NamedTuple):
     params: PyTree
-    memory: optax.OptState
+    optimizer_state: optax.OptState
     history: History
     epoch: Array
     status: Array
 
 
-@functools.partial(jax.jit, static_argnames="plan")
+@functools.partial(jax.jit, static_argnames="config")
 @full_precision
-def run(key: Array, table: Table, settings: Settings, plan: Plan) -> Backprop:
+def run(key: Array, table: Table, settings: Settings, config: Config) -> Backprop:
     x, y, weights, axis = table.rows()
     y, settings = y.reshape(len(y), -1), trees.cast(settings, x.dtype)
     key, (slope, rate, tolerance, params, scalings) = axes.first((key, settings), axis)
-    fault = checks.status_of(x, y, weights=weights, axis=axis)
+    input_status = checks.status_of(x, y, weights=weights, axis=axis)
     if tolerance is None:
         span = 2 * scaling.unit_range(y, weights, axis).scale
         tolerance = 0.1 * jnp.where(span == 0, 1, span)
 
-    measure = scaling.standard if plan.standardize else scaling.identity
-    x_scaling, y_scaling = measure(x, weights, axis), measure(y, weights, axis)
-    if scalings is not None:  # The earlier fit's, but for the columns that were constant in it.
+    fit_scaling = scaling.standard if config.standardize else scaling.identity
+    x_scaling, y_scaling = fit_scaling(x, weights, axis), fit_scaling(y, weights, axis)
+    if scalings is not None:  # The earlier fit's, except for the columns that were constant in it.
         x_scaling, y_scaling = (
             trees.where(earlier.scale == 0, own, earlier)
             for own, earlier in zip((x_scaling, y_scaling), scalings, strict=True)
         )
     x, y = rows.mask(x_scaling.apply(x), weights), rows.mask(y_scaling.apply(y), weights)
     constant, data = y_scaling.scale == 0, Rows(x, y, weights, axis)
-    tolerance, mass = tolerance / jnp.where(constant, 1, y_scaling.scale), rows.count(weights, axis)
-    squares = Squares(plan.network, slope, data, mass, tolerance, constant, plan.block)
+    tolerance, total_weight = (
+        tolerance / jnp.where(constant, 1, y_scaling.scale),
+        rows.count(weights, axis),
+    )
+    objective = SquaredError(
+        config.network, slope, data, total_weight, tolerance, constant, config.block
+    )
 
     if params is None:
-        params = start(key, plan.network, (x_scaling.scale != 0).astype(x.dtype))
-    if (optimizer := plan.optimizer) is None:
-        rate = 1 / squares.sharpness(params) if rate is None else rate
+        params = init_params(key, config.network, (x_scaling.scale != 0).astype(x.dtype))
+    if (optimizer := config.optimizer) is None:
+        rate = 1 / objective.max_curvature(params) if rate is None else rate
         optimizer = optax.sgd(rate)
-    last = _descend(squares, optax.with_extra_args_support(optimizer), params, fault, plan.epochs)
+    last = _descend(
+        objective, optax.with_extra_args_support(optimizer), params, input_status, config.epochs
+    )
 
-    entries = jnp.minimum(jnp.arange(plan.epochs + 1, dtype=jnp.int32), last.epoch)
+    entries = jnp.minimum(jnp.arange(config.epochs + 1, dtype=jnp.int32), last.epoch)
     history = trees.take(last.history, entries)
     params, history = jax.tree.map(
-        lambda a: jnp.where(fault == Status.RUNNING.value, a, jnp.nan), (last.params, history)
+        lambda a: jnp.where(input_status == Status.RUNNING.value, a, jnp.nan),
+        (last.params, history),
     )
     return Backprop(
         params=params,
@@ -97,13 +107,13 @@ def run(key: Array, table: Table, settings: Settings, plan: Plan) -> Backprop:
         history=history,
         x_scaling=x_scaling,
         y_scaling=jax.tree.map(lambda a: a.reshape(table.y.shape[1:]), y_scaling),
-        _network=plan.network,
+        _network=config.network,
         _dtype=x.dtype,
     )
 
 
-def start(key: Array, network: Dense | General, varying: Array) -> PyTree:
-    """A custom network's own start, or Glorot's. A constant input uses up no random numbers."""
+def init_params(key: Array, network: Dense | General, varying: Array) -> PyTree:
+    """A custom network's own init, or Glorot's. A constant input uses no random numbers."""
     if isinstance(network, General):
         return network.init(key, varying)
     sizes, weights = (len(varying), *network.neurons, network.outputs), []
@@ -116,36 +126,45 @@ def start(key: Array, network: Dense | General, varying: Array) -> PyTree:
 
 
 def _descend(
-    squares: Squares,
+    objective: SquaredError,
     optimizer: optax.GradientTransformationExtraArgs,
     params: PyTree,
-    fault: Array,
+    input_status: Array,
     epochs: int,
-) -> _Carry:
-    """Each turn of the loop evaluates the weights, and takes a step unless they are the last."""
+) -> _State:
+    """Each iteration evaluates the weights, and takes a step unless they are the last."""
 
-    def turn(now: _Carry) -> _Carry:
-        entry, gradient = squares.evaluate(now.params)
-        history = jax.tree.map(lambda a, value: a.at[now.epoch].set(value), now.history, entry)
-        over = now.epoch == epochs
+    def iterate(state: _State) -> _State:
+        entry, gradient = objective.evaluate(state.params)
+        history = jax.tree.map(lambda a, value: a.at[state.epoch].set(value), state.history, entry)
+        at_limit = state.epoch == epochs
         outcome = status.first(
             [
                 (~jnp.isfinite(entry.loss), Status.DIVERGED),
                 (entry.missed == 0, Status.CONVERGED),
-                (over & (entry.loss > 10 * (1 + history.loss[0])), Status.DIVERGED),
-                (over, Status.EPOCH_LIMIT),
+                (at_limit & (entry.loss > 10 * (1 + history.loss[0])), Status.DIVERGED),
+                (at_limit, Status.EPOCH_LIMIT),
             ],
             otherwise=Status.RUNNING,
         )
-        step, memory = optimizer.update(
-            gradient, now.memory, now.params, value=entry.loss, grad=gradient, value_fn=squares.loss
+        step, optimizer_state = optimizer.update(
+            gradient,
+            state.optimizer_state,
+            state.params,
+            value=entry.loss,
+            grad=gradient,
+            value_fn=objective.loss,
         )
-        goes_on = outcome == Status.RUNNING.value
-        params = trees.where(goes_on, optax.apply_updates(now.params, step), now.params)
-        return _Carry(params, memory, history, now.epoch + goes_on.astype(jnp.int32), outcome)
+        running = outcome == Status.RUNNING.value
+        params = trees.where(running, optax.apply_updates(state.params, step), state.params)
+        return _State(
+            params, optimizer_state, history, state.epoch + running.astype(jnp.int32), outcome
+        )
 
-    blank = jnp.zeros(epochs + 1, squares.mass.dtype)
-    first = _Carry(params, optimizer.init(params), History(blank, blank), jnp.int32(0), fault)
-    like = first, squares.slope, squares.tolerance, squares.data
-    first = axes.varying_like(first, like, squares.data.axis)
-    return trees.loop(lambda now: now.status == Status.RUNNING.value, turn, first)
+    zeros = jnp.zeros(epochs + 1, objective.total_weight.dtype)
+    first = _State(
+        params, optimizer.init(params), History(zeros, zeros), jnp.int32(0), input_status
+    )
+    like = first, objective.slope, objective.tolerance, objective.data
+    first = axes.varying_like(first, like, objective.data.axis)
+    return trees.loop(lambda state: state.status == Status.RUNNING.value, iterate, first)

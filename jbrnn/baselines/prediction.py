@@ -6,19 +6,31 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.baselines import competition, squares
+from jbrnn.baselines import competition, loss
+from jbrnn.baselines.perceptron_rule import ThresholdUnits
 from jbrnn.baselines.results import Backprop, Baseline, Competitive
-from jbrnn.baselines.thresholds import Units
 from jbrnn.core import checks, device, rows
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
 
 
 def predict(model: Baseline, x: Data) -> Array:
-    """A network's outputs or a perceptron's 0s and 1s, in y's shape, or each row's winning neuron.
+    """Applies a fitted baseline to new rows.
 
-    If both x and the fitted rows have named columns, they are matched by name. A row of a JAX array
-    that holds NaN gets NaN, or k from a competitive layer.
+    Args:
+        model: The result of `backprop`, `perceptron` or `competitive`.
+        x: The rows, (n, p), or (n,) if p is 1. If both x and the fitted rows have named columns,
+            they are matched by name.
+
+    Returns:
+        A network's outputs or a perceptron's 0s and 1s, (n,) or (n, outputs) as y was. From a
+        competitive layer, each row's winning neuron, (n,) int32. A row of a JAX array that holds
+        NaN gets NaN, or k from a competitive layer.
+
+    >>> from jbrnn.baselines import perceptron
+    >>> x = [[0, 0], [0, 1], [1, 0], [1, 1]]
+    >>> predict(perceptron(x, [0, 0, 0, 1]), x).tolist()
+    [0.0, 0.0, 0.0, 1.0]
     """
     if not isinstance(model, Baseline):
         raise ValueError(
@@ -43,11 +55,11 @@ def at_rows(model: Baseline, x: Array) -> Array:
     if isinstance(model, Competitive):
         return competition.winners(model.centers, x)
     if isinstance(model, Backprop):
-        network = functools.partial(squares.outputs, model._network, model.params, model.slope)
+        network = functools.partial(loss.outputs, model._network, model.params, model.slope)
         width = sum(max(a.shape, default=1) for a in jax.tree.leaves(model.params))
         scaled = rows.each(network, model.x_scaling.apply(x), chunk=device.chunk_rows(8 * width))
         return model.y_scaling.invert(scaled.reshape(len(x), *model.y_scaling.scale.shape))
-    units = Units(model.weights.reshape(x.shape[1], -1), model.threshold.ravel())
-    known = jnp.isfinite(x).all(axis=1, keepdims=True) & jnp.isfinite(units.weights).all()
-    fired = jnp.where(known, jax.vmap(units.fire)(x).astype(x.dtype), jnp.nan)
+    units = ThresholdUnits(model.weights.reshape(x.shape[1], -1), model.threshold.ravel())
+    finite = jnp.isfinite(x).all(axis=1, keepdims=True) & jnp.isfinite(units.weights).all()
+    fired = jnp.where(finite, jax.vmap(units.fire)(x).astype(x.dtype), jnp.nan)
     return fired.reshape(len(x), *model.threshold.shape)

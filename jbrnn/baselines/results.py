@@ -13,10 +13,15 @@ from jbrnn.networks.network import General
 
 
 class History(NamedTuple):
-    """An entry for the start and for each epoch up to the limit. Spare ones repeat the last."""
+    """An entry for the start and for each epoch up to the limit. Unused ones repeat the last.
 
-    loss: Array  # Half the rows' mean sum of squared errors, in scaled units.
-    missed: Array  # The total weight of the rows that are not recognised.
+    Attributes:
+        loss: Half the rows' mean sum of squared errors, in scaled units, (limit + 1,).
+        missed: The total weight of the rows with an error above the tolerance, (limit + 1,).
+    """
+
+    loss: Array
+    missed: Array
 
 
 @pytree
@@ -24,14 +29,18 @@ class Backprop:
     """The result of `baselines.backprop`.
 
     Attributes:
-        params: The weights, which map scaled inputs to scaled outputs.
-        slope: The built-in network's sigmoids' slope.
-        rate: Plain gradient descent's learning rate, or None for another optimizer.
-        loss: Half the rows' mean sum of squared errors, in scaled units.
-        missed: The total weight of the rows that are not recognised.
-        epochs: How many steps were taken.
-        status: A `jbrnn.Status` value.
-        columns: A data frame's column labels.
+        params: The weights, which map scaled inputs to scaled outputs. The built-in network's are
+            `jbrnn.Layers`, with weights (fan_in, fan_out) and biases (fan_out,) for each layer.
+        slope: The slope of the built-in network's sigmoids, a scalar.
+        rate: Gradient descent's learning rate, a scalar, or None for another optimizer.
+        loss: Half the rows' mean sum of squared errors, in scaled units, a scalar.
+        missed: The total weight of the rows with an error above the tolerance, a scalar.
+        epochs: How many steps were taken, a scalar.
+        status: A `jbrnn.Status` value, a scalar.
+        history: A `History`, whose arrays have one entry more than the limit on epochs.
+        x_scaling: The inputs' centres and scales, each (p,).
+        y_scaling: The targets', each in the shape of a row of y: () or (outputs,).
+        columns: A data frame's p column labels, or None.
     """
 
     params: PyTree
@@ -43,7 +52,7 @@ class Backprop:
     status: Array
     history: History
     x_scaling: Scaling
-    y_scaling: Scaling  # Its arrays have the shape of a row of y.
+    y_scaling: Scaling
     columns: Names = static(default=None)
     _network: Dense | General = static()
     _dtype: np.dtype = static()
@@ -57,12 +66,12 @@ class Perceptron:
     """The result of `baselines.perceptron`. An output is 1 where x @ weights > threshold.
 
     Attributes:
-        weights: (p,) or (p, outputs), in x's own units.
-        threshold: One for each output.
-        missed: The total weight of the rows with a wrong output.
-        epochs: How many passes over the rows were made.
-        status: A `jbrnn.Status` value.
-        columns: A data frame's column labels.
+        weights: The weights in x's own units, (p,) or (p, outputs).
+        threshold: One for each output, () or (outputs,).
+        missed: The total weight of the rows with a wrong output, a scalar.
+        epochs: How many passes over the rows were made, a scalar.
+        status: A `jbrnn.Status` value, a scalar.
+        columns: A data frame's p column labels, or None.
     """
 
     weights: Array
@@ -80,12 +89,12 @@ class Competitive:
 
     Attributes:
         centers: The neurons' weights, (k, d).
-        labels: Each row's winner, as `predict` gives it.
-        inertia: The weighted sum of squared distances from rows to their winners.
+        labels: Each row's winner, as `predict` gives it, (n,) int32.
+        inertia: The weighted sum of squared distances from rows to their winners, a scalar.
         sizes: The total weight of the rows that each neuron wins, (k,).
-        epochs: How many passes over the rows were made.
-        status: A `jbrnn.Status` value.
-        columns: A data frame's column labels.
+        epochs: How many passes over the rows were made, a scalar.
+        status: A `jbrnn.Status` value, a scalar.
+        columns: A data frame's d column labels, or None.
     """
 
     centers: Array

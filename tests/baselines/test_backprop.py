@@ -45,7 +45,7 @@ def test_one_step_is_the_matrix_rules(block):
 
 
 @pytest.mark.parametrize("tolerance", [None, 0.3])
-def test_it_stops_at_the_first_epoch_that_recognises_every_row(tolerance):
+def test_it_stops_at_the_first_epoch_with_every_row_within_tolerance(tolerance):
     with jax.numpy_dtype_promotion("standard"):  # optax needs it.
         model = fit(APART, optimizer=ADAM, tolerance=tolerance)
     missed, epochs = np.asarray(model.history.missed), int(model.epochs)
@@ -105,7 +105,7 @@ def test_every_shard_has_the_network_of_all_rows(how):
         assert_same(model, fit())
 
 
-def test_a_result_goes_on_with_its_slope_scaling_and_columns():
+def test_a_result_resumes_with_its_slope_scaling_and_columns():
     frame = pd.DataFrame(X, columns=["a", "b", "c"])
     first = fit(frame, slope=3, rate=0.01)
     second = fit(frame[["c", "a", "b"]], neurons=None, start=first, rate=0.01)

@@ -47,7 +47,7 @@ def test_given_weights_fire_as_they_should():
     assert baselines.predict(model, CORNERS).tolist() == [0, 0, 1, 0]
 
 
-def test_a_perceptron_goes_on_with_its_threshold():
+def test_a_perceptron_resumes_with_its_threshold():
     twice = baselines.perceptron(X, SIDES, epochs=1, start=baselines.perceptron(X, SIDES, epochs=1))
     expected = baselines.perceptron(X, SIDES, epochs=2)
     assert_same((twice.weights, twice.threshold), (expected.weights, expected.threshold))

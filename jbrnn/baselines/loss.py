@@ -23,11 +23,11 @@ def outputs(network: Dense | General, params: PyTree, slope: Array, x: Array) ->
     return network.apply(params, x)
 
 
-class Squares(NamedTuple):
+class SquaredError(NamedTuple):
     network: Dense | General
     slope: Array
     data: Rows  # Scaled, with y of shape (n, q).
-    mass: Array  # What the weights add up to.
+    total_weight: Array  # The sum of the rows' weights.
     tolerance: Array  # For each output, in scaled units.
     constant: Array  # The outputs that the scaling alone predicts.
     block: int
@@ -36,15 +36,17 @@ class Squares(NamedTuple):
         """The loss, the rows missed and the gradient, from one pass forward and one back."""
 
         def term(part: Rows) -> tuple[History, PyTree]:
-            found, back = jax.vjp(*self._on(part, params))
-            errors = jnp.where(self.constant[None], 0, found - part.y)
-            pulls = part.weights[:, None] * errors
+            predicted, vjp = jax.vjp(*self._forward(part, params))
+            errors = jnp.where(self.constant[None], 0, predicted - part.y)
+            weighted_errors = part.weights[:, None] * errors
             missed = ~(abs(errors) <= self.tolerance[None]).all(axis=1)
-            entry = History(jnp.sum(pulls * errors) / 2, jnp.where(missed, part.weights, 0).sum())
-            return entry, back(pulls / self.mass)[0]
+            entry = History(
+                jnp.sum(weighted_errors * errors) / 2, jnp.where(missed, part.weights, 0).sum()
+            )
+            return entry, vjp(weighted_errors / self.total_weight)[0]
 
         entry, gradient = rows.total(term, self.data, chunk=self.block)
-        return entry._replace(loss=entry.loss / self.mass), gradient
+        return entry._replace(loss=entry.loss / self.total_weight), gradient
 
     def loss(self, params: PyTree) -> Array:
         """For line searches, whose own derivatives would not be added up across shards."""
@@ -60,24 +62,24 @@ class Squares(NamedTuple):
 
         return value(params)
 
-    def sharpness(self, params: PyTree) -> Array:
+    def max_curvature(self, params: PyTree) -> Array:
         """The largest eigenvalue of the Gauss-Newton matrix, by the power method."""
 
-        def times(vector: PyTree, part: Rows) -> PyTree:
-            _, forth = jax.linearize(*self._on(part, params))
+        def matvec(vector: PyTree, part: Rows) -> PyTree:
+            _, jvp = jax.linearize(*self._forward(part, params))
             vector = trees.varying_like(vector, part)
-            return jax.linear_transpose(forth, vector)(part.weights[:, None] * forth(vector))[0]
+            return jax.linear_transpose(jvp, vector)(part.weights[:, None] * jvp(vector))[0]
 
-        def improve(_: Array, vector: PyTree) -> PyTree:
-            unit = optax.tree.scale(1 / optax.tree.norm(vector) / self.mass, vector)
-            return rows.total(functools.partial(times, unit), self.data, chunk=self.block)
+        def power_step(_: Array, vector: PyTree) -> PyTree:
+            unit = optax.tree.scale(1 / optax.tree.norm(vector) / self.total_weight, vector)
+            return rows.total(functools.partial(matvec, unit), self.data, chunk=self.block)
 
         start = jax.tree.map(
             lambda a: jnp.cos(jnp.cumsum(jnp.ones_like(a))).reshape(a.shape), params
         )
         start = axes.varying_like(start, (start, self.data), self.data.axis)
-        return optax.tree.norm(lax.fori_loop(0, 10, improve, start))
+        return optax.tree.norm(lax.fori_loop(0, 10, power_step, start))
 
-    def _on(self, part: Rows, params: PyTree) -> tuple[functools.partial, PyTree]:
+    def _forward(self, part: Rows, params: PyTree) -> tuple[functools.partial, PyTree]:
         function = functools.partial(outputs, self.network, slope=self.slope, x=part.x)
         return function, trees.varying_like(params, part)

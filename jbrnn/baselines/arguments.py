@@ -1,4 +1,4 @@
-"""The checks that the baselines have in common."""
+"""The argument checks that the baselines have in common."""
 
 from collections.abc import Hashable
 
@@ -19,6 +19,6 @@ def positive(name: str, value: float | Array, dtype: np.dtype) -> Array:
     return checks.place(value, dtype)
 
 
-def limit(epochs: int) -> Array:
-    """An epoch limit that is not compiled in."""
+def epoch_limit(epochs: int) -> Array:
+    """An epoch limit that is traced, not static."""
     return checks.place(checks.whole_number("epochs", epochs, least=0), np.dtype(np.int32))
