@@ -1,4 +1,4 @@
-"""A pixel's surroundings: the block that names its class, and the taps that its filters read.
+"""A pixel's neighbourhood: the block that gives its class, and the taps that its filters read.
 
 Arrays here have rows and columns as their last two axes, with a margin around the pixels of
 interest. Results leave the margin out.
@@ -43,8 +43,8 @@ def at(padded: Array, offset: Offset, margin: int) -> Array:
 
 
 def differences(padded: Array, offsets: tuple[Offset, ...], margin: int) -> list[Array]:
-    own = at(padded, (0, 0), margin)
-    return [at(padded, offset, margin) - own for offset in offsets]
+    center = at(padded, (0, 0), margin)
+    return [at(padded, offset, margin) - center for offset in offsets]
 
 
 def classes(luminance: Array, margin: int) -> Array:

@@ -12,19 +12,28 @@ from jbrnn.core.checks import Data
 from jbrnn.upscale import blocks, images
 from jbrnn.upscale.filters import Filters
 
-_BAND = 4096  # The pixels whose filters a CPU's cache holds at once.
+_STRIP_PIXELS = 4096  # The pixels whose filters a CPU's cache holds at once.
 
 
 def apply(filters: Filters, image: Data, *, average: bool = False) -> Array:
     """Doubles an image's height and width. Every colour gets the filters of the luminance's class.
 
     Args:
-        filters: What `fit` returned.
+        filters: The result of `upscale.fit`.
         image: (height, width), or (height, width, channels) for grey, grey and alpha, RGB or RGBA.
-            uint8 and uint16 come back rounded, in their own dtype. Anything else comes back as
-            floats, kept within 0 to 1 if the image is, or else 0 to 255 or its own wider range.
-        average: Whether to average over the image's four turns: more accurate, for four times the
-            work.
+        average: Whether to average over the image's four rotations (a self-ensemble). It is more
+            accurate, for four times the work.
+
+    Returns:
+        The image, (2 height, 2 width) or (2 height, 2 width, channels). uint8 and uint16 come back
+        rounded, in their own dtype. Anything else comes back as floats, clipped to 0 to 1 if the
+        image is within that, or else to 0 to 255 or its own wider range.
+
+    >>> from jbrnn.upscale import fit
+    >>> image = np.random.default_rng(0).integers(256, size=(16, 16), dtype=np.uint8)
+    >>> large = apply(fit([image]), image)
+    >>> large.shape, large.dtype.name
+    ((32, 32), 'uint8')
     """
     if not isinstance(filters, Filters):
         kind = type(filters).__name__
@@ -43,6 +52,13 @@ def apply(filters: Filters, image: Data, *, average: bool = False) -> Array:
 def halve(image: Data) -> Array:
     """Halves an image by antialiased bicubic resampling, as `fit` does. Odd sides lose a pixel.
 
+    Args:
+        image: (height, width) or (height, width, channels), with at least 2 x 2 pixels.
+
+    Returns:
+        The image, (height // 2, width // 2) or (height // 2, width // 2, channels), with the dtype
+        and range that `apply` would give it.
+
     >>> halve(np.tile(np.uint8([0, 0, 0, 0, 200, 200, 200, 200]), (2, 1))).tolist()
     [[0, 13, 187, 202]]
     """
@@ -59,14 +75,14 @@ def _apply(weights: Array, image: Array, window: int | None, average: bool) -> A
     colours, alpha = images.split(_planes(image, weights.dtype))
 
     def double(planes: Array) -> Array:
-        turns = range(4 if average else 1)
-        turned = (_double(weights, jnp.rot90(planes, turn, (1, 2)), window) for turn in turns)
-        back = [jnp.rot90(large, -turn, (1, 2)) for turn, large in enumerate(turned)]
-        return sum(back[1:], back[0]) / len(turns)
+        rotations = range(4 if average else 1)
+        rotated = (_double(weights, jnp.rot90(planes, k, (1, 2)), window) for k in rotations)
+        back = [jnp.rot90(large, -k, (1, 2)) for k, large in enumerate(rotated)]
+        return sum(back[1:], back[0]) / len(rotations)
 
     if alpha is None:
         return _like(image, double(colours))
-    filled = _filled(colours, alpha, 2 * blocks.margin(window))
+    filled = _fill_transparent(colours, alpha, 2 * blocks.margin(window))
     return _like(image, jnp.concatenate([double(filled), double(alpha[None])]))
 
 
@@ -74,7 +90,7 @@ def _apply(weights: Array, image: Array, window: int | None, average: bool) -> A
 def _halve(image: Array) -> Array:
     height, width = (side // 2 * 2 for side in image.shape[:2])
     planes = _planes(image, checks.working_dtype(image))[:, :height, :width]
-    return _like(image, blocks.halved(_mirrored(planes, blocks.HALVING_MARGIN)))
+    return _like(image, blocks.halved(_mirror_pad(planes, blocks.HALVING_MARGIN)))
 
 
 def _double(weights: Array, planes: Array, window: int | None) -> Array:
@@ -85,43 +101,43 @@ def _double(weights: Array, planes: Array, window: int | None) -> Array:
     separate arrays.
     """
     (channels, height, width), margin = planes.shape, blocks.margin(window)
-    padded = lax.optimization_barrier(_mirrored(planes, margin))
+    padded = lax.optimization_barrier(_mirror_pad(planes, margin))
 
-    def filtered(part: Array, chosen: Array) -> Array:
+    def filtered(part: Array, selected: Array) -> Array:
         large = blocks.at(part, (0, 0), margin)[..., None]
         for i, tap in enumerate(blocks.differences(part, blocks.taps(window), margin)):
-            large += tap[..., None] * chosen[None, :, :, i]
+            large += tap[..., None] * selected[None, :, :, i]
         return large
 
-    def band(indices: Array) -> Array:
+    def strip(indices: Array) -> Array:
         part = lax.dynamic_slice_in_dim(padded, indices[0], len(indices) + 2 * margin, axis=1)
         classes = lax.optimization_barrier(blocks.classes(images.luminance(part), margin))
-        chosen = weights.at[classes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        selected = weights.at[classes].get(mode="promise_in_bounds", wrap_negative_indices=False)
         groups = jnp.split(part, 1 if device.on_cpu() else channels)
-        large = lax.optimization_barrier([filtered(group, chosen) for group in groups])
+        large = lax.optimization_barrier([filtered(group, selected) for group in groups])
         return jnp.concatenate(large).swapaxes(0, 1)
 
-    chunk = -(-_BAND // width) if device.on_cpu() else height
-    large = rows.each(band, jnp.arange(height, dtype=jnp.int32), chunk=chunk)
+    chunk = -(-_STRIP_PIXELS // width) if device.on_cpu() else height
+    large = rows.each(strip, jnp.arange(height, dtype=jnp.int32), chunk=chunk)
     large = large.reshape(height, channels, width, 2, 2).transpose(1, 0, 3, 2, 4)
     return large.reshape(channels, 2 * height, 2 * width)
 
 
-def _filled(colours: Array, alpha: Array, reach: int) -> Array:
+def _fill_transparent(colours: Array, alpha: Array, radius: int) -> Array:
     """Gives transparent pixels the colour of the visible ones nearby, or theirs would show."""
 
-    def nearby(planes: Array) -> Array:
-        for sides in (1, 2 * reach + 1, 1), (1, 1, 2 * reach + 1):
+    def box_sum(planes: Array) -> Array:
+        for sides in (1, 2 * radius + 1, 1), (1, 1, 2 * radius + 1):
             planes = lax.reduce_window(planes, 0.0, lax.add, sides, (1, 1, 1), "SAME")
         return planes
 
     alpha = jnp.maximum(alpha, 0)[None]
-    mass = nearby(alpha)
-    hidden = (alpha == 0) & (mass > 0)
-    return jnp.where(hidden, nearby(alpha * colours) / jnp.where(hidden, mass, 1), colours)
+    total_alpha = box_sum(alpha)
+    hidden = (alpha == 0) & (total_alpha > 0)
+    return jnp.where(hidden, box_sum(alpha * colours) / jnp.where(hidden, total_alpha, 1), colours)
 
 
-def _mirrored(planes: Array, margin: int) -> Array:
+def _mirror_pad(planes: Array, margin: int) -> Array:
     return jnp.pad(planes, ((0, 0), (margin, margin), (margin, margin)), "symmetric")
 
 
@@ -134,5 +150,5 @@ def _like(image: Array, planes: Array) -> Array:
     result = planes[0] if image.ndim == 2 else jnp.moveaxis(planes, 0, 2)
     if image.dtype in images.PEAKS:
         return jnp.round(result).clip(0, images.PEAKS[image.dtype]).astype(image.dtype)
-    known = jnp.nan_to_num(image.astype(result.dtype))
-    return result.clip(known.min(initial=0), jnp.where(known.max() > 1, known.max(initial=255), 1))
+    clean = jnp.nan_to_num(image.astype(result.dtype))
+    return result.clip(clean.min(initial=0), jnp.where(clean.max() > 1, clean.max(initial=255), 1))

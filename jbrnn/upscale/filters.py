@@ -14,10 +14,11 @@ class Filters:
         weights: (4096, taps, 4). For each class, from the taps less the pixel's own value to its
             four replacements less that value: upper left, upper right, lower left, lower right.
         counts: The training blocks in each class, with their 16 symmetric copies, (4096,).
-        shrinkage: How many average blocks' worth of the global filter each class was given.
-        rmse: The error on the training images' luminance, from 0 to 255.
-        status: A `jbrnn.Status` value.
+        shrinkage: The regularization strength, counted in average blocks, a scalar.
+        rmse: The error on the training images' luminance, on a scale of 0 to 255, a scalar.
+        status: A `jbrnn.Status` value, a scalar.
         window: The side of the filters' square, or None for the 4 x 3 block.
+        taps: Each tap's (row, column) offset from the pixel. There are 11, or window^2 - 1.
     """
 
     weights: Array

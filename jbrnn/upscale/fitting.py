@@ -18,10 +18,10 @@ from jbrnn.core.linalg import full_precision
 from jbrnn.upscale import blocks, equations, solving, tiles
 from jbrnn.upscale.equations import Equations
 from jbrnn.upscale.filters import Filters
-from jbrnn.upscale.images import MOST_CHANNELS, checked
+from jbrnn.upscale.images import MAX_CHANNELS, checked
 
-_HELD_PIXELS = 2**24  # JAX arrays wait until there are this many, to share a program.
-_HELD_IMAGES = 256
+_BUFFER_PIXELS = 2**24  # JAX arrays are buffered up to this many, to share a program.
+_BUFFER_IMAGES = 256
 
 
 def fit(
@@ -34,17 +34,26 @@ def fit(
     """Learns the filters that best restore these images' luminance from their halves.
 
     Args:
-        images: Sharp, large images from 0 to 255, as `apply` takes them and of any sizes: a list,
-            an array with a leading axis, or a generator. They are read once, and not kept.
+        images: Sharp, large images of any sizes, each (height, width) or (height, width, channels):
+            a list, an array with a leading axis, or a generator. Values run from 0 to 255, or to
+            65,535 in uint16. They are read once, and not kept.
         window: 3, 5 or 7, for square filters of that side in place of the 4 x 3 block.
-        shrinkage: How many average blocks' worth of the global filter each class is given. By
-            default it is cross-validated. 0 is plain least squares, and infinity one filter.
+        shrinkage: The strength of each class's regularization towards the global filter, counted in
+            average blocks. By default it is cross-validated. 0 is plain least squares, and infinity
+            gives every class the global filter.
         axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the images are split over.
             Every shard gets the filters of all.
+
+    Returns:
+        `Filters`, with `weights` (4096, taps, 4). There are 11 taps, or window^2 - 1.
 
     Raises:
         ValueError: For a wrong shape or option, and for bad values in host arrays. Bad values in
             JAX arrays end in `status` instead.
+
+    >>> image = np.random.default_rng(0).integers(256, size=(16, 16), dtype=np.uint8)
+    >>> fit([image]).weights.shape
+    (4096, 11, 4)
     """
     if window is not None and not (
         isinstance(window, numbers.Integral) and window in blocks.WINDOWS
@@ -74,7 +83,7 @@ def _stacks(images: Iterable[Data] | Data) -> Iterator[Values]:
     """Checked images, several at a time where they come so. The host's are (n, h, w, channels)."""
     shape = getattr(images, "shape", None)
     if isinstance(images, str | bytes) or not isinstance(images, Iterable) or shape is not None:
-        stacked = shape is not None and (len(shape) > 3 or shape[2:] > (MOST_CHANNELS,))
+        stacked = shape is not None and (len(shape) > 3 or shape[2:] > (MAX_CHANNELS,))
         named = [("images", images, stacked)]
     else:
         named = ((f"images[{i}]", image, False) for i, image in enumerate(images))  # type: ignore[assignment]
@@ -86,13 +95,14 @@ def _stacks(images: Iterable[Data] | Data) -> Iterator[Values]:
 
 
 def _groups(stacks: Iterable[Values]) -> Iterator[list[Values]]:
-    """JAX arrays that can lie end to end, a bounded amount at a time."""
-    held = collections.defaultdict(list)
+    """JAX arrays that can be concatenated, a bounded amount at a time."""
+    buffers: dict[tuple, list[Values]] = collections.defaultdict(list)
     for stack in stacks:
-        held[kind := (stack.dtype, stack.shape[3])].append(stack)
-        if len(held[kind]) == _HELD_IMAGES or sum(a.size for a in held[kind]) >= _HELD_PIXELS:
-            yield held.pop(kind)
-    yield from held.values()
+        buffer = buffers[kind := (stack.dtype, stack.shape[3])]
+        buffer.append(stack)
+        if len(buffer) == _BUFFER_IMAGES or sum(a.size for a in buffer) >= _BUFFER_PIXELS:
+            yield buffers.pop(kind)
+    yield from buffers.values()
 
 
 _empty = jax.jit(equations.empty, static_argnums=(0, 1))
@@ -110,18 +120,23 @@ def _add_stacks(sums: Equations, stacks: list[Array], window: int | None) -> Equ
     if ends[-1] >= 2**31:
         raise ValueError("A JAX array of images can hold 2^31 pixels. Pass the images in a list.")
     pixels = jnp.concatenate([stack.reshape(-1, stack.shape[3]) for stack in stacks])
-    spots = np.vstack([tiles.spots(a.shape, end) for a, end in zip(stacks, ends, strict=False)])
-    steps = -(-len(spots) // tiles.BATCH)
-    spots = tiles.filled(spots, steps * -(-len(spots) // steps)).reshape(steps, -1, 5)
+    locations = np.vstack(
+        [tiles.locations(a.shape, end) for a, end in zip(stacks, ends, strict=False)]
+    )
+    steps = -(-len(locations) // tiles.BATCH)
+    locations = tiles.padded(locations, steps * -(-len(locations) // steps)).reshape(steps, -1, 5)
 
-    def step(sums: Equations, spots: Array) -> tuple[Equations, None]:
-        return _add(sums, tiles.cut(pixels, spots, window, sums.counts.dtype), window), None
+    def step(sums: Equations, locations: Array) -> tuple[Equations, None]:
+        return _add(sums, tiles.extract(pixels, locations, window, sums.counts.dtype), window), None
 
-    return lax.scan(step, trees.varying_like(sums, pixels), jnp.asarray(spots, jnp.int32))[0]
+    return lax.scan(step, trees.varying_like(sums, pixels), jnp.asarray(locations, jnp.int32))[0]
 
 
 @functools.partial(jax.jit, static_argnames="window")
 @full_precision
-def _solve(sums: Equations, given: Array | None, axis: Axis | None, window: int | None) -> Filters:
-    shrinkage = None if given is None else axes.first(given.astype(sums.counts.dtype), axis)
+def _solve(
+    sums: Equations, shrinkage: Array | None, axis: Axis | None, window: int | None
+) -> Filters:
+    if shrinkage is not None:
+        shrinkage = axes.first(shrinkage.astype(sums.counts.dtype), axis)
     return solving.solve(axes.add(sums, axis), shrinkage, window)

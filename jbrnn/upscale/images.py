@@ -10,7 +10,7 @@ from jbrnn.core import checks
 from jbrnn.core.checks import Data, Values
 
 PEAKS = {np.dtype("uint8"): 255, np.dtype("uint16"): 65535}  # Any other dtype's is 255.
-MOST_CHANNELS = 4
+MAX_CHANNELS = 4
 
 _MODES = ("L", "LA", "RGB", "RGBA", "I", "F")  # Pillow's whose arrays hold intensities.
 
@@ -23,7 +23,7 @@ def checked(name: str, image: Data, *, stacked: bool = False) -> Values:
         raise ValueError(f'{name} has mode {image.mode}. Pass {name}.convert("RGB"), or "RGBA".')
     image = checks.as_numbers(name, image)
     shape = image.shape[stacked:]
-    if len(shape) not in (2, 3) or image.size == 0 or shape[2:] > (MOST_CHANNELS,):
+    if len(shape) not in (2, 3) or image.size == 0 or shape[2:] > (MAX_CHANNELS,):
         raise ValueError(
             f"{name} must have shape (height, width) or (height, width, channels), with at least "
             f"one pixel and 1 to 4 channels: grey, grey and alpha, RGB or RGBA. It has {shape}."

@@ -1,6 +1,6 @@
 """Training images of any size, as batches of one shape. Each batch is a step of the training.
 
-The host cuts its own images, so that one compilation serves them all. The same arithmetic cuts
+The host tiles its own images, so that one compilation serves them all. The same arithmetic tiles
 JAX arrays on the device.
 """
 
@@ -14,7 +14,7 @@ from jbrnn.upscale import blocks, images
 SIDE = 32  # Of a tile, in pixels of the halved image.
 BATCH = 64
 
-_CELL = 8  # The side of a square on the chessboard whose two colours are the folds.
+_CELL = 8  # The side of a square of the checkerboard whose two colours are the folds.
 
 
 class Tiles(NamedTuple):
@@ -22,7 +22,7 @@ class Tiles(NamedTuple):
     folds: Any  # (tiles, SIDE, SIDE): 0 or 1, or 2 for a block that is outside or transparent.
 
 
-def spots(shape: tuple[int, ...], first: int = 0) -> np.ndarray:
+def locations(shape: tuple[int, ...], first: int = 0) -> np.ndarray:
     """For each tile of a stack of images: its image's first pixel, height, width, top and left."""
     count, height, width = shape[:3]
     starts = first + height * width * np.arange(count)
@@ -30,12 +30,12 @@ def spots(shape: tuple[int, ...], first: int = 0) -> np.ndarray:
     return np.stack(np.meshgrid(starts, height, width, *corners), axis=-1).reshape(-1, 5)
 
 
-def cut(pixels: Any, spots: Any, window: int | None, dtype: np.dtype) -> Tiles:
-    """Tiles out of images that lie end to end, (pixels, channels). An odd side loses a pixel."""
+def extract(pixels: Any, locations: Any, window: int | None, dtype: np.dtype) -> Tiles:
+    """Tiles out of concatenated images, (pixels, channels). An odd side loses a pixel."""
     xp = pixels.__array_namespace__()
-    start, height, width, top, left = (spots[:, i, None, None] for i in range(5))
-    rim = 2 * blocks.margin(window) + blocks.HALVING_MARGIN
-    span = np.arange(-rim, 2 * SIDE + rim, dtype=np.int32)
+    start, height, width, top, left = (locations[:, i, None, None] for i in range(5))
+    border = 2 * blocks.margin(window) + blocks.HALVING_MARGIN
+    span = np.arange(-border, 2 * SIDE + border, dtype=np.int32)
 
     def mirrored(index: Any, side: Any) -> Any:
         period = side // 2 * 4
@@ -51,32 +51,32 @@ def cut(pixels: Any, spots: Any, window: int | None, dtype: np.dtype) -> Tiles:
     rows, columns = top + span[None, :, None], left + span[None, None]
     counted = (rows < height // 2) & (columns < width // 2)
     if alpha is not None:
-        counted &= alpha[:, rim:-rim:2, rim:-rim:2] != 0
+        counted &= alpha[:, border:-border:2, border:-border:2] != 0
     return Tiles(luminance, xp.where(counted, (rows // _CELL + columns // _CELL) % 2, 2))
 
 
 def batches(stacks: Iterable[np.ndarray], window: int | None, dtype: np.dtype) -> Iterator[Tiles]:
     """Full batches from host images, (count, height, width, channels), holding one at a time."""
-    waiting, room = [], BATCH
+    pending, room = [], BATCH
     for image in (image for stack in stacks for image in stack):
         pixels = np.ascontiguousarray(image).reshape(-1, image.shape[2])
-        left = spots((1, *image.shape))
-        while len(left):
-            taken, left = left[:room], left[room:]
-            waiting.append(cut(pixels, taken, window, dtype))
+        remaining = locations((1, *image.shape))
+        while len(remaining):
+            taken, remaining = remaining[:room], remaining[room:]
+            pending.append(extract(pixels, taken, window, dtype))
             if not (room := room - len(taken)):
-                yield _joined(waiting, dtype)
-                waiting, room = [], BATCH
-    if waiting:
-        blank = cut(np.zeros((4, 1)), filled(spots((0, 0, 0)), room), window, dtype)
-        yield _joined([*waiting, blank], dtype)
+                yield _concatenated(pending, dtype)
+                pending, room = [], BATCH
+    if pending:
+        padding = extract(np.zeros((4, 1)), padded(locations((0, 0, 0)), room), window, dtype)
+        yield _concatenated([*pending, padding], dtype)
 
 
-def filled(spots: np.ndarray, count: int) -> np.ndarray:
-    """Made up to `count` with tiles that lie outside any image."""
-    return np.vstack([spots, np.tile([0, 2, 2, 1, 1], (count - len(spots), 1))])
+def padded(locations: np.ndarray, count: int) -> np.ndarray:
+    """Padded to `count` with tiles that lie outside any image."""
+    return np.vstack([locations, np.tile([0, 2, 2, 1, 1], (count - len(locations), 1))])
 
 
-def _joined(parts: list[Tiles], dtype: np.dtype) -> Tiles:
+def _concatenated(parts: list[Tiles], dtype: np.dtype) -> Tiles:
     luminance, folds = zip(*parts, strict=True)
     return Tiles(np.concatenate(luminance, dtype=dtype), np.concatenate(folds, dtype=np.int32))

@@ -53,9 +53,9 @@ def test_floats_from_0_to_1_and_big_endian_16_bits_keep_their_range():
     np.testing.assert_allclose(upscale.apply(filters(), deep), 257 * expected, atol=0.51)
 
 
-def test_averaging_is_over_the_four_turns():
-    turns = [np.rot90(doubled(filters().weights, np.rot90(SMALL, i)), -i) for i in range(4)]
-    np.testing.assert_allclose(upscale.apply(filters(), SMALL, average=True), np.mean(turns, 0))
+def test_averaging_is_over_the_four_rotations():
+    rotations = [np.rot90(doubled(filters().weights, np.rot90(SMALL, i)), -i) for i in range(4)]
+    np.testing.assert_allclose(upscale.apply(filters(), SMALL, average=True), np.mean(rotations, 0))
 
 
 def test_jit_vmap_and_grad():
