@@ -32,11 +32,11 @@ def ordered_probit(x: np.ndarray, y: np.ndarray, penalty: float) -> tuple[np.nda
         return np.cumsum(np.r_[free[0], np.exp(free[1 : k - 1])]), basis @ free[k - 1 :]
 
     def objective(free: np.ndarray) -> tuple[float, np.ndarray]:
-        cuts, weights = unpack(free)
-        edges = _edges(cuts, x @ weights)
+        thresholds, weights = unpack(free)
+        edges = _edges(thresholds, x @ weights)
         own = _between(edges)[rows, y]
         slopes = sides * scipy.stats.norm.pdf(edges) / own[:, None]
-        by_gap = np.cumsum(slopes.sum(axis=0)[-2:0:-1])[::-1] * np.r_[1, np.diff(cuts)]
+        by_gap = np.cumsum(slopes.sum(axis=0)[-2:0:-1])[::-1] * np.r_[1, np.diff(thresholds)]
         gradient = np.r_[-by_gap, (slopes.sum(axis=1) @ x + 2 * penalty * weights) @ basis]
         return penalty * weights @ weights - np.log(own).sum(), gradient
 
@@ -49,8 +49,8 @@ def probit(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Ordered probit regression by SciPy, with its penalty chosen by five inner folds."""
 
     def probs(x: np.ndarray, y: np.ndarray, new: np.ndarray, penalty: float) -> np.ndarray:
-        cuts, weights = ordered_probit(x, y, penalty)
-        return _between(_edges(cuts, new @ weights))
+        thresholds, weights = ordered_probit(x, y, penalty)
+        return _between(_edges(thresholds, new @ weights))
 
     def inner_loss(penalty: float) -> float:
         splits = model_selection.KFold(5, shuffle=True, random_state=0).split(x)
@@ -61,8 +61,8 @@ def probit(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:
     return probs(x, y, new, min(np.logspace(-1, 4, 11), key=inner_loss))
 
 
-def _edges(cuts: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    return np.r_[-np.inf, cuts, np.inf] - scores[:, None]
+def _edges(thresholds: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    return np.r_[-np.inf, thresholds, np.inf] - scores[:, None]
 
 
 def _between(edges: np.ndarray) -> np.ndarray:

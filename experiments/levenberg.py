@@ -17,7 +17,6 @@ from jax.flatten_util import ravel_pytree
 import jbrnn
 from experiments import harness, plots, speed, timing
 from experiments.ablations import variants
-from jbrnn.networks.dense import Dense
 
 STEPS = 20
 SOLVERS = {"optimistix, QR": lineax.QR(), "optimistix, Cholesky": lineax.Normal(lineax.Cholesky())}
@@ -29,10 +28,10 @@ def flags(parser: argparse.ArgumentParser) -> None:
 
 @functools.partial(jax.jit, static_argnames="solver")
 def theirs(start: jbrnn.Model, x: jax.Array, y: jax.Array, solver: str) -> tuple[jbrnn.Layers, int]:
-    (first, unravel), network = ravel_pytree(start.params), Dense(start.neurons)
+    first, unravel = ravel_pytree(start.params)
 
     def residuals(theta: jax.Array, _: None) -> jax.Array:
-        errors = network.apply(unravel(theta), x)[:, 0] - y
+        errors = variants.apply(unravel(theta), x)[:, 0] - y
         return jnp.concatenate([start.beta**0.5 * errors, start.alpha["shared"] ** 0.5 * theta])
 
     method = optimistix.LevenbergMarquardt(rtol=0, atol=0, linear_solver=SOLVERS[solver])

@@ -3,7 +3,18 @@
 import importlib
 from types import ModuleType
 
-from jbrnn import baselines, brnn, compat, distributed, likelihoods, storage, upscale, xcm
+from jbrnn import (
+    baselines,
+    brnn,
+    compat,
+    distributed,
+    likelihoods,
+    lm,
+    priors,
+    storage,
+    upscale,
+    xcm,
+)
 from jbrnn.brnn import (
     CrossValidation,
     Model,
@@ -48,9 +59,11 @@ __all__ = [
     "fit",
     "leave_one_out",
     "likelihoods",
+    "lm",
     "load",
     "predict",
     "predictive",
+    "priors",
     "save",
     "select",
     "storage",

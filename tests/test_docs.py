@@ -8,20 +8,22 @@ import shlex
 import pytest
 
 import jbrnn
+import jbrnn.plot
 from jbrnn.cli import app
 from tests.cases import ROOT, python
 
-BASE_PAGES = "fitting", "jax", "models", "choosing", "r", "clustering", "baselines"
+BASE_PAGES = "fitting", "jax", "models", "choosing", "r", "clustering", "baselines", "extending"
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in BASE_PAGES)])
-def test_the_examples_run_without_any_extra(page, monkeypatch):
+def test_the_examples_run_without_any_extra(page, monkeypatch, tmp_path):
     if page == "README.md":  # This one is compiled as a user's is.
         monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
         monkeypatch.delenv("XLA_FLAGS", raising=False)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     hidden = "import sys; sys.modules.update(dict.fromkeys(['typer', 'sklearn', 'pandas']))"
-    result = python("\n".join([hidden, *blocks]))
+    move = f"import os, jbrnn; os.chdir({str(tmp_path)!r})"
+    result = python("\n".join([hidden, move, *blocks]))
     assert blocks
     assert result.returncode == 0, result.stderr
 
@@ -66,13 +68,14 @@ def test_the_readme_lists_every_page_and_troubleshooting_every_status():
 
 
 def signature(name, thing):
-    """Without annotations, and with `Options()` for the default options."""
+    """Without annotations, and with `Options()` and `Method()` for those defaults."""
 
     def shown(p):
         if p.default is p.empty:
             return "**" * (p.kind == p.VAR_KEYWORD) + p.name
         default = f"{p.default:g}" if isinstance(p.default, float) else repr(p.default)
-        return f"{p.name}=" + ("Options()" if p.name == "options" else default.replace("'", '"'))
+        plain = p.name not in ("options", "method")
+        return f"{p.name}=" + (default.replace("'", '"') if plain else f"{p.name.title()}()")
 
     own = list(inspect.signature(thing).parameters.values())
     parts, kinds = list(map(shown, own)), [p.kind for p in own]
@@ -93,3 +96,27 @@ def test_the_reference_has_every_public_name_and_every_functions_signature():
             if module is jbrnn or thing is not getattr(jbrnn, name, None):
                 wanted = signature(name, thing) + "`" if inspect.isfunction(thing) else name
                 assert f"`{wanted}" in text, (title, wanted)
+
+
+MODULES = [jbrnn, jbrnn.plot, *filter(inspect.ismodule, (getattr(jbrnn, a) for a in jbrnn.__all__))]
+PUBLIC = {getattr(module, name) for module in MODULES for name in module.__all__}
+
+
+def test_every_public_functions_docstring_has_its_arguments_and_its_result():
+    for function in filter(inspect.isfunction, PUBLIC):
+        arguments, returns, _ = function.__doc__.partition("Args:")[2].partition("Returns:")
+        named = set(re.findall(r"\w+", arguments))
+        assert returns, function
+        assert set(inspect.signature(function).parameters) <= named, function
+
+
+def test_the_ablations_and_the_examples_of_extending_use_public_names_only():
+    public = {module.__name__: module.__all__ for module in MODULES}
+    for path in [ROOT / "docs/extending.md", *ROOT.glob("experiments/ablations/*.py")]:
+        text = re.sub(r"from (jbrnn\S*) import ", r"\1.", path.read_text())
+        assert not re.search(r"\._(?!replace|_)", text), path
+        for dotted in re.findall(r"\b(?:jbrnn|lm)(?:\.\w+)+", text):
+            module, *names = re.sub("^lm", "jbrnn.lm", dotted).split(".")
+            for name in names:
+                assert name in public.get(module, [name]), (path, dotted)
+                module += f".{name}"

@@ -1,4 +1,4 @@
-"""The floors of docs/architecture.md: each imports only from those under it."""
+"""The layers of docs/architecture.md: each imports only from those under it."""
 
 import ast
 import re
@@ -9,9 +9,13 @@ import pytest
 from tests.cases import ROOT
 
 TABLE = re.findall(r"^\| (\d) \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
-FLOORS = {part: int(floor) for floor, parts in TABLE for part in re.findall(r"`(\w+)", parts)}
-DOORS = {"sklearn", "plot", "cli"}  # Only these may import `jbrnn` whole, or an optional package.
-BASE = {"jax", "optax", "numpy"} | sys.stdlib_module_names
+LAYERS = {part: int(layer) for layer, parts in TABLE for part in re.findall(r"`(\w+)", parts)}
+HOST_SIDE = {
+    "sklearn",
+    "plot",
+    "cli",
+}  # Only these may import `jbrnn` whole, or an optional package.
+BASE = {"jax", "optax", "numpy", "chex"} | sys.stdlib_module_names
 
 
 def sources(part="*"):
@@ -28,20 +32,20 @@ def faults(part, source):
             names += [f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names]
 
     def allowed(package, inner="", *_):
-        if package == "jbrnn" and inner in FLOORS:
-            return inner == part or FLOORS[inner] < FLOORS[part]
-        return package in BASE or (part in DOORS and package != "")
+        if package == "jbrnn" and inner in LAYERS:
+            return inner == part or LAYERS[inner] < LAYERS[part]
+        return package in BASE or (part in HOST_SIDE and package != "")
 
     return [name for name in names if not allowed(*name.split("."))]
 
 
-def test_every_part_has_a_floor():
+def test_every_part_has_a_layer():
     parts = {path.relative_to(ROOT / "jbrnn").parts[0].removesuffix(".py") for path in sources()}
-    assert parts - {"__init__"} == set(FLOORS)
+    assert parts - {"__init__"} == set(LAYERS)
 
 
-@pytest.mark.parametrize("part", FLOORS)
-def test_a_floor_imports_only_what_lies_under_it(part):
+@pytest.mark.parametrize("part", LAYERS)
+def test_a_layer_imports_only_what_lies_under_it(part):
     found = {path.name: faults(part, path.read_text()) for path in sources(part)}
     assert not any(found.values()), found
 
@@ -64,3 +68,14 @@ def test_a_breach_is_found(part, line):
 def test_only_one_module_calls_collectives():
     call = re.compile(r"lax\.(psum|pmean|pmax|pmin|all_gather|all_to_all|ppermute)\(")
     assert [path.name for path in sources() if call.search(path.read_text())] == ["axes.py"]
+
+
+def test_only_one_module_reads_jaxs_programs():
+    use = re.compile(r"jax\.extend|jax\._src|eval_jaxpr|make_jaxpr|\.eqns\b")
+    assert [path.name for path in sources() if use.search(path.read_text())] == ["jaxprs.py"]
+
+
+def test_the_engine_knows_no_part_of_a_model():
+    imports = re.compile(r"from jbrnn\.(\w+)")
+    found = {name for path in sources("lm") for name in imports.findall(path.read_text())}
+    assert found == {"core", "lm"}

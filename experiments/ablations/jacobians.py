@@ -1,34 +1,31 @@
 """The structured Jacobian against `jacrev` by row, which custom networks get, and `jacfwd`.
 
-Nothing else differs, so all three take the same 20 epochs.
+All three have one alpha and no Occam term, so they take the same 20 epochs.
 """
 
 import argparse
-import dataclasses
-from collections.abc import Callable
+import functools
 
 import jax
-from jax.flatten_util import ravel_pytree
+import jax.numpy as jnp
 
 import jbrnn
 from experiments import harness, speed
 from experiments.ablations import variants
-from jbrnn.brnn import arguments
-from jbrnn.core.jacobian import Block, Jacobian
-from jbrnn.networks.dense import Dense
 
 draw = variants.drawing("jacobians")
 
 
-@dataclasses.dataclass(frozen=True)
-class Unstructured(Dense):
-    derivative: Callable = jax.jacfwd
+@jax.custom_vjp
+def by_jacfwd(params: jbrnn.Layers, x: jax.Array) -> jax.Array:
+    """The same network, whose reverse derivative is read off its forward Jacobian."""
+    return variants.apply(params, x)
 
-    def linearize(self, params: jbrnn.Layers, x: jax.Array) -> tuple[jax.Array, Jacobian]:
-        theta, unravel = ravel_pytree(params)
-        by_row = self.derivative(lambda theta, row: self.apply(unravel(theta), row[None])[0])
-        whole = jax.vmap(by_row, (None, 0))(theta, x)
-        return self.apply(params, x), Jacobian((Block(slopes=whole),))
+
+by_jacfwd.defvjp(
+    lambda params, x: (variants.apply(params, x), jax.jacfwd(variants.apply)(params, x)),
+    lambda whole, bar: (jax.tree.map(lambda a: jnp.tensordot(bar, a, 2), whole), None),
+)
 
 
 def flags(parser: argparse.ArgumentParser) -> None:
@@ -37,12 +34,14 @@ def flags(parser: argparse.ArgumentParser) -> None:
 
 def measure(run: harness.Run) -> None:
     for name in run.some(run.flags.cases):
-        case, options = speed.CASES[name], run.size(jbrnn.Options(epochs=20), jbrnn.Options())
+        case, options = speed.CASES[name], jbrnn.Options(epochs=20, occam=0)
         neurons, (x, y, *_) = run.size(case.neurons, 4), run.table(case.table).first(case.rows)
-        job = arguments.job(run.key(), x, y, neurons=neurons, options=options)
-        ways = {"Structured": job.run}
-        for derivative in run.some([jax.jacfwd, jax.jacrev]):
-            network = Unstructured((neurons,), derivative=derivative)
-            plan = dataclasses.replace(job.plan, network=network)
-            ways[derivative.__name__] = job._replace(plan=plan).run
+        given = run.key(), *jax.device_put((x, y))
+        fit = functools.partial(jbrnn.fit, *given, prior="shared", options=options)
+        ways, general = (
+            {"Structured": functools.partial(fit, neurons=neurons)},
+            variants.as_network(neurons),
+        )
+        networks = {"jacfwd": jbrnn.Network(general.init, by_jacfwd), "jacrev": general}
+        ways |= {a: functools.partial(fit, network=own) for a, own in run.some(networks.items())}
         variants.per_epoch(run, name, ways)

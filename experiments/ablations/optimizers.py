@@ -13,7 +13,6 @@ import jbrnn
 from experiments import harness, plots, scores, timing
 from experiments.ablations import variants
 from jbrnn import baselines
-from jbrnn.networks.dense import Dense
 
 flags = variants.flags
 RATES = (0.001, 0.01, 0.1)
@@ -34,10 +33,7 @@ def scored(run: harness.Run, parts: list, fit, predict) -> dict[str, float]:
 
 def compare(run: harness.Run, name: str) -> None:
     parts, neurons = list(run.table(name).parts())[:5], run.size(variants.NEURONS[name], 4)
-    dense = Dense((neurons,))
-    network = jbrnn.Network(
-        lambda key, x: dense.init(key, np.ones(x.shape[1], x.dtype)), dense.apply
-    )
+    network = variants.as_network(neurons)
     ours = scored(run, parts, functools.partial(jbrnn.fit, neurons=neurons), jbrnn.predict)
     run.record("Optimizers", {"Set": name, "Method": "Levenberg-Marquardt", "Time": 1} | ours)
     methods = {"Adam": [optax.adam(rate) for rate in RATES], "Backpropagation": [None]}

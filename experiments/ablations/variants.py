@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.stats
 
@@ -25,6 +26,21 @@ def flags(parser: argparse.ArgumentParser) -> None:
 def unfitted(key: jax.Array, x: Any, y: Any, **settings: Any) -> jbrnn.Model:
     """Where a fit starts. Change it, and pass it to `fit` as `start`."""
     return jbrnn.brnn.finish(jbrnn.brnn.init(key, x, y, **settings))
+
+
+def as_network(neurons: int) -> jbrnn.Network:
+    """The built-in network and its start, with its structure hidden."""
+
+    def init(key: jax.Array, row: jax.Array) -> jbrnn.Layers:
+        x = jnp.vstack([0 * row, 0 * row + 1])
+        return jbrnn.brnn.init(key, x, x[:, 0], neurons=neurons).params
+
+    return jbrnn.Network(init, apply)
+
+
+def apply(params: jbrnn.Layers, x: jax.Array) -> jax.Array:
+    (first, second), (hidden, output) = params
+    return jnp.tanh(x @ first + hidden[None]) @ second + output[None]
 
 
 def held_out(

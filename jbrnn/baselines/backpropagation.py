@@ -22,6 +22,7 @@ from jbrnn.networks.network import General, Network
 _MAX_EPOCHS = 10**7  # The history has room for all.
 
 
+@device.of_data
 def backprop(
     key: Array,
     x: Data,

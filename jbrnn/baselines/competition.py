@@ -23,6 +23,7 @@ class _Layer(NamedTuple):
     wins: Array  # The weight of the rows that each neuron has won so far.
 
 
+@device.of_data
 def competitive(
     key: Array,
     x: Data,

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jbrnn.baselines import arguments
 from jbrnn.baselines.results import Perceptron
-from jbrnn.core import axes, checks, rows, scaling, status, trees
+from jbrnn.core import axes, checks, device, rows, scaling, status, trees
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
@@ -26,6 +26,7 @@ class ThresholdUnits(NamedTuple):
         return jnp.sum(row[:, None] * self.weights, axis=0) > self.threshold
 
 
+@device.of_data
 def perceptron(
     x: Data,
     y: Data,

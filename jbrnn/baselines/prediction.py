@@ -14,6 +14,7 @@ from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
 
 
+@device.of_data
 def predict(model: Baseline, x: Data) -> Array:
     """Applies a fitted baseline to new rows.
 

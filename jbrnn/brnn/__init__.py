@@ -1,15 +1,15 @@
 """Bayesian regularized networks, and the pieces that a fit is made of."""
 
-from jbrnn.brnn.distributions import Predictive
-from jbrnn.brnn.draws import draw, draw_params
 from jbrnn.brnn.fitting import fit
-from jbrnn.brnn.folds import CrossValidation, cross_validate
 from jbrnn.brnn.loss import objective
 from jbrnn.brnn.model import History, Model
 from jbrnn.brnn.options import Options
-from jbrnn.brnn.prediction import predict, predictive
+from jbrnn.brnn.posterior.distributions import Predictive
+from jbrnn.brnn.posterior.draws import draw, draw_params
+from jbrnn.brnn.posterior.prediction import predict, predictive
 from jbrnn.brnn.report import summary
-from jbrnn.brnn.selection import Selection, leave_one_out, select
+from jbrnn.brnn.selection.candidates import Selection, leave_one_out, select
+from jbrnn.brnn.selection.folds import CrossValidation, cross_validate
 from jbrnn.brnn.stepping import State, finish, init, step
 
 __all__ = [

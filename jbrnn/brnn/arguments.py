@@ -1,31 +1,69 @@
-"""The door of a fit: checks its arguments against each other, and places them."""
+"""Checks a fit's arguments against each other, and places them."""
 
-import dataclasses
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
+import numpy as np
 from jax import Array
 
-from jbrnn.brnn import model, priors
-from jbrnn.brnn.likelihoods.base import Likelihood
-from jbrnn.brnn.likelihoods.classes import Classes
-from jbrnn.brnn.likelihoods.numbers import Gaussian
+from jbrnn import lm, priors
+from jbrnn.brnn import model
+from jbrnn.brnn.config import Config
+from jbrnn.brnn.evidence import MacKay
 from jbrnn.brnn.model import Layout, Model
-from jbrnn.brnn.options import Default, Options
-from jbrnn.brnn.plan import MOST_MEMBERS, SOLVERS, Plan
-from jbrnn.brnn.program import Job, epoch_limit
-from jbrnn.brnn.start import Given, Warm
-from jbrnn.core import checks, labels
+from jbrnn.brnn.options import Options
+from jbrnn.core import checks, labels, parts, scaling
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.labels import Labels
-from jbrnn.core.trees import PyTree
+from jbrnn.core.scaling import Scaling
+from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.likelihoods import Gaussian, Likelihood, Noise
+from jbrnn.likelihoods.classes import Classes
+from jbrnn.lm.implicit import refused
+from jbrnn.networks.additive import Additive
 from jbrnn.networks.building import Groups, Neurons, architecture
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.network import Network
+from jbrnn.priors.partition import Partition
+
+Alpha: TypeAlias = float | Array | Mapping[str, float | Array]
 
 DEFAULTS = Options()
+SOLVERS = {"auto": lm.Solver(), "primal": lm.Primal(), "dual": lm.Dual()}
+SCALERS = {True: scaling.standard, False: scaling.identity, "range": scaling.unit_range}
+MOST_MEMBERS = 1000
+MOST_EPOCHS = 1_000_000  # The history has room for every epoch up to the limit.
 
 
-def job(
+@pytree
+class WarmStart:
+    """What a fit takes over from a model. Nothing in it depends on that model's rows."""
+
+    params: PyTree
+    alpha: dict[str, Array]
+    noise: Noise
+    occam: Array
+    scalings: tuple[Scaling, Scaling]
+    partition: Partition = static()
+
+
+class Arguments(NamedTuple):
+    """A fit's arguments, checked and placed."""
+
+    key: Array
+    table: Table
+    config: Config
+    method: lm.Method
+    evidence: MacKay
+    validation: Table | None = None
+    start: WarmStart | None = None
+    alpha: Alpha | None = None
+    beta: Array | None = None
+
+
+def parse(
     key: Array,
     x: Data,
     y: Data,
@@ -35,49 +73,98 @@ def job(
     groups: Groups | None = None,
     network: Network | None = None,
     likelihood: Likelihood | None = None,
-    prior: str | PyTree | None = None,
+    prior: priors.Prior | str | PyTree | None = None,
+    alpha: Alpha | None = None,
+    beta: float | Array | None = None,
+    standardize: bool | str = True,
     weights: Data | None = None,
     members: int = 1,
     start: Model | None = None,
     validation: Sequence[Data] | None = None,
-    solver: str = "auto",
+    solver: lm.Solver | str = "auto",
     options: Options = DEFAULTS,
     axis_name: Hashable | None = None,
-) -> Job:
+) -> tuple[Arguments, Layout]:
     """Takes `fit`'s arguments."""
     key, members = checks.key(key), checks.whole_number("members", members, most=MOST_MEMBERS)
-    checks.choice("solver", solver, SOLVERS)
-    choice = None if prior is None else priors.choice(prior)
+    if not isinstance(options, Options):
+        raise ValueError(f"options must be a jbrnn.Options, not {options!r}.")
+    if not isinstance(standardize, bool | np.bool_ | str) or standardize not in SCALERS:
+        raise ValueError(f'standardize must be True, False or "range", not {standardize!r}.')
+    rules, epochs = options._parts(solver_of(solver)), epoch_limit(options.epochs)
+    chosen, warm = None if prior is None else priors.base.checked(prior), None
+    built_in: dict[str, Any] = {"neurons": neurons, "activation": activation, "groups": groups}
     if start is None:
         table, likelihood, layout = outcome(x, y, weights, likelihood, axis_name)
         shape = table.length, table.inputs, likelihood.outputs(table.outputs)
-        built = architecture(
-            shape,
-            layout.columns,
-            neurons=neurons,
-            activation=activation,
-            groups=groups,
-            network=network,
-        )
-        plan = Plan(built, likelihood, choice or "layer", solver, members)
+        built = architecture(shape, layout.columns, network=network, **built_in)
+        config = Config(built, likelihood, chosen or priors.Prior(), standardize, members, epochs)
     else:
-        size = model.members(start, "start")
-        if members not in (1, size) or any(
-            given is not None for given in (neurons, activation, groups, network, likelihood)
-        ):
+        size, own = model.members(start, "start"), start._standardize
+        prior = chosen or start._prior
+        others = any(given is not None for given in (*built_in.values(), network, likelihood))
+        if others or members not in (1, size) or standardize not in (True, own):
             raise ValueError(
-                "start brings its own network, likelihood and members. Leave those arguments out."
+                "start brings its own network, likelihood, members and scaling. Leave those "
+                "arguments out."
             )
         layout, table = start._layout, rows_for(start, x, y, weights, axis_name)
-        plan = Plan(start._network, start._likelihood, choice or start._prior, solver, size)
-    given = Given(
-        table,
-        Default.of(options, table.dtype),
-        None if validation is None else _validation(validation, table, layout, axis_name),
-        None if start is None else Warm.of(start),
-    )
-    plan = dataclasses.replace(plan, mixed=bool(options.mixed_precision))
-    return Job(key, given, plan, epoch_limit(options.epochs), layout)
+        config = Config(start._network, start._likelihood, prior, own, size, epochs)
+        learned = _if_held((start.alpha, start.beta, start._occam), options)
+        warm = WarmStart(
+            params=start.params,
+            alpha=learned[0],
+            noise=Noise(learned[1], start.thresholds),
+            occam=learned[2],
+            scalings=(start.x_scaling, start.y_scaling),
+            partition=start._prior,
+        )
+    require_groups(config)
+    given = hyperparameter("alpha", alpha, table.dtype), hyperparameter("beta", beta, table.dtype)
+    held_out = None if validation is None else _validation(validation, table, layout, axis_name)
+    (method, evidence), given = placed(rules, table.dtype), _if_held(given, options)
+    return Arguments(key, table, config, method, evidence, held_out, warm, *given), layout
+
+
+def solver_of(solver: lm.Solver | str) -> lm.Solver:
+    if isinstance(solver, parts.Part | type):
+        return solver
+    checks.choice("solver", solver, SOLVERS)
+    return SOLVERS[solver]
+
+
+def epoch_limit(epochs: int, name: str = "epochs") -> int:
+    return checks.whole_number(name, epochs, most=MOST_EPOCHS)
+
+
+def require_groups(config: Config) -> None:
+    if isinstance(config.prior, priors.ByGroup) and not isinstance(config.network, Additive):
+        raise ValueError('prior="group" needs `groups` of inputs.')
+
+
+def placed(rules: PyTree, dtype: np.dtype) -> PyTree:
+    """The parts' fields on the device."""
+    numbers = jax.tree.map(functools.partial(checks.as_numbers, "A part's field"), rules)
+    return jax.tree.map(lambda a: checks.place(a, dtype), refused(numbers, "the options of a fit"))
+
+
+def hyperparameter(name: str, value: Any, dtype: np.dtype, *, zero: bool = False) -> Any:
+    """Checks and places numbers that are positive, or may also be zero. They may come by name."""
+    if isinstance(value, Mapping):
+        return {group: hyperparameter(name, a, dtype, zero=zero) for group, a in value.items()}
+    if value is None:
+        return None
+    if isinstance(value := checks.as_numbers(name, value), np.ndarray):
+        for number in value.flat:
+            checks.within(name, float(number), 0, ends=zero)
+    return checks.place(value, dtype)
+
+
+def _if_held(values: PyTree, options: Options) -> PyTree:
+    """Where `hold` is itself on the device, the derivative is left to come out as NaN."""
+    if isinstance(options.hold, Array) or options.hold:
+        return values
+    return refused(values, "alpha or beta, which this fit learns", "Pass Options(hold=True).")
 
 
 def outcome(
@@ -89,41 +176,26 @@ def outcome(
 ) -> tuple[Table, Likelihood, Layout]:
     """The rows with any classes as numbers, and the likelihood without its labels."""
     likelihood, classes = Gaussian() if likelihood is None else likelihood, None
-    if not isinstance(likelihood, Likelihood):
-        raise ValueError(
-            "likelihood must be made from one of jbrnn.likelihoods, as in Bernoulli() or "
-            f"Categorical(3), not be {likelihood!r}."
-        )
+    parts.require("likelihood", likelihood, Likelihood, "Bernoulli() or Categorical(3)")
     if isinstance(likelihood, Classes):
         if likelihood.labels is None:
             classes = labels.find(y, weights, likelihood.k, ordered=likelihood.ordered)
         else:
             classes = Labels.of(likelihood.labels)
-        likelihood = dataclasses.replace(likelihood, k=len(classes.values), labels=None)
+        likelihood = likelihood.replace(k=len(classes.values), labels=None)
         y = classes.encode(y, weights)
     table = checks.table(x, y, weights, axis_name)
     names = checks.column_names(y) if table.outputs > 1 else None
-    return (
-        table,
-        likelihood,
-        Layout(checks.column_names(x), table.y.shape[1:] == (1,), classes, names),
-    )
+    layout = Layout(checks.column_names(x), table.y.shape[1:] == (1,), classes, names)
+    return table, likelihood, layout
 
 
 def rows_for(
     fitted: Model, x: Data, y: Data, weights: Data | None, axis_name: Hashable | None = None
 ) -> Table:
     """More rows of the kind that a model was fitted on."""
-    outputs = 1 if fitted.classes else fitted._network.outputs
-    return _like(
-        fitted._layout,
-        fitted.x_scaling.scale.shape[-1],
-        outputs,
-        x,
-        y,
-        weights,
-        axis_name=axis_name,
-    )
+    shape = fitted.x_scaling.scale.shape[-1], fitted._targets
+    return _like(fitted._layout, *shape, x, y, weights, axis_name=axis_name)
 
 
 def _like(

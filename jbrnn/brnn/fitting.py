@@ -4,18 +4,22 @@ from collections.abc import Hashable, Sequence
 
 from jax import Array
 
-from jbrnn.brnn import arguments, slices
-from jbrnn.brnn.likelihoods.base import Likelihood
+from jbrnn import lm
+from jbrnn.brnn import arguments, driver
 from jbrnn.brnn.model import Model
 from jbrnn.brnn.options import Options
+from jbrnn.core import device
 from jbrnn.core.checks import Data
 from jbrnn.core.progress import Progress
 from jbrnn.core.trees import PyTree
+from jbrnn.likelihoods import Likelihood
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.network import Network
+from jbrnn.priors import Prior
 
 
+@device.of_data
 def fit(
     key: Array,
     x: Data,
@@ -26,12 +30,15 @@ def fit(
     groups: Groups | None = None,
     network: Network | None = None,
     likelihood: Likelihood | None = None,
-    prior: str | PyTree | None = None,
+    prior: Prior | str | PyTree | None = None,
+    alpha: arguments.Alpha | None = None,
+    beta: float | Array | None = None,
+    standardize: bool | str = True,
     weights: Data | None = None,
     members: int = 1,
     start: Model | None = None,
     validation: Sequence[Data] | None = None,
-    solver: str = "auto",
+    solver: lm.Solver | str = "auto",
     options: Options = arguments.DEFAULTS,
     progress: Progress = False,
     axis_name: Hashable | None = None,
@@ -39,7 +46,7 @@ def fit(
     """Fits a Bayesian regularized network, as one compiled program.
 
     Levenberg-Marquardt steps lower F = -log-likelihood + sum_g alpha_g E_g, while alpha and the
-    noise level move towards the maximum of the evidence. x and y are standardised inside.
+    noise level move towards the maximum of the evidence.
 
     Args:
         key: A random key for the starting weights.
@@ -50,20 +57,28 @@ def fit(
         activation: "tanh" (the default), another name, or an elementwise function.
         groups: Names, each with columns of x. The model is a sum of one network for each.
         network: Any other network, in place of the three above.
-        likelihood: One of `jbrnn.likelihoods`. The default is Gaussian noise.
+        likelihood: A `jbrnn.likelihoods.Likelihood`. The default is Gaussian noise.
         prior: Which weights share an alpha: each "layer" (the default), all ("shared"), those of
             each "input" or each "group" of inputs, or those with the same name in a pytree.
+            Or "none" for no penalty, or a `jbrnn.priors.Prior`.
+        alpha, beta: Their starting values, in scaled units. alpha is one number, or a dict with
+            some of the groups of `model.alpha`. `Options(hold=True)` keeps them.
+        standardize: True gives x and y mean 0 and variance 1, "range" maps them onto [-1, 1], and
+            False takes them as they are.
         weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
         members: How many fits from independent starts make up the model.
         start: A model to go on from, in its units and with its network and likelihood.
         validation: (x, y) or (x, y, weights). The result is the epoch that predicts them best.
         solver: "primal" factorizes a matrix as wide as the parameters, and "dual" one as wide as
-            the rows. They give the same fit, and "auto" takes the smaller.
-        options: When to stop.
+            the rows. They give the same fit, and "auto" takes the smaller. Or a `jbrnn.lm.Solver`.
+        options: How to start, damp and stop.
         progress: True draws a bar, and lets Ctrl-C end the fit and keep it. A function is called
             instead, with the epochs so far and the log evidence, and ends it by returning True.
         axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the rows, and any validation
             rows, are split over. Every shard gets the model of all rows, from the first one's key.
+
+    Returns:
+        A `Model`. With several members, its arrays have a leading axis for them.
 
     Raises:
         ValueError: For a wrong shape or option, for bad values in host arrays, and for a problem
@@ -78,22 +93,5 @@ def fit(
     >>> bool(abs(jbrnn.predict(model, x) - jnp.sin(x)).max() < 0.15)
     True
     """
-    job = arguments.job(
-        key,
-        x,
-        y,
-        neurons=neurons,
-        activation=activation,
-        groups=groups,
-        network=network,
-        likelihood=likelihood,
-        prior=prior,
-        weights=weights,
-        members=members,
-        start=start,
-        validation=validation,
-        solver=solver,
-        options=options,
-        axis_name=axis_name,
-    )
-    return slices.run(job, progress)
+    settings = {name: value for name, value in locals().items() if name != "progress"}
+    return driver.run(*arguments.parse(**settings), progress)

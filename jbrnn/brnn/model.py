@@ -1,6 +1,7 @@
 """What a fit returns."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,22 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn.curvature import Covariance
-from jbrnn.brnn.likelihoods.base import Likelihood, Noise
-from jbrnn.brnn.priors import Prior
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Names
 from jbrnn.core.labels import Labels
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, pytree, shown, static
+from jbrnn.likelihoods import Likelihood, Noise
+from jbrnn.lm import Covariance
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
 from jbrnn.networks.network import Architecture
+from jbrnn.priors.partition import Partition
 
 
 @pytree
 class History:
-    """One entry for each epoch up to the limit. Those after the last epoch repeat it.
+    """One entry for each epoch up to the limit, (epochs,). Those after the last epoch repeat it.
+
+    With several outputs, `rmse` and `beta` are (epochs, outputs).
 
     Attributes:
         objective: What the step minimised, at the accepted weights.
@@ -77,18 +80,18 @@ class Model:
     Attributes:
         params: The weights, which map scaled inputs to scaled outputs.
         alpha: Each prior group's alpha, by name, in scaled units.
-        beta: The noise has variance 1 / (2 beta), in scaled units. Each output has its own.
+        beta: The noise has variance 1 / (2 beta), in scaled units. A scalar, or (outputs,).
         gamma: The effective number of parameters.
         log_evidence: The log marginal likelihood of y in its own units. Higher is better.
         epochs: How many epochs ran.
         status: Why the fit stopped: an int32 that equals a `jbrnn.Status`.
-        history: The course of the fit.
-        rmse: The error on the training rows, in y's units.
+        history: Its values by epoch.
+        rmse: The error on the training rows, in y's units. A scalar, or (outputs,).
         x_scaling, y_scaling: A `center` and a `scale`, with `apply` to go into scaled units and
             `invert` to come back.
         relevance: With `prior="input"`, the output's root-mean-square slope along each input, in
-            scaled units.
-        thresholds: The k - 1 cuts between ordered classes. It is empty for other likelihoods.
+            scaled units, (p,).
+        thresholds: Those between ordered classes, (k - 1,). It is empty for other likelihoods.
     """
 
     params: PyTree
@@ -104,14 +107,15 @@ class Model:
     y_scaling: Scaling
     relevance: Array | None
     thresholds: Array
-    _pull: Array
+    _occam: Array
     _shift: Array | None  # From the mode to the posterior's mean, where they differ.
     _count: Array
     _covariance: Covariance
     _dtype: np.dtype = static()  # Outlives a load without x64, which casts the arrays.
     _network: Architecture = static()
     _likelihood: Likelihood = static()
-    _prior: Prior = static()
+    _prior: Partition = static()
+    _standardize: bool | str = static(default=True)
     _members: int = static(default=1)
     _layout: Layout = static(default=Layout())
 
@@ -135,6 +139,11 @@ class Model:
     @property
     def _noise(self) -> Noise:
         return Noise(self.beta, self.thresholds)
+
+    @property
+    def _targets(self) -> int:
+        """How many columns y has."""
+        return math.prod(self.rmse.shape[self.status.ndim :])
 
     def __repr__(self) -> str:
         fields = shown(self, "status", "epochs", "gamma", "log_evidence")

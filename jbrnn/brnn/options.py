@@ -1,28 +1,16 @@
-"""The user's options, and the default recipe that they adjust."""
+"""The user's options."""
 
-import dataclasses
-from typing import NamedTuple
-
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jbrnn.brnn.likelihoods.base import Learner, Noise
-from jbrnn.brnn.problem import Problem
-from jbrnn.brnn.recipe import Iterate, Kept, Search, Survey, Trial
-from jbrnn.core import checks, scaling, trees
-from jbrnn.core.status import Status
-from jbrnn.core.trees import PyTree, pytree, static
-from jbrnn.networks.network import Architecture
-
-# A fit to noiseless data can creep on for ever. Below this RMSE, as a share of y's standard
-# deviation, it no longer counts as making progress.
-_EXACT = 1e-4
+from jbrnn import lm
+from jbrnn.brnn.evidence import MacKay, Plateau
+from jbrnn.core import checks
+from jbrnn.core.trees import pytree, static
 
 
 @pytree
 class Options:
-    """When to stop, and how to start. `epochs` and `mixed_precision` are compiled in.
+    """How to start, damp and stop. `epochs` and `mixed_precision` are compiled in.
 
     Attributes:
         epochs: The most epochs to run.
@@ -39,6 +27,8 @@ class Options:
         mixed_precision: The primal form's epochs take J'J in float32, and on a GPU from TF32
             products. The gradient, the test of each step and the final posterior keep the fit's
             own precision. It is faster on many rows, but like float32 it can stop sooner.
+        damping: A `jbrnn.lm.Damping`. The default is `Nielsen()`.
+        stopping: A `jbrnn.lm.Stopping`, in place of the rule of `tolerance` and `patience`.
     """
 
     epochs: int = static(default=1000)
@@ -48,110 +38,21 @@ class Options:
     occam: float | Array = 1.0
     hold: bool | Array = False
     mixed_precision: bool = static(default=False)
+    damping: lm.Damping | None = None
+    stopping: lm.Stopping | None = None
 
-
-class Watch(NamedTuple):
-    level: Array  # The log evidence when it last made progress.
-    idle: Array  # Epochs since then.
-
-
-@pytree
-class Default:
-    """The recipe behind `jbrnn.fit`."""
-
-    tolerance: Array
-    patience: Array
-    warmup: Array
-    occam: Array
-    hold: Array
-
-    @classmethod
-    def of(cls, options: Options, dtype: np.dtype) -> "Default":
-        """Checks the options and places them on the device."""
-        if not isinstance(options, Options):
-            raise ValueError(f"options must be a jbrnn.Options, not {options!r}.")
-        checks.within("tolerance", options.tolerance, 0)
-        checks.within("patience", options.patience, 1)
-        checks.within("warmup", options.warmup, 0)
-        checks.within("occam", options.occam, 0, 1)
-        checks.within("hold", options.hold, 0, 1)
-        checks.switch("mixed_precision", options.mixed_precision)
-        names = (field.name for field in dataclasses.fields(cls))
-        return cls(**{name: checks.place(getattr(options, name), dtype) for name in names})
-
-    def pull(self, occam: Array, last: Array) -> Array:
-        return jnp.where(self.hold > 0, last, self.occam * occam)
-
-    @property
-    def mu_max(self) -> float:
-        return 1e25
-
-    @property
-    def scaling(self) -> Learner:
-        return scaling.standard
-
-    def draw(self, network: Architecture, key: Array, varying: Array, count: Array) -> PyTree:
-        return network.init(key, varying)
-
-    def begin(
-        self, problem: Problem, theta: Array, noise: Noise
-    ) -> tuple[Array, Array, Array, Watch]:
-        """Priors twice as wide as the starting weights."""
-        prior, one = problem.spec.prior, jnp.ones((), theta.dtype)
-        drawn, size = (prior.pooled(prior.totals(a)) for a in (abs(jnp.sign(theta)), theta**2))
-        alpha = jnp.where(size > 0, drawn / (8 * size), 0.5)
-        return alpha, noise.beta, jnp.maximum(4 * alpha.max(), 1), Watch(-jnp.inf * one, 0 * one)
-
-    def judge(self, survey: Survey, search: Search, trial: Trial) -> tuple[Array, Array]:
-        """Nielsen's rule: mu follows how well the quadratic model foresaw the fall.
-
-        It settles where most first trials succeed. Fixed factors swing about that level, and
-        waste one factorization in every epoch.
-        """
-        fall = survey.objective - trial.objective
-        rounding = 16 * jnp.finfo(fall.dtype).eps * survey.objective
-        too_small_to_judge = (abs(trial.promised) <= rounding) & (fall >= -rounding)
-        ratio = jnp.where(too_small_to_judge, 1, jnp.clip(fall / trial.promised, 0, 1))
-        accepted = (fall > 0) | too_small_to_judge
-        eased = jnp.maximum(1 / 3, 1 - (2 * ratio - 1) ** 3)
-        raised = jnp.exp2(1 + search.trials.astype(fall.dtype))
-        return accepted, jnp.maximum(search.mu * jnp.where(accepted, eased, raised), 1e-12)
-
-    def stop(
-        self, problem: Problem, now: Iterate, survey: Survey, search: Search
-    ) -> tuple[Array, Watch]:
-        level, idle = now.watch
-        merit = jnp.where(self.hold > 0, -survey.objective, survey.log_evidence)
-        rounding = 16 * jnp.finfo(merit.dtype).eps * survey.objective
-        progress = merit > level + jnp.where(
-            self.hold > 0, rounding, self.tolerance * problem.count
-        )
-        progress &= search.best.misfit.error.max() > _EXACT**2 * problem.count
-        progress |= now.epochs.astype(idle.dtype) <= self.warmup
-        converged = ~progress & (idle + 1 >= self.patience)
-        idle = jnp.where(progress | converged, 0, idle + 1)
-        return converged, Watch(jnp.where(progress, merit, level), idle)
-
-    def temper(
-        self, now: Iterate, alpha: Array, beta: Array, converged: Array
-    ) -> tuple[Array, Array]:
-        """Keeps them finite. The last epoch keeps those that its weights were fitted under."""
-        held = converged | (self.hold > 0) | (now.epochs.astype(beta.dtype) < self.warmup)
-        least_noise = max(float(jnp.finfo(beta.dtype).eps), 1e-12)  # As a share of y's variance.
-        alpha, beta = jnp.clip(alpha, 1e-8, 1e12), jnp.minimum(beta, 1 / (2 * least_noise))
-        return jnp.where(held, now.point.alpha, alpha), jnp.where(held, now.point.noise.beta, beta)
-
-    def validate(self, after: Iterate, loss: Array) -> Iterate:
-        """Keeps the best epoch after the warm-up, before which the noise level is a guess."""
-        assert after.kept is not None
-        early = after.epochs.astype(loss.dtype) <= self.warmup + 1
-        latest = Kept(after.point, loss, after.epochs)
-        kept = trees.where(early | (loss < after.kept.loss), latest, after.kept)
-        spent = (after.epochs - kept.epochs).astype(loss.dtype) >= self.patience
-        stops = spent & (after.status == Status.RUNNING)
-        return after._replace(
-            kept=kept, status=jnp.where(stops, Status.EARLY_STOP.value, after.status)
-        )
-
-    def gamma(self, last_epoch: Array, final: Array) -> Array:
-        return final
+    def _parts(self, solver: lm.Solver) -> tuple[lm.Method, MacKay]:
+        """Checks the options, and makes the parts that they describe."""
+        checks.within("tolerance", self.tolerance, 0)
+        checks.within("patience", self.patience, 1)
+        checks.within("warmup", self.warmup, 0)
+        checks.within("occam", self.occam, 0, 1)
+        checks.within("hold", self.hold, 0, 1)
+        checks.switch("mixed_precision", self.mixed_precision)
+        plateau = Plateau(self.tolerance, self.patience, self.warmup, self.hold)
+        damping = lm.Nielsen() if self.damping is None else self.damping
+        method = lm.Method(solver, damping, plateau if self.stopping is None else self.stopping)
+        method._check()
+        if self.mixed_precision:
+            method = method._replace(solver=solver.replace(mixed_precision=True))
+        return method, MacKay(self.warmup, self.occam, self.hold, self.patience)

@@ -1,95 +1,93 @@
-"""What stays fixed during a fit, and the objective F that it defines."""
+"""All that stays fixed during a fit, and the objective F that it gives `lm` to minimise."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from jbrnn.brnn.curvature import Curvature, Form, Linear, Posterior
-from jbrnn.brnn.likelihoods.base import Likelihood, Misfit, Noise
-from jbrnn.brnn.priors import Prior
-from jbrnn.core import device, rows
+from jbrnn import lm
+from jbrnn.brnn.config import Config
+from jbrnn.core import rows
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaling
-from jbrnn.core.trees import PyTree, pytree, static
-from jbrnn.networks.network import Architecture
+from jbrnn.core.trees import Unravel, static
+from jbrnn.likelihoods import Likelihood, Noise
+from jbrnn.lm.problem import Linear
+from jbrnn.priors.partition import Partition
+
+if TYPE_CHECKING:
+    from jbrnn.brnn.evidence import MacKay
 
 
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """The model, apart from any numbers. `unravel` turns the flat theta into the parameters."""
-
-    network: Architecture
-    likelihood: Likelihood
-    prior: Prior
-    unravel: Callable[[Array], PyTree]
-
-    def misfit(self, theta: Array, noise: Noise, data: Rows) -> Misfit:
-        def term(part: Rows) -> Misfit:
-            outputs = self.network.apply(self.unravel(theta), part.x)
-            return self.likelihood.misfit(outputs, part.y, part.weights, noise)
-
-        # Outputs take little room, and slicing copies the rows.
-        return rows.total(term, data, chunk=device.chunk_rows(32))
-
-    def linear(self, theta: Array, noise: Noise, data: Rows) -> Linear:
-        outputs, jacobian = self.network.linearize(self.unravel(theta), data.x)
-        local = self.likelihood.local(outputs, data.y, data.weights, noise)
-        misfit = self.likelihood.misfit(outputs, data.y, data.weights, noise)
-        return Linear(jacobian.mix(local.whiten), local.sides, misfit, local.cuts)
-
-    def occam(self, theta: Array, effective: Array) -> Array:
-        return ravel_pytree(self.network.occam(self.unravel(theta), self.unravel(effective)))[0]
+class Hyperparameters(NamedTuple):
+    alpha: Array  # Flat, group by group.
+    beta: Array
+    occam: Array  # The Occam precision that the steps add to the prior's, (m,).
 
 
-class Units(NamedTuple):
-    """The maps from the user's units to the fit's."""
+class Problem(lm.Problem):
+    """Its flat parameters are the network's m weights, and then the likelihood's thresholds."""
 
-    x: Scaling
-    y: Scaling
-
-    def apply(self, raw: Rows, likelihood: Likelihood) -> Rows:
-        """Rows as the loop takes them, with zeros in those of weight 0."""
-        weights = raw.weights
-        x, y = (
-            rows.mask(scaling.apply(rows.mask(values, weights)), weights)
-            for scaling, values in ((self.x, raw.x), (self.y, raw.y))
-        )
-        return raw._replace(x=x, y=likelihood.targets(raw._replace(y=y)))
-
-
-@pytree
-class Problem:
-    spec: Spec = static()
-    data: Rows
     validation: Rows | None
     count: Array  # n
-    units: Units
-    form: Form
+    x_scaling: Scaling
+    y_scaling: Scaling
+    spread: Scaling  # Of y in the fit's units. The scale is 0 where it is not known.
+    noise: Noise  # The thresholds give only their number.
+    method: lm.Method
+    evidence: "MacKay"
+    config: Config
+    partition: Partition = static()
+    unravel: Unravel = static()
+    working_bytes: int = 0
 
-    def misfit(self, theta: Array, noise: Noise) -> Misfit:
-        return self.spec.misfit(theta, noise, self.data)
+    def at(self, hyper: Hyperparameters) -> Self:
+        precision = self.partition.precision(hyper.alpha) + hyper.occam
+        precision = jnp.pad(precision, (0, len(self.noise.thresholds)))
+        return self.replace(precision=precision, noise=self.noise._replace(beta=hyper.beta))
 
-    def curvature(self, theta: Array, noise: Noise) -> Curvature:
-        return self.form.curvature(lambda part: self.spec.linear(theta, noise, part), self.data)
+    def noise_at(self, params: Array) -> Noise:
+        return self.noise._replace(thresholds=params[..., self.unravel.size :])
 
-    def exact(self) -> "Problem":
-        return dataclasses.replace(self, form=self.form.exact())
+    @property
+    def observations(self) -> Array:
+        """How many targets each beta has."""
+        columns = min(self.config.network.outputs, self.rows.y.shape[1])
+        return self.count * (columns // self.noise.beta.size)
 
-    def log_evidence(
-        self, theta: Array, alpha: Array, beta: Array, misfit: Misfit, posterior: Posterior
-    ) -> Array:
-        """Laplace's approximation, for y in scaled units."""
-        objective = misfit.loss + self.spec.prior.penalty(theta, alpha)
-        normalizer = self.spec.likelihood.log_normalizer(beta, self.count)
-        return normalizer - objective - posterior.log_det / 2
-
+    @property
     def log_unit(self) -> Array:
         """How much lower one row's log density is in y's own units than in scaled ones."""
-        return jnp.sum(jnp.log(self.units.y.scale))
+        return jnp.sum(jnp.log(self.y_scaling.scale))
 
-    def rmse(self, misfit: Misfit) -> Array:
-        return self.units.y.scale * jnp.sqrt(misfit.error / self.count)
+    def rmse(self, loss: lm.Loss) -> Array:
+        return self.y_scaling.scale * jnp.sqrt(loss.aux.squared / self.count)
+
+    def _loss(self, params: Array, part: Rows) -> lm.Loss:
+        f = self.config.network.apply(self.unravel(params), part.x)
+        return lm.Loss(
+            *self.config.likelihood._loss(f, part.y, part.weights, self.noise_at(params))
+        )
+
+    def _linear(self, params: Array, part: Rows) -> Linear:
+        f, jacobian = self.config.network.linearize(self.unravel(params), part.x)
+        likelihood, at = self.config.likelihood, (f, part.y, part.weights, self.noise_at(params))
+        whiten, sides, border = likelihood._quadratic(*at)
+        return Linear(jacobian.mix(whiten), sides, lm.Loss(*likelihood._loss(*at)), border)
+
+    @property
+    def _by_output(self) -> bool:
+        return self.config.by_output
+
+    @property
+    def _factored(self) -> bool:
+        return self.partition.by_layer_or_input
+
+
+def scaled(raw: Rows, x_scaling: Scaling, y_scaling: Scaling, likelihood: Likelihood) -> Rows:
+    """Rows as the fit takes them, with zeros in those of weight 0."""
+    x, y = (
+        rows.mask(scaling.apply(rows.mask(values, raw.weights)), raw.weights)
+        for scaling, values in ((x_scaling, raw.x), (y_scaling, raw.y))
+    )
+    return raw._replace(x=x, y=likelihood._targets(raw._replace(y=y)))

@@ -7,13 +7,21 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jbrnn.brnn.likelihoods.numbers import Gaussian
 from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.core.status import Status
+from jbrnn.likelihoods import Gaussian
+from jbrnn.likelihoods.continuous import Continuous
 
 
 def summary(model: Model) -> str:
-    """What was fitted, why the fit stopped, and what to do about it."""
+    """What was fitted, why the fit stopped, and what to do about it.
+
+    Args:
+        model: One fit's result, with any number of members.
+
+    Returns:
+        Lines of text.
+    """
     size = members(model)
     m = by_member(jax.device_get(model))
     statuses = collections.Counter(Status(int(status)) for status in m.status)
@@ -22,18 +30,20 @@ def summary(model: Model) -> str:
     )
     inputs, epochs = m.x_scaling.scale.shape[1], round(m.epochs.mean())
     lines = {
-        "network": f"{m._network}, {_many(m._pull.shape[1], 'parameter')}",
+        "network": f"{m._network}, {_many(m._occam.shape[1], 'parameter')}",
         "members": f"{size}, whose means follow" if size > 1 else "",
         "likelihood": "" if m._likelihood == Gaussian() else str(m._likelihood),
         "classes": str(m._layout.classes or ""),
         "data": f"{_many(m._count[0], 'row')}, {_many(inputs, 'input')}, {m.beta.dtype}",
+        "scaling": {True: "", False: "none", "range": "onto [-1, 1]"}[m._standardize],
         "constant inputs": _constant_inputs(m) if epochs else "",
-        "solver": m._covariance.form,
+        "solver": m._covariance._name,
         "gamma": f"{m.gamma.mean():.1f} effective parameters",
+        "prior": "none, so the log evidence is the BIC's" * m._prior.improper,
         "alpha": ", ".join(f"{name} {_alpha(a.mean(axis=0))}" for name, a in m.alpha.items()),
         "relevance": _relevance(m),
         "thresholds": _figures(m.thresholds),
-        "beta": "" if m.classes else _noise(m),
+        "beta": _noise(m) if m._likelihood.learns_beta else "",
         "training RMSE": "" if m.classes else _figures(m.rmse),
         "log evidence": f"{m.log_evidence.mean():.2f}",
         "status": f"{', '.join(stops)}, after {_many(epochs, 'epoch')}",
@@ -57,6 +67,8 @@ def _alpha(alpha: jax.Array) -> str:
 
 
 def _noise(m: Model) -> str:
+    if not isinstance(m._likelihood, Continuous):
+        return _figures(m.beta)
     kind = "sd" if m._likelihood == Gaussian() else "scale"
     noise = _figures(m.y_scaling.scale / np.sqrt(2 * m.beta))
     return f"{_figures(m.beta)} (noise of {kind} {noise} in y's units)"

@@ -1,109 +1,144 @@
-"""From the raw rows to the first iterate: afresh, or where another model stopped."""
+"""From a fit's arguments to its problem and its first iterate: afresh, or from another model."""
 
-from typing import NamedTuple
+import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jbrnn.brnn.likelihoods.base import Noise
-from jbrnn.brnn.likelihoods.classes import Classes
-from jbrnn.brnn.model import Model
-from jbrnn.brnn.plan import Plan
-from jbrnn.brnn.priors import Prior
-from jbrnn.brnn.problem import Problem, Spec, Units
-from jbrnn.brnn.recipe import Iterate, Kept, Point, Recipe
-from jbrnn.core import axes, checks, rows, status, trees
+from jbrnn import lm
+from jbrnn.brnn.arguments import SCALERS, Arguments, WarmStart
+from jbrnn.brnn.epoch import Best, Iterate
+from jbrnn.brnn.model import History
+from jbrnn.brnn.problem import Hyperparameters, Problem, scaled
+from jbrnn.core import axes, checks, rows, scaling, status, trees
 from jbrnn.core.rows import Rows
+from jbrnn.core.scaling import Scaling
 from jbrnn.core.status import Status
-from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.core.trees import PyTree, Unravel
+from jbrnn.likelihoods import Likelihood
+from jbrnn.likelihoods.classes import Classes
+from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.lm.loop import Log
 
 
-@pytree
-class Warm:
-    """What a fit takes over from a model. Nothing in it depends on that model's rows."""
+def begin(arguments: Arguments) -> tuple[Problem, Iterate]:
+    """An ensemble's members share the problem, and their iterates have a leading axis."""
+    key, table, config, method, evidence, validation, *given = arguments
+    settings: PyTree = trees.cast((method, evidence, *given), table.dtype)
+    key, rest = axes.first((key, settings), table.axis)
+    arguments = Arguments._make((key, table, config, *rest[:2], validation, *rest[2:]))
+    problem, fault = _problem(arguments)
+    varying, count = (problem.x_scaling.scale > 0).astype(table.dtype), problem.count
 
-    params: PyTree
-    alpha: dict[str, Array]
-    noise: Noise
-    pull: Array
-    units: Units
-    prior: Prior = static()
+    def member(key: Array, start: WarmStart | None) -> Iterate:
+        drawn = arguments.evidence.draw(config.network, key, varying, lax.stop_gradient(count))
+        first = _first(problem, arguments._replace(start=start), drawn, fault)
+        return axes.varying_like(first, (first, problem), table.axis)
 
-    @classmethod
-    def of(cls, model: Model) -> "Warm":
-        return cls(
-            params=model.params,
-            alpha=model.alpha,
-            noise=model._noise,
-            pull=model._pull,
-            units=Units(model.x_scaling, model.y_scaling),
-            prior=model._prior,
-        )
-
-    def point(self, prior: Prior) -> Point:
-        """Under another prior, a group's alpha is the geometric mean of its weights' old ones."""
-        theta, alpha = ravel_pytree(self.params)[0], self.prior.flat(self.alpha)
-        if prior != self.prior:
-            logs = prior.totals(jnp.log(self.prior.precision(alpha) / 2))
-            alpha = jnp.exp(logs / prior.totals(jnp.ones_like(theta)))
-        return Point(theta, alpha, self.noise, self.pull)
+    if config.members > 1:
+        first = jax.vmap(member)(jax.random.split(key, config.members), arguments.start)
+    else:
+        first = member(key, arguments.start)
+    if problem.partition.has_axes:
+        return problem, first
+    params, q = jnp.atleast_2d(first.optimizer.params)[0], config.network.outputs
+    solver = problem.method.solver._prepared(problem, params, q, problem.unravel.size)
+    return problem.replace(method=problem.method._replace(solver=solver)), first
 
 
-class Given(NamedTuple):
-    """All the numbers that a fit is given, apart from its key."""
-
-    table: checks.Table
-    recipe: Recipe
-    validation: checks.Table | None = None
-    warm: Warm | None = None
-
-
-def start(key: Array, given: Given, plan: Plan) -> tuple[Problem, Iterate]:
-    """Scales the data and finds the starting point."""
-    raw, recipe, warm, likelihood = given.table.rows(), given.recipe, given.warm, plan.likelihood
-    fault, validation = _fault(raw, plan), None
+def _problem(arguments: Arguments) -> tuple[Problem, Array]:
+    """Scales the rows, and finds any fault in them."""
+    _, table, config, method, evidence, validation, start, *_ = arguments
+    raw, likelihood, scaler = table.rows(), config.likelihood, SCALERS[config.standardize]
+    fault, held_out = _fault(raw, likelihood), None
     raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.
-    solver = plan.cost(raw).solver
-    raw = rows.gather(raw) if solver == "dual" else raw
-    units = Units(
-        recipe.scaling(raw.x, raw.weights, raw.axis), likelihood.scaling(recipe.scaling, raw)
-    )
-    if warm is not None:  # An input that was constant has no units yet.
-        units = Units(trees.where(warm.units.x.scale > 0, warm.units.x, units.x), warm.units.y)
-    data = units.apply(raw, likelihood)
-    if given.validation is not None:
-        held_out = trees.cast(given.validation.rows(), raw.x.dtype)
-        validation = units.apply(held_out, likelihood)
-        fault = jnp.where(fault == Status.RUNNING, _fault(held_out, plan), fault)
-    count, varying = rows.count(data.weights, data.axis), (units.x.scale > 0).astype(raw.x.dtype)
-    drawn = recipe.draw(plan.network, key, varying, lax.stop_gradient(count))
-    prior, (theta, unravel) = (
-        Prior.of(plan.prior, plan.network, drawn, len(varying)),
-        ravel_pytree(drawn),
-    )
-    problem = Problem(
-        spec=Spec(plan.network, likelihood, prior, unravel),
-        data=data,
-        validation=validation,
-        count=count,
-        units=units,
-        form=plan.form(solver, drawn, prior, data.x),
-    )
-    noise = likelihood.start(data)
-    alpha, beta, mu, watch = recipe.begin(problem, theta, noise)
-    point = Point(theta, alpha, noise._replace(beta=beta), jnp.zeros_like(theta))
-    point = point if warm is None else warm.point(prior)
-    zero, epochs = jnp.zeros_like(mu), jnp.zeros((), jnp.int32)
-    kept = None if validation is None else Kept(point, zero + jnp.inf, epochs)
-    tied = jnp.ones((), bool) if prior.by_input and warm is None else None
-    first = Iterate(point, kept, mu, zero, epochs, fault, watch, tied)
-    return problem, axes.varying_like(first, (first, data, validation, recipe), given.table.axis)
+    is_dual, working_bytes = config.cost(method.solver, raw)
+    raw = rows.gather(raw) if is_dual else raw
+    x_scaling = scaler(raw.x, raw.weights, raw.axis)
+    y_scaling = spread = scaling.identity(raw.y, raw.weights)
+    if config.standardize:
+        y_scaling = likelihood._scaling(scaler, raw).invertible()
+    else:
+        spread = lax.stop_gradient(likelihood._scaling(scaling.standard, raw))
+    if not isinstance(likelihood, Continuous | Classes):
+        spread = Scaling(*jnp.zeros(2, table.dtype))
+    if start is not None:  # An input that was constant has no units yet.
+        old, y_scaling = trees.take(start.scalings, 0) if config.members > 1 else start.scalings
+        x_scaling = trees.where(old.scale > 0, old, x_scaling)
+    data = scaled(raw, x_scaling, y_scaling, likelihood)
+    if validation is not None:
+        held_out = trees.cast(validation.rows(), table.dtype)
+        fault = jnp.where(fault == Status.RUNNING, _fault(held_out, likelihood), fault)
+        held_out = scaled(held_out, x_scaling, y_scaling, likelihood)
+    params = jax.eval_shape(config.network.init, arguments.key, x_scaling.scale)
+    return Problem(
+        rows=data,
+        validation=held_out,
+        count=rows.count(data.weights, data.axis),
+        x_scaling=x_scaling,
+        y_scaling=y_scaling,
+        spread=spread,
+        noise=likelihood._start(data),
+        method=method,
+        evidence=evidence,
+        config=config,
+        partition=config.partition(params, table.inputs),
+        unravel=Unravel.of(params),
+        working_bytes=working_bytes,
+        precision=jnp.zeros((), table.dtype),
+    ), fault
 
 
-def _fault(raw: Rows, plan: Plan) -> Array:
+def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) -> Iterate:
+    partition, start = problem.partition, arguments.start
+    params = ravel_pytree((drawn, problem.noise.thresholds))[0]
+    alpha, beta = lax.stop_gradient(problem.evidence.first(problem, params))
+    hyper = Hyperparameters(alpha, beta, jnp.zeros(problem.unravel.size, params.dtype))
+    state = lm.init(problem.at(hyper), params, method=problem.method)
+    if start is not None:
+        params, old = ravel_pytree((start.params, start.noise.thresholds))[0], start.partition
+        if not old.improper:
+            alpha = old.flat(start.alpha)
+        if not old.improper and old.runs != partition.runs:  # The geometric mean of the old ones.
+            logs = partition.totals(jnp.log(old.precision(alpha) / 2))
+            alpha = jnp.exp(logs / partition.totals(jnp.ones_like(params)))
+        hyper = Hyperparameters(alpha, start.noise.beta, start.occam)
+    elif arguments.alpha is not None:  # It means little apart from a known beta.
+        hyper = hyper._replace(beta=problem.noise.beta)
+    hyper = changed(problem, hyper, arguments.alpha, arguments.beta)
+    if partition.improper:
+        hyper = hyper._replace(alpha=jnp.zeros_like(alpha), occam=jnp.zeros_like(hyper.occam))
+    zero, blank = jnp.zeros_like(state.mu), History.blank([*partition.shapes], params.dtype)
+    best = None if problem.validation is None else Best(params, hyper, zero + jnp.inf, state.steps)
+    record = dataclasses.replace(
+        blank, rmse=problem.y_scaling.scale, beta=beta, validation=best and zero
+    )
+    tied = jnp.ones((), bool) if partition.has_axes and start is None else None
+    log = Log.like(record, problem.config.epochs)
+    return Iterate(state._replace(params=params, status=fault), hyper, zero, tied, best, log)
+
+
+def changed(problem: Problem, old: Hyperparameters, alpha: PyTree, beta: PyTree) -> Hyperparameters:
+    """With a user's alpha and beta, where they are not None. One that is not positive is NaN."""
+    if alpha is not None and problem.partition.improper:
+        raise ValueError('prior="none" has no alpha. Leave one of them out.')
+    if beta is not None and not problem.config.likelihood.learns_beta:
+        raise ValueError(f"{problem.config.likelihood} has no beta. Leave it out.")
+    if alpha is not None:
+        alpha = problem.partition.replaced(old.alpha, alpha)
+        old = old._replace(alpha=jnp.where(alpha > 0, alpha, jnp.nan))
+    if beta is not None:
+        checks.shaped("beta", beta, old.beta.shape, ())
+        beta = jnp.zeros_like(old.beta) + jnp.asarray(beta, old.beta.dtype)
+        old = old._replace(beta=jnp.where(beta > 0, beta, jnp.nan))
+    return old
+
+
+def _fault(raw: Rows, likelihood: Likelihood) -> Array:
     fault = checks.status_of(raw.x, raw.y, weights=raw.weights, axis=raw.axis)
-    if not isinstance(plan.likelihood, Classes):
+    if not isinstance(likelihood, Classes):
         return fault
     unknown = ~rows.every((raw.weights == 0) | (raw.y >= 0), raw.axis)
     return status.first([(fault != Status.RUNNING, fault), (unknown, Status.BAD_LABELS)], fault)

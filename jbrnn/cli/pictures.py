@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 import jbrnn
 from jbrnn import plot
-from jbrnn.brnn import prediction
 from jbrnn.brnn.model import by_member
+from jbrnn.brnn.posterior import prediction
 from jbrnn.cli.columns import Encoding
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.targets import Targets

@@ -24,6 +24,7 @@ def load(path: pathlib.Path) -> tuple[jbrnn.Model | Clusters, Encoding]:
     elif isinstance(result, jbrnn.Model):
         count = result.x_scaling.center.shape[-1]
         means = np.array(result.x_scaling.center).reshape(-1, count)[0]
+        means = means if result._standardize else means * np.nan  # Unscaled, it keeps no means.
     else:
         raise ValueError(
             f"{path} holds a {type(result).__name__}, which cannot predict new rows at the command "
@@ -34,10 +35,10 @@ def load(path: pathlib.Path) -> tuple[jbrnn.Model | Clusters, Encoding]:
         return result, columns.of_arrays(result.columns, means, count)
     try:
         encoding = Encoding(**record)
-        sound = len(encoding.features) == np.array(encoding.means, float).size == count
+        valid = len(encoding.features) == np.array(encoding.means, float).size == count
     except (TypeError, ValueError, AttributeError):
-        sound = False
-    if not sound:
+        valid = False
+    if not valid:
         raise ValueError(f"Cannot load {path}: its note on the table's columns is damaged.")
     return result, encoding
 

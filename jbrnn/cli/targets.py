@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from jbrnn import Model, likelihoods
-from jbrnn.brnn.likelihoods.base import Likelihood
 from jbrnn.cli import columns
 from jbrnn.cli.matching import Match
 from jbrnn.cli.tables import Table, plink
 from jbrnn.cli.tables.table import label, listed, note_look_alikes
 from jbrnn.core.labels import MOST_CLASSES
+from jbrnn.likelihoods import Likelihood
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Targets:
     def of(cls, model: Model, names: Sequence[str]) -> "Targets":
         if model.classes:
             return cls(names or ["y"], [label(str(one)) for one in model.classes])
-        count = model._network.outputs
+        count = model._targets
         numbered = ["y"] if count == 1 else [f"y{i + 1}" for i in range(count)]
         return cls(names or model._layout.outputs or numbered)
 

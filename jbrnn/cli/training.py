@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 import jbrnn
-from jbrnn.brnn.likelihoods.base import Likelihood
 from jbrnn.cli import columns, matching, tables, targets
 from jbrnn.cli.columns import Encoding
 from jbrnn.cli.flags import Roles, Settings
@@ -23,6 +22,7 @@ from jbrnn.cli.targets import Targets
 from jbrnn.core import device
 from jbrnn.core.checks import Named
 from jbrnn.core.progress import Progress
+from jbrnn.likelihoods import Likelihood
 
 
 class Training(NamedTuple):

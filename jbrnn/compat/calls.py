@@ -1,4 +1,4 @@
-"""R's calls. Each is the one training loop under R's recipe."""
+"""R's calls. Each is the one engine, with Marquardt's damping and the rules of `rules.py`."""
 
 import re
 from typing import Any
@@ -7,20 +7,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.brnn import arguments, priors, slices
-from jbrnn.brnn.likelihoods.classes import Ordinal
+from jbrnn import lm, priors
+from jbrnn.brnn import arguments, driver
+from jbrnn.brnn.config import Config
 from jbrnn.brnn.model import Layout, Model, members
-from jbrnn.brnn.plan import SOLVERS, Plan
-from jbrnn.brnn.program import Job, epoch_limit
-from jbrnn.brnn.start import Given
-from jbrnn.compat.recipe import R, Settings
-from jbrnn.core import checks
+from jbrnn.compat.rules import Change, ForeseeHagan
+from jbrnn.core import checks, device
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.progress import Progress
+from jbrnn.likelihoods import Likelihood, Ordinal
 from jbrnn.networks.additive import Additive, Part, Parts
 from jbrnn.networks.dense import Dense, Layers
 
 
+@device.of_data
 def brnn(
     key: Array,
     x: Data,
@@ -36,7 +36,7 @@ def brnn(
     min_grad: float | Array = 1e-10,
     change: float | Array = 0.001,
     theta: Data | None = None,
-    solver: str = "auto",
+    solver: lm.Solver | str = "auto",
     progress: Progress = False,
 ) -> Model:
     """Fits the network that R's `brnn` fits, by the same steps. R's numbers need x64.
@@ -46,21 +46,24 @@ def brnn(
 
     Args:
         key: A random key for the starting weights. It is not used if `theta` is given.
+        x, y: The inputs, (n, p), and the targets, (n,).
+        neurons: The hidden layer's size.
         normalize: Whether to map each column of x, and y, onto [-1, 1].
         epochs: The most epochs to run.
-        mu: The first damping. An accepted step multiplies it by `mu_dec` and a rejected one by
-            `mu_inc`; past `mu_max` the fit stops.
+        mu, mu_dec, mu_inc, mu_max: The first damping, what an accepted and a rejected step multiply
+            it by, and the value past which the fit stops.
         min_grad: The fit stops when no entry of F's gradient is larger.
         change: The fit stops one epoch after F has moved by less than this three times running.
-        theta: Starting weights, flat and in R's order (see `coef`).
+        theta: Starting weights, (m,), in R's order (see `coef`).
         solver, progress: As in `jbrnn.fit`.
+
+    Returns:
+        A `Model`.
     """
-    table, likelihood, layout = arguments.outcome(x, y, None, None)
-    plan = Plan(_dense("neurons", neurons), likelihood, priors.SHARED, solver)
-    numbers = mu, mu_dec, mu_inc, mu_max, min_grad, change, 0
-    return _fit(key, table, layout, plan, epochs, normalize, numbers, theta, progress)
+    return _fit(locals(), _dense("neurons", neurons), *arguments.outcome(x, y, None, None))
 
 
+@device.of_data
 def brnn_extended(
     key: Array,
     x: Data,
@@ -78,13 +81,19 @@ def brnn_extended(
     min_grad: float | Array = 1e-10,
     change: float | Array = 0.001,
     theta: Data | None = None,
-    solver: str = "auto",
+    solver: lm.Solver | str = "auto",
     progress: Progress = False,
 ) -> Model:
     """Fits the sum of a network on x and one on z, with an alpha each, as R's `brnn_extended` does.
 
-    To predict, pass the new x and z side by side, as from `np.column_stack([x, z])`. `theta` is
-    the x network's weights and then the z network's. The other arguments are as in `brnn`.
+    Args:
+        x, z, neurons1, neurons2: Each network's inputs, (n, p) and (n, q), and its size.
+        theta: The x network's starting weights and then the z network's, (m,).
+        key, y, normalize, epochs, mu, mu_dec, mu_inc, mu_max, min_grad, change, solver, progress:
+            As in `brnn`.
+
+    Returns:
+        A `Model`, which predicts from the new x and z side by side, (n, p + q).
     """
     left, likelihood, layout = arguments.outcome(x, y, None, None)
     try:
@@ -97,12 +106,11 @@ def brnn_extended(
         Part("z", tuple(range(p, p + q)), _dense("neurons2", neurons2)),
     )
     layout = Layout(layout.columns and names and layout.columns + names, layout.y_is_column)
-    plan = Plan(Additive(parts, output_bias=False), likelihood, "group", solver)
-    numbers = mu, mu_dec, mu_inc, mu_max, min_grad, change, 0
     table = left._replace(x=_side_by_side(left.x, right.x))
-    return _fit(key, table, layout, plan, epochs, normalize, numbers, theta, progress)
+    return _fit(locals(), Additive(parts, output_bias=False), table, likelihood, layout)
 
 
+@device.of_data
 def brnn_ordinal(
     key: Array,
     x: Data,
@@ -121,7 +129,7 @@ def brnn_ordinal(
     iter_EM: int = 1000,
     likelihood: Ordinal | None = None,
     theta: Data | None = None,
-    solver: str = "auto",
+    solver: lm.Solver | str = "auto",
     progress: Progress = False,
 ) -> Model:
     """Fits the probit model of R's `brnn_ordinal`. Its thresholds are `model.thresholds`.
@@ -134,19 +142,29 @@ def brnn_ordinal(
             and no threshold by more than the second, three times running.
         iter_EM: Every epoch moves the thresholds, so this limits the epochs too.
         likelihood: An `Ordinal` that counts or names the classes, where y does not show them.
+        key, x, y, neurons, normalize, epochs, mu, mu_dec, mu_inc, mu_max, min_grad, theta, solver,
+            progress: As in `brnn`, with each row's class in y, (n,).
+
+    Returns:
+        A `Model`.
     """
     if not isinstance(likelihood := likelihood or Ordinal(), Ordinal):
         raise ValueError(f"likelihood must be an Ordinal, not {likelihood!r}.")
-    table, resolved, layout = arguments.outcome(x, y, None, likelihood)
-    plan = Plan(_dense("neurons", neurons), resolved, priors.SHARED, solver)
     checks.within("change_F", change_F, 0)
-    numbers = mu, mu_dec, mu_inc, mu_max, min_grad, change_F, change_par
-    limit = min(epoch_limit(epochs), epoch_limit(iter_EM, "iter_EM"))
-    return _fit(key, table, layout, plan, limit, normalize, numbers, theta, progress)
+    epochs = min(arguments.epoch_limit(epochs), arguments.epoch_limit(iter_EM, "iter_EM"))
+    settings = locals() | {"change": change_F}
+    return _fit(settings, _dense("neurons", neurons), *arguments.outcome(x, y, None, likelihood))
 
 
 def coef(model: Model) -> Array:
-    """The weights in R's order: for each neuron its output weight, bias and input weights."""
+    """The weights in R's order.
+
+    Args:
+        model: From one of R's calls.
+
+    Returns:
+        For each neuron its output weight, bias and input weights, (m,).
+    """
     members(model)
     if getattr(model._network, "output_bias", True):
         raise ValueError("coef needs a model from jbrnn.compat. For others, see model.params.")
@@ -158,40 +176,39 @@ def _dense(name: str, neurons: int) -> Dense:
 
 
 def _fit(
-    key: Array,
+    r: dict[str, Any],
+    network: Dense | Additive,
     table: Table,
+    likelihood: Likelihood,
     layout: Layout,
-    plan: Plan,
-    epochs: int,
-    normalize: bool,
-    numbers: tuple[Any, ...],
-    theta: Data | None,
-    progress: Progress,
 ) -> Model:
-    given = Settings(*numbers)
-    checks.choice("solver", plan.solver, SOLVERS)
-    checks.within("mu", given.mu, 0, ends=False)
-    checks.within("mu_dec", given.mu_dec, 0, 1)
-    checks.within("mu_inc", given.mu_inc, 1, ends=False)
-    for name in ("mu_max", "min_grad", "change", "change_par"):
-        checks.within(name, getattr(given, name), 0)
-    if normalize not in (True, False):
-        raise ValueError(f"normalize must be True or False, not {normalize!r}.")
+    """`r` has the call's arguments by name."""
+    checks.within("mu_dec", r["mu_dec"], 0, 1)
+    checks.within("mu_inc", r["mu_inc"], 1, ends=False)
+    changes = {name: r.get(name, 0) for name in ("min_grad", "change", "change_par")}
+    for name, value in changes.items():
+        checks.within(name, value, 0)
+    if r["normalize"] not in (True, False):
+        raise ValueError(f"normalize must be True or False, not {r['normalize']!r}.")
     if table.outputs > 1:
         raise ValueError(f"y must have shape (n,), not {table.y.shape}. For more, use jbrnn.fit.")
-    if theta is not None:
-        theta = checks.place(checks.array("theta", theta, _size(plan, table)), table.dtype)
-    settings = Settings(*(checks.place(value, table.dtype) for value in given))
-    recipe = R(settings=settings, theta=theta, normalize=bool(normalize))
-    job = Job(checks.key(key), Given(table, recipe), plan, epoch_limit(epochs), layout)
-    return slices.run(job, progress)
-
-
-def _size(plan: Plan, table: Table) -> int:
-    if isinstance(plan.network, Additive):
-        return sum(net.neurons[0] * (len(columns) + 2) for _, columns, net in plan.network.parts)
-    assert isinstance(plan.network, Dense)
-    return plan.network.neurons[0] * (table.inputs + 2)
+    if isinstance(network, Additive):
+        size = sum(own.neurons[0] * (len(columns) + 2) for _, columns, own in network.parts)
+    else:
+        size = network.neurons[0] * (table.inputs + 2)
+    theta: Any = None if r["theta"] is None else checks.array("theta", r["theta"], size)
+    method = lm.Method(
+        solver=arguments.solver_of(r["solver"]),
+        damping=lm.Marquardt(r["mu_dec"], r["mu_inc"], mu=r["mu"], mu_max=r["mu_max"]),
+        stopping=Change(**changes, thresholds=getattr(likelihood, "k", 1) - 1),
+    )
+    method._check()
+    prior = priors.ByGroup() if isinstance(network, Additive) else priors.Shared()
+    scaling, epochs = "range" if r["normalize"] else False, arguments.epoch_limit(r["epochs"])
+    config = Config(network, likelihood, prior, scaling, epochs=epochs)
+    rules = arguments.placed((method, ForeseeHagan(theta=theta)), table.dtype)
+    parsed = arguments.Arguments(checks.key(r["key"]), table, config, *rules)
+    return driver.run(parsed, layout, r["progress"])
 
 
 @jax.jit

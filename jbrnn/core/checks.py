@@ -1,4 +1,4 @@
-"""The door: turns what users pass into arrays on the device, or says what is wrong with it.
+"""Turns what users pass into arrays on the device, or says what is wrong with it.
 
 Shapes are always checked. Values are checked only on the host, because a JAX array is never
 copied to it; `status_of` finds the same faults on the device.
@@ -10,6 +10,7 @@ import numbers
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,6 +149,19 @@ def array(name: str, data: Data, *shape: int) -> Values:
     if isinstance(values, np.ndarray):
         check_finite(name, values, None, "Every value must be finite.")
     return values
+
+
+def shaped(name: str, value: Any, *shapes: tuple[int, ...]) -> None:
+    """Checks an array that comes from a user's code against the shapes that it may have."""
+    wanted = " or ".join(map(str, dict.fromkeys(shapes)))
+    found = np.shape(value)
+    chex.assert_shape(
+        jax.ShapeDtypeStruct(found, float),
+        found if found in shapes else shapes[0],
+        custom_message=f"{name} must have shape {wanted}, not {found}.",
+        include_default_message=False,
+        exception_type=ValueError,
+    )
 
 
 def status_of(*data: Array, weights: Array, axis: Axis | None, least: float = _FEWEST) -> Array:

@@ -1,13 +1,16 @@
 """What a program is tuned for: the kind of device, and how much memory it has."""
 
 import contextlib
+import functools
+import operator
 import os
 import pathlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -16,6 +19,45 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 def _default() -> jax.Device:
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def of_data(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes the device that holds an entry point's arguments the default one during the call.
+
+    JAX runs a program where its committed arrays are. The rest of this module asks about the
+    default device, which is also part of the key of JAX's caches.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        leaves = jax.tree.leaves((args, kwargs), is_leaf=_is_on_host)
+        found = next(filter(None, map(_holder, leaves)), None)
+        if found is None or found == _default():
+            return function(*args, **kwargs)
+        with jax.default_device(found):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _is_on_host(value: Any) -> bool:
+    """Nested lists of numbers may be long, and JAX warns of an iterable that it does not know."""
+    if isinstance(value, list):
+        return not value or isinstance(value[0], list | int | float | str)
+    return isinstance(value, Iterable) and not isinstance(value, tuple | dict)
+
+
+def _holder(value: Any) -> jax.Device | None:
+    """The local device that a value is committed to. Under `jit`, only a mesh can tell."""
+    if isinstance(value, jax.core.Tracer):
+        kind = getattr(jax.typeof(value).sharding.mesh.abstract_device, "device_kind", None)
+        if kind in (None, _default().device_kind):  # vmap and grad wrap the array itself.
+            return _holder(getattr(value, "val", getattr(value, "primal", None)))
+        return jax.local_devices(backend="cpu" if kind == "cpu" else None)[0]
+    if isinstance(value, jax.Array) and value.committed:
+        return min(value.sharding.addressable_devices, key=operator.attrgetter("id"), default=None)
+    is_local = isinstance(value, jax.Device) and value.process_index == jax.process_index()
+    return value if is_local else None
 
 
 def on_cpu() -> bool:

@@ -1,4 +1,4 @@
-"""Missing inputs on the host, for the doors that offer to fill them in."""
+"""Missing inputs on the host, for the entry points that offer to fill them in."""
 
 import numpy as np
 

@@ -2,12 +2,15 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbrnn.core import device
 from jbrnn.core.trees import pytree, static
 
 
@@ -118,3 +121,15 @@ class Jacobian(NamedTuple):
 
     def dense(self) -> Array:
         return jnp.concatenate([block.dense() for block in self.blocks], axis=2)
+
+    def column_squares(self) -> Array:
+        """The diagonal of J'J."""
+        squared = jax.tree.map(jnp.square, self)
+        return squared.transpose_times(jnp.ones_like(self.blocks[0].slopes[:, :, 0]))
+
+    def unfactored(self) -> "Jacobian":
+        """J as one block of no structure, whose columns can each take any precision."""
+        size = math.prod(self.shape) * self.blocks[0].slopes.dtype.itemsize
+        remedy = "Use fewer neurons, or one damping and one alpha for each layer."
+        device.require_memory(2 * size, f"A whole Jacobian of shape {self.shape}", remedy)
+        return Jacobian((Block(slopes=self.dense()),))

@@ -116,7 +116,7 @@ def find(y: Data, weights: Data | None, k: int | None, *, ordered: bool) -> Labe
                 labels = Labels.of(value for value in declared.values if value in labels.values)
             in_doubt = ordered and labels.kind == "U" and not getattr(dtype, "ordered", False)
             if in_doubt:
-                return Labels.of(by_value(labels.values, "Ordinal(labels=[...])", stacklevel=6))
+                return Labels.of(by_value(labels.values, "Ordinal(labels=[...])", stacklevel=7))
             return labels
     wanted = f"2 to {MOST_CLASSES}" if k is None else k
     raise ValueError(

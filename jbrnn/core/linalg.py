@@ -96,11 +96,11 @@ def _invert_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
 
 def square_root(matrices: Array) -> Array:
     """Cholesky factors of many small matrices, (n, q, q), which may be singular."""
-    floor = jnp.finfo(matrices.dtype).eps * jnp.trace(matrices, axis1=1, axis2=2)
+    least = jnp.finfo(matrices.dtype).eps * jnp.trace(matrices, axis1=1, axis2=2)
 
     def column(j: Array, done: Array) -> Array:
         left = matrices[:, :, j] - jnp.sum(done * done[:, j][:, None], axis=2)
-        void = left[:, j] <= floor
+        void = left[:, j] <= least
         scale = jnp.where(void, 0, lax.rsqrt(jnp.where(void, 1, left[:, j])))
         return done.at[:, :, j].set(left * scale[:, None])
 

@@ -23,35 +23,65 @@ _WIDTH = 20
 _SECONDS = 0.1  # Slices double in length until they take this long.
 
 
-class News(NamedTuple):
+class Report(NamedTuple):
     """How a fit stands after a slice."""
 
     running: Any
     done: Any  # Epochs or steps.
-    merit: Any
+    score: Any
+
+
+class Runner:
+    """Runs a fit's programs in this process, with no checkpoint. `distributed` has the others."""
+
+    sliced = False  # Whether it needs slices even if the fit is not watched.
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
+
+    def fetch(self, results: T) -> T:
+        """What `call` gave, as ordinary arrays."""
+        return results
+
+    def resume(self, problem: Any, first: Any) -> Any:
+        """The state to go on from."""
+        return first
+
+    def save(self, state: Any, *, last: bool) -> None:
+        """Takes note of the state after a slice."""
+
+    def anywhere(self, ask: Callable[[], list[bool]]) -> list[bool]:
+        """Every process's answers joined by "or", so that the processes keep in step."""
+        return ask()
 
 
 def in_slices(
-    advance: Callable[[T, Array], tuple[T, News]],
-    course: T,
+    advance: Callable[[Any, T, Array], tuple[T, Report]],
+    problem: Any,
+    state: T,
     limit: int,
-    stops: Callable[[T, News], bool],
-    anywhere: Callable[[Callable[[], list[bool]]], list[bool]] = lambda ask: ask(),
+    runner: Runner,
+    stops: Callable[[Report], bool] = lambda _: False,
 ) -> tuple[T, bool]:
     """Advances a fit until it ends or `stops` says so, and says whether that was before its limit.
 
-    `advance` runs until a count of epochs or steps. Where several hosts share the fit, `anywhere`
-    gives each of them all their answers joined by "or", so that they keep in step.
+    `advance(problem, state, until)` runs until a count of epochs or steps.
     """
-    done, length, running, stop = 0, 1, True, False
-    while running and not stop and done < limit:
-        began, until = time.monotonic(), np.int32(min(done + length, limit))
-        course, found = advance(course, jax.device_put(until))
-        running, done, _ = news = News(*(value.item() for value in jax.device_get(found)))
+
+    def decide() -> list[bool]:
         slow = time.monotonic() - began >= _SECONDS
-        slow, stop = anywhere(lambda: [slow, stops(course, news)])  # noqa: B023 (called at once)
+        runner.save(state, last=False)
+        return [slow, stops(report)]
+
+    report, length, stop = Report(True, 0, None), 1, False
+    while report.running and not stop and report.done < limit:
+        began, until = time.monotonic(), np.int32(min(report.done + length, limit))
+        state, found = runner.call(advance, problem, state, jax.device_put(until))
+        report = Report(*(value.item() for value in jax.device_get(runner.fetch(found))))
+        slow, stop = runner.anywhere(decide)
         length *= 1 if slow else 2
-    return course, done < limit
+    runner.save(state, last=True)
+    return state, report.done < limit
 
 
 class Bar:
@@ -88,16 +118,21 @@ def check(progress: Any) -> None:
 
 
 @contextlib.contextmanager
-def listening(progress: Progress, limit: int) -> Iterator[Listener]:
-    """The caller's function, or one that draws a bar of the epochs."""
-    if callable(progress):
-        yield progress
+def listening(progress: Progress, limit: int) -> Iterator[Callable[[Report], bool]]:
+    """A function that shows a report, and says whether the caller or Ctrl-C has ended the fit."""
+
+    def draw(epochs: int, evidence: float) -> None:
+        bar.show(epochs, f"epoch {epochs} of at most {limit}, log evidence {evidence:.1f}")
+
+    if not progress:
+        yield lambda _: False
         return
-    with contextlib.closing(Bar(limit)) as bar:
-        bar.show(0, "compiling")
-        yield lambda epochs, evidence: bar.show(
-            epochs, f"epoch {epochs} of at most {limit}, log evidence {evidence:.1f}"
-        )
+    with contextlib.ExitStack() as stack:
+        if not callable(progress):
+            bar, progress = stack.enter_context(contextlib.closing(Bar(limit))), draw
+            bar.show(0, "compiling")
+        listener, heard = progress, stack.enter_context(interruption())
+        yield lambda report: listener(report.done, report.score) is True or heard.is_set()
 
 
 @contextlib.contextmanager

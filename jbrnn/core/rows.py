@@ -100,11 +100,11 @@ def by_label(values: Array, labels: Array, count: int) -> Array:
     if count * values.shape[1] <= 256:  # As fast as a product, and much quicker to compile.
         own = jnp.arange(count, dtype=labels.dtype)[:, None] == labels[None]
         return jnp.where(own[:, None], values.T[None], 0).sum(axis=2)
-    # A product with few results and many terms would leave most of a GPU idle, so it has lanes.
+    # A product with few results and many terms would leave most of a GPU idle, so it is sliced.
     (n, m), base = values.shape, min(count, 128)
-    lanes = max(1, min(n // 256, 256, 2**22 // (count * m)))
-    values = jnp.pad(values, ((0, -n % lanes), (0, 0))).reshape(lanes, -1, m)
-    labels = jnp.pad(labels, (0, -n % lanes)).reshape(lanes, -1)
+    slices = max(1, min(n // 256, 256, 2**22 // (count * m)))
+    values = jnp.pad(values, ((0, -n % slices), (0, 0))).reshape(slices, -1, m)
+    labels = jnp.pad(labels, (0, -n % slices)).reshape(slices, -1)
     low = jax.nn.one_hot(labels % base, base, dtype=values.dtype)
     high = jax.nn.one_hot(labels // base, -(-count // base), dtype=values.dtype)
     sums = jnp.einsum("anl,anhm->ahlm", low, high[..., None] * values[:, :, None]).sum(axis=0)

@@ -1,6 +1,7 @@
 """Affine maps between the user's units and the units that a fit works in."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -32,6 +33,9 @@ class Scaling(NamedTuple):
         """Gives a constant the scale of its own rounding, so that its density stays finite."""
         rounding = jnp.finfo(self.scale.dtype).eps * jnp.where(self.center == 0, 1, self.center)
         return Scaling(self.center, jnp.where(self.scale == 0, abs(rounding), self.scale))
+
+
+Scaler: TypeAlias = Callable[[Array, Array, Axis | None], Scaling]  # From values and weights.
 
 
 def identity(values: Array, weights: Array, axis: Axis | None = None) -> Scaling:

@@ -1,7 +1,9 @@
 """Frozen dataclasses as pytrees, and things done to whole trees."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable
+import itertools
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -24,6 +26,33 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
 
 
+@dataclasses.dataclass(frozen=True)
+class Unravel:
+    """Turns flat vectors, with any leading axes, back into a tree. It can be a static field."""
+
+    structure: jax.tree_util.PyTreeDef
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Unravel":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(leaf.shape for leaf in leaves))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def __call__(self, flat: Array) -> PyTree:
+        return jax.tree.unflatten(self.structure, split(flat, self.shapes))
+
+
+def split(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+    """Cuts arrays of these shapes from the start of the last axis."""
+    ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+    pairs = zip(ends, shapes, strict=True)
+    return [flat[..., a:b].reshape(flat.shape[:-1] + shape) for (a, b), shape in pairs]
+
+
 def shown(result: Any, *names: str) -> str:
     """Some fields, for a `repr`."""
     return ", ".join(f"{name}={getattr(result, name)}" for name in names)
@@ -34,7 +63,7 @@ def where(condition: Array, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def take(tree: T, index: Array | int) -> T:
+def take(tree: T, index: Array | int | slice) -> T:
     """Indexes every leaf's leading axis."""
     return jax.tree.map(lambda a: a[index], tree)
 

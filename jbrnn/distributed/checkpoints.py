@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import hashlib
 import io
+import json
 import os
 import pathlib
 import time
@@ -15,8 +16,8 @@ import numpy as np
 
 from jbrnn.core import checks
 from jbrnn.core.trees import PyTree
-from jbrnn.distributed.team import Team
-from jbrnn.storage import archive
+from jbrnn.distributed.processes import Processes
+from jbrnn.storage import archive, code, records
 
 T = TypeVar("T")
 
@@ -27,9 +28,9 @@ Path: TypeAlias = str | os.PathLike[str] | None
 class Checkpoint:
     """The first host reads and writes it, so the hosts need no common file system."""
 
+    processes: Processes
     path: Path
     seconds: float
-    team: Team
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the fit, as JSON.
     _written: float = -np.inf
 
@@ -41,38 +42,37 @@ class Checkpoint:
             raise ValueError(f"checkpoint must be a file's path, not {self.path!r}.")
         path = pathlib.Path(self.path)
         writable = not path.is_dir() and os.access(path.resolve().parent, os.W_OK)
-        if self.team.rank == 0 and not writable:
+        if self.processes.rank == 0 and not writable:
             raise ValueError(f"checkpoint must name a file in a folder that can be written: {path}")
 
-    def read(self, like: T) -> T | None:
-        """The saved state, with the structure of `like`, if there is one and it is this fit's."""
-        if self.path is None or (text := self.team.ask(self._contents)[0]) is None:
+    def read(self, keys: T) -> T | None:
+        """The arrays under a tree of keys, if there is a file and it is this fit's."""
+        if self.path is None or (text := self.processes.ask(self._contents)[0]) is None:
             return None
         stream = io.BytesIO(base64.b64decode(text))
         with archive.reading(stream, os.fspath(self.path)) as file:
             if "checkpoint" not in file.manifest:
                 raise archive.Refusal("it is a result and not a checkpoint. Choose another path.")
-            saved, own = file.manifest["checkpoint"], self.identity
-            if differing := [name for name in own if not _same(name, saved.get(name), own[name])]:
+            if differing := _differences(file.manifest["checkpoint"], self.identity):
                 differing = ["dtype"] if "dtype" in differing else differing  # It changes others.
                 raise archive.Refusal(
                     f"it is the checkpoint of a fit that differs in its {', '.join(differing)}. "
                     "Delete it, or choose another path."
                 )
-            return jax.tree.map_with_path(lambda path, _: file.array(_name(path)), like)
+            return jax.tree.map(file.array, keys)
 
-    def keep(self, state: Callable[[], PyTree], *, now: bool = False) -> None:
-        """Replaces the file, if that is due."""
+    def write(self, keyed: Callable[[], tuple[PyTree, PyTree]], *, now: bool = False) -> None:
+        """Replaces the file, if that is due, with the keys and the arrays of `keyed`."""
         due = now or time.monotonic() - self._written >= self.seconds
-        if self.path is not None and self.team.rank == 0 and due:
-            named = jax.tree.leaves_with_path(jax.device_get(state()))
-            arrays = {_name(path): np.asarray(leaf) for path, leaf in named}
+        if self.path is not None and self.processes.rank == 0 and due:
+            keys, values = map(jax.tree.leaves, keyed())
+            arrays = dict(zip(keys, map(np.asarray, jax.device_get(values)), strict=True))
             archive.write(self.path, {"checkpoint": self.identity}, arrays)
             self._written = time.monotonic()
 
     def _contents(self) -> str | None:
         assert self.path is not None
-        if self.team.rank or not os.path.exists(self.path):
+        if self.processes.rank or not os.path.exists(self.path):
             return None
         with archive.reading(self.path):  # Which refuses a foreign file before all of it is read.
             return base64.b64encode(pathlib.Path(self.path).read_bytes()).decode()
@@ -94,12 +94,21 @@ def numbers(settings: Any) -> dict[str, float]:
     return {name: float(value) for name, value in jax.device_get(values).items()}
 
 
-def _same(name: str, saved: Any, own: Any) -> bool:
-    """A user's code is known by some of its outputs, which another device may round otherwise."""
-    if name == "code" and np.shape(saved) == np.shape(own):
-        return np.allclose(saved, own, 1e-3, 1e-3, equal_nan=True)
-    return saved == own
+def describe(value: Any) -> str | None:
+    """A hash of settings and parts, by their keys in a model file or their classes and fields."""
+    if value is None:
+        return None
+    own = jax.tree.map(lambda a: jax.device_get(a).tolist() if hasattr(a, "dtype") else a, value)
+    text = json.dumps(records.encode(own, {}, load=False))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
+def _differences(saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
+    """The first release's files have no details, and another device may round a probe otherwise."""
+    details = saved.get("details", {})
+    found = [name for name in details if details[name] != own.get("details", {}).get(name)]
+    for name, value in own.items():
+        close = name.endswith("code") and code.same(value, saved.get(name))
+        if name != "details" and value != saved.get(name) and not close:
+            found.append(name)
+    return [*dict.fromkeys(found)]

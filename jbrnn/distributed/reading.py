@@ -8,7 +8,7 @@ import numpy as np
 
 from jbrnn.brnn.model import Layout
 from jbrnn.core import checks, labels
-from jbrnn.distributed import survey
+from jbrnn.distributed import inspection
 from jbrnn.distributed.sources import Piece, Source, ahead
 
 
@@ -57,7 +57,7 @@ class Reader:
         if name == "y" and self.layout.classes is not None:
             return self.layout.classes.codes(*labels.cells_of(piece.y))
         return np.asarray(
-            checks.as_numbers(name, getattr(survey.in_order(piece, self.layout), name))
+            checks.as_numbers(name, getattr(inspection.in_order(piece, self.layout), name))
         )
 
 

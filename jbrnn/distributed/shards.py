@@ -1,4 +1,4 @@
-"""Running a program on a team's devices, each with a shard of the rows or a share of the work."""
+"""Running a program on several devices, each with a shard of the rows or a share of the work."""
 
 import dataclasses
 import functools
@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jbrnn.core import device
 from jbrnn.core.trees import PyTree
+from jbrnn.distributed.processes import AXIS, Processes
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.sources import Piece, ahead
-from jbrnn.distributed.team import AXIS, Team
 
 T = TypeVar("T")
 
@@ -30,12 +30,12 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    team: Team
+    processes: Processes
 
     def columns(self, reader: Reader) -> dict[str, Any]:
         """Gives every device an equal block of its own host's rows."""
-        team, local = self.team, self.team.local
-        size = max(team.ask(lambda: -(-reader.lengths[team.rank] // len(local))))
+        processes, local = self.processes, self.processes.local
+        size = max(processes.ask(lambda: -(-reader.lengths[processes.rank] // len(local))))
 
         def send(item: tuple[jax.Device, list[Piece]]) -> list[Array]:
             return jax.device_put([reader.column(n, item[1], size) for n in reader.shapes], item[0])
@@ -45,8 +45,13 @@ class Shards:
             device.require_memory(2 * size * reader.row_bytes, f"A shard of {size:,} rows", remedy)
             return list(ahead(send, zip(local, reader.blocks(size, len(local)), strict=True)))
 
-        sharding, length = NamedSharding(self._mesh, PartitionSpec(AXIS)), size * len(team.devices)
-        by_column = zip(reader.shapes.items(), zip(*team.attempt(blocks), strict=True), strict=True)
+        sharding, length = (
+            NamedSharding(self._mesh, PartitionSpec(AXIS)),
+            size * len(processes.devices),
+        )
+        by_column = zip(
+            reader.shapes.items(), zip(*processes.attempt(blocks), strict=True), strict=True
+        )
         return {
             name: Split(jax.make_array_from_single_device_arrays((length, *row), sharding, own))
             for (name, row), own in by_column
@@ -79,14 +84,14 @@ class Shards:
 
     @property
     def _mesh(self) -> Mesh:
-        return Mesh(np.array(self.team.devices), (AXIS,))
+        return Mesh(np.array(self.processes.devices), (AXIS,))
 
 
 class Copies(Shards):
     """Every device has all rows."""
 
     def columns(self, reader: Reader) -> dict[str, Any]:
-        length = reader.lengths[self.team.rank]
+        length = reader.lengths[self.processes.rank]
         (batch,) = reader.source.batches(length)
         return {name: reader.column(name, batch, length) for name in reader.shapes}
 

@@ -84,8 +84,8 @@ class Piece(NamedTuple):
         """Slices of arrays of unequal lengths would hide the mistake."""
         lengths = {n: _length(n, a) for n, a in self._asdict().items() if a is not None or n == "x"}
         if len(set(lengths.values())) > 1:
-            told = " and ".join(f"{name} has {length:,}" for name, length in lengths.items())
-            raise ValueError(f"The arrays must have the same number of rows: {told}.")
+            text = " and ".join(f"{name} has {length:,}" for name, length in lengths.items())
+            raise ValueError(f"The arrays must have the same number of rows: {text}.")
         return self.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a)
 
     def cut(self, start: int, end: int) -> "Piece":

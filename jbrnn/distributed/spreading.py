@@ -1,18 +1,19 @@
 """Independent work, dealt out to devices."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
 
-from jbrnn.core import axes
+from jbrnn.core import axes, device
 from jbrnn.core.trees import PyTree
-from jbrnn.distributed import checkpoints
+from jbrnn.distributed import checkpoints, jaxprs
+from jbrnn.distributed.jaxprs import Program
+from jbrnn.distributed.processes import AXIS, Devices, Processes, explaining_lost_processes
 from jbrnn.distributed.shards import Copies
-from jbrnn.distributed.team import AXIS, Devices, Team, told_of_losses
 
 T = TypeVar("T")
 
@@ -30,31 +31,33 @@ def spread(
         in_axes: The axis to map over, or one for each argument. None passes one as it is.
         devices: How many to use on each host, or which. The default is all.
 
+    Returns:
+        The mapped function. Its results have a leading axis of the mapped length.
+
     >>> spread(jnp.dot, in_axes=(0, None))(jnp.eye(3), jnp.arange(3.0)).tolist()
     [0.0, 1.0, 2.0]
     """
-    place = Copies(Team.of(devices))
+    copies = Copies(Processes.of(devices))
 
-    @told_of_losses
-    def mapped(*arguments: Any, **settings: Any) -> T:
+    @device.of_data
+    @explaining_lost_processes
+    def mapped(_: Any, /, *arguments: Any, **settings: Any) -> T:
         def traced() -> tuple[list[Any], Any]:
             stacks, filled = _stacks(arguments, in_axes)
-            trace = jax.make_jaxpr(
-                lambda *own: function(*filled(own), **settings), return_shape=True
-            )
-            return stacks, trace(*(jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in stacks))
+            types = (jax.ShapeDtypeStruct(a.shape[1:], a.dtype) for a in stacks)
+            return stacks, jaxprs.trace(lambda *own: function(*filled(own), **settings), *types)
 
-        stacks, (program, results) = place.team.attempt(traced)
+        stacks, (program, results) = copies.processes.attempt(traced)
         # Whole arrays go in as arguments. Compiled in as constants, large ones would take long.
-        jaxpr = program.jaxpr
-        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-        arrays = [jnp.asarray(a) for a in program.consts], stacks
+        inputs = [*program.constants, *program.inputs]
+        hoisted = jaxprs.select(program, program.equations, inputs, program.outputs)
+        arrays = [jnp.asarray(program.constants[a]) for a in hoisted.inputs[: -len(stacks)]], stacks
         if not any(isinstance(a, jax.core.Tracer) for a in jax.tree.leaves(arrays)):
-            place.team.require_same(lambda: {"arguments": checkpoints.digest(arrays)})
-        found = place.whole(place.call(_each, *arrays, jaxpr=jaxpr))
+            copies.processes.require_same(lambda: {"arguments": checkpoints.digest(arrays)})
+        found = copies.whole(copies.call(_each, *arrays, program=hoisted))
         return jax.tree.unflatten(jax.tree.structure(results), found)
 
-    return mapped
+    return functools.partial(mapped, copies.processes.local)
 
 
 def _stacks(arguments: tuple[Any, ...], in_axes: PyTree) -> tuple[list[Any], Callable[..., Any]]:
@@ -87,5 +90,5 @@ def _stacks(arguments: tuple[Any, ...], in_axes: PyTree) -> tuple[list[Any], Cal
     return [jnp.moveaxis(jnp.asarray(a), axis, 0) for a, axis in found], filled
 
 
-def _each(whole: list[Any], stacks: list[Any], jaxpr: Jaxpr) -> list[Any]:
-    return axes.batch(lambda *own: jax.core.eval_jaxpr(jaxpr, (), *whole, *own), *stacks, over=AXIS)
+def _each(whole: list[Any], stacks: list[Any], program: Program) -> list[Any]:
+    return axes.batch(lambda *own: jaxprs.evaluate(program, [*whole, *own]), *stacks, over=AXIS)

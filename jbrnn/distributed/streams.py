@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array
 
 from jbrnn.core import device
-from jbrnn.distributed import interpreter
-from jbrnn.distributed.interpreter import POSITION, Column, Deferred, by_batch, type_of
+from jbrnn.distributed import interpreter, jaxprs
+from jbrnn.distributed.interpreter import POSITION, Column, Deferred, by_batch
+from jbrnn.distributed.jaxprs import type_of
+from jbrnn.distributed.processes import AXIS, Processes
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.sources import Piece, ahead
-from jbrnn.distributed.team import AXIS, Team
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class _Total(NamedTuple):
     excess: Any
 
     def joined(self, join: str, term: Array) -> "_Total":
-        if join == "pmax":
+        if join == "max":
             return self._replace(value=jnp.maximum(self.value, term))
         value = self.value + (term - self.excess)
         return _Total(value, (value - self.value) - (term - self.excess))
@@ -38,17 +39,17 @@ class _Total(NamedTuple):
 class Batches:
     """A host's batches are dealt round its devices."""
 
-    def __init__(self, team: Team, reader: Reader) -> None:
-        self.team, self.reader = team, reader
-        most, longest = min(team.ask(self._most_rows)), max(reader.lengths)
+    def __init__(self, processes: Processes, reader: Reader) -> None:
+        self.processes, self.reader = processes, reader
+        most, longest = min(processes.ask(self._most_rows)), max(reader.lengths)
         self.size = -(-longest // -(-longest // most))  # Equal batches need the least padding.
         self.counts = [-(-length // self.size) for length in reader.lengths]
         self._ones = {
-            each: jax.device_put(np.ones(self.size, reader.dtype), each) for each in team.local
+            each: jax.device_put(np.ones(self.size, reader.dtype), each) for each in processes.local
         }
 
     def columns(self, reader: Reader) -> dict[str, Any]:
-        pinned = self.team.attempt(self._pinned) if reader.source.pin else {}
+        pinned = self.processes.attempt(self._pinned) if reader.source.pin else {}
         return {
             name: Column(
                 jax.ShapeDtypeStruct((self.size, *row), reader.dtype), pinned.get(name, name)
@@ -75,25 +76,25 @@ class Batches:
 
     def own_rows(self, values: Any, length: int) -> Any:
         """This host's rows of a result that has one for each. They stay on the host."""
-        rows = np.zeros(self.counts[self.team.rank] * self.size, type_of(values).dtype)
+        rows = np.zeros(self.counts[self.processes.rank] * self.size, type_of(values).dtype)
 
         def fill() -> None:
             for part, found in zip(rows.reshape(-1, self.size), self._each(values), strict=True):
                 part[:] = found
 
-        self.team.attempt(fill)
+        self.processes.attempt(fill)
         return rows[:length]
 
     def fold(self, joins: tuple[str, ...], values: list[Any]) -> list[Array]:
         neutral = [
-            np.full(a.shape, 0 if join == "psum" else -np.inf, a.dtype)
+            np.full(a.shape, 0 if join == "sum" else -np.inf, a.dtype)
             for join, a in zip(joins, map(type_of, values), strict=True)
         ]
 
         first = [_Total(a, np.zeros_like(a)) for a in neutral]
 
         def on_this_host() -> list[Any]:
-            totals = {each: jax.device_put(first, each) for each in self.team.local}
+            totals = {each: jax.device_put(first, each) for each in self.processes.local}
             queued: collections.deque[list[_Total]] = collections.deque()
             for each, batch in self._sent(values):
                 totals[each] = _joined(joins, totals[each], batch)
@@ -102,14 +103,14 @@ class Batches:
                     jax.block_until_ready(queued.popleft())
             return [[total.value for total in own] for own in totals.values()]
 
-        by_device = self.team.attempt(on_this_host)
-        if len(self.team.devices) == 1:
+        by_device = self.processes.attempt(on_this_host)
+        if len(self.processes.devices) == 1:
             return by_device[0]
         own = _reduced(joins, [np.stack(a) for a in zip(*jax.device_get(by_device), strict=True)])
-        return jax.device_put(_reduced(joins, self.team.stacked(own)), self.team.local[0])
+        return jax.device_put(_reduced(joins, self.processes.stacked(own)), self.processes.local[0])
 
     def store(self, value: Deferred) -> Column:
-        return Column(value.aval, self.team.attempt(lambda: list(self._each(value))))
+        return Column(value.aval, self.processes.attempt(lambda: list(self._each(value))))
 
     def _each(self, value: Any) -> Iterator[np.ndarray]:
         return (jax.device_get(_forced(batch)) for _, batch in self._sent(value))
@@ -118,7 +119,7 @@ class Batches:
         """The values for each batch, on a device. Only the columns that they use are sent."""
         leaves, structure = jax.tree.flatten(values)
         columns = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Column)))
-        local, before = self.team.local, sum(self.counts[: self.team.rank])
+        local, before = self.processes.local, sum(self.counts[: self.processes.rank])
         common = {
             each: jax.device_put([None if by_batch(leaf) else leaf for leaf in leaves], each)
             for each in local
@@ -142,15 +143,15 @@ class Batches:
             return each, jax.tree.unflatten(structure, own)
 
         if self.reader.source.pin:
-            return ahead(send, ((index, []) for index in range(self.counts[self.team.rank])))
+            return ahead(send, ((index, []) for index in range(self.counts[self.processes.rank])))
         return ahead(send, enumerate(self.reader.source.batches(self.size)))
 
     def _unweighted(self, batch: list[Piece]) -> bool:
         return sum(piece.length for piece in batch if piece.weights is None) == self.size
 
     def _pinned(self) -> dict[str, list[Any]]:
-        reader, local = self.reader, self.team.local
-        needed, room = reader.lengths[self.team.rank] * reader.row_bytes, device.host_memory()
+        reader, local = self.reader, self.processes.local
+        needed, room = reader.lengths[self.processes.rank] * reader.row_bytes, device.host_memory()
         if room is not None and needed > 0.8 * room:
             raise ValueError(
                 f"The rows take {needed / 1e9:,.1f} GB, and the host has {room / 1e9:,.1f} GB of "
@@ -186,10 +187,10 @@ def _traced(
 ) -> tuple[Any, Any]:
     """`context` is what else a trace depends on."""
     function, static = call
-    trace = jax.make_jaxpr(
-        functools.partial(function, **dict(static)), axis_env=[(AXIS, shards)], return_shape=True
+    arguments, axis = jax.tree.unflatten(structure, types), (AXIS, shards)
+    program, results = jaxprs.trace(
+        functools.partial(function, **dict(static)), *arguments, axis=axis
     )
-    program, results = trace(*jax.tree.unflatten(structure, types))
     return program, jax.tree.structure(results)
 
 
@@ -200,7 +201,7 @@ def _joined(joins: tuple[str, ...], totals: list[_Total], values: list[Any]) -> 
 
 def _reduced(joins: tuple[str, ...], stacks: list[np.ndarray]) -> list[np.ndarray]:
     pairs = zip(joins, stacks, strict=True)
-    return [np.asarray(a.sum(0, a.dtype) if join == "psum" else a.max(0)) for join, a in pairs]
+    return [np.asarray(a.sum(0, a.dtype) if join == "sum" else a.max(0)) for join, a in pairs]
 
 
 _forced = jax.jit(interpreter.force)

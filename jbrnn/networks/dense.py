@@ -109,13 +109,13 @@ class Dense:
         gammas = [jnp.sum(a) for a in effective.weights]
         earlier = itertools.accumulate(gammas, jnp.maximum)
 
-        def pull(w: Array, gamma: Array, most: Array) -> Array:
+        def precision(w: Array, gamma: Array, most: Array) -> Array:
             size = jnp.maximum(jnp.sum(w**2), jnp.finfo(w.dtype).eps)
             return jnp.zeros_like(w) + (most - gamma) / size
 
         zeros = jax.tree.map(jnp.zeros_like, params)
-        pulls = tuple(map(pull, params.weights, gammas, earlier))
-        return zeros._replace(weights=(zeros.weights[0], *pulls[1:]))
+        precisions = tuple(map(precision, params.weights, gammas, earlier))
+        return zeros._replace(weights=(zeros.weights[0], *precisions[1:]))
 
     def _forward(self, params: Layers, x: Array) -> tuple[Array, list[Array], list[Array]]:
         """The outputs, each layer's inputs, and the activation's slope in each hidden layer."""

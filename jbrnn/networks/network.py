@@ -34,7 +34,7 @@ class Network:
 
 @dataclasses.dataclass(frozen=True)
 class Label:
-    """An array's prior group. With an `axis`, each input along it has an alpha of its own."""
+    """An array's layer, by name, and the `axis` along which it meets the inputs."""
 
     name: str
     axis: int | None = None
@@ -59,7 +59,7 @@ class Architecture(Protocol):
         """A `Label` for each array, by layer. Given the number of inputs, by input as well."""
 
     def occam(self, params: PyTree, effective: PyTree) -> PyTree:
-        """A precision for each parameter that stands in for the pull of log|H| / 2 on it.
+        """A precision for each parameter that stands in for the gradient of log|H| / 2.
 
         `effective` is each parameter's share of gamma.
         """

@@ -84,14 +84,14 @@ def targets(model: Model, y: Data, n: int) -> np.ndarray:
     else:
         codes = np.asarray(classes.encode(y, gaps=True))
         values = np.where(codes < 0, np.nan, codes)
-    if values.size != n * (outputs := 1 if classes else model._network.outputs):
+    if values.size != n * (outputs := model._targets):
         raise ValueError(f"y must have {n} rows of {outputs}, as x has, not shape {values.shape}.")
     return values.reshape(n, outputs)
 
 
 def output(model: Model, given: int | str) -> tuple[int, str]:
     """One of the outputs' position and name."""
-    names, count = model._layout.outputs, 1 if model.classes else model._network.outputs
+    names, count = model._layout.outputs, model._targets
     index = column(names, count, given, "output")
     return index, text(names[index]) if names else "y" if count == 1 else f"y[{index}]"
 

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jbrnn.brnn import posterior, prediction
 from jbrnn.brnn.model import Model, by_member
+from jbrnn.brnn.posterior import laplace, prediction
 from jbrnn.core import checks
 from jbrnn.core.checks import Data
 from jbrnn.core.rows import Rows
@@ -17,7 +17,15 @@ from jbrnn.plot import canvas
 
 
 def history(model: Model, *, ax: Sequence[Axes] | None = None) -> Any:
-    """The training error, the log evidence and gamma by epoch, on three axes. A line a member."""
+    """The training error, the log evidence and gamma by epoch, on three axes. A line a member.
+
+    Args:
+        model: One fit's result.
+        ax: Three axes to draw on. The default is a new figure.
+
+    Returns:
+        The three axes.
+    """
     with canvas.using(model):
         m = by_member(jax.device_get(model))
     if ax is not None and np.shape(np.array(ax, object)) != (3,):
@@ -53,6 +61,15 @@ def observed(
     """Predicted against observed, or for classes a table of counts. Rows without y are left out.
 
     To show training and test rows together, call it twice on one `ax` with a `label` each.
+
+    Args:
+        model, x, y: One fit's result, and rows for it: (n, p), and (n,) or (n, outputs).
+        output: Which column of y, by position or name.
+        label: The rows' name in the legend.
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
     """
     with canvas.using(model):
         (index, name), x = canvas.output(model, output), canvas.inputs(model, x)
@@ -104,6 +121,14 @@ def relevance(
     """Bars for the `top` inputs along which the output is steepest, in scaled units.
 
     The slopes are taken over the rows of x. A model with `prior="input"` has its own.
+
+    Args:
+        model, x: One fit's result, and rows for it, (n, p).
+        top: How many inputs to show.
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
     """
     top = checks.whole_number("top", top)
     scores = steepness(model, x)
@@ -133,6 +158,6 @@ def _slopes(model: Model, x: jax.Array) -> jax.Array:
         scaled = prediction.scaled(member, x)
         ones = jax.numpy.ones_like(scaled[:, 0])
         rows = Rows(scaled, ones, ones)
-        return posterior.relevance(member._network, member.params, rows, member.x_scaling)
+        return laplace.relevance(member._network, member.params, rows, member.x_scaling)
 
     return jax.lax.map(of, by_member(model))

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from jbrnn.brnn import prediction
 from jbrnn.brnn.model import Model
+from jbrnn.brnn.posterior import prediction
 from jbrnn.core.checks import Data
 from jbrnn.plot import canvas
 
@@ -22,6 +22,15 @@ def curve(
     """The prediction and its band for a new y, or each class's probability, over x's range.
 
     With several inputs, the dots for y are the curve plus each row's residual.
+
+    Args:
+        model, x, y: One fit's result, and rows for it: (n, p), and (n,) or (n, outputs).
+        along, output: The input and the column of y, by position or name.
+        level: The band's probability.
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
     """
     with canvas.using(model):
         x, (index, name) = canvas.inputs(model, x), canvas.output(model, output)
@@ -59,7 +68,16 @@ def surface(
     output: int | str = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """Contours of the prediction, or the most probable class, with the rows as dots."""
+    """Contours of the prediction, or the most probable class, with the rows as dots.
+
+    Args:
+        model, x, y: One fit's result, and rows for it: (n, p), and (n,) or (n, outputs).
+        along, output: The two inputs and the column of y, by position or name.
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
+    """
     with canvas.using(model):
         x, (index, name) = canvas.inputs(model, x), canvas.output(model, output)
         i, j = canvas.two_columns(model.columns, x.shape[1], along)

@@ -18,8 +18,14 @@ def clusters(
 ) -> Axes:
     """The rows in their clusters' colours, and the centres.
 
-    More than two columns are shown on their first two principal components, unless `along`
-    picks two. One column is shown against the cluster's number.
+    Args:
+        result, x: What `xcm.fit` gave, and rows for it, (n, d).
+        along: Two columns to show. By default, more than two are shown on their first two
+            principal components, and one against the cluster's number.
+        ax: Where to draw. The default is a new figure.
+
+    Returns:
+        The axes.
     """
     if not isinstance(result, xcm.Clusters):
         raise ValueError(f"result must come from xcm.fit, not be a {type(result).__name__}.")

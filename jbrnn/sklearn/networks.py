@@ -12,11 +12,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jbrnn
-from jbrnn.brnn.likelihoods.base import Likelihood
 from jbrnn.core import checks, labels
 from jbrnn.core.checks import Data
 from jbrnn.core.trees import PyTree
-from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
+from jbrnn.likelihoods import Bernoulli, Categorical, Likelihood, Ordinal, StudentT
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.starts import default_neurons
@@ -199,7 +198,7 @@ class BRNNOrdinal(_Classifier):
     Attributes:
         classes_: The labels, sorted, as scikit-learn's metrics expect of `predict_proba`.
         order_: The labels from lowest to highest.
-        thresholds_: The cuts between them.
+        thresholds_: The thresholds between them.
     """
 
     order: Sequence[Any] | None = None

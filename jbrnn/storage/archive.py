@@ -42,7 +42,23 @@ _DAMAGE = (
 
 
 class Refusal(ValueError):
-    """A file that is sound, but cannot be loaded as asked."""
+    """A file that is valid, but cannot be loaded as asked."""
+
+
+class _Passing(Exception):
+    """Carries an error of the user's own code past `reading`, which would blame the file."""
+
+
+@contextlib.contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Within `reading`, lets whatever goes wrong in the block come out as it is."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        error.add_note(f"This came from your own {what}, while a file was being loaded.")
+        raise _Passing(error) from None
 
 
 class Archive:
@@ -96,6 +112,8 @@ def reading(file: File, name: str = "the file") -> Iterator[Archive]:
         try:
             with _unzipped(stream) as zipped:
                 yield Archive(zipped)
+        except _Passing as passing:
+            raise passing.args[0] from passing.args[0].__cause__
         except Refusal as error:
             raise ValueError(f"Cannot load {name}: {error}") from None
         except _DAMAGE as error:

@@ -4,15 +4,18 @@ import dataclasses
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jbrnn.baselines import Backprop
 from jbrnn.brnn.model import Model
 from jbrnn.core import trees
 from jbrnn.core.linalg import full_precision
+from jbrnn.likelihoods import Likelihood, Noise
 from jbrnn.networks.additive import Additive
+from jbrnn.networks.dense import Dense
 from jbrnn.networks.network import Architecture, General
-from jbrnn.storage.archive import Refusal
+from jbrnn.storage.archive import Refusal, users_code
 
 Fitted: TypeAlias = Model | Backprop  # The results that have a network.
 
@@ -24,15 +27,29 @@ def flattened(model: Fitted) -> Fitted:
     return dataclasses.replace(model, params=tuple(jax.tree.leaves(model.params)))
 
 
-def unflattened(model: Fitted) -> Fitted:
-    if not isinstance(network := model._network, General):
+def restored(model: Fitted) -> Fitted:
+    """Undoes `flattened`, and tries the user's code on values that no damage can have touched."""
+    network, dtype = model._network, model._dtype
+    row = jax.ShapeDtypeStruct(model.x_scaling.scale.shape[-1:], dtype)
+    if isinstance(network, General):
+        with users_code("network"):
+            params = jax.eval_shape(network.init, jax.random.key(0), row)
+        shapes = [a.shape for a in jax.tree.leaves(params)]
+        if shapes != (saved := [a.shape[model.status.ndim :] for a in model.params]):
+            raise Refusal(
+                f"this network's parameters have shapes {shapes}, and the file's {saved}."
+            )
+        leaves = jax.tree.unflatten(jax.tree.structure(params), model.params)
+        model = dataclasses.replace(model, params=leaves)
+    elif activation := own(network).get("activation"):
+        network = Dense((2,), activation=activation)
+        params = jax.eval_shape(network.init, jax.random.key(0), row)
+    else:
         return model
-    row = jax.ShapeDtypeStruct(model.x_scaling.scale.shape[-1:], model._dtype)
-    wanted, structure = jax.tree.flatten(jax.eval_shape(network.init, jax.random.key(0), row))
-    shapes, saved = [a.shape for a in wanted], [a.shape[model.status.ndim :] for a in model.params]
-    if shapes != saved:
-        raise Refusal(f"this network's parameters have shapes {shapes}, and the file's {saved}.")
-    return dataclasses.replace(model, params=jax.tree.unflatten(structure, model.params))
+    with users_code("network or activation"):
+        use = network.linearize if isinstance(model, Model) else network.apply
+        jax.eval_shape(use, params, jax.ShapeDtypeStruct((4, *row.shape), dtype))
+    return model
 
 
 def own(network: Architecture | None) -> dict[str, Any]:
@@ -57,7 +74,30 @@ def probe(model: Fitted) -> np.ndarray | None:
         return jax.device_get(jax.jit(network.apply)(*jax.device_put((params, rows))))
 
 
+def probe_likelihood(likelihood: Likelihood, columns: int) -> np.ndarray | None:
+    """A user's likelihood at a few fixed outputs: the mean, and the log density near it."""
+    if type(likelihood)._loss is not Likelihood._loss:
+        return None
+
+    def at(f: jax.Array) -> jax.Array:
+        mean = likelihood._mean(f, noise := Noise(jnp.full((), 2, f.dtype), f[:0]))
+        values = (likelihood._total(y, f, noise) for y in (mean, jnp.ceil(mean)))
+        return jnp.hstack([mean, *values, likelihood.std(f, noise)])
+
+    outputs = np.sin(np.arange(1, 4 * likelihood.outputs(columns) + 1)) / 2 + 1
+    return jax.device_get(
+        jax.jit(jax.vmap(at))(jax.device_put(outputs.reshape(4, -1).astype("f4")))
+    )
+
+
+def same(found: Any, saved: Any) -> bool:
+    """Whether two probes agree, as far as another device may round otherwise."""
+    if found is None or np.shape(found) != np.shape(saved):
+        return False
+    size = np.nan_to_num(np.abs(saved), posinf=0).max()
+    return np.allclose(found, saved, 0, 1e-3 * (1 + size), equal_nan=True)
+
+
 def verify(model: Fitted, saved: np.ndarray) -> None:
-    found, size = probe(model), np.nan_to_num(abs(saved)).max()
-    if found is None or not np.allclose(found, saved, 0, 1e-3 * (1 + size), equal_nan=True):
+    if not same(probe(model), saved):
         raise Refusal("the network or activation given is not the one that it was fitted with.")

@@ -1,72 +1,153 @@
-"""Between results and JSON with arrays beside it. Only the kinds listed here can be built.
+"""Between results and JSON with arrays beside it. Only listed and registered kinds can be built.
 
-The kinds' names and their fields' names are the file format. Changing one needs a new version
-and a migration, and the samples in tests/storage say so. Adding a kind needs neither.
+The table of kinds and keys is the file format. A field can be renamed, by changing what follows
+its key. Changing a key needs a new version and a migration, and the samples in tests/storage say
+so. Adding a kind or an optional key needs neither.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jbrnn import baselines, brnn, upscale, xcm
-from jbrnn.brnn import distributions, dual, model, primal, priors
-from jbrnn.brnn.likelihoods import classes, numbers
+from jbrnn import baselines, brnn, likelihoods, priors, upscale, xcm
+from jbrnn.brnn import model
+from jbrnn.brnn.posterior import distributions
 from jbrnn.core import jacobian, labels, scaling
+from jbrnn.core.parts import Part
+from jbrnn.lm import dual, primal
 from jbrnn.networks import additive, dense, network
-from jbrnn.storage.archive import Refusal
+from jbrnn.priors import partition
+from jbrnn.storage.archive import Refusal, users_code
 
-KINDS: dict[str, Any] = {
-    "Model": brnn.Model,
-    "History": brnn.History,
-    "Layout": model.Layout,
-    "Labels": labels.Labels,
-    "Scaling": scaling.Scaling,
-    "Dense": dense.Dense,
-    "Layers": dense.Layers,
-    "Additive": additive.Additive,
-    "Part": additive.Part,
-    "Parts": additive.Parts,
-    "Custom": network.General,
-    "Prior": priors.Prior,
-    "Run": priors.Run,
-    "Gaussian": numbers.Gaussian,
-    "StudentT": numbers.StudentT,
-    "Bernoulli": classes.Bernoulli,
-    "Categorical": classes.Categorical,
-    "Ordinal": classes.Ordinal,
-    "Primal": primal.PrimalCovariance,
-    "Dual": dual.DualCovariance,
-    "Jacobian": jacobian.Jacobian,
-    "Block": jacobian.Block,
-    "Normal": brnn.Predictive,
-    "Mixture": distributions.Mixture,
-    "Probabilities": distributions.Probabilities,
-    "CrossValidation": brnn.CrossValidation,
-    "Selection": brnn.Selection,
-    "Clusters": xcm.Clusters,
-    "Stages": xcm.History,
-    "Backprop": baselines.Backprop,
-    "Descent": baselines.History,
-    "Perceptron": baselines.Perceptron,
-    "Competitive": baselines.Competitive,
-    "Filters": upscale.Filters,
+P = TypeVar("P", bound=type)
+
+# Each kind's class and keys. "key=field" is a key whose field has another name, and "?" marks one
+# that is left out where the field has its default.
+_TABLE: dict[str, tuple[Any, str]] = {
+    "Model": (
+        brnn.Model,
+        "params alpha beta gamma log_evidence epochs status history rmse x_scaling y_scaling "
+        "relevance thresholds pull=_occam shift=_shift count=_count covariance=_covariance "
+        "dtype=_dtype network=_network likelihood=_likelihood prior=_prior members=_members "
+        "layout=_layout standardize?=_standardize",
+    ),
+    "History": (brnn.History, "objective rmse log_evidence alpha beta gamma mu trials validation"),
+    "Layout": (model.Layout, "columns y_is_column classes outputs"),
+    "Labels": (labels.Labels, "values type=kind"),
+    "Scaling": (scaling.Scaling, "center scale"),
+    "Dense": (dense.Dense, "neurons outputs activation output_bias"),
+    "Layers": (dense.Layers, "weights biases"),
+    "Additive": (additive.Additive, "parts output_bias"),
+    "Part": (additive.Part, "name columns network"),
+    "Parts": (additive.Parts, "groups bias"),
+    "Custom": (network.General, "network outputs"),
+    "Prior": (partition.Partition, "runs prior?"),
+    "Run": (partition.Run, "name shape axes"),
+    "Flat": (priors.Flat, ""),
+    "Gaussian": (likelihoods.Gaussian, ""),
+    "StudentT": (likelihoods.StudentT, "nu"),
+    "Bernoulli": (likelihoods.Bernoulli, "k labels"),
+    "Categorical": (likelihoods.Categorical, "k labels"),
+    "Ordinal": (likelihoods.Ordinal, "k labels"),
+    "Primal": (primal.PrimalCovariance, "root"),
+    "Dual": (dual.DualCovariance, "root jacobian precision"),
+    "Jacobian": (jacobian.Jacobian, "blocks"),
+    "Block": (jacobian.Block, "slopes inputs first"),
+    "Normal": (brnn.Predictive, "mean std layout=_layout"),
+    "Mixture": (
+        distributions.Mixture,
+        "mean std layout=_layout centers=_centers doubts=_stds scales=_scales noise=_noise",
+    ),
+    "Compound": (
+        distributions.Compound,
+        "mean std layout=_layout outputs=_outputs roots=_roots betas=_betas "
+        "likelihood=_likelihood targets=_targets",
+    ),
+    "Probabilities": (
+        distributions.Probabilities,
+        "mean std layout=_layout logs=_logs ordered=_ordered",
+    ),
+    "CrossValidation": (brnn.CrossValidation, "predictive scores folds status epochs gamma labels"),
+    "Selection": (brnn.Selection, "model scores"),
+    "Clusters": (
+        xcm.Clusters,
+        "centers labels inertia sizes status history rounds columns dtype=_dtype",
+    ),
+    "Stages": (xcm.History, "epsilon tau gamma objective inertia evaluations"),
+    "Backprop": (
+        baselines.Backprop,
+        "params slope rate loss missed epochs status history x_scaling y_scaling columns "
+        "network=_network dtype=_dtype",
+    ),
+    "Descent": (baselines.History, "loss missed"),
+    "Perceptron": (
+        baselines.Perceptron,
+        "weights threshold missed epochs status columns dtype=_dtype",
+    ),
+    "Competitive": (
+        baselines.Competitive,
+        "centers labels inertia sizes epochs status columns dtype=_dtype",
+    ),
+    "Filters": (upscale.Filters, "weights counts shrinkage rmse status window"),
 }
-_NAMES = {kind: name for name, kind in KINDS.items()}
+_NAMES = {cls: name for name, (cls, _) in _TABLE.items()}
 _DTYPES = {name: np.dtype(name) for name in ("float32", "float64")}
+_CODE = ("network", "activation")  # The keys that may hold a user's functions.
+
+_registered: dict[str, type] = {}
 
 
-def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "") -> Any:
-    """The value as JSON. Its arrays are added to `arrays`, named by where they are."""
+def register(cls: P) -> P:
+    """Lets `save` and `load` take a model with a part of your own. It can be a decorator.
+
+    A file keeps the class's name and its fields, which may be numbers, text, arrays, tuples and
+    dicts. It holds no code, so register the class again before loading.
+
+    Args:
+        cls: A subclass of `Likelihood`, `Prior` or `lm.Covariance`. The other parts leave nothing
+            in a model, and need no registering.
+
+    Returns:
+        The same class.
+    """
+    if not isinstance(cls, type) or not issubclass(cls, Part):
+        raise ValueError(
+            f"register takes a class of your own, such as a Likelihood's, not {cls!r}."
+        )
+    _registered[cls.__name__] = cls
+    return cls
+
+
+def keys(kind: str) -> dict[str, str]:
+    """The attributes of one of the table's kinds, by their keys."""
+    entries = (entry.partition("=") for entry in _TABLE[kind][1].split())
+    return {key: field or key.removesuffix("?") for key, _, field in entries}
+
+
+def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "", *, load: bool = True) -> Any:
+    """The value as JSON. Its arrays are added to `arrays`, named by where they are.
+
+    Without `load` it only has to tell values apart, so any part and any function will do.
+    """
 
     def within(part: Any, step: object) -> Any:
-        return encode(part, arrays, f"{path}/{step}".lstrip("/"))
+        return encode(part, arrays, f"{path}/{step}".lstrip("/"), load=load)
 
-    if type(value) in _NAMES:
-        fields = _fields(type(value)).items()
-        return {"kind": _NAMES[type(value)]} | {n: within(getattr(value, f), n) for n, f in fields}
+    if (kind := _NAMES.get(cls := type(value))) is not None:
+        record = {"kind": kind}
+        for key, field in keys(kind).items():
+            if not key.endswith("?") or getattr(value, field) != getattr(cls, field):
+                record[key.removesuffix("?")] = within(getattr(value, field), key.removesuffix("?"))
+        return record
+    if isinstance(value, Part):
+        if load and cls.__qualname__ != getattr(_registered.get(cls.__name__), "__qualname__", ""):
+            raise ValueError(f"To save this, first call jbrnn.storage.register({cls.__name__}).")
+        fields = (field.name for field in dataclasses.fields(value) if field.init)
+        own = {name: within(getattr(value, name), name) for name in fields}
+        return {"kind": "Registered", "name": cls.__name__, "fields": own}
     if isinstance(value, jax.Array | np.ndarray):
         arrays[path] = np.asarray(jax.device_get(value))
         return {"kind": "array", "name": path}
@@ -75,13 +156,15 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "") -> Any:
     if isinstance(value, dict):  # By position, since a user's key may not suit a file's name.
         values = [within(part, i) for i, part in enumerate(value.values())]
         return {"kind": "dict", "keys": list(value), "values": values}
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) or (isinstance(value, list) and not load):
         return [within(part, i) for i, part in enumerate(value)]
-    if isinstance(value, network.Network) or callable(value):
-        return {"kind": "code", "name": "activation" if callable(value) else "network"}
     if value is None or isinstance(value, bool | int | float | str | np.generic):
         return value.item() if isinstance(value, np.generic) else value
-    raise ValueError(f"{path} is a {type(value).__name__}, which cannot be saved.")
+    if not load:
+        return getattr(value, "__name__", cls.__name__)
+    if (name := path.rpartition("/")[2]) in _CODE and "network/" in path:
+        return {"kind": "code", "name": name}
+    raise ValueError(f"{path} is a {cls.__name__}, which cannot be saved.")
 
 
 def decode(record: Any, outside: Callable[[str, Any], Any]) -> Any:
@@ -97,12 +180,14 @@ def decode(record: Any, outside: Callable[[str, Any], Any]) -> Any:
             return outside("dtype", _DTYPES[record["name"]])
         case "dict":
             return dict(zip(record["keys"], decode(record["values"], outside), strict=True))
-    if (kind := KINDS.get(record["kind"])) is None:
-        raise Refusal("it is damaged, or holds a kind of result from a newer release.")
-    return kind(**{f: decode(record[name], outside) for name, f in _fields(kind).items()})
-
-
-def _fields(kind: Any) -> dict[str, str]:
-    """The attributes by their names in a file, where "kind" is taken."""
-    names = kind._fields if issubclass(kind, tuple) else [f.name for f in dataclasses.fields(kind)]
-    return {"type" if name == "kind" else name.lstrip("_"): name for name in names}
+        case "Registered":
+            if (cls := _registered.get(name := record["name"])) is None:
+                raise Refusal(f"it has a {name} of your own. Call jbrnn.storage.register({name}).")
+            fields = {key: decode(part, outside) for key, part in record["fields"].items()}
+            with users_code(name):
+                return cls(**fields)
+        case kind if kind in _TABLE:
+            found = {f: k for k, f in keys(kind).items() if k[-1] != "?" or k[:-1] in record}
+            fields = {f: decode(record[k.removesuffix("?")], outside) for f, k in found.items()}
+            return _TABLE[kind][0](**fields)
+    raise Refusal("it is damaged, or holds a kind of result from a newer release.")

@@ -1,5 +1,6 @@
 """Saving and loading any fitted result."""
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +12,9 @@ from jax.typing import DTypeLike
 
 from jbrnn import baselines, upscale
 from jbrnn.baselines.results import Baseline
-from jbrnn.brnn import CrossValidation, Model, Predictive, Selection, prediction
+from jbrnn.brnn import CrossValidation, Model, Predictive, Selection
+from jbrnn.brnn.posterior import prediction
+from jbrnn.brnn.posterior.distributions import Compound
 from jbrnn.networks.network import Network
 from jbrnn.storage import archive, code, records
 from jbrnn.storage.archive import File, Refusal
@@ -30,6 +33,9 @@ def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) 
         result: What `fit`, `select`, `cross_validate`, `predictive`, `xcm.fit`, `upscale.fit` or
             a baseline returned.
         notes: Anything of your own that JSON can hold. `jbrnn.storage.notes` reads it back.
+
+    Returns:
+        Nothing.
     """
     if not isinstance(result, Result):
         raise ValueError(
@@ -46,6 +52,8 @@ def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) 
     record = records.encode(_with_model(result, code.flattened), arrays)
     if (model := _model_in(result)) is not None and (outputs := code.probe(model)) is not None:
         arrays["probe"] = outputs
+    if (outputs := _likelihood_probe(result)) is not None:
+        arrays["likelihood_probe"] = outputs
     archive.write(path, {"result": record, "probe": "probe" in arrays, "notes": notes}, arrays)
 
 
@@ -59,11 +67,16 @@ def load(
     """Reads what `save` wrote, in this release or an earlier one. It runs no code from the file.
 
     Args:
+        path: A file's path, or an open binary file.
         dtype: float32 or float64, to convert to. Without x64, a float64 result needs it.
         network, activation: The model's own, if they were not built in. Files hold no code.
 
+    Returns:
+        The result that was saved.
+
     Raises:
-        ValueError: For a file that is damaged, foreign, too large or from a newer release.
+        ValueError: For a file that is damaged, foreign, too large or from a newer release. An error
+            in your own network or registered part comes out as it is.
 
     >>> import io
     >>> from jbrnn import xcm
@@ -103,17 +116,27 @@ def load(
     with archive.reading(path) as file:
         if "checkpoint" in file.manifest:
             raise Refusal("it is a checkpoint. For its result, run the fit that wrote it again.")
-        result = _with_model(records.decode(file.manifest["result"], outside), code.unflattened)
+        result = _with_model(records.decode(file.manifest["result"], outside), code.restored)
         if not isinstance(result, Result):
             raise ValueError("it holds no result")
         if (model := _model_in(result)) is not None and file.manifest["probe"]:
             code.verify(model, file.array("probe"))
+        outputs = _likelihood_probe(result, archive.users_code("likelihood"))
+        if outputs is not None and not code.same(outputs, file.array("likelihood_probe")):
+            raise Refusal("the likelihood registered is not the one that it was fitted with.")
         _try_out(model or result)
         return result
 
 
 def notes(path: File) -> dict[str, Any]:
-    """The notes that were saved with a result."""
+    """The notes that were saved with a result.
+
+    Args:
+        path: As in `load`.
+
+    Returns:
+        What `save` got as `notes`, or an empty dict.
+    """
     with archive.reading(path) as file:
         return dict(file.manifest["notes"])
 
@@ -121,6 +144,14 @@ def notes(path: File) -> dict[str, Any]:
 def _model_in(result: Any) -> Fitted | None:
     model = result.model if isinstance(result, Selection) else result
     return model if isinstance(model, Fitted) else None
+
+
+def _likelihood_probe(result: Any, context: Any = None) -> np.ndarray | None:
+    holder = _model_in(result) or getattr(result, "predictive", result)
+    if not isinstance(holder, Model | Compound):
+        return None
+    with context or contextlib.nullcontext():
+        return code.probe_likelihood(holder._likelihood, holder._targets)
 
 
 def _with_model(result: Any, change: Callable[[Any], Any]) -> Any:

@@ -15,6 +15,7 @@ from jbrnn.upscale.filters import Filters
 _STRIP_PIXELS = 4096  # The pixels whose filters a CPU's cache holds at once.
 
 
+@device.of_data
 def apply(filters: Filters, image: Data, *, average: bool = False) -> Array:
     """Doubles an image's height and width. Every colour gets the filters of the luminance's class.
 
@@ -49,6 +50,7 @@ def apply(filters: Filters, image: Data, *, average: bool = False) -> Array:
     return _apply(filters.weights, images.placed(image), filters.window, bool(average))
 
 
+@device.of_data
 def halve(image: Data) -> Array:
     """Halves an image by antialiased bicubic resampling, as `fit` does. Odd sides lose a pixel.
 

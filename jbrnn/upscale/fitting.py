@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbrnn.core import axes, checks, trees
+from jbrnn.core import axes, checks, device, trees
 from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data, Values
 from jbrnn.core.linalg import full_precision
@@ -24,6 +24,7 @@ _BUFFER_PIXELS = 2**24  # JAX arrays are buffered up to this many, to share a pr
 _BUFFER_IMAGES = 256
 
 
+@device.of_data
 def fit(
     images: Iterable[Data] | Data,
     *,

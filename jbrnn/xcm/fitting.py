@@ -22,6 +22,7 @@ DEFAULTS = Options()
 _MAX_CLUSTERS = 2**16  # `points.packed_argmin` stores a label in float32's 23-bit mantissa.
 
 
+@device.of_data
 def fit(
     key: Array,
     x: Data,
@@ -61,11 +62,11 @@ def fit(
     key, columns, k = checks.key(key), checks.column_names(x), checks.whole_number("k", k)
     x, weights = checks.points(x, weights)
     axis = axes.named(axis_name, len(x))
-    centers, options = settings_for(x, axis, columns, k, centers, options)
+    centers, options = check_arguments(x, axis, columns, k, centers, options)
     return dataclasses.replace(_fit(key, x, weights, axis, centers, options, k), columns=columns)
 
 
-def settings_for(
+def check_arguments(
     x: Array, axis: Axis | None, columns: checks.Names, k: int, centers: Data, options: Options
 ) -> tuple[Array | None, Options]:
     """Checks `fit`'s other arguments against its rows, and places them."""
@@ -79,7 +80,7 @@ def settings_for(
     return None if centers is None else _centers(centers, x, columns, k), options
 
 
-def typed(
+def cast_arguments(
     x: Array, weights: Array | None, axis: Axis | None, centers: Array | None, options: Options
 ) -> tuple[Points, Array | None, Options]:
     """The arguments in one dtype and in standard shapes. Call it inside the compiled program."""
@@ -88,6 +89,7 @@ def typed(
     return data, initial_centers, settings.cast(options, data.x.dtype)
 
 
+@device.of_data
 def predict(clusters: Clusters, x: Data) -> Array:
     """Assigns each row to its nearest centre.
 
@@ -112,6 +114,7 @@ def predict(clusters: Clusters, x: Data) -> Array:
     return _predict(centers, checks.new_rows(x, centers.shape[1], clusters.columns, centers.dtype))
 
 
+@device.of_data
 def objective(
     centers: Data,
     x: Data,
@@ -189,7 +192,7 @@ def _fit(
     options: Options,
     k: int,
 ) -> Clusters:
-    inputs = key, *typed(x, weights, axis, centers, options)
+    inputs = key, *cast_arguments(x, weights, axis, centers, options)
     return program.run(*axes.varying_like(inputs, inputs, axis), k=k)
 
 

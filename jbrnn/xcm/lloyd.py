@@ -21,16 +21,16 @@ class Solution(NamedTuple):
     inertia: Array
 
 
-class Descent(NamedTuple):
+class LloydState(NamedTuple):
     best: Solution
     trial: Array  # The best centres plus the momentum term.
-    pace: Array  # The recent decrease in inertia, per step.
+    decrease_rate: Array  # The recent decrease in inertia, per step.
     plain: Array  # Whether the trial has no momentum term.
     done: Array
     steps: Array
 
     @classmethod
-    def at(cls, centers: Array) -> "Descent":
+    def at(cls, centers: Array) -> "LloydState":
         zero, no = jnp.zeros((), centers.dtype), jnp.bool_(False)
         return cls(Solution(centers, zero + jnp.inf), centers, zero, ~no, no, jnp.int32(0))
 
@@ -46,32 +46,32 @@ def descend(
 
     It needs about half as many steps as Lloyd's algorithm, and escapes the shallowest minima.
     """
-    return advance(Descent.at(centers), points, tolerance, max_steps, target).best
+    return advance(LloydState.at(centers), points, tolerance, max_steps, target).best
 
 
 def advance(
-    first: Descent,
+    first: LloydState,
     points: Points,
     tolerance: float,
     max_steps: Array | int,
     target: Array | float = jnp.inf,
-) -> Descent:
+) -> LloydState:
     """Continues until the descent is done, or has taken `max_steps` steps in all."""
 
-    def step(stats_of: Callable[[Array], ClusterStats], state: Descent) -> Descent:
+    def step(stats_of: Callable[[Array], ClusterStats], state: LloydState) -> LloydState:
         stats = stats_of(state.trial)
         moved = Solution(state.trial + stats.shifts, stats.inertia - stats.decrease)
         accepted = state.plain | (moved.inertia < state.best.inertia)
         best = trees.where(accepted, moved, state.best)
         momentum = jnp.where(state.steps < 2, 0, _MOMENTUM * (best.centers - state.best.centers))
         improvement = jnp.where(state.steps == 0, stats.decrease, state.best.inertia - best.inertia)
-        rate = jnp.maximum(improvement, state.pace / 2)
+        rate = jnp.maximum(improvement, state.decrease_rate / 2)
         done = ~(stats.decrease > tolerance * stats.inertia) & accepted
         done |= (best.inertia - _LOOKAHEAD * rate > target) & (state.steps >= 2)
         trial, plain = best.centers + momentum, ~accepted | (state.steps < 2)
-        return Descent(best, trial, rate, plain, done, state.steps + 1)
+        return LloydState(best, trial, rate, plain, done, state.steps + 1)
 
-    def run(stats_of: Callable[[Array], ClusterStats]) -> Descent:
+    def run(stats_of: Callable[[Array], ClusterStats]) -> LloydState:
         body = functools.partial(step, stats_of)
         return trees.loop(lambda state: ~state.done & (state.steps < max_steps), body, first)
 

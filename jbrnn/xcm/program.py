@@ -12,7 +12,7 @@ from jax import Array
 from jbrnn.core import axes, checks, status, trees
 from jbrnn.core.status import Status
 from jbrnn.xcm import continuation, lloyd, relocation, scaling, seeding, sketch
-from jbrnn.xcm.lloyd import Descent, Solution
+from jbrnn.xcm.lloyd import LloydState, Solution
 from jbrnn.xcm.options import Options
 from jbrnn.xcm.points import Points, exact_cluster_stats, flag_precision
 from jbrnn.xcm.result import Clusters, History
@@ -32,10 +32,10 @@ class Problem(NamedTuple):
     input_status: Array  # RUNNING if the data can be fitted.
 
 
-class Course(NamedTuple):
+class State(NamedTuple):
     """What the search found, and how far Lloyd's steps on all rows have taken it."""
 
-    descent: Descent
+    descent: LloydState
     history: History  # The best start's.
     rounds: Array
     variance: Array  # Within the clusters, roughly.
@@ -50,12 +50,12 @@ def run(
     workers: str | None = None,
 ) -> Clusters:
     """Searches in standard units, and finishes in the data's own."""
-    problem = pose(data, initial_centers, options)
+    problem = make_problem(data, initial_centers, options)
     state = search(key, problem, k, workers)
     return finish(problem, advance(problem, state, problem.options.iterations))
 
 
-def pose(data: Points, initial_centers: Array | None, options: Options) -> Problem:
+def make_problem(data: Points, initial_centers: Array | None, options: Options) -> Problem:
     initial_centers, options = axes.first((initial_centers, options), data.axis)
     input_status = _input_status(data, initial_centers)
     # With all weights 0, every loop ends at once.
@@ -65,7 +65,7 @@ def pose(data: Points, initial_centers: Array | None, options: Options) -> Probl
     return Problem(data, scaler, scaler.standardize(data), initial_centers, options, input_status)
 
 
-def search(key: Array, problem: Problem, k: int, workers: str | None = None) -> Course:
+def search(key: Array, problem: Problem, k: int, workers: str | None = None) -> State:
     """Finds the best minimum that it can. `workers` is an axis to shard the starts over."""
     points, options = problem.standardized, problem.options
     initial_centers = problem.initial_centers
@@ -104,11 +104,11 @@ def search(key: Array, problem: Problem, k: int, workers: str | None = None) -> 
         solutions = jax.lax.map(
             lambda centers: lloyd.descend(centers, points, 0, _RANKING_STEPS), solutions.centers
         )
-    best = Descent.at(solutions.centers[jnp.argmin(solutions.inertia)])
-    return Course(best, history, rounds, variances.min())
+    best = LloydState.at(solutions.centers[jnp.argmin(solutions.inertia)])
+    return State(best, history, rounds, variances.min())
 
 
-def advance(problem: Problem, state: Course, max_steps: Array | int) -> Course:
+def advance(problem: Problem, state: State, max_steps: Array | int) -> State:
     """Takes Lloyd's steps on all rows, up to `max_steps` of them in all."""
     if not problem.options.lloyd:
         return state
@@ -117,7 +117,7 @@ def advance(problem: Problem, state: Course, max_steps: Array | int) -> Course:
     return state._replace(descent=descent)
 
 
-def finish(problem: Problem, state: Course) -> Clusters:
+def finish(problem: Problem, state: State) -> Clusters:
     (data, scaler, _, _, options, input_status), (descent, history, rounds, _) = problem, state
     centers, points = scaler.inverse_transform(descent.best.centers), scaler.prescaled(data)
     k, valid = len(centers), input_status == Status.RUNNING

@@ -1,7 +1,9 @@
 """`jax.grad` through a fit, against fitting again on changed data."""
 
 import dataclasses
+import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,3 +88,93 @@ def test_densities_and_the_evidence_follow_a_held_refit(y, settings):
     )
     assert not jnp.any(gradients[0][0])
     assert gradients[1][0] == 0
+
+
+HELD = jbrnn.Options(hold=True)
+
+
+def test_derivatives_in_alpha_and_beta_are_those_of_ridge_regression():
+    design, new = np.c_[X, np.ones(100)], np.r_[NEW[0], 1]
+
+    def ours(alpha, beta):
+        model = fit(neurons=(), standardize=False, alpha=alpha, beta=beta, options=HELD)
+        p = jbrnn.predictive(model, NEW[:1])
+        return jnp.hstack([p.mean, p.std, model.log_evidence, model.gamma, model.alpha["other"]])
+
+    def closed_form(alpha, beta):
+        inverse = jnp.linalg.inv(2 * beta * design.T @ design + 2 * alpha * jnp.eye(4))
+        covariance = design @ design.T / (2 * alpha) + jnp.eye(100) / (2 * beta)
+        evidence = jax.scipy.stats.multivariate_normal.logpdf(Y, 0 * Y, covariance)
+        mean, variance = 2 * beta * new @ inverse @ design.T @ Y, new @ inverse @ new + 0.5 / beta
+        return jnp.hstack([mean, variance**0.5, evidence, 4 - 2 * alpha * inverse.trace(), alpha])
+
+    expected = jax.jit(jax.jacfwd(closed_form, (0, 1)))(3.0, 2.0)
+    for derivative in jax.jacfwd, jax.jacrev:
+        chex.assert_trees_all_close(derivative(ours, (0, 1))(3.0, 2.0), expected, rtol=1e-7)
+
+
+def continued(start, options, scale):
+    alpha = jax.tree.map(lambda a: scale * a, start.alpha)
+    model = jbrnn.fit(KEY, X, Y, start=dataclasses.replace(start, alpha=alpha), options=options)
+    return jbrnn.predict(model, NEW[:5]).sum()
+
+
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_starting_models_alpha_has_a_derivative_if_it_is_held(members):
+    prediction = functools.partial(continued, fit(members=members), HELD)
+    np.testing.assert_allclose(
+        jax.grad(prediction)(1.0), differences(prediction, [1.0], [1], 1e-2), 2e-3
+    )
+
+
+def test_a_validation_score_has_a_derivative_in_alpha():
+    def score(alpha):
+        found = jbrnn.cross_validate(KEY, X, Y, folds=2, neurons=(), alpha=alpha, options=HELD)
+        return found.scores["log_loss"].sum()
+
+    np.testing.assert_allclose(jax.grad(score)(9.0), differences(score, [9.0], [1]), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: continued(fit(), jbrnn.Options(), a),
+        lambda a: fit(alpha=a).rmse,
+        lambda a: fit(beta=a).rmse,
+        jax.jit(lambda a: fit(alpha={"other": a}).rmse),
+        lambda a: jbrnn.cross_validate(KEY, X, Y, alpha=a).gamma[0],
+        lambda a: fit(options=jbrnn.Options(occam=a, hold=True)).rmse,
+        lambda a: fit(options=jbrnn.Options(damping=jbrnn.lm.Nielsen(mu=a))).rmse,
+        lambda a: jbrnn.compat.brnn(KEY, X, Y, mu=a).rmse,
+    ],
+)
+def test_a_derivative_that_is_not_supported_raises(function):
+    for derivative in jax.grad, jax.jacfwd:
+        with pytest.raises(ValueError, match="There is no derivative in"):
+            derivative(function)(1.0)
+
+
+def test_where_hold_is_traced_such_a_derivative_is_nan():
+    slope = jax.jit(jax.grad(lambda a, options: fit(neurons=(), alpha=a, options=options).rmse))
+    assert np.isnan(slope(1.0, jbrnn.Options()))
+    assert slope(1.0, HELD) > 0
+
+
+def test_a_start_that_was_fitted_to_the_same_rows_still_passes_their_derivative():
+    def prediction(y):
+        model = jbrnn.fit(KEY, X, y, start=fit(y=y, neurons=()))
+        return jbrnn.predict(model, NEW[:5]).sum()
+
+    for function in prediction, jax.jit(prediction):
+        np.testing.assert_allclose(jax.grad(function)(Y).sum(), 5)
+
+
+def test_steps_by_hand_have_the_forward_derivative_of_those_very_steps():
+    def evidence(y):
+        state = jbrnn.brnn.init(KEY, X, y, neurons=4)
+        return jbrnn.brnn.finish(jbrnn.brnn.step(jbrnn.brnn.step(state)[0])[0]).log_evidence
+
+    found = jax.jvp(evidence, (Y,), (NUDGES[1],))[1]
+    np.testing.assert_allclose(found, differences(evidence, [Y], NUDGES[1:], 1e-6), 1e-6)
+    with pytest.raises(ValueError, match=r"Reverse-mode|Linearization failed"):
+        jax.grad(evidence)(Y)

@@ -1,6 +1,6 @@
 """One epoch in each form, for every likelihood and prior, against dense matrices from `jacfwd`.
 
-The phases run operation by operation here, so that the cases share what is compiled.
+It runs operation by operation here, so that the cases share what is compiled.
 """
 
 import functools
@@ -12,7 +12,7 @@ import pytest
 from jax.scipy import special, stats
 
 import jbrnn
-from jbrnn.brnn import arguments, phases, program
+from jbrnn.brnn import arguments, evidence, start
 from jbrnn.likelihoods import Bernoulli, Categorical, Gaussian, Ordinal, StudentT
 from tests.cases import sample
 
@@ -27,6 +27,16 @@ OUTCOMES = {
     "categorical": (Categorical(3), THREE),
     "ordinal": (Ordinal(3), THREE),
 }
+
+
+class ByWeight(jbrnn.priors.Prior):
+    def groups(self, params, layers):
+        def own(path, a):
+            return jbrnn.priors.Group(jax.tree_util.keystr(path), tuple(range(a.ndim)))
+
+        return jax.tree.map_with_path(own, params)
+
+
 DEEP = {"neurons": (3, 3)}
 ADDITIVE = {"neurons": 3, "groups": {"a": [1], "b": [0, 1, 2]}}
 MODELS = {
@@ -34,22 +44,23 @@ MODELS = {
     "layer": DEEP,
     "input": DEEP | {"prior": "input"},
     "labels": DEEP | {"prior": jbrnn.Layers(("a", "b", "a"), "c")},
+    "by weight": DEEP | {"prior": ByWeight()},
     "groups": ADDITIVE | {"prior": "group"},
 }
 
 
-def log_probs(name, f, cuts):
+def log_probs(name, f, thresholds):
     if name == "ordinal":
-        below = jnp.hstack([0 * f, special.ndtr(cuts[None] - f), 0 * f + 1])
+        below = jnp.hstack([0 * f, special.ndtr(thresholds[None] - f), 0 * f + 1])
         return jnp.log(jnp.diff(below, axis=1))
     return jax.nn.log_softmax(jnp.hstack([0 * f, f]) if name == "bernoulli" else f)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def by_definition(name, network, unravel, data, theta, noise):
-    """The log-likelihood, its gradient and each output's Fisher information, in theta and cuts."""
+    """The log-likelihood, its gradient and each output's Fisher information, in all parameters."""
     (x, y, weights, _), m = data, len(theta)
-    free, std = jnp.concatenate([theta, noise.cuts]), (2 * noise.beta.reshape(1, -1)) ** -0.5
+    free, std = jnp.concatenate([theta, noise.thresholds]), (2 * noise.beta.reshape(1, -1)) ** -0.5
 
     def outputs(free):
         return network.apply(unravel(free[:m]), x)
@@ -76,33 +87,41 @@ def by_definition(name, network, unravel, data, theta, noise):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("name", OUTCOMES)
 def test_both_forms_give_the_dense_equations(name, model):
-    (likelihood, y), key, mu = OUTCOMES[name], jax.random.key(0), 0.3
+    likelihood, y = OUTCOMES[name]
     for solver in ("primal", "dual"):
         settings = MODELS[model] | {"likelihood": likelihood, "weights": COUNTS, "solver": solver}
-        job = arguments.job(key, X, y, **settings)
-        problem, recipe, now = program.begin(key, job.given, job.plan)
-        (theta, alpha, noise, _), spec = now.point, problem.spec
+        problem, now = start.begin(arguments.parse(jax.random.key(0), X, y, **settings)[0])
+        params, (alpha, beta, occam), m = now.optimizer.params, now.hyper, problem.unravel.size
         alpha = alpha * np.linspace(0.5, 2, len(alpha))
-        noise = noise._replace(beta=noise.beta * np.array([3.0, 7])) if noise.beta.ndim else noise
-        now = now._replace(point=now.point._replace(alpha=alpha, noise=noise))
-        survey = phases.linearize(problem, recipe, now)
-        step = phases.propose(now, survey, jnp.array(mu))
+        beta = beta * np.array([3.0, 7]) if beta.ndim else beta
+        problem = problem.at(type(now.hyper)(alpha, beta, occam + 0.1))
+        linearization, found, estimates = evidence.laplace(problem, params, alpha)
 
-        found = by_definition(name, spec.network, spec.unravel, problem.data, theta, noise)
-        value, score, fishers, jacobian = map(np.array, found)
-        theta, a, m = np.array(theta), np.array(spec.prior.precision(alpha)), len(theta)
+        network, noise = problem.config.network, problem.noise_at(params)
+        dense = by_definition(name, network, problem.unravel, problem.rows, params[:m], noise)
+        value, score, fishers, jacobian = map(np.array, dense)
+        theta, a = np.array(params[:m]), np.array(problem.partition.precision(alpha))
         inverse = np.linalg.inv(fishers.sum(axis=0)[:m, :m] + np.diag(a))
-        evidence = value - a @ theta**2 / 2 + np.linalg.slogdet(inverse * a[None])[1] / 2
-        stepping = np.pad(a + survey.pull, (0, len(score) - m))
-        descent = score - stepping * np.pad(theta, (0, len(score) - m))
-        covariance = survey.curvature.posterior(a).covariance
-        raw = spec.network.linearize(spec.unravel(theta), problem.data.x)[1]
+        log_evidence = value - a @ theta**2 / 2 + np.linalg.slogdet(inverse * a[None])[1] / 2
+        precision = np.pad(a + 0.1, (0, len(score) - m))
+        hessian, gradient = fishers.sum(0) + np.diag(precision), precision * params - score
+        raw = network.linearize(problem.unravel(params), problem.rows.x)[1]
+        totals, shares = (
+            problem.partition.totals,
+            np.einsum("qab,ab->q", fishers[:, :m, :m], inverse),
+        )
+        for damping in jnp.array(0.3), jnp.linspace(0.1, 3, len(score)):
+            step = np.linalg.solve(hessian + np.array(damping) * np.eye(len(score)), -gradient)
+            own = problem.method.solver.solve(linearization, damping)
+            np.testing.assert_allclose(own, step, rtol=1e-8, atol=1e-10, err_msg=solver)
         for pair in [
-            (np.hstack(step), np.linalg.solve(fishers.sum(0) + np.diag(stepping + mu), descent)),
-            (survey.log_evidence, evidence),
-            (survey.gammas, spec.prior.totals(1 - a * np.diag(inverse))),
-            (survey.by_output, np.einsum("qab,ab->q", fishers[:, :m, :m], inverse)),
-            (covariance.of_outputs(raw), jacobian @ inverse @ jacobian.transpose(0, 2, 1)),
-            (covariance.times(theta), inverse @ theta),
+            (linearization.gradient, gradient),
+            (linearization.matvec(gradient), hessian @ gradient),
+            (linearization.diagonal(), np.diag(hessian)),
+            (estimates.log_evidence, log_evidence),
+            (totals(found.effective), totals(1 - a * np.diag(inverse))),
+            (evidence.gamma_by_beta(problem, found), shares),
+            (found.covariance._of_outputs(raw), jacobian @ inverse @ jacobian.transpose(0, 2, 1)),
+            (found.covariance.matvec(theta), inverse @ theta),
         ]:
             np.testing.assert_allclose(*pair, rtol=1e-8, atol=1e-10, err_msg=solver)

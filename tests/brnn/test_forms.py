@@ -6,8 +6,8 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jbrnn
-from jbrnn.brnn import gram
 from jbrnn.core import device
+from jbrnn.lm import gram
 from jbrnn.networks.dense import Dense
 from tests.cases import LINEAR, NEW, X, Y, as_general, fit, sample
 

@@ -85,7 +85,7 @@ def test_the_posterior_of_classes_is_centred_on_its_true_mean_and_not_its_mode()
 
 def test_ordinal_probabilities_are_the_closed_form():
     model = ordinal()
-    f, variance = jbrnn.brnn.prediction.outputs_at(model, NEW)
+    f, variance = jbrnn.brnn.posterior.prediction.outputs_at(model, NEW)
     below = scipy.special.ndtr((model.thresholds[None] - f) / np.sqrt(1 + variance[:, 0]))
     p = jbrnn.predictive(model, NEW)
     np.testing.assert_allclose(p.probs, np.diff(below, prepend=0, append=1), atol=1e-9)
@@ -178,7 +178,7 @@ def test_student_t_fits_as_if_a_wild_y_were_absent(times):
         assert robust.status == Status.CONVERGED
 
 
-def test_student_t_predicts_its_noise_plus_the_posteriors_doubt():
+def test_student_t_predicts_its_noise_plus_the_posteriors_variance():
     model = fit(likelihood=StudentT(), weights=np.ones(100))
     p = jbrnn.predictive(model, 2 * NEW[:3])
     noise = scipy.stats.t(4, scale=float(model.y_scaling.scale / np.sqrt(2 * model.beta)))
@@ -243,3 +243,11 @@ def test_each_output_has_its_own_noise_and_units():
 def test_bad_classes_are_refused(message, call):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_warning_names_the_callers_line():
+    start = fit(neurons=())
+    with pytest.warns(UserWarning, match="in the order|same model") as caught:  # noqa: PT031
+        jbrnn.brnn.init(jax.random.key(0), X, WORDS[GRADES], likelihood=Ordinal())
+        jbrnn.cross_validate(jax.random.key(0), X, Y, folds=2, start=start)
+    assert [each.filename for each in caught] == [__file__] * 2

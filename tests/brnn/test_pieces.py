@@ -2,6 +2,7 @@
 
 import pickle
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 
 import jbrnn
 from jbrnn import Status, brnn
-from tests.cases import NEW, X, Y, fit, sample
+from tests.cases import LINEAR, NEW, X, Y, compilations, fit, sample
 
 
 def run(state):
@@ -127,3 +128,59 @@ def test_predictions_can_be_differentiated_with_respect_to_x():
     slope = jax.grad(lambda x: jbrnn.predict(model, x)[0])(x)[0, 0]
     rise = jbrnn.predict(model, x + step) - jbrnn.predict(model, x - step)
     np.testing.assert_allclose(slope, rise[0] / 2e-6, rtol=1e-6)
+
+
+def test_a_states_values_are_the_models_and_can_be_replaced():
+    state = brnn.step(brnn.init(jax.random.key(0), X, Y, neurons=4))[0]
+    model, other = brnn.finish(state), fit()
+    names = "params", "alpha", "beta", "thresholds"
+    chex.assert_trees_all_equal(*([getattr(a, name) for name in names] for a in (state, model)))
+    assert (state.gamma, state.mu) == (other.history.gamma[0], other.history.mu[0])
+    changes = {name: getattr(other, name) for name in (*names, "gamma")} | {"mu": np.array(1e9)}
+    with jax.transfer_guard("disallow"):
+        moved = state.replace(**changes)
+    chex.assert_trees_all_equal({name: getattr(moved, name) for name in changes}, changes)
+    with compilations() as seen:
+        after, entry = brnn.step(moved)
+    assert not seen
+    np.testing.assert_allclose([entry.log_evidence, entry.gamma], [other.log_evidence, other.gamma])
+    chex.assert_trees_all_close(after.params, other.params, atol=1e-7)  # mu left it no room.
+
+
+def test_a_loop_of_ones_own_can_set_alpha_under_scan_and_vmap():
+    def ridge(alpha):
+        held = jbrnn.Options(hold=True)
+        state = brnn.init(jax.random.key(0), X, Y, network=LINEAR, standardize=False, options=held)
+        return jax.lax.scan(
+            lambda s, _: brnn.step(s.replace(alpha=alpha, beta=1)), state, length=15
+        )[0]
+
+    states = jax.vmap(ridge)(np.array([0.1, 50]))
+    expected = [np.linalg.solve(X.T @ X + a * np.eye(3), X.T @ Y) for a in (0.1, 50)]
+    np.testing.assert_allclose(states.params, expected, 1e-8)
+    np.testing.assert_array_equal(states.alpha["other"], [0.1, 50])
+
+
+def test_a_stopped_state_goes_on_once_its_status_is_replaced():
+    state, history = run(brnn.init(jax.random.key(0), X, Y, neurons=4))
+    assert brnn.step(state)[1].objective == history.objective[-1]
+    shrunk = state.replace(params=jax.tree.map(lambda a: a * 0.9, state.params))
+    assert brnn.step(shrunk)[0].epochs == state.epochs
+    again, history = run(shrunk.replace(status=Status.RUNNING))
+    assert history.rmse[0] > brnn.finish(state).rmse == pytest.approx(history.rmse[-1], rel=0.02)
+    assert again.status == Status.CONVERGED
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("must be one of 'params'", {"epochs": 3}),
+        ("structure of state.params", {"params": np.zeros(21)}),
+        (r"gamma must have shape \(\)", {"gamma": np.zeros(2)}),
+        ("mu must be one number", {"mu": -1}),
+        ("not 'first'", {"alpha": {"first": 1}}),
+    ],
+)
+def test_a_wrong_replacement_is_refused(message, changes):
+    with pytest.raises(ValueError, match=message):
+        brnn.init(jax.random.key(0), X, Y, neurons=4).replace(**changes)

@@ -39,7 +39,7 @@ def test_ctrl_c_keeps_the_fit_so_far_and_a_second_one_raises(settings):
     np.testing.assert_allclose(heard[-1][1], expected)
     assert "interrupted" in jbrnn.summary(model)
     with pytest.raises(KeyboardInterrupt):
-        fit(**settings, progress=lambda *news: (press(*news), press(*news)))
+        fit(**settings, progress=lambda *report: (press(*report), press(*report)))
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 

@@ -54,9 +54,9 @@ def test_draws_have_the_posteriors_mean_and_covariance(solver):
         jbrnn.predictive(model, 2 * NEW[:4]),
         jbrnn.draw(KEY, model, 2 * NEW[:4], count=count),
     )
-    doubt = np.sqrt(p.std**2 - model.y_scaling.scale**2 / (2 * model.beta))
-    np.testing.assert_allclose((draws.mean(axis=0) - p.mean) / doubt, 0, atol=0.03)
-    np.testing.assert_allclose(draws.std(axis=0), doubt, rtol=0.03)
+    std = np.sqrt(p.std**2 - model.y_scaling.scale**2 / (2 * model.beta))
+    np.testing.assert_allclose((draws.mean(axis=0) - p.mean) / std, 0, atol=0.03)
+    np.testing.assert_allclose(draws.std(axis=0), std, rtol=0.03)
 
     theta, unravel = ravel_pytree(model.params)
     j = jax.jacfwd(lambda t: model._network.apply(unravel(t), model.x_scaling.apply(X))[:, 0])(

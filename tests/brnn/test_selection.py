@@ -7,7 +7,7 @@ import scipy
 
 import jbrnn
 from jbrnn.core import device
-from jbrnn.likelihoods import Categorical
+from jbrnn.likelihoods import Categorical, StudentT
 from tests.cases import LINEAR, NEW, X, Y, compilations, fit, rmse, sample
 
 KEY = jax.random.key(0)
@@ -141,3 +141,14 @@ def test_select_takes_a_network_only_where_the_data_bends(by):
 def test_bad_settings_are_refused(message, call, settings):
     with pytest.raises(ValueError, match=message):
         call(KEY, X, Y, **settings)
+
+
+@pytest.mark.parametrize(
+    ("y", "likelihood"),
+    [(np.digitize(Y, [0, 0.8]), Categorical(3)), (Y, StudentT())],
+    ids=["classes", "t"],
+)
+def test_a_candidate_that_brings_its_likelihood_in_a_start_is_scored_by_it(y, likelihood):
+    start = fit(y=y, likelihood=likelihood, neurons=(), prior="shared")
+    model, scores = jbrnn.select(KEY, X, y, candidates=[{"start": start}], by="loo")
+    np.testing.assert_allclose(scores, -jbrnn.leave_one_out(model, X, y).log_prob(y).mean())

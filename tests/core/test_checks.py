@@ -1,4 +1,4 @@
-"""Bad input is refused at the door, with the argument, the place and the remedy."""
+"""Bad input is refused at the entry point, with the argument, the place and the remedy."""
 
 import jax
 import numpy as np

@@ -10,9 +10,14 @@ import numpy as np
 import pytest
 
 import jbrnn
-from jbrnn import distributed
+from jbrnn import distributed, lm
+from jbrnn.brnn.arguments import parse
 from jbrnn.distributed import Stream
 from jbrnn.distributed.checkpoints import Checkpoint
+from jbrnn.distributed.processes import Processes
+from jbrnn.distributed.resuming import identity
+from jbrnn.likelihoods import Ordinal, StudentT
+from tests import parts
 from tests.distributed.shared import BRIEF, KEY, SETTINGS, X, Y, alone, assert_same, clusters_alone
 
 SAMPLES = pathlib.Path(__file__).parent / "format1"
@@ -60,14 +65,14 @@ def test_the_limit_and_the_place_may_change(tmp_path):
 
 
 def test_clusters_go_on_without_searching_again(tmp_path, monkeypatch):
-    keep = Checkpoint.keep
+    write = Checkpoint.write
 
-    def keep_and_stop(*arguments):
-        keep(*arguments)
+    def write_and_stop(*arguments, **settings):
+        write(*arguments, **settings)
         raise Cut
 
     with monkeypatch.context() as patched:
-        patched.setattr(Checkpoint, "keep", keep_and_stop)
+        patched.setattr(Checkpoint, "write", write_and_stop)
         with pytest.raises(Cut):
             cluster(tmp_path / "fit.npz")
     monkeypatch.setattr(distributed.clusters, "_search", None)
@@ -92,9 +97,66 @@ def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, changes, differin
     assert path.read_bytes() == before
 
 
+def options(**changes):
+    return {"options": dataclasses.replace(SETTINGS["options"], **changes)}
+
+
+class Normal(parts.Normal):
+    """Other code under a name that is taken."""
+
+    def mean(self, f, noise):
+        return f + 1
+
+
+GROUPS = {"a": [0], "b": [1, 2]}
+SWAPPED = {"a": [2], "b": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "differing"),
+    [
+        ({"groups": GROUPS}, {"groups": SWAPPED}, "network"),
+        (
+            {"prior": jbrnn.Layers(("a", "b"), "c")},
+            {"prior": jbrnn.Layers("a", ("b", "c"))},
+            "prior",
+        ),
+        ({"prior": parts.Sparse(1)}, {"prior": parts.Sparse(2)}, "prior"),
+        ({"likelihood": StudentT(3)}, {"likelihood": StudentT(3.000001)}, "likelihood"),
+        ({"likelihood": parts.Normal()}, {"likelihood": Normal()}, "likelihood's code"),
+        ({}, {"standardize": False}, "standardize"),
+        ({}, {"alpha": 2}, "alpha"),
+        ({"beta": 2}, {}, "beta"),
+        ({}, {"solver": parts.MeanField()}, "solver"),
+        ({}, options(damping=lm.Nielsen(mu=3)), "damping"),
+        (*(options(stopping=lm.Tolerance(a)) for a in (1e-3, 1e-4)), "stopping"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_whatever_decides_a_fit_is_in_its_identity(tmp_path, first, second, differing):
+    checkpoint = Checkpoint(Processes.of(1), tmp_path / "fit.npz", 0)
+
+    def identify(settings):
+        checkpoint.identity = identity(parse(KEY, X, Y, **SETTINGS | settings)[0])
+
+    identify(first)
+    checkpoint.write(lambda: ("one", np.ones(())))
+    assert checkpoint.read("one") == 1
+    identify(second)
+    with pytest.raises(ValueError, match=rf"differs in its {differing}\."):
+        checkpoint.read("one")
+
+
+def test_the_states_of_a_users_parts_are_kept(tmp_path):
+    settings = options(damping=parts.Diagonal(), stopping=lm.Tolerance())
+    with pytest.raises(Cut):
+        fit(tmp_path / "fit.npz", progress=cut_off, **settings)
+    assert_same(fit(tmp_path / "fit.npz", **settings), jbrnn.fit(KEY, X, Y, **SETTINGS | settings))
+
+
 def test_other_code_under_the_same_name_is_refused(tmp_path):
     fit(tmp_path / "fit.npz", activation=lambda z: jnp.tanh(z))
-    with pytest.raises(ValueError, match=r"differs in its code\."):
+    with pytest.raises(ValueError, match=r"differs in its groups or code"):
         fit(tmp_path / "fit.npz", activation=lambda z: jnp.sin(z))
 
 
@@ -123,3 +185,35 @@ def test_saved_samples_still_resume(tmp_path, monkeypatch):
     clusters = cluster(tmp_path / "clusters.npz")
     assert clusters.status == jbrnn.Status.CONVERGED
     assert clusters.rounds == np.load(SAMPLES / "clusters.npz")["rounds"] == 2
+
+
+@pytest.mark.parametrize("name", ["groups", "ensemble", "continued"])
+def test_saved_samples_of_other_fits_resume_to_the_unbroken_result(tmp_path, name):
+    """Each has run 7 epochs."""
+    grades, start = (
+        np.digitize(Y, [0, 0.7]),
+        jbrnn.load(SAMPLES.parents[1] / "storage/format1/primal.npz"),
+    )
+    ensemble = {
+        "likelihood": Ordinal(),
+        "prior": "input",
+        "members": 2,
+        "validation": (X[:9], grades[:9]),
+    }
+    y, settings = {
+        "groups": (Y, {"groups": GROUPS}),
+        "ensemble": (grades, ensemble),
+        "continued": (Y, {"start": start, "neurons": None}),
+    }[name]
+    path, heard = shutil.copy(SAMPLES / f"{name}.npz", tmp_path), []
+    kept = {"checkpoint": path, "devices": 1, "progress": lambda epochs, _: heard.append(epochs)}
+    found = distributed.fit(KEY, X, y, **kept | SETTINGS | settings)
+    assert heard[0] == 7
+    assert_same(found, jbrnn.fit(KEY, X, y, **SETTINGS | settings))
+
+
+def test_a_saved_sample_that_does_not_list_its_groups_is_refused_for_others(tmp_path):
+    path = pathlib.Path(shutil.copy(SAMPLES / "groups.npz", tmp_path))
+    with pytest.raises(ValueError, match="differs in its groups"):
+        distributed.fit(KEY, X, Y, checkpoint=path, devices=1, groups=SWAPPED, **SETTINGS)
+    assert path.read_bytes() == (SAMPLES / "groups.npz").read_bytes()

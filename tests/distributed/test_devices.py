@@ -48,7 +48,7 @@ def test_rows_that_do_not_divide(case, count):
     x, y, settings = CASES[case]
     found = distributed.fit(KEY, x, y, devices=devices(count), **SETTINGS | settings)
     assert_same(found, expected(case))
-    assert found._covariance.form == ("dual" if case == "wide" else "primal")
+    assert found._covariance._name == ("dual" if case == "wide" else "primal")
 
 
 def test_the_model_is_an_ordinary_one_and_other_values_compile_nothing():
@@ -62,15 +62,11 @@ def test_the_model_is_an_ordinary_one_and_other_values_compile_nothing():
 
 
 def test_the_default_size_follows_all_rows_and_not_the_padding():
-    door = distributed.door.Door(
-        distributed.team.Team.of(None),
-        distributed.sources.Piece(*sample(rows=383), None),
-        over="rows",
-        work="members",
-        targets=True,
-    )
-    job = distributed.networks._job(KEY, *door.read(), None, {})
-    assert job.plan.network.neurons == (8,)  # One more row would make it 16.
+    rows = distributed.sources.Piece(*sample(rows=383), None)
+    processes = distributed.processes.Processes.of(None)
+    runner = distributed.runner.DistributedRunner(processes, rows, "rows", "members", None, 0)
+    parsed, _ = distributed.networks._parse(KEY, *runner.read(), None, {})
+    assert parsed.config.network.neurons == (8,)  # One more row would make it 16.
 
 
 def test_clusters_of_rows_that_are_sketched():

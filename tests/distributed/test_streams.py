@@ -12,11 +12,11 @@ from jax import lax
 import jbrnn
 from jbrnn import distributed, xcm
 from jbrnn.brnn.model import Layout
-from jbrnn.distributed import Stream, survey
+from jbrnn.distributed import Stream, inspection
+from jbrnn.distributed.processes import AXIS, Processes
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.sources import Source
 from jbrnn.distributed.streams import Batches
-from jbrnn.distributed.team import AXIS, Team
 from jbrnn.likelihoods import Ordinal, StudentT
 from tests.distributed.shared import GRADES, KEY, LLOYD, SETTINGS, X, Y, alone, assert_same, devices
 
@@ -53,7 +53,7 @@ def test_an_epoch_reads_the_rows_once_and_each_trial_once_more():
         return [(X, Y)]
 
     model = fit(Stream.of(batches, batch=20))
-    before_and_after = 1 + 3 + 2  # The checks; the scaling; the posterior and its verdict.
+    before_and_after = 1 + 3 + 2  # The checks; the scaling; the posterior and its status.
     assert len(readings) == before_and_after + 12 + model.history.trials.sum()
 
 
@@ -91,7 +91,7 @@ def test_clusters(shape, options):
 def batches_of(x, size):
     source = Source(Stream(x, batch=size), None, None, targets=False)
     reader = Reader(source, [len(x)], Layout(), {"x": x.shape[1:], "weights": ()}, x.dtype)
-    batches = Batches(Team.of(1), reader)
+    batches = Batches(Processes.of(1), reader)
     return batches, batches.columns(reader)["x"]
 
 
@@ -125,7 +125,7 @@ def test_any_program_runs_as_it_does_under_vmap():
 
 
 def test_a_bad_value_is_found_by_its_row(monkeypatch):
-    monkeypatch.setattr(survey, "_VALUES", 30)
+    monkeypatch.setattr(inspection, "_VALUES", 30)
     with pytest.raises(ValueError, match="from row 40: x holds infinity at row 2, column 1"):
         fit(Stream(np.where(X[42, 1] == X, np.inf, X), Y))
 

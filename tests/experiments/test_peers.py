@@ -55,11 +55,15 @@ def test_jersey_is_within_one_percent_of_ridge():
 
 
 def test_the_probit_peer_recovers_the_model_behind_its_data():
-    rng, weights, cuts = np.random.default_rng(0), np.array([1.0, -0.5]), np.array([-1, 0.3, 1.5])
+    rng, weights, thresholds = (
+        np.random.default_rng(0),
+        np.array([1.0, -0.5]),
+        np.array([-1, 0.3, 1.5]),
+    )
     x = rng.normal(size=(20_000, 2)) @ np.array([[1, 0.8], [0, 0.6]])
-    y = np.searchsorted(cuts, x @ weights + rng.normal(size=len(x)))
+    y = np.searchsorted(thresholds, x @ weights + rng.normal(size=len(x)))
     found = classes.ordered_probit(x, y, penalty=1e-3)
-    np.testing.assert_allclose(np.concatenate(found), np.r_[cuts, weights], atol=0.04)
+    np.testing.assert_allclose(np.concatenate(found), np.r_[thresholds, weights], atol=0.04)
 
 
 @needs_data

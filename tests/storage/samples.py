@@ -15,6 +15,7 @@ from jbrnn import baselines, upscale
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
 from jbrnn.storage import archive
 from tests.cases import sample
+from tests.parts import MeanField, Poisson, Sparse
 
 FOLDER = pathlib.Path(__file__).parent
 X, Y = sample(rows=12)
@@ -66,6 +67,10 @@ def results():
     yield "selection", jbrnn.select(key, X, grades, candidates=[{}], **settings)
     yield "folds", jbrnn.cross_validate(key, X, grades, folds=list("ab" * 6), **settings)
     yield "mixture", jbrnn.predictive(fit(X, Y, neurons=(), members=2), X)
+    yield "unscaled", fit(X, Y, neurons=(), prior="none", standardize=False)
+    own = {"likelihood": Poisson(), "prior": Sparse(0.5), "solver": MeanField()}
+    yield "registered", (model := fit(X, np.arange(12) % 4, neurons=1, **own))
+    yield "compound", jbrnn.predictive(model, X)
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)
     yield "backprop-custom", baselines.backprop(key, X, Y, network=CODE["network"], epochs=8)

@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import os
+import pickle
 import zipfile
 
 import jax
@@ -18,7 +19,9 @@ from hypothesis import strategies as st
 import jbrnn
 from jbrnn.storage import archive, records
 from tests.cases import NEW, X, fit
+from tests.parts import Gamma, Poisson
 from tests.storage.samples import CODE, FOLDER, answers
+from tests.storage.samples import X as FEW
 
 SAMPLES = sorted(FOLDER.glob("format*/*.npz"))
 PRIMAL = FOLDER / "format1" / "primal.npz"
@@ -70,7 +73,7 @@ def test_the_current_formats_samples_have_every_kind_and_are_written_alike():
         old, new = (zipfile.ZipFile(f).read("jbrnn.json") for f in (path, io.BytesIO(again)))
         assert json.loads(new) == json.loads(old)
         text += old.decode()
-    assert [kind for kind in records.KINDS if f'"kind":"{kind}"' not in text] == []
+    assert [kind for kind in records._TABLE if f'"kind":"{kind}"' not in text] == []
 
 
 def test_a_fresh_model_comes_back_whole_and_numpy_can_read_it(tmp_path):
@@ -175,6 +178,70 @@ def test_float64_needs_x64_or_a_dtype():
 def test_a_users_code_must_be_passed_again_and_be_the_same(name, settings, message):
     with pytest.raises(ValueError, match=message):
         jbrnn.load(FOLDER / "format1" / f"{name}.npz", **settings)
+
+
+def typo(*_):
+    return {}["weight"]
+
+
+def underivable(params, x):
+    return jax.pure_callback(np.tanh, x[:, 0], x @ params["w"], vmap_method="sequential")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "kind"),
+    [
+        ("custom", {"network": jbrnn.Network(CODE["network"].init, typo)}, KeyError),
+        ("custom", {"network": jbrnn.Network(typo, CODE["network"].apply)}, KeyError),
+        ("custom", {"network": jbrnn.Network(CODE["network"].init, jnp.dot)}, TypeError),
+        ("custom", {"network": jbrnn.Network(CODE["network"].init, underivable)}, ValueError),
+        ("backprop-custom", {"network": jbrnn.Network(CODE["network"].init, typo)}, KeyError),
+        ("dual", {"activation": typo}, KeyError),
+    ],
+)
+def test_a_bug_in_a_users_code_is_not_blamed_on_the_file(name, settings, kind):
+    with pytest.raises(kind, match="came from your own") as raised:
+        jbrnn.load(FOLDER / "format1" / f"{name}.npz", **settings)
+    assert "damaged" not in str(raised.value)
+
+
+@pytest.mark.parametrize("name", ["registered", "compound"])
+@pytest.mark.parametrize(
+    ("members", "kind", "message"),
+    [
+        (None, ValueError, r"Call jbrnn\.storage\.register\(Poisson\)"),
+        ({"mean": lambda self, f, noise: f**2}, ValueError, "not the one that it was fitted with"),
+        ({"mean": typo}, KeyError, "came from your own likelihood"),
+        ({"__post_init__": typo}, KeyError, "came from your own Poisson"),
+    ],
+)
+def test_a_part_must_be_registered_and_be_the_same(monkeypatch, name, members, kind, message):
+    monkeypatch.delitem(records._registered, "Poisson")
+    if members:
+        jbrnn.storage.register(type("Poisson", (Poisson,), members))
+    with pytest.raises(kind, match=message):
+        jbrnn.load(FOLDER / "format1" / f"{name}.npz")
+
+
+def test_a_part_that_is_not_registered_is_not_saved():
+    model = jbrnn.load(FOLDER / "format1" / "registered.npz")
+    with pytest.raises(ValueError, match=r"first call jbrnn\.storage\.register\(Gamma\)"):
+        dumped(dataclasses.replace(model, _likelihood=Gamma()))
+    with pytest.raises(ValueError, match="takes a class"):
+        jbrnn.storage.register(Gamma())
+
+
+@pytest.mark.parametrize("kind", records._TABLE)
+def test_the_table_has_a_key_for_every_field(kind):
+    cls = records._TABLE[kind][0]
+    fields = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
+    assert sorted(records.keys(kind).values()) == sorted(fields)
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
+def test_an_estimators_saved_pickle_predicts_what_it_did():
+    estimator, predicted = pickle.loads((FOLDER / "format1" / "estimator.pickle").read_bytes())
+    np.testing.assert_allclose(estimator.predict(FEW), predicted)
 
 
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

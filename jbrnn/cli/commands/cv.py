@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 import jbrnn
-from jbrnn.brnn.folds import deal
+from jbrnn.brnn.selection.folds import deal
 from jbrnn.cli import flags, predictions, report, training, writing
 from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions

@@ -37,7 +37,9 @@ def train(
     ] = None,
     shrinkage: Annotated[
         float | None,
-        flag("The pull towards the global filter, if it is not to be learned.", metavar="BLOCKS"),
+        flag(
+            "The shrinkage towards the global filter, if it is not to be learned.", metavar="BLOCKS"
+        ),
     ] = None,
     as_json: flags.Json = False,
 ) -> None:

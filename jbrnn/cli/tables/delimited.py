@@ -102,7 +102,7 @@ def _separator(sample: list[str], decimal: str | None) -> str:
     sample = [line[:20_000] + "\n" * (len(line) > 20_000) for line in sample]
     cut = any(len(line) > 20_000 for line in sample)
 
-    def merit(sep: str) -> float:
+    def score(sep: str) -> float:
         head: list[Record] = []
         with contextlib.suppress(ValueError):  # The sample may end within quotation marks.
             head.extend(r for r in _records("", sample, sep) if any(map(str.strip, r[1])))
@@ -117,4 +117,4 @@ def _separator(sample: list[str], decimal: str | None) -> str:
         return alike * (1 + numbers) if numbers or sep != " " else 0.6 * alike
 
     candidates = [sep for sep in (*_SEPARATORS, _NONE) if sep != decimal]
-    return max(candidates, key=merit)
+    return max(candidates, key=score)

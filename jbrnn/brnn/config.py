@@ -1,0 +1,74 @@
+"""The choices that are compiled into a fit, and the memory that they take."""
+
+import dataclasses
+
+import jax
+from jax import Array
+
+from jbrnn import lm
+from jbrnn.core import axes, device
+from jbrnn.core.jacobian import Jacobian
+from jbrnn.core.rows import Rows
+from jbrnn.core.trees import PyTree
+from jbrnn.likelihoods import Likelihood
+from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.lm import dual, primal
+from jbrnn.networks.network import Architecture
+from jbrnn.priors import Group, Prior
+from jbrnn.priors.partition import Partition
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Config:
+    network: Architecture
+    likelihood: Likelihood
+    prior: Prior | Partition
+    standardize: bool | str = True
+    members: int = 1
+    epochs: int = 1
+    workers: str | None = None  # The mapped axis that the members are dealt out over.
+
+    @property
+    def by_output(self) -> bool:
+        """Whether there are several outputs with a beta each."""
+        return isinstance(self.likelihood, Continuous) and self.network.outputs > 1
+
+    def partition(self, params: PyTree, inputs: int) -> Partition:
+        if isinstance(prior := self.prior, Partition):
+            return prior
+        labels = jax.tree.leaves(self.network.labels(params, inputs if prior._by_input else None))
+        layers = [Group(each.name, () if each.axis is None else (each.axis,)) for each in labels]
+        if prior._by_input and not any(group.axes for group in layers):
+            raise ValueError(
+                'prior="input" needs an array with an axis for the inputs. Let network.init take '
+                "that axis's length from x.shape[1]."
+            )
+        return Partition.of(prior, params, jax.tree.unflatten(jax.tree.structure(params), layers))
+
+    def cost(self, solver: lm.Solver, data: Rows, n: int | None = None) -> tuple[bool, int]:
+        """Whether these rows, or n like them, take the dual form, and the bytes for one member.
+
+        It refuses what cannot fit.
+        """
+
+        def jacobian(x: Array) -> Jacobian:
+            return self.network.linearize(self.network.init(jax.random.key(0), x[0]), x)[1]
+
+        n, held = (axes.length(data.x, data.axis), len(data.x)) if n is None else (n, n)
+        inputs, dtype = data.x.shape[1], data.x.dtype
+        shapes = jax.eval_shape(jacobian, jax.ShapeDtypeStruct((n, inputs), dtype))
+        _, q, m = shapes.shape
+        if is_dual := solver._is_dual(n, q, m):
+            working, kept = dual.working_size(shapes) + 2 * n * inputs, (n * q) ** 2 + n * inputs
+        else:
+            working, kept = primal.working_size(shapes, self.by_output) + 2 * held * inputs, m**2
+        own, other = ("dual", "primal") if is_dual else ("primal", "dual")
+        device.require_memory(
+            (working + (self.members - 1) * kept) * dtype.itemsize,
+            f"The {own} form for {n:,} rows and {m:,} parameters",
+            f"Use fewer neurons, inputs{', members' * (self.members > 1)} or rows."
+            if is_dual == lm.Solver()._is_dual(n, q, m)
+            else f'Use solver="{other}".',
+        )
+        return is_dual, working * dtype.itemsize

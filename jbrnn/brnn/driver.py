@@ -1,0 +1,101 @@
+"""Every fit is `begin`, `advance` and `finish`: as one program, or called in turn from the host.
+
+A watched fit needs no callback, which would keep its programs out of JAX's persistent cache.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jbrnn.brnn.arguments import Arguments
+from jbrnn.brnn.epoch import Iterate, epoch
+from jbrnn.brnn.model import Layout, Model
+from jbrnn.brnn.posterior import laplace
+from jbrnn.brnn.problem import Problem
+from jbrnn.brnn.start import begin
+from jbrnn.core import axes, compiling
+from jbrnn.core import progress as host
+from jbrnn.core.progress import Progress, Report, Runner
+from jbrnn.core.status import Status
+from jbrnn.lm import implicit, loop
+
+T = TypeVar("T")
+
+compiled = functools.cache(compiling.program(compiling.NETWORKS))
+_LOCAL = Runner()
+
+
+def run(arguments: Arguments, layout: Layout, progress: Progress, runner: Runner = _LOCAL) -> Model:
+    """The model: from one program, or in slices of epochs if the fit is watched."""
+    host.check(progress)
+    if not progress and not runner.sliced:
+        model = runner.call(compiled(fit), arguments)
+        return dataclasses.replace(runner.fetch(model), _layout=layout)
+    require_host(arguments)
+    with host.listening(progress, limit := arguments.config.epochs) as stops:
+        problem, first = runner.call(compiled(begin), arguments)
+        now = runner.resume(problem, first)
+        now, cut = host.in_slices(compiled(advance), problem, now, limit, runner, stops)
+        model = runner.call(compiled(finish), problem, now, jax.device_put(np.bool_(cut)))
+        return dataclasses.replace(jax.block_until_ready(runner.fetch(model)), _layout=layout)
+
+
+def require_host(arguments: Arguments) -> None:
+    if compiling.traced(arguments):
+        raise ValueError("progress is shown by the host, so it cannot run under jit, vmap or grad.")
+
+
+def fit(arguments: Arguments) -> Model:
+    """The whole fit. Derivatives go round the loop, by way of the minimum that it finds."""
+    problem, first = begin(arguments)
+    last, _ = advance(*lax.stop_gradient((problem, first)), problem.config.epochs)
+    return finish(problem, last, False, first)
+
+
+def advance(problem: Problem, now: Iterate, until: Array | int) -> tuple[Iterate, Report]:
+    """Runs epochs until each member stops, or has run `until` of them in all."""
+
+    def member(now: Iterate) -> tuple[Iterate, Array]:
+        now = loop.iterate(functools.partial(epoch, problem), now, until)
+        return now, now.log.read(now.steps).log_evidence[-1]
+
+    now, evidence = _each_member(member, problem, now)
+    return now, Report((now.status == Status.RUNNING).any(), now.steps.max(), evidence.mean())
+
+
+def finish(
+    problem: Problem, last: Iterate, interrupted: Array | bool, first: Iterate | None = None
+) -> Model:
+    """Given the `first` iterate, the model has a minimum's derivatives in it and in the problem."""
+
+    def member(last: Iterate, first: Iterate | None) -> Model:
+        params, hyper = last.result
+        if first is not None:
+            hyper = jax.tree.map(functools.partial(_held, slope), first.hyper, hyper)
+            params = implicit.minimum(problem.at(hyper), problem.method.solver, params)
+        return laplace.model(problem.at(hyper), params, hyper, last, interrupted)
+
+    slope = jnp.where(problem.evidence.hold, 1, jnp.nan).astype(problem.count.dtype)
+    models = _each_member(member, problem, last, first)
+    return dataclasses.replace(models, _members=problem.config.members)
+
+
+def _each_member(member: Callable[..., T], problem: Problem, *own: Iterate | None) -> T:
+    if problem.config.members == 1:
+        return member(*own)
+    return axes.batch(member, *own, over=problem.config.workers, bytes_each=problem.working_bytes)
+
+
+@jax.custom_jvp
+def _held(slope: Array, first: Array, last: Array) -> Array:
+    """The last alpha or beta. Its slope in the first is 1 if it was held, and otherwise NaN."""
+    return last
+
+
+_held.defjvps(None, lambda tangent, _, slope, *__: slope * tangent, None)

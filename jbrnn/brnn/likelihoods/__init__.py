@@ -1,1 +1,0 @@
-"""How targets scatter about the network's outputs."""

@@ -1,0 +1,62 @@
+"""The base classes of the parts that a user can replace."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, Self, dataclass_transform
+
+import jax
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class Part(abc.ABC):
+    """A subclass is a frozen dataclass of its annotated fields. Equal ones share a compilation."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+        del cls.__setattr__, cls.__delattr__  # Or a dataclass decorator of its own would fail.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(
+            f"A {type(self).__name__} is a frozen dataclass. Declare {name} as an annotated field "
+            f"and leave out __init__, or make a changed copy with replace({name}=...)."
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other values in some fields."""
+        return dataclasses.replace(self, **changes)
+
+
+class TracedPart(Part):
+    """A part that is a pytree. Its fields are traced, except any int, bool, str or Callable."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        fields = dataclasses.fields(cls)
+        static = [field.name for field in fields if _is_static(field)]
+        traced = [field.name for field in fields if field.name not in static]
+        jax.tree_util.register_dataclass(cls, traced, static)
+
+    def _check(self) -> None:
+        """Refuses values out of range. __init__ cannot, as JAX also calls it with placeholders."""
+
+
+def require(name: str, value: Any, kind: type[Part], example: str) -> None:
+    """Checks an argument that is a part."""
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be a {kind.__name__}, as in {example}, not {value!r}.")
+    try:
+        hash(jax.tree.structure(value) if isinstance(value, TracedPart) else value)
+    except TypeError:
+        raise ValueError(
+            f"{name} is compiled in, so its fields must be hashable: numbers, text or tuples, and "
+            f"not arrays or lists. It is {value!r}."
+        ) from None
+    if isinstance(value, TracedPart):
+        value._check()
+
+
+def _is_static(field: dataclasses.Field[Any]) -> bool:
+    name = getattr(field.type, "__name__", str(field.type)).partition("[")[0]
+    return field.metadata.get("static", name in ("int", "bool", "str", "Callable"))

@@ -1,0 +1,107 @@
+"""How far to trust the quadratic model."""
+
+import abc
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn.core import checks
+from jbrnn.core.parts import TracedPart
+from jbrnn.core.trees import PyTree
+from jbrnn.lm.linearization import Linearization
+
+
+class Trial(NamedTuple):
+    """A step that has been tried. All are scalars.
+
+    Attributes:
+        mu: Its damping.
+        objective: The objective before it.
+        decrease: How far the objective fell. It is NaN if the step failed.
+        predicted: How far the quadratic model said that it would.
+        rejections: How many trials from the same point came before it.
+    """
+
+    mu: Array
+    objective: Array
+    decrease: Array
+    predicted: Array
+    rejections: Array
+
+
+class Damping(TracedPart):
+    """Adds mu times a scale to the Hessian's diagonal. A subclass gives at least `update`.
+
+    Attributes:
+        mu: Its first value. The default is twice the largest precision, and at least 1.
+        mu_max: Past this, the search for a step gives up.
+    """
+
+    mu: Array | float | None = dataclasses.field(default=None, kw_only=True)
+    mu_max: Array | float = dataclasses.field(default=1e25, kw_only=True)
+
+    @abc.abstractmethod
+    def update(self, trial: Trial, accepted: Array) -> Array:
+        """The next mu."""
+
+    def accepts(self, trial: Trial) -> Array:
+        """Whether to take the step: if it helps, or is too small for the objective to tell."""
+        return (trial.decrease > 0) | _within_rounding(trial)
+
+    def init(self, params: Array) -> PyTree:
+        """The first state of `scale`, for parameters of shape (m,)."""
+        return None
+
+    def scale(self, state: PyTree, linearization: Linearization) -> tuple[Array | float, PyTree]:
+        """What multiplies mu at this point, a positive scalar or (m,), and the next state."""
+        return 1.0, state
+
+    def _check(self) -> None:
+        checks.within("mu", 1 if self.mu is None else self.mu, 0, ends=False)
+        checks.within("mu_max", self.mu_max, 0)
+
+
+class Nielsen(Damping):
+    """mu follows the ratio of the actual to the predicted decrease.
+
+    It settles where most first trials succeed. Fixed factors swing about that level, and waste
+    one factorization in nearly every step.
+    """
+
+    def update(self, trial: Trial, accepted: Array) -> Array:
+        ratio = jnp.clip(trial.decrease / trial.predicted, 0, 1)
+        ratio = jnp.where(_within_rounding(trial), 1, ratio)
+        down = jnp.maximum(1 / 3, 1 - (2 * ratio - 1) ** 3)
+        up = jnp.exp2(1 + trial.rejections.astype(ratio.dtype))
+        return jnp.maximum(trial.mu * jnp.where(accepted, down, up), 1e-12)
+
+
+class Marquardt(Damping):
+    """An accepted step multiplies mu by `decrease`, and a rejected one by `increase`."""
+
+    decrease: Array | float = 0.1
+    increase: Array | float = 10.0
+
+    def accepts(self, trial: Trial) -> Array:
+        return trial.decrease > 0
+
+    def update(self, trial: Trial, accepted: Array) -> Array:
+        lower = jnp.maximum(trial.mu * self.decrease, 1e-20)
+        return jnp.where(accepted, lower, trial.mu * self.increase)
+
+    def _check(self) -> None:
+        super()._check()
+        checks.within("decrease", self.decrease, 0, 1)
+        checks.within("increase", self.increase, 1, ends=False)
+
+
+def rounding(objective: Array) -> Array:
+    """The least change in the objective that can be told from its rounding."""
+    return 16 * jnp.finfo(objective.dtype).eps * abs(objective)
+
+
+def _within_rounding(trial: Trial) -> Array:
+    least = rounding(trial.objective)
+    return (abs(trial.predicted) <= least) & (trial.decrease >= -least)

@@ -1,0 +1,73 @@
+"""How a minimum moves with its problem, by the implicit function theorem.
+
+At the minimum the gradient is 0 and stays 0, so the parameters move by minus the inverse of the
+full Hessian times the gradient's own change. Conjugate gradients solve that from products with
+the Hessian, and the Gauss-Newton H, which the solver can invert, is their preconditioner.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
+
+from jbrnn.core import axes, trees
+from jbrnn.core.linalg import full_precision
+from jbrnn.lm.problem import Problem
+from jbrnn.lm.solvers import Solver
+
+T = TypeVar("T")
+
+
+@jax.custom_jvp
+def minimum(problem: Problem, solver: Solver, params: Array) -> Array:
+    """The parameters at a minimum, as a function of the problem."""
+    return params
+
+
+@minimum.defjvp
+@full_precision
+def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    (problem, solver, _), found = primals, minimum(*primals)
+    axis = problem.rows.axis
+
+    def gradient(problem: Problem, params: Array) -> Array:
+        shard = problem.replace(rows=problem.rows._replace(axis=None))
+        own = jax.grad(lambda params: shard.loss(params).value)
+        return axes.add(own(trees.varying_like(params, shard)), axis) + problem.precision * params
+
+    def precondition(vector: Array) -> Array:
+        by_border = vector[m:] / linearization.diagonal()[m:]
+        return jnp.concatenate([covariance.matvec(vector[:m]), by_border])
+
+    def solve(times: Callable[[Array], Array], vector: Array) -> Array:
+        tolerance = float(jnp.finfo(vector.dtype).eps) ** 0.75
+        return cg(times, vector, M=precondition, tol=tolerance, maxiter=min(10 * m, 2000))[0]
+
+    fixed, solver, at = lax.stop_gradient((problem, solver.replace(mixed_precision=False), found))
+    linearization = solver.linearize(fixed, at)
+    m = linearization._scores.shape[1]
+    least = jnp.finfo(at.dtype).eps * linearization.diagonal().mean()  # Where there is no penalty.
+    precision = jnp.where(linearization.precision > 0, linearization.precision, least)
+    covariance = solver.invert(linearization, precision[:m]).covariance
+    params = axes.varying_like(found, problem.rows, axis)
+    push = jax.jvp(lambda problem: gradient(problem, params), (problem,), tangents[:1])[1]
+    hessian = jax.linearize(lambda params: gradient(problem, params), params)[1]
+    if axis is None:
+        return found, -lax.custom_linear_solve(hessian, push, solve, symmetric=True)
+    # That cannot mix shards' values with common ones. Split rows are primal, so m x m fits.
+    units = trees.varying_like(jnp.eye(len(params), dtype=params.dtype), params)
+    return found, -jnp.linalg.solve(lax.map(hessian, units), push)
+
+
+def refused(tree: T, name: str, remedy: str = "") -> T:
+    """The same values, but a derivative in any of them raises where it would be a silent 0."""
+
+    def rule(*_: Any) -> Any:
+        raise ValueError(f"There is no derivative in {name}. {remedy}".strip())
+
+    same = jax.custom_jvp(lambda value: value)
+    same.defjvp(rule)
+    return jax.tree.map(lambda a: same(a) if isinstance(a, jax.core.Tracer) else a, tree)

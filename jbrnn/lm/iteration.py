@@ -1,0 +1,187 @@
+"""The Levenberg-Marquardt step, and a minimisation by such steps."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbrnn.core import axes, checks, device, parts, status, trees
+from jbrnn.core.linalg import full_precision
+from jbrnn.core.status import Status
+from jbrnn.core.trees import PyTree
+from jbrnn.lm import implicit, loop
+from jbrnn.lm.damping import Damping, Nielsen, Trial
+from jbrnn.lm.linearization import Linearization
+from jbrnn.lm.problem import Loss, Problem
+from jbrnn.lm.solvers import Solver
+from jbrnn.lm.stopping import Info, Stopping, Tolerance
+
+_MOST_TRIALS = 1000
+
+
+class Method(NamedTuple):
+    """The three parts that make a Levenberg-Marquardt method."""
+
+    solver: Solver = Solver()
+    damping: Damping = Nielsen()
+    stopping: Stopping = Tolerance()
+
+    def _check(self) -> None:
+        parts.require("solver", self.solver, Solver, "jbrnn.lm.Primal()")
+        parts.require("damping", self.damping, Damping, "jbrnn.lm.Marquardt()")
+        parts.require("stopping", self.stopping, Stopping, "jbrnn.lm.Tolerance()")
+
+
+class State(NamedTuple):
+    """All that one step hands to the next.
+
+    Attributes:
+        params, mu: The parameters, (m,), and the damping of the next trial.
+        steps, status: How many steps have run, and a `jbrnn.Status`.
+        damping, stopping: Those parts' own states.
+    """
+
+    params: Array
+    mu: Array
+    steps: Array
+    status: Array
+    damping: PyTree
+    stopping: PyTree
+
+
+class _Search(NamedTuple):
+    """The search for a step. Until a trial is accepted, it holds the point that it began at."""
+
+    point: tuple[Array, Loss, Array]  # The parameters, with their loss and objective.
+    accepted: Array
+    mu: Array
+    trials: Array
+
+
+_DEFAULT = Method()
+
+
+def init(problem: Problem, params: Array, *, method: Method = _DEFAULT) -> State:
+    """The state before the first step.
+
+    Args:
+        problem, params, method: As in `minimize`.
+
+    Returns:
+        A running `State`.
+    """
+    checks.shaped("params", params, (params.size,))
+    checks.shaped("precision", problem.precision, (), params.shape)
+    _, damping, stopping = method
+    mu = jnp.maximum(2 * jnp.max(problem.precision), 1) if damping.mu is None else damping.mu
+    zero, states = jnp.zeros((), jnp.int32), (damping.init(params), stopping.init(params))
+    first = State(params, jnp.asarray(mu, params.dtype), zero, zero + Status.RUNNING.value, *states)
+    return axes.varying_like(first, (first, problem, method), problem.rows.axis)
+
+
+@full_precision
+def step(
+    problem: Problem,
+    state: State,
+    *,
+    method: Method = _DEFAULT,
+    linearization: Linearization | None = None,
+    aux: PyTree = None,
+) -> tuple[State, Info]:
+    """Tries steps that solve (H + mu D) step = -gradient, raising mu until one is accepted.
+
+    The problem may change from one call to the next. Compile your loop with `jax.jit`.
+
+    Args:
+        problem, method: As in `minimize`.
+        state: From `init` or `step`, with `params` of shape (m,).
+        linearization: The solver's at `state.params`, if you have it already.
+        aux: Anything for the stopping rule, which finds it in its `Info`.
+
+    Returns:
+        The next `State`, and the step's `Info`.
+    """
+    solver, damping, stopping = method
+    linearization = linearization or solver.linearize(problem, state.params)
+    before, gradient = linearization.objective, linearization.gradient
+    finite = jnp.isfinite(before) & jnp.isfinite(gradient).all()
+    scale, damping_state = damping.scale(state.damping, linearization)
+    checks.shaped("The damping's scale", scale, (), gradient.shape)
+
+    def goes_on(search: _Search) -> Array:
+        # Under vmap, problems that have stopped still pass through here. They must not prolong it.
+        wanted = (state.status == Status.RUNNING) & finite & ~search.accepted
+        return wanted & (search.mu <= damping.mu_max) & (search.trials < _MOST_TRIALS)
+
+    def attempt(search: _Search) -> _Search:
+        change = solver.solve(linearization, search.mu * scale)
+        checks.shaped("The solver's step", change, gradient.shape)
+        loss = problem.loss(params := state.params + change)
+        objective = loss.value + linearization.precision @ params**2 / 2
+        predicted = change @ (search.mu * scale * change - gradient) / 2
+        trial = Trial(search.mu, before, before - objective, predicted, search.trials)
+        mu = damping.update(trial, accepted := jnp.asarray(damping.accepts(trial)))
+        checks.shaped("The damping's mu", mu, ())
+        point = trees.where(accepted, (params, loss, objective), search.point)
+        return _Search(point, accepted, jnp.asarray(mu, before.dtype), search.trials + 1)
+
+    here = state.params, linearization.loss, before
+    search = _Search(here, jnp.zeros((), bool), state.mu, jnp.zeros_like(state.steps))
+    if not device.on_cpu():  # Each test of a loop waits for a GPU, and this one seldom says no.
+        search = trees.where(goes_on(search), attempt(search), search)
+    search = lax.while_loop(goes_on, attempt, trees.varying_like(search, state))
+
+    (params, loss, objective), accepted, mu, trials = search
+    change = params - state.params
+    info = Info(state.steps, before, gradient, change, objective, loss, accepted, trials, aux)
+    converged, stopping_state = stopping.should_stop(state.stopping, info)
+    checks.shaped("The stopping rule's answer", converged, ())
+    endings: list[status.Case] = [
+        (~finite, Status.NUMERICAL_FAILURE),
+        (converged, Status.CONVERGED),
+        (~accepted, Status.STALLED),
+    ]
+    ending = status.first(endings, otherwise=Status.RUNNING)
+    return State(params, mu, state.steps + 1, ending, damping_state, stopping_state), info
+
+
+@device.of_data
+def minimize(
+    problem: Problem, params: Array, *, method: Method = _DEFAULT, steps: int = 1000
+) -> State:
+    """Steps until the method stops, as one compiled program.
+
+    Args:
+        problem: What to minimise.
+        params: Where to start, (m,).
+        method: The solver, the damping and the stopping rule.
+        steps: The most steps to take.
+
+    Returns:
+        The last `State`. Its `params`, (m,), have the minimum's derivatives in the problem.
+
+    >>> class Decay(Problem):
+    ...     def residuals(self, params, x, y):
+    ...         return params[0] * jnp.exp(-params[1] * x) - y
+    >>> import jbrnn
+    >>> x = jnp.arange(5.0)
+    >>> problem = Decay(jbrnn.lm.Rows(x, 3 * jnp.exp(-x / 2), jnp.ones(5)))
+    >>> minimize(problem, jnp.ones(2)).params.round(4).tolist()
+    [3.0, 0.5]
+    """
+    parts.require("problem", problem, Problem, "a subclass of jbrnn.lm.Problem")
+    method._check()
+    return _minimize(problem, params, method, checks.whole_number("steps", steps))
+
+
+@jax.jit
+@full_precision
+def _minimize(problem: Problem, params: Array, method: Method, steps: Array) -> State:
+    fixed, params, method = lax.stop_gradient((problem, params, implicit.refused(method, "method")))
+    first = init(fixed, params, method=method)
+    last = loop.iterate(lambda state: step(fixed, state, method=method)[0], first, steps)
+    ending = jnp.where(last.status == Status.RUNNING, Status.EPOCH_LIMIT.value, last.status)
+    return last._replace(
+        params=implicit.minimum(problem, method.solver, last.params), status=ending
+    )

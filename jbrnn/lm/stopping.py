@@ -1,0 +1,66 @@
+"""When a minimisation has converged."""
+
+import abc
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn.core import checks
+from jbrnn.core.parts import TracedPart
+from jbrnn.core.trees import PyTree
+from jbrnn.lm.problem import Loss
+
+
+class Info(NamedTuple):
+    """What a step did. If no trial was accepted, it has not moved.
+
+    Attributes:
+        steps: How many steps came before it.
+        previous, gradient: The objective before it, and its gradient there, (m,).
+        step: The change in the parameters, (m,).
+        objective, loss: Their values after it.
+        accepted, trials: Whether a trial was accepted, and how many were made.
+        aux: Whatever the caller of `step` passed.
+    """
+
+    steps: Array
+    previous: Array
+    gradient: Array
+    step: Array
+    objective: Array
+    loss: Loss
+    accepted: Array
+    trials: Array
+    aux: PyTree
+
+
+class Stopping(TracedPart):
+    """A rule for convergence. A subclass gives `should_stop`, and `init` if it keeps a state."""
+
+    def init(self, params: Array) -> PyTree:
+        """The first state, for parameters of shape (m,)."""
+        return None
+
+    @abc.abstractmethod
+    def should_stop(self, state: PyTree, info: Info) -> tuple[Array, PyTree]:
+        """Whether this step is the last, and the next state."""
+
+
+class Tolerance(Stopping):
+    """Stops once the objective falls by at most `ftol` of itself, or the gradient is within `gtol`.
+
+    The default `ftol` is the dtype's rounding.
+    """
+
+    ftol: Array | float = 0.0
+    gtol: Array | float = 0.0
+
+    def should_stop(self, state: None, info: Info) -> tuple[Array, None]:
+        least = jnp.maximum(self.ftol, jnp.finfo(info.objective.dtype).eps) * abs(info.previous)
+        level = info.accepted & (info.previous - info.objective <= least)
+        return level | (abs(info.gradient).max() <= self.gtol), state
+
+    def _check(self) -> None:
+        checks.within("ftol", self.ftol, 0)
+        checks.within("gtol", self.gtol, 0)

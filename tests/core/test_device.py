@@ -1,0 +1,56 @@
+"""A call is tuned for the device that holds its data, which need not be the default one."""
+
+import jax
+import numpy as np
+import pytest
+
+import jbrnn
+from jbrnn import baselines, distributed, upscale, xcm
+from jbrnn.core import device
+from tests.cases import LINEAR, NEW, X, Y, fit
+from tests.parts import Decay
+
+OTHER = jax.devices("cpu")[-1]  # Beside a GPU, it is of another kind too.
+KEY = jax.random.key(0)
+
+
+class Asked(Exception):
+    pass
+
+
+CALLS = {
+    "fit": lambda x: fit(x),
+    "vmap": lambda x: jax.vmap(fit)(x[None]),
+    "grad": lambda x: jax.grad(lambda x: fit(x).rmse)(x),
+    "folds": lambda x: jbrnn.cross_validate(KEY, x, Y),
+    "select": lambda x: jbrnn.select(KEY, x, Y, candidates=[2]),
+    "init": lambda x: jbrnn.brnn.init(KEY, x, Y),
+    "objective": lambda x: jbrnn.brnn.objective(Y[:3], x, Y, alpha=1, network=LINEAR),
+    "R": lambda x: jbrnn.compat.brnn(KEY, x, Y),
+    "lm": lambda x: jbrnn.lm.minimize(Decay(jbrnn.lm.Rows(x, Y, Y**2)), Y[:2]),
+    "xcm": lambda x: xcm.fit(KEY, x, 2),
+    "backprop": lambda x: baselines.backprop(KEY, x, Y),
+    "competitive": lambda x: baselines.competitive(KEY, x, 2),
+    "upscale": lambda x: upscale.fit(abs(x[:, [0, 1, 2] * 4])),
+    "distributed": lambda _: distributed.fit(KEY, X, Y, devices=[OTHER]),
+    "spread": lambda _: distributed.spread(fit, devices=[OTHER])(X[None]),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_path_follows_the_data(monkeypatch, name):
+    def ask():
+        raise Asked(device._default())
+
+    monkeypatch.setattr(device, "on_cpu", ask)
+    with pytest.raises(Asked) as asked:
+        CALLS[name](jax.device_put(X[:, ::-1], OTHER))
+    assert asked.value.args == (OTHER,)
+
+
+def test_a_model_stays_on_its_datas_device_and_predicts_there(monkeypatch):
+    model, asked = fit(jax.device_put(X, OTHER)), set()
+    np.testing.assert_allclose(model.log_evidence, fit().log_evidence, 1e-6)
+    monkeypatch.setattr(device, "on_cpu", lambda: asked.add(device._default()) or True)
+    assert jbrnn.predictive(model, NEW[:17]).std.devices() == asked == {OTHER}
+    assert device._default() == jax.devices()[0]
