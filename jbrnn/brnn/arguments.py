@@ -122,7 +122,7 @@ def parse(
     require_groups(config)
     given = hyperparameter("alpha", alpha, table.dtype), hyperparameter("beta", beta, table.dtype)
     held_out = None if validation is None else _validation(validation, table, layout, axis_name)
-    (method, evidence), given = placed(rules, table.dtype), _if_held(given, options)
+    (method, evidence), given = as_arrays(rules, table.dtype), _if_held(given, options)
     return Arguments(key, table, config, method, evidence, held_out, warm, *given), layout
 
 
@@ -142,10 +142,11 @@ def require_groups(config: Config) -> None:
         raise ValueError('prior="group" needs `groups` of inputs.')
 
 
-def placed(rules: PyTree, dtype: np.dtype) -> PyTree:
-    """The parts' fields on the device."""
-    numbers = jax.tree.map(functools.partial(checks.as_numbers, "A part's field"), rules)
-    return jax.tree.map(lambda a: checks.place(a, dtype), refused(numbers, "the options of a fit"))
+def as_arrays(rules: PyTree, dtype: np.dtype) -> PyTree:
+    """With the parts' traced fields as arrays. Those of the host stay there until the call."""
+    fields = jax.tree.map(functools.partial(checks.as_numbers, "A part's field"), rules)
+    fields = refused(fields, "the options of a fit")
+    return jax.tree.map(lambda a: a if isinstance(a, Array) else a.astype(dtype), fields)
 
 
 def hyperparameter(name: str, value: Any, dtype: np.dtype, *, zero: bool = False) -> Any:

@@ -13,6 +13,7 @@ from jbrnn.brnn.model import History, Layout, Model
 from jbrnn.brnn.problem import Problem
 from jbrnn.core import checks, device, trees
 from jbrnn.core.checks import Data
+from jbrnn.core.linalg import full_precision
 from jbrnn.core.trees import PyTree, pytree, static
 
 
@@ -102,7 +103,7 @@ def step(state: State) -> tuple[State, History]:
     Returns:
         The next `State`, and the last epoch's `History`, without an axis for the epochs.
     """
-    now, record = driver.compiled(_step)(*_contents(state))
+    now, record = _step(*_contents(state))
     return dataclasses.replace(state, _now=now), record
 
 
@@ -130,6 +131,8 @@ def _contents(state: State) -> tuple[Problem, Iterate]:
     return state._problem, state._now
 
 
+@jax.jit  # Without XLA's options, whose check would take as long as a small epoch.
+@full_precision
 def _step(problem: Problem, now: Iterate) -> tuple[Iterate, History]:
     now, _ = driver.advance(problem, now, now.steps + 1)
     return now, trees.take(now.log.read(now.steps), 0)

@@ -206,7 +206,7 @@ def _fit(
     prior = priors.ByGroup() if isinstance(network, Additive) else priors.Shared()
     scaling, epochs = "range" if r["normalize"] else False, arguments.epoch_limit(r["epochs"])
     config = Config(network, likelihood, prior, scaling, epochs=epochs)
-    rules = arguments.placed((method, ForeseeHagan(theta=theta)), table.dtype)
+    rules = arguments.as_arrays((method, ForeseeHagan(theta=theta)), table.dtype)
     parsed = arguments.Arguments(checks.key(r["key"]), table, config, *rules)
     return driver.run(parsed, layout, r["progress"])
 

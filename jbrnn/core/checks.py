@@ -10,7 +10,6 @@ import numbers
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -153,6 +152,8 @@ def array(name: str, data: Data, *shape: int) -> Values:
 
 def shaped(name: str, value: Any, *shapes: tuple[int, ...]) -> None:
     """Checks an array that comes from a user's code against the shapes that it may have."""
+    import chex  # Late, since it is slow to import and only tracing needs it.
+
     wanted = " or ".join(map(str, dict.fromkeys(shapes)))
     found = np.shape(value)
     chex.assert_shape(

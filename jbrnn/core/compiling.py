@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
-import numpy as np
 
 from jbrnn.core import device
 from jbrnn.core.linalg import full_precision
@@ -36,6 +35,7 @@ def program(tuning: Tuning, *static: str) -> Callable[[Callable[P, T]], Callable
     """Compiles a function with exact products, and with these arguments static.
 
     Only the outermost `jit` may have options, so under a caller's transform it goes without.
+    Settings may be NumPy scalars: they travel with the call, much faster than by `device_put`.
     """
 
     def compiled(function: Callable[P, T]) -> Callable[P, T]:
@@ -46,14 +46,18 @@ def program(tuning: Tuning, *static: str) -> Callable[[Callable[P, T]], Callable
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             place = device.platform(), *jax.__version_info__[:2]
             chosen = tuned[place] if place in tuned and not traced(args, kwargs) else plain
-            return chosen(*args, **kwargs)
+            with jax.transfer_guard_host_to_device("allow"):
+                return chosen(*args, **kwargs)
 
         return call
 
     return compiled
 
 
+_constant = jax.jit(lambda: 0)
+
+
 def traced(*arguments: Any) -> bool:
     """Whether this is under a transform. Under `jit`, even a constant gives a traced result."""
-    leaves = jax.tree.leaves((arguments, jax.device_put(np.int32(0))))
+    leaves = jax.tree.leaves((arguments, _constant()))
     return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)

@@ -1,11 +1,12 @@
 """What a program is tuned for: the kind of device, and how much memory it has."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 import os
 import pathlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -30,8 +31,7 @@ def of_data(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        leaves = jax.tree.leaves((args, kwargs), is_leaf=_is_on_host)
-        found = next(filter(None, map(_holder, leaves)), None)
+        found = next(filter(None, map(_holder, _candidates((args, kwargs)))), None)
         if found is None or found == _default():
             return function(*args, **kwargs)
         with jax.default_device(found):
@@ -40,11 +40,15 @@ def of_data(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def _is_on_host(value: Any) -> bool:
-    """Nested lists of numbers may be long, and JAX warns of an iterable that it does not know."""
-    if isinstance(value, list):
-        return not value or isinstance(value[0], list | int | float | str)
-    return isinstance(value, Iterable) and not isinstance(value, tuple | dict)
+def _candidates(value: Any) -> Iterator[Any]:
+    """Whatever may be an array or a device: of a result the first, and of a list no numbers."""
+    if dataclasses.is_dataclass(value):
+        yield from jax.tree.leaves(value)[:1]
+    elif not isinstance(value, tuple | list | dict):
+        yield value
+    elif not (isinstance(value, list) and value and isinstance(value[0], list | int | float | str)):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _candidates(part)
 
 
 def _holder(value: Any) -> jax.Device | None:

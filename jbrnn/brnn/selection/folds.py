@@ -198,7 +198,7 @@ def _by_row(found: CrossValidation, folds: Array) -> CrossValidation:
     return dataclasses.replace(found, predictive=by_row, folds=folds)
 
 
-@jax.jit
+@driver.compiled
 def _dealt(parsed: Arguments, folds: Folds) -> Folds:
     if folds.by_row is not None:
         return folds
