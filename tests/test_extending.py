@@ -204,6 +204,60 @@ def test_equal_parts_share_a_trace():
         )
 
 
+def test_a_density_for_whole_numbers_only_gives_the_same_fit():
+    own = subclass(
+        Poisson, log_prob=lambda s, y, f, n: jax.scipy.stats.poisson.logpmf(y, jnp.exp(f))
+    )
+    models = [linear(COUNTS, weights=np.arange(100) % 3, likelihood=a) for a in (own, Poisson())]
+    found, expected = ((m.log_evidence, jbrnn.predictive(m, X).std) for m in models)
+    chex.assert_trees_all_close(found, expected)
+
+
+@pytest.mark.parametrize("power", [1, 0.5])
+def test_beta_is_learned_in_any_form_and_from_any_start(power):
+    def log_prob(self, y, f, noise):
+        return jnp.log(noise.beta**power / 2) - abs(y - f) * noise.beta**power
+
+    y, laplace = (
+        X[:, 0] + np.random.default_rng(0).laplace(0, 0.2, 100),
+        subclass(parts.Normal, log_prob=log_prob),
+    )
+    for beta in 0.01, 1, 1e4:
+        model = linear(y, likelihood=laplace, beta=beta)
+        errors = abs(y - X @ coefficients(model)[:3] - coefficients(model)[3]).sum()
+        np.testing.assert_allclose(
+            model.beta**power, (100 - model.gamma / 2 / power) / errors, 0.01
+        )
+
+
+def test_a_distribution_function_may_be_nan_outside_its_support():
+    def cdf(self, y, f, noise):
+        return jax.scipy.special.gammainc(5.0, jnp.exp(jnp.log(5 * y) - f))
+
+    y = np.random.default_rng(0).gamma(5, 1 / 5, 100)
+    p = jbrnn.predictive(linear(y, likelihood=subclass(parts.Gamma, cdf=cdf)), X[:3])
+    np.testing.assert_allclose(
+        p.interval(0.9), scipy.stats.gamma.interval(0.9, 5, 0, p.mean / 5), 0.03
+    )
+
+
+def test_a_stopping_rule_can_wait_for_the_warm_up_and_starts_afresh_for_the_inputs():
+    assert fit(neurons=(), options=Options(stopping=parts.SmallGradient())).beta != 1
+    count = subclass(lm.Stopping, init=lambda s, _: 0, should_stop=lambda s, n, _: (n >= 19, n + 1))
+    model = fit(prior="input", options=Options(stopping=count))
+    assert model.epochs == 40
+    assert model.alpha["layer1"][2] > 10 * model.alpha["layer1"][0]
+
+
+def test_a_solver_that_steps_uphill_stalls():
+    uphill = subclass(lm.Solver, solve=lambda s, a, damping: -lm.Solver.solve(s, a, damping))
+    assert fit(neurons=(), solver=uphill).status == Status.STALLED
+
+
+def test_a_new_default_needs_no_annotation():
+    assert subclass(lm.Nielsen, mu=1e3).mu == 1e3
+
+
 def subclass(base, **members):
     return type("Own", (base,), members)()
 
@@ -234,7 +288,23 @@ def subclass(base, **members):
                 )
             },
         ),
-        (r"some of its axes", {"prior": subclass(Prior, groups=lambda s, p, _: Group("a", (1,)))}),
+        (
+            "must return a pair",
+            {"options": Options(stopping=subclass(lm.Stopping, should_stop=lambda *_: True))},
+        ),
+        (
+            "but init gave None",
+            {
+                "options": Options(
+                    damping=subclass(Diagonal, init=lambda *_: None, scale=lambda *_: (1, 1))
+                )
+            },
+        ),
+        (
+            "step must be one array",
+            {"solver": subclass(lm.Solver, solve=lambda s, a, d: (a.gradient, None))},
+        ),
+        (r"some of its axes", {"prior": subclass(Prior, groups=lambda s, p, _: Group("a", 1))}),
         (r"other shapes", {"prior": subclass(Prior, groups=lambda s, p, _: Group("a", (0,)))}),
     ],
 )

@@ -53,6 +53,8 @@ def epoch(problem: Problem, now: Iterate) -> Iterate:
     occam = mackay.occam_precision(problem, params, inverse.effective, hyper.occam)
     problem = problem.at(hyper := hyper._replace(occam=occam))
     linearization = dataclasses.replace(linearization, precision=jnp.asarray(problem.precision))
+    warmup = (now.steps.astype(params.dtype) <= mackay.warmup) & (mackay.hold == 0)
+    estimates = estimates._replace(warmup=warmup)
     state, info = lm.step(
         problem, now.optimizer, method=problem.method, linearization=linearization, aux=estimates
     )
@@ -61,6 +63,9 @@ def epoch(problem: Problem, now: Iterate) -> Iterate:
         freed = tied & (state.status == Status.CONVERGED)
         going_on = status.first([(info.accepted, Status.RUNNING)], otherwise=Status.STALLED)
         state, tied = state._replace(status=jnp.where(freed, going_on, state.status)), tied & ~freed
+        if not isinstance(stopping := problem.method.stopping, evidence.Plateau):
+            afresh = trees.where(freed, stopping.init(state.params), state.stopping)
+            state = state._replace(stopping=afresh)
     hyper = mackay.update(problem, hyper, inverse, state, info, now.tied)
     if now.best is not None:
         loss = _validation_loss(problem.at(hyper), state.params)

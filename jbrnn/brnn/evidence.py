@@ -27,6 +27,7 @@ class Estimates(NamedTuple):
     gamma: Array
     n: Array  # The rows' total weight.
     variance: Array  # y's, in scaled units.
+    warmup: Array | bool = False  # Whether alpha and beta have yet to move.
 
 
 def laplace(
@@ -70,13 +71,12 @@ class MacKay(TracedPart):
         beta = problem.noise.beta / jnp.where((variance > 0) & (variance < 1), variance, 1)
         return jnp.where(size > 0, drawn / (8 * size), 0.5), beta
 
-    def occam_precision(
-        self, problem: Problem, params: Array, effective: Array, old: Array
-    ) -> Array:
+    def occam_precision(self, problem: Problem, params: Array, gamma: Array, old: Array) -> Array:
+        """From each weight's share of gamma."""
         if problem.partition.improper:
             return old
-        new = ravel_pytree(problem.config.network.occam(*map(problem.unravel, (params, effective))))
-        return jnp.where(self.hold, old, self.occam * jnp.where(jnp.isfinite(new[0]), new[0], 0))
+        new, _ = ravel_pytree(problem.config.network.occam(*map(problem.unravel, (params, gamma))))
+        return jnp.where(self.hold, old, self.occam * jnp.where(jnp.isfinite(new), new, 0))
 
     def update(
         self,
@@ -87,18 +87,18 @@ class MacKay(TracedPart):
         info: lm.Info,
         tied: Array | None,
     ) -> Hyperparameters:
-        """The prior's update of alpha, and beta = (n - gamma) / (2 E_D), after a step.
+        """The prior's update of alpha and the likelihood's of beta, after a step.
 
         Where a value is not a positive number, as when H did not factorize, the old one stays.
         """
-        partition, (squared, robust) = problem.partition, info.loss.aux
+        partition, likelihood = problem.partition, problem.config.likelihood
         sums = [partition.totals(a) for a in (inverse.effective, state.params**2)]
         if tied is not None:
             sums = [jnp.where(tied, partition.pooled(a), a) for a in sums]
         alpha, beta = partition.update(old.alpha, *sums), old.beta
-        if problem.config.likelihood.learns_beta:
-            error = squared if robust is None else robust
-            beta = (problem.observations - gamma_by_beta(problem, inverse)) / (2 * error)
+        if likelihood.learns_beta:
+            gamma = gamma_by_beta(problem, inverse)
+            beta = likelihood._next_beta(beta, info.loss.aux, gamma, problem.observations)
         moves, safe_alpha, safe_beta = self.safeguard(problem, state, alpha, beta)
         alpha = jnp.where(moves & (alpha > 0) & jnp.isfinite(alpha), safe_alpha, old.alpha)
         beta = jnp.where(moves & (beta > 0) & jnp.isfinite(beta), safe_beta, old.beta)
@@ -132,7 +132,7 @@ class Plateau(lm.Stopping):
         return jnp.full((), -jnp.inf, params.dtype), jnp.zeros((), params.dtype)
 
     def should_stop(self, state: PyTree, info: lm.Info) -> tuple[Array, PyTree]:
-        (best, idle), (log_evidence, _, count, variance) = state, info.aux
+        (best, idle), (log_evidence, _, count, variance, _) = state, info.aux
         score = jnp.where(self.hold, -info.previous, log_evidence)
         least = jnp.where(self.hold, rounding(info.previous), self.tolerance * count)
         errors, exact = info.loss.aux.squared / count, _EXACT**2 * variance

@@ -62,6 +62,9 @@ class ForeseeHagan(MacKay):
         alpha, beta = (jnp.where((a > 0) & jnp.isfinite(a), a, 1) for a in (alpha, beta))
         return alpha, beta
 
+    def occam_precision(self, problem: Problem, params: Array, gamma: Array, old: Array) -> Array:
+        return old
+
     def safeguard(
         self, problem: Problem, state: lm.State, alpha: Array, beta: Array
     ) -> tuple[bool, Array, Array]:

@@ -155,6 +155,10 @@ def shaped(name: str, value: Any, *shapes: tuple[int, ...]) -> None:
     import chex  # Late, since it is slow to import and only tracing needs it.
 
     wanted = " or ".join(map(str, dict.fromkeys(shapes)))
+    if isinstance(value, tuple | list | dict):
+        raise ValueError(
+            f"{name} must be one array of shape {wanted}, not a {type(value).__name__}."
+        )
     found = np.shape(value)
     chex.assert_shape(
         jax.ShapeDtypeStruct(found, float),

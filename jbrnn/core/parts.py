@@ -14,6 +14,13 @@ class Part(abc.ABC):
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
+        for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+            if (name := field.name) in vars(cls) and name not in cls.__annotations__:
+                # A new default without an annotation, which a dataclass would ignore.
+                cls.__annotations__[name] = field.type
+                setattr(
+                    cls, name, dataclasses.field(default=vars(cls)[name], kw_only=field.kw_only)
+                )
         dataclasses.dataclass(frozen=True)(cls)
         del cls.__setattr__, cls.__delattr__  # Or a dataclass decorator of its own would fail.
 

@@ -31,7 +31,7 @@ class Errors(NamedTuple):
     """Sums over rows, by column of y."""
 
     squared: Array  # Of the residuals.
-    robust: Array | None = None  # What takes its place in beta's update, where that differs.
+    for_beta: Array | None = None  # What beta's update needs, if not that.
 
 
 class Quadratic(NamedTuple):
@@ -52,7 +52,7 @@ class Likelihood(Part):
     A subclass gives `log_prob` and `mean`, and gets y in its own units. Its fields are compiled in.
 
     Attributes:
-        learns_beta: Whether the evidence sets `noise.beta`, which must act as a precision.
+        learns_beta: Whether the evidence sets `noise.beta`, which grows as the noise falls.
     """
 
     learns_beta: ClassVar[bool] = False
@@ -65,6 +65,8 @@ class Likelihood(Part):
                 f"The built-in likelihoods use closed forms in place of {min(changed)}. Let "
                 f"{cls.__name__} subclass jbrnn.likelihoods.Likelihood itself."
             )
+        if not callable(cls.outputs):
+            raise TypeError("outputs is a method: def outputs(self, columns): return 2")
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -87,7 +89,10 @@ class Likelihood(Part):
         The default is the curvature where y is at its mean, which is exact in an exponential
         family. An output with no curvature there, such as a scale, takes its squared score.
         """
-        curvature = -jax.hessian(self._total, 1)(self._mean(f, noise), f, noise)
+        mean, near = self._mean(f, noise), self._near_mean(f, noise)
+        second = jax.hessian(self._total, 1)
+        hessian, change = jax.jvp(lambda y: second(y, f, noise), [near], [mean - near])
+        curvature = -hessian - jnp.where(jnp.any(near != mean), change, 0)
         curved = (jnp.diagonal(curvature) > 0) & jnp.isfinite(jnp.diagonal(curvature))
         squares = jnp.diag(jax.grad(self._total, 1)(y, f, noise) ** 2)
         return jnp.where(curved[:, None] & curved[None], curvature, squares)
@@ -95,7 +100,7 @@ class Likelihood(Part):
     def std(self, f: Array, noise: Noise) -> Array:
         """The standard deviation of y, (c,). The default is exact in an exponential family."""
         slopes = jax.jacfwd(self._mean)(f, noise)
-        information = _definite(self.information(self._mean(f, noise), f, noise))
+        information = _definite(self.information(self._near_mean(f, noise), f, noise))
         solved = linalg.solve_each(information[None], slopes.T[None])[0]
         return scaling.root(jnp.sum(slopes * solved.T, axis=1))
 
@@ -126,11 +131,18 @@ class Likelihood(Part):
         def loss(beta: Array) -> Array:
             return -weights @ jax.vmap(self._total, (0, 0, None))(y, f, noise._replace(beta=beta))
 
-        squared = jnp.squeeze(rows.sums((y - means) ** 2, weights))
-        if not self.learns_beta:
-            return loss(noise.beta), Errors(squared)
-        value, slope = jax.jvp(loss, [noise.beta], [jnp.ones_like(noise.beta)])
-        return value, Errors(squared, slope + y.shape[1] * weights.sum() / (2 * noise.beta))
+        def slope(beta: Array) -> Array:
+            return jax.jvp(loss, [beta], [beta])[1]  # In log beta.
+
+        slopes = jnp.stack(jax.jvp(slope, [noise.beta], [noise.beta])) if self.learns_beta else None
+        return loss(noise.beta), Errors(jnp.squeeze(rows.sums((y - means) ** 2, weights)), slopes)
+
+    def _next_beta(self, beta: Array, errors: Errors, gamma: Array, n: Array) -> Array:
+        """A Newton step towards where the loss falls by gamma / 2 for each unit of log beta."""
+        assert errors.for_beta is not None
+        excess, curvature = errors.for_beta[0] + gamma / 2, errors.for_beta[1]
+        ratio = jnp.where(curvature > 0, 1 - excess / curvature, 2 ** -jnp.sign(excess))
+        return beta * jnp.maximum(ratio, 0.1)
 
     def _quadratic(self, f: Array, y: Array, weights: Array, noise: Noise) -> Quadratic:
         f, y, _ = self._in_support(f, y, weights, noise)
@@ -156,7 +168,13 @@ class Likelihood(Part):
         f = rows.mask(f, weights, 1)
         means = jax.vmap(self._mean, (0, None))(f, noise)
         checks.shaped(f"{self}.mean", means[0], y.shape[1:])
-        return f, jnp.where(weights[:, None] > 0, y, jax.lax.stop_gradient(means)), means
+        filler = jax.lax.stop_gradient(jax.vmap(self._near_mean, (0, None))(f, noise))
+        return f, jnp.where(weights[:, None] > 0, y, filler), means
+
+    def _near_mean(self, f: Array, noise: Noise) -> Array:
+        """The mean, or the nearest whole number if the density is only for those."""
+        mean = self._mean(f, noise)
+        return jnp.where(jnp.isfinite(self._total(mean, f, noise)), mean, mean.round())
 
     def _mean(self, f: Array, noise: Noise) -> Array:
         return jnp.atleast_1d(self.mean(f, noise))

@@ -27,6 +27,9 @@ class Continuous(Likelihood):
     def _start(self, data: Rows) -> Noise:
         return super()._start(data)._replace(beta=jnp.ones(data.y.shape[1], data.y.dtype).squeeze())
 
+    def _next_beta(self, beta: Array, errors: Errors, gamma: Array, n: Array) -> Array:
+        return (n - gamma) / (2 * (errors.squared if errors.for_beta is None else errors.for_beta))
+
     @property
     @abc.abstractmethod
     def variance(self) -> float: ...

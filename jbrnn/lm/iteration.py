@@ -1,6 +1,6 @@
 """The Levenberg-Marquardt step, and a minimisation by such steps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jbrnn.core import axes, checks, device, parts, status, trees
 from jbrnn.core.linalg import full_precision
+from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.lm import implicit, loop
@@ -106,8 +107,8 @@ def step(
     linearization = linearization or solver.linearize(problem, state.params)
     before, gradient = linearization.objective, linearization.gradient
     finite = jnp.isfinite(before) & jnp.isfinite(gradient).all()
-    scale, damping_state = damping.scale(state.damping, linearization)
-    checks.shaped("The damping's scale", scale, (), gradient.shape)
+    scaled = damping.scale(state.damping, linearization)
+    scale, damping_state = _with_state("Damping.scale", scaled, state.damping, (), gradient.shape)
 
     def goes_on(search: _Search) -> Array:
         # Under vmap, problems that have stopped still pass through here. They must not prolong it.
@@ -120,7 +121,10 @@ def step(
         loss = problem.loss(params := state.params + change)
         objective = loss.value + linearization.precision @ params**2 / 2
         predicted = change @ (search.mu * scale * change - gradient) / 2
-        trial = Trial(search.mu, before, before - objective, predicted, search.trials)
+        decrease = before - objective
+        if type(solver).solve is not Solver.solve:  # Damped enough, a step uphill would pass.
+            decrease = jnp.where((change @ gradient > 0) & (decrease <= 0), jnp.nan, decrease)
+        trial = Trial(search.mu, before, decrease, predicted, search.trials)
         mu = damping.update(trial, accepted := jnp.asarray(damping.accepts(trial)))
         checks.shaped("The damping's mu", mu, ())
         point = trees.where(accepted, (params, loss, objective), search.point)
@@ -133,10 +137,10 @@ def step(
     search = lax.while_loop(goes_on, attempt, trees.varying_like(search, state))
 
     (params, loss, objective), accepted, mu, trials = search
-    change = params - state.params
-    info = Info(state.steps, before, gradient, change, objective, loss, accepted, trials, aux)
-    converged, stopping_state = stopping.should_stop(state.stopping, info)
-    checks.shaped("The stopping rule's answer", converged, ())
+    found = params, params - state.params, objective, loss, accepted, trials, aux
+    info = Info(state.steps, before, gradient, linearization.diagonal(), *found)
+    answer = stopping.should_stop(state.stopping, info)
+    converged, stopping_state = _with_state("Stopping.should_stop", answer, state.stopping, ())
     endings: list[status.Case] = [
         (~finite, Status.NUMERICAL_FAILURE),
         (converged, Status.CONVERGED),
@@ -144,6 +148,17 @@ def step(
     ]
     ending = status.first(endings, otherwise=Status.RUNNING)
     return State(params, mu, state.steps + 1, ending, damping_state, stopping_state), info
+
+
+def _with_state(name: str, pair: Any, old: PyTree, *shapes: tuple[int, ...]) -> tuple[Any, PyTree]:
+    """Checks what a part's method returned."""
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        raise ValueError(f"{name} must return a pair: its answer, and its next state.")
+    checks.shaped(f"{name}'s answer", pair[0], *shapes)
+    new, first = (jax.tree.map(jnp.shape, each) for each in (pair[1], old))
+    if new != first:
+        raise ValueError(f"{name} gave a state of shapes {new}, but init gave {first}.")
+    return pair
 
 
 @device.of_data
@@ -172,12 +187,16 @@ def minimize(
     """
     parts.require("problem", problem, Problem, "a subclass of jbrnn.lm.Problem")
     method._check()
-    return _minimize(problem, params, method, checks.whole_number("steps", steps))
+    if not isinstance(problem.rows, Rows) or problem.rows.weights is None:
+        raise ValueError("A problem's rows must be a jbrnn.lm.Rows(x, y, weights).")
+    start, steps = checks.as_numbers("params", params), checks.whole_number("steps", steps)
+    return _minimize(problem, start, method, steps)
 
 
 @jax.jit
 @full_precision
 def _minimize(problem: Problem, params: Array, method: Method, steps: Array) -> State:
+    params = params.astype(checks.working_dtype(params, *jax.tree.leaves(problem.rows)))
     fixed, params, method = lax.stop_gradient((problem, params, implicit.refused(method, "method")))
     first = init(fixed, params, method=method)
     last = loop.iterate(lambda state: step(fixed, state, method=method)[0], first, steps)

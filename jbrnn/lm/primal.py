@@ -101,9 +101,10 @@ class Curvature:
         return steps.T.astype(scores.dtype)
 
     def invert(self, precision: Array | None) -> Inverse:
-        m, dtype = len(self.matrix), self.matrix.dtype
-        least = jnp.full(m, jnp.finfo(dtype).tiny ** 0.5, dtype)  # For a column of zeros.
-        added = least if precision is None else precision.astype(dtype)
+        m, limits = len(self.matrix), jnp.finfo(self.matrix.dtype)
+        # Well above the rounding of J'J, so that a direction which it lacks counts for nothing.
+        least = 16 * linalg.jitter(self.diagonal()) + float(limits.tiny) ** 0.5
+        added = least if precision is None else precision.astype(limits.dtype)
         # The jitter counts as penalty, so that `effective` leaves out what rounding has hidden.
         root, effective, log_det = linalg.invert(self.matrix, added, linalg.jitter(self.diagonal()))
         shares = None

@@ -40,7 +40,7 @@ class Problem(TracedPart):
     A subclass gives `residuals`. Derivatives of the minimum reach all of its traced fields.
 
     Attributes:
-        rows: The data.
+        rows: The data, which must be finite.
         precision: The penalty's diagonal, a scalar or (m,).
     """
 

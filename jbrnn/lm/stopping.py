@@ -17,8 +17,9 @@ class Info(NamedTuple):
 
     Attributes:
         steps: How many steps came before it.
-        previous, gradient: The objective before it, and its gradient there, (m,).
-        step: The change in the parameters, (m,).
+        previous, gradient, diagonal: The objective before it, and there its gradient and the
+            diagonal of its Gauss-Newton Hessian, (m,).
+        params, step: The parameters after it, and their change, (m,).
         objective, loss: Their values after it.
         accepted, trials: Whether a trial was accepted, and how many were made.
         aux: Whatever the caller of `step` passed.
@@ -27,6 +28,8 @@ class Info(NamedTuple):
     steps: Array
     previous: Array
     gradient: Array
+    diagonal: Array
+    params: Array
     step: Array
     objective: Array
     loss: Loss
@@ -50,15 +53,21 @@ class Stopping(TracedPart):
 class Tolerance(Stopping):
     """Stops once the objective falls by at most `ftol` of itself, or the gradient is within `gtol`.
 
-    The default `ftol` is the dtype's rounding.
+    The default `ftol` is the dtype's rounding. A fall that is small only because the damping is
+    large does not count.
     """
 
     ftol: Array | float = 0.0
     gtol: Array | float = 0.0
 
     def should_stop(self, state: None, info: Info) -> tuple[Array, None]:
-        least = jnp.maximum(self.ftol, jnp.finfo(info.objective.dtype).eps) * abs(info.previous)
-        level = info.accepted & (info.previous - info.objective <= least)
+        eps, size = jnp.finfo(info.objective.dtype).eps, abs(info.previous)
+        level = info.previous - info.objective <= jnp.maximum(self.ftol, eps) * size
+        # What an undamped step along one parameter could gain, beside what rounding leaves.
+        least = (
+            jnp.maximum(self.ftol, eps**0.5) * size + 256 * eps**2 * info.diagonal @ info.params**2
+        )
+        level &= jnp.all(info.gradient**2 <= least * info.diagonal)
         return level | (abs(info.gradient).max() <= self.gtol), state
 
     def _check(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbrnn.core import checks, trees
@@ -121,10 +122,10 @@ class Partition:
 
 def _run(group: Group | str, shape: tuple[int, ...]) -> Run:
     group = Group(group) if isinstance(group, str) else group
-    if not isinstance(group, Group) or not set(group.axes) <= set(range(len(shape))):
+    axes = np.ravel(group.axes).tolist() if isinstance(group, Group) else [None]
+    if not set(axes) <= set(range(len(shape))):
         raise ValueError(
             f"A prior's groups must give an array of shape {shape} a name, or a Group with some "
             f"of its axes, not {group!r}."
         )
-    axes = tuple(sorted(set(group.axes)))
-    return Run(group.name, shape if axes else (math.prod(shape),), axes)
+    return Run(group.name, shape if axes else (math.prod(shape),), tuple(sorted(set(axes))))

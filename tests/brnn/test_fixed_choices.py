@@ -54,9 +54,11 @@ def test_without_a_prior_it_is_least_squares(standardize, unit):
     assert "none" in jbrnn.summary(model)
 
 
-def test_without_a_prior_a_constant_input_and_too_few_rows_still_fit():
+def test_without_a_prior_a_constant_input_collinear_ones_and_too_few_rows_still_fit():
     constant = linear(RAW * [1, 1, 0], prior="none", standardize=True)
     assert (constant.status, round(float(constant.gamma), 6)) == (Status.CONVERGED, 3)
+    collinear = linear(np.c_[X, X[:, 0], X[:, 0] + X[:, 1], 3 * X[:, :2]], prior="none")
+    assert collinear.gamma == pytest.approx(4, abs=0.04)
     x, y = sample(rows=10, inputs=20)
     wide = linear(x, y, prior="none")
     assert wide.status == Status.INTERPOLATING

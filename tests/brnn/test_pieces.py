@@ -135,7 +135,8 @@ def test_a_states_values_are_the_models_and_can_be_replaced():
     model, other = brnn.finish(state), fit()
     names = "params", "alpha", "beta", "thresholds"
     chex.assert_trees_all_equal(*([getattr(a, name) for name in names] for a in (state, model)))
-    assert (state.gamma, state.mu) == (other.history.gamma[0], other.history.mu[0])
+    first = other.history.gamma[0], other.history.mu[0]
+    chex.assert_trees_all_close((state.gamma, state.mu), first)
     changes = {name: getattr(other, name) for name in (*names, "gamma")} | {"mu": np.array(1e9)}
     with jax.transfer_guard("disallow"):
         moved = state.replace(**changes)

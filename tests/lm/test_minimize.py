@@ -92,3 +92,12 @@ def test_mistakes():
         jax.grad(
             lambda mu: lm.minimize(DECAY, START, method=lm.Method(damping=lm.Nielsen(mu=mu))).mu
         )(1.0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_heavy_damping_is_not_taken_for_convergence(dtype):
+    for values, weights in (VALUES, 1e-8 * WEIGHTS), (3 * np.exp(-TIMES / 2), WEIGHTS):
+        rows = lm.Rows(*(a.astype(dtype) for a in (TIMES, values, weights)))
+        found = lm.minimize(Decay(rows), [1, 1])
+        assert (found.status, found.params.dtype) == (Status.CONVERGED, dtype)
+        np.testing.assert_allclose(found.params, by_scipy() if values is VALUES else [3, 0.5], 1e-3)

@@ -134,6 +134,9 @@ class Compound(Predictive):
                 if type(self._likelihood).cdf is Likelihood.cdf:  # Its moments do not depend on y.
                     return nodes.shares @ special.ndtr(sign * (means - y[None]) / stds)
                 below = nodes.shares @ nodes.map(self._likelihood.cdf, y)
+                below = jnp.where(
+                    jnp.isnan(below), (y > mean).astype(y.dtype), below
+                )  # Outside y's support.
                 return 1 - below if sign > 0 else below
 
             means, stds = nodes.map(self._likelihood.mean), nodes.map(self._likelihood.std)
