@@ -74,7 +74,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`jbrnn.sklearn` and `jbrnn.plot` need their extras, so they are imported on first use."""
-    if name in ("sklearn", "plot"):
+    """These parts need their extras, so they are imported on first use."""
+    if name in ("sklearn", "plot", "tables"):
         return importlib.import_module(f"jbrnn.{name}")
     raise AttributeError(f"module 'jbrnn' has no attribute {name!r}")

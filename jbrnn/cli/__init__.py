@@ -10,7 +10,10 @@ import jax
 
 INTERRUPTED = 130  # The exit status after Ctrl-C.
 
-_EXTRA = {"typer", "sklearn", "pyarrow", "python_calamine", "bed_reader", "matplotlib", "PIL"}
+_EXTRA = {
+    *("typer", "sklearn", "matplotlib", "PIL", "pandas", "pyarrow", "chardet", "clevercsv"),
+    *("python_calamine", "bed_reader", "rdata", "arff"),
+}
 _CACHE_BYTES = 2**30
 
 

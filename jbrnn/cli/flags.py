@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from jbrnn.cli.tables import Dialect
 from jbrnn.networks.dense import ACTIVATIONS
+from jbrnn.tables.table import Dialect
 
 
 def flag(help: str, *names: str, metavar: str = "", show_default: bool = False, **more: Any) -> Any:
@@ -37,9 +37,17 @@ Progress = Annotated[
     flag("Draw a progress bar. A terminal gets one by default.", "--progress/--no-progress"),
 ]
 Devices = Annotated[str | None, flag("Share the work among this many GPUs, or all.", metavar="N")]
+Impute = Annotated[
+    bool | None,
+    _columns(
+        "Fill gaps with plain means, or refuse them. By default common gaps are also marked.",
+        "--impute/--no-impute",
+        metavar="",
+    ),
+]
 Inputs = Annotated[
     pathlib.Path,
-    typer.Argument(help="A table: delimited text, .xlsx, .parquet, .npy, .tsp or PLINK's .bed."),
+    typer.Argument(help="A table: text, .xlsx, .parquet, .arff, .RData, .mat, .npy, .tsp or .bed."),
 ]
 TargetsFile = Annotated[
     File, typer.Argument(help="The targets, if they are in a table of their own.")
@@ -60,9 +68,12 @@ class Reading:
         str | None, _reading("If not UTF-8, UTF-16 or Windows-1252.", metavar="NAME")
     ] = None
     sheet: Annotated[
-        str | None, _reading("A workbook's sheet, if not the first.", metavar="NAME")
+        str | None, _reading("A workbook's sheet, or objects of R or MATLAB.", metavar="NAME")
     ] = None
     missing: Annotated[Many, _reading("A mark for gaps, such as -999.", metavar="TEXT")] = None
+    dates: Annotated[
+        str | None, _reading("The order in 01/02/2021: dmy, mdy or ymd.", metavar="ORDER")
+    ] = None
 
     @property
     def dialect(self) -> Dialect:
@@ -75,9 +86,7 @@ class Roles:
     drop: Annotated[Many, _columns("To leave out.")] = None
     categorical: Annotated[Many, _columns("Holds categories, though they are numbers.")] = None
     weights: Annotated[str | None, _columns("Says how many times each row counts.")] = None
-    impute: Annotated[
-        bool, _columns("Fill the inputs' gaps with the training means.", "--impute", metavar="")
-    ] = False
+    impute: Impute = None
 
 
 class Likelihood(enum.StrEnum):

@@ -12,18 +12,18 @@ import jbrnn
 from jbrnn import plot
 from jbrnn.brnn.model import by_member
 from jbrnn.brnn.posterior import prediction
-from jbrnn.cli.columns import Encoding
 from jbrnn.cli.predictions import Predictions
-from jbrnn.cli.targets import Targets
 from jbrnn.plot import canvas, fits
 from jbrnn.storage import atomic
+from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.targets import Targets
 
 
 def of_fit(
     path: pathlib.Path,
     model: jbrnn.Model,
     x: np.ndarray,
-    encoding: Encoding,
+    encoder: Encoder,
     by_set: Mapping[str, Predictions],
     targets: Targets,
 ) -> None:
@@ -34,10 +34,10 @@ def of_fit(
     _against_observed(below[0], by_set, targets)
     observed = by_set["train"].observed
     y = np.array(model.classes)[observed[:, 0].astype(int)] if model.classes else observed
-    numeric = len(encoding.inputs) - len(encoding.categories)
+    numeric = len(encoder.numeric)
     slopes = fits.steepness(model, x)[:numeric]
-    scores = np.r_[slopes, _by_category(model, x, encoding)]
-    fits.bars(below[2], scores, (*encoding.features[:numeric], *encoding.categories), 15)
+    scores = np.r_[slopes, _by_category(model, x, encoder)]
+    fits.bars(below[2], scores, (*encoder.features[:numeric], *encoder.categories), 15)
     if x.shape[1] == numeric == 2:
         plot.surface(model, x, y, ax=below[1])
         figure.axes[-1].set_ylabel(f"predicted {canvas.text(targets.names[0])}")  # The colour bar.
@@ -69,23 +69,21 @@ def of_clusters(path: pathlib.Path, clusters: jbrnn.xcm.Clusters, x: np.ndarray)
     _save(figure, path)
 
 
-def _by_category(model: jbrnn.Model, x: np.ndarray, encoding: Encoding) -> list[float]:
+def _by_category(model: jbrnn.Model, x: np.ndarray, encoder: Encoder) -> list[float]:
     """How far the outputs move when a column's categories are shuffled among the rows.
 
     A slope along one indicator leads to rows that cannot exist. For a linear effect the two agree.
     """
-    if not encoding.categories:
+    if not encoder.categories:
         return []
     generator, scores = np.random.default_rng(0), []
     x = x[generator.permutation(len(x))[:2000]]
-    start = len(encoding.inputs) - len(encoding.categories)
     unshuffled = _outputs(model, x)
-    for own in encoding.categories.values():
-        shuffled, block = x.copy(), slice(start, start + len(own))
+    for name in encoder.categories:
+        shuffled, block = x.copy(), encoder.positions[name]
         shuffled[:, block] = generator.permutation(x[:, block])
         change = np.array(_outputs(model, shuffled) - unshuffled)
         scores.append(np.sqrt(np.mean(change**2) / 2))
-        start = block.stop
     return scores
 
 

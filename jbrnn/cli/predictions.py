@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 import jbrnn
-from jbrnn.cli.tables import Table
-from jbrnn.cli.targets import Targets
+from jbrnn.tables.targets import Targets
 
 
 class Predictions(NamedTuple):
@@ -84,12 +83,6 @@ class Predictions(NamedTuple):
             }
         prefixes = [""] if len(targets.names) == 1 else [f"{name}_" for name in targets.names]
         return {p + name: a[:, j] for j, p in enumerate(prefixes) for name, a in fields.items()}
-
-
-def row_names(table: Table, identifiers: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
-    """The identifier columns that the table has, or else the rows' numbers from 1."""
-    present = [name for name in identifiers if name in table.positions]
-    return {name: table.text(table.positions[name])[rows] for name in present} or {"row": rows + 1}
 
 
 def check_level(level: float) -> None:

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 import jbrnn
-from jbrnn.cli.columns import Encoding
-from jbrnn.cli.tables import Table
-from jbrnn.cli.tables.table import listed
+from jbrnn.tables import grouping
+from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.messages import listed
+from jbrnn.tables.table import Table
 
 _TITLES = {
     "rows": "rows",
@@ -21,6 +22,10 @@ _TITLES = {
     "log_loss": "log loss",
     "coverage": "in interval",
 }
+_OF_COLUMNS = (
+    *("inputs", "categories", "identifiers", "targets"),
+    *("dates", "booleans", "units", "indicators", "ignored"),
+)
 _FORMATS = {"rows": ",", "accuracy": ".1%", "coverage": ".1%", "rmse": ".5g"}
 
 
@@ -35,23 +40,30 @@ class Report:
         self.facts |= facts
         self.parts += filter(None, [text])
 
-    def data(self, table: Table, encoding: Encoding, raw: np.ndarray, matched: str = "") -> None:
-        """How the table was understood. `raw` is the rows that are fitted."""
-        filled = encoding.gaps_in(raw)
+    def data(self, table: Table, encoder: Encoder, rows: np.ndarray, matched: str = "") -> None:
+        """How the table was understood. `rows` are those that are fitted."""
+        filled = int(encoder.gaps(table, rows).sum())
+        units = ", ".join(f"{name!r} in {unit}" for name, unit in [*encoder.units.items()][:8])
         lines = {
-            "rows": f"{len(table):,}" + f", {len(raw):,} of them fitted" * (len(raw) < len(table)),
-            "inputs": listed(encoding.inputs, 6) if table.named else f"{len(encoding.inputs):,}",
-            "categories in": listed(encoding.categories, 6),
-            "identifiers": listed(encoding.identifiers),
-            "target": listed(encoding.targets),
+            "rows": f"{len(table):,}"
+            + f", {len(rows):,} of them fitted" * (len(rows) < len(table)),
+            "inputs": listed(encoder.inputs, 6) if table.named else f"{len(encoder.inputs):,}",
+            "categories in": listed(encoder.categories, 6),
+            "dates, as days": listed(encoder.dates),
+            "true as 1 in": listed(encoder.booleans),
+            "units dropped": units,
+            "identifiers": listed(encoder.identifiers),
+            "target": listed(encoder.targets),
             "matched by": matched,
-            "weights": listed(filter(None, [encoding.weights])),
+            "weights": listed(filter(None, [encoder.weights])),
             "gaps": f"{filled:,} filled with means" * (filled > 0),
+            "gaps marked in": listed(encoder.indicators, 6),
+            "empty": listed(encoder.ignored),
         }
         self.add(
             _block(table.path + ", without a header" * (not table.named), lines),
-            data={"rows": len(table), "fitted": len(raw), "imputed": filled}
-            | {n: getattr(encoding, n) for n in ("inputs", "categories", "identifiers", "targets")},
+            data={"rows": len(table), "fitted": len(rows), "imputed": filled}
+            | {name: getattr(encoder, name) for name in _OF_COLUMNS},
         )
 
     def model(self, model: jbrnn.Model) -> None:
@@ -59,9 +71,10 @@ class Report:
         numbers = jax.tree.map(
             lambda a: a.tolist(), {name: getattr(model, name) for name in fields}
         )
+        sizes = model.neurons
         facts = {
             "status": statuses(model.status),
-            "neurons": model.neurons,
+            "neurons": sizes.get(grouping.MAIN, sizes) if isinstance(sizes, dict) else sizes,
             "classes": model.classes,
         }
         self.add(jbrnn.summary(model), model=facts | numbers | {"features": model.columns})

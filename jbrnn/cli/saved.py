@@ -1,21 +1,19 @@
 """Model files as the commands use them: a result, with how to read a table for it."""
 
-import dataclasses
 import pathlib
 
 import numpy as np
 
 import jbrnn
-from jbrnn.cli import columns
-from jbrnn.cli.columns import Encoding
+from jbrnn.tables.encoder import Encoder
 from jbrnn.xcm import Clusters
 
 
-def save(path: pathlib.Path, result: jbrnn.Model | Clusters, encoding: Encoding) -> None:
-    jbrnn.save(path, result, notes={"table": encoding.record()})
+def save(path: pathlib.Path, result: jbrnn.Model | Clusters, encoder: Encoder) -> None:
+    jbrnn.save(path, result, notes={"table": encoder.record()})
 
 
-def load(path: pathlib.Path) -> tuple[jbrnn.Model | Clusters, Encoding]:
+def load(path: pathlib.Path) -> tuple[jbrnn.Model | Clusters, Encoder]:
     result = jbrnn.load(path)
     result = result.model if isinstance(result, jbrnn.Selection) else result
     if isinstance(result, Clusters):
@@ -32,16 +30,14 @@ def load(path: pathlib.Path) -> tuple[jbrnn.Model | Clusters, Encoding]:
         )
     record = jbrnn.storage.notes(path).get("table")
     if not isinstance(record, dict) or not {"header", "named", "inputs"} <= set(record):
-        return result, columns.of_arrays(result.columns, means, count)
+        return result, Encoder.of_numbers(
+            result.columns, means, np.isfinite(means).all().item() and "auto"
+        )
     try:
-        encoding = Encoding(**record)
-        valid = len(encoding.features) == np.array(encoding.means, float).size == count
+        encoder = Encoder(**record)
+        valid = len(encoder.features) == np.array(encoder.means, float).size == count
     except (TypeError, ValueError, AttributeError):
         valid = False
     if not valid:
         raise ValueError(f"Cannot load {path}: its note on the table's columns is damaged.")
-    return result, encoding
-
-
-def imputing(encoding: Encoding, impute: bool) -> Encoding:
-    return dataclasses.replace(encoding, impute=encoding.impute or impute)
+    return result, encoder

@@ -5,7 +5,6 @@ import functools
 import pathlib
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,22 +12,23 @@ import jax
 import numpy as np
 
 import jbrnn
-from jbrnn.cli import columns, matching, tables, targets
-from jbrnn.cli.columns import Encoding
 from jbrnn.cli.flags import Roles, Settings
-from jbrnn.cli.matching import Match
-from jbrnn.cli.tables import Dialect, Table
-from jbrnn.cli.targets import Targets
 from jbrnn.core import device
 from jbrnn.core.checks import Named
 from jbrnn.core.progress import Progress
 from jbrnn.likelihoods import Likelihood
+from jbrnn.tables import alignment, grouping, learning, matching, meaning, reading, targets
+from jbrnn.tables.encoder import Encoder, Impute
+from jbrnn.tables.matching import Match
+from jbrnn.tables.messages import note
+from jbrnn.tables.table import Dialect, Table
+from jbrnn.tables.targets import Targets
 
 
 class Training(NamedTuple):
     table: Table
     found: Match
-    encoding: Encoding
+    encoder: Encoder  # Unless a model is continued, it has learned nothing from the rows yet.
     targets: Targets
     likelihood: Likelihood | None  # None where a model is continued.
     y: np.ndarray  # For every row of the table, like the weights.
@@ -45,14 +45,14 @@ def read(
     named: Sequence[str],
     *,
     besides: Sequence[str] = (),
-    earlier: tuple[Encoding, Targets] | None = None,
+    earlier: tuple[Encoder, Targets] | None = None,
 ) -> Training:
     """`named` is --target, `besides` more columns that are no inputs, and `earlier` a model's."""
     counts = roles.weights or (earlier[0].weights if earlier else None)
     special = [*besides, *filter(None, [counts])]
     expected = [*named, *special, *(roles.id or ()), *(earlier[0].header if earlier else ())]
-    table = tables.read(data, dialect, expected)
-    table = earlier[0].aligned(table) if earlier else table
+    table = reading.table(data, dialect, expected)
+    table = alignment.aligned(table, earlier[0]) if earlier else table
     other = read_targets(own_file, dialect, expected, beside=table)
     found = matching.match(table, other, roles.id or (), [*named, *special])
     if earlier and not named and set(earlier[1].names) <= set(found.table.names):
@@ -68,25 +68,24 @@ def read(
     y = wanted.read(found, names)
     known = targets.known_rows(y, found.table)
     if counts and not roles.weights and counts not in (*table.names, *found.table.names):
-        message = f"{table.path} lacks the model's --weights, {counts!r}, so each row counts once."
-        warnings.warn(message, stacklevel=1)
+        note(f"{table.path} lacks the model's --weights, {counts!r}, so each row counts once.")
         counts = None
     counts = counts and _source(table, found, counts).find(counts, "--weights")
     weights = row_weights(table, found, counts, known)
     if len(rows := np.flatnonzero(known & (weights > 0))) < 2:
         raise ValueError(f"A fit needs 2 rows with a target, and {table.path} has {len(rows)}.")
     if earlier:
-        encoding = dataclasses.replace(earlier[0], impute=earlier[0].impute or roles.impute)
+        encoder = earlier[0].with_impute(roles.impute)
     else:
         own = [table.find(name, "") for name in special if _source(table, found, name) is table]
-        encoding = encoding_of(table, rows, roles, [*own, *(() if own_file else names)], other)
-        encoding = dataclasses.replace(encoding, targets=names)
-    encoding = dataclasses.replace(encoding, weights=counts)
-    if wanted.classes is None and settings.likelihood == "auto" and len(np.unique(y[rows])) == 2:
-        warnings.warn(
-            "The target has two values. --likelihood classes gives probabilities.", stacklevel=1
+        encoder = encoder_of(table, roles, [*own, *(() if own_file else names)], other)
+        encoder = dataclasses.replace(
+            encoder, targets=names, units={**encoder.units, **wanted.units}
         )
-    return Training(table, found, encoding, wanted, likelihood, y, weights, rows)
+    encoder = dataclasses.replace(encoder, weights=counts)
+    if wanted.classes is None and settings.likelihood == "auto" and len(np.unique(y[rows])) == 2:
+        note("The target has two values. --likelihood classes gives probabilities.")
+    return Training(table, found, encoder, wanted, likelihood, y, weights, rows)
 
 
 def read_targets(
@@ -95,20 +94,20 @@ def read_targets(
     """Beside PLINK's genotypes, -9 is a gap in a table that is laid out as PLINK's are."""
     if path is None:
         return None
-    table = tables.read(path, dialect, expected)
+    table = reading.table(path, dialect, expected)
     if not beside.alleles or not (table.values == -9).any():
         return table
     if table.named and "IID" not in table.names:
-        warnings.warn(f"{path}: -9 is taken as a number. For a gap, --missing=-9.", stacklevel=1)
+        note(f"{path}: -9 is taken as a number. For a gap, --missing=-9.")
         return table
-    warnings.warn(f"{path}: -9 is taken as a gap, as in PLINK.", stacklevel=1)
+    note(f"{path}: -9 is taken as a gap, as in PLINK.")
     marks = [*(dialect.missing or ()), "-9", "-9.0"]
-    return tables.read(path, dataclasses.replace(dialect, missing=marks), expected)
+    return reading.table(path, dataclasses.replace(dialect, missing=marks), expected)
 
 
-def encoding_of(
-    table: Table, rows: np.ndarray, roles: Roles, others: Sequence[str], beside: Table | None = None
-) -> Encoding:
+def encoder_of(
+    table: Table, roles: Roles, others: Sequence[str], beside: Table | None = None
+) -> Encoder:
     def named(given: Sequence[str] | None, flag: str) -> list[str]:
         split = (part for one in given or () for part in _parts(table, one))
         return [table.find(name, flag) for name in split]
@@ -120,10 +119,8 @@ def encoding_of(
     ]
     ids, categorical = named(ids, "--id"), named(roles.categorical, "--categorical")
     others = [*others, *named(roles.drop, "--drop")]
-    carried = list(dict.fromkeys([*ids, *columns.identifiers(table, [*others, *categorical])]))
-    return columns.learn(
-        table, rows, carried=carried, others=others, categorical=categorical, impute=roles.impute
-    )
+    impute: Impute = "auto" if roles.impute is None else roles.impute
+    return learning.kinds(table, named=ids, others=others, categorical=categorical, impute=impute)
 
 
 def row_weights(table: Table, found: Match, name: str | None, needed: np.ndarray) -> np.ndarray:
@@ -131,7 +128,7 @@ def row_weights(table: Table, found: Match, name: str | None, needed: np.ndarray
         return np.ones(len(table))
     source = beside_or_own(table, found, name)
     name = source.table.find(name, "--weights")
-    weights = source.spread(source.table.numbers([name], np.arange(len(source.table))))[:, 0]
+    weights = source.spread(meaning.finite_numbers(source.table, name))
     if (bad := ~(weights >= 0) & needed).any():
         place = source.table.place(source.rows[bad.argmax()], name)
         raise ValueError(f"{place}: a weight counts its row, so it cannot be negative or missing.")
@@ -145,6 +142,7 @@ def beside_or_own(table: Table, found: Match, name: str) -> Match:
 
 def fit(
     data: Training,
+    encoder: Encoder,
     x: np.ndarray,
     rows: np.ndarray,
     weights: np.ndarray,
@@ -155,7 +153,7 @@ def fit(
     devices: int = 1,
 ) -> jbrnn.Model:
     """Fits x, which holds these rows' features. Devices share any members, or else the rows."""
-    key, named, y = jax.random.key(seed), Named(x, data.encoding.features), data.y[rows]
+    key, named, y = jax.random.key(seed), Named(x, encoder.features), data.y[rows]
     outcome: Named | np.ndarray = (
         y[:, 0] if y.shape[1] == 1 else Named(y, tuple(data.targets.names))
     )
@@ -168,11 +166,14 @@ def fit(
     members = settings.members if start is None else np.size(start.status)
     over = "members" if members >= devices else "rows"
     shared = functools.partial(jbrnn.distributed.fit, devices=devices, over=over)
+    sizes = _sizes(settings.neurons)
+    network: dict = {"neurons": sizes} | (
+        {} if start else grouping.automatic(encoder, sizes, len(rows))
+    )
     return (shared if devices > 1 else jbrnn.fit)(
         key,
         named,
         outcome,
-        neurons=_sizes(settings.neurons),
         activation=settings.activation,
         likelihood=data.likelihood,
         prior=settings.prior and settings.prior.value,
@@ -181,6 +182,7 @@ def fit(
         start=start,
         options=jbrnn.Options(epochs=settings.epochs, patience=patience),
         progress=progress,
+        **network,
     )
 
 

@@ -13,6 +13,7 @@ from typing import IO
 import numpy as np
 
 from jbrnn.storage import atomic
+from jbrnn.tables.reading import located
 
 TABLES = (".csv", ".tsv", ".txt", "")
 PICTURES = (".png", ".svg", ".pdf")
@@ -29,7 +30,7 @@ def check(
     remedy: str = "Choose another name.",
 ) -> None:
     """Refuses, before any work is done, a file that could not be written or would destroy data."""
-    taken = {_identity(path): "an input" for path in inputs if path}
+    taken = {_identity(located(path)[0]): "an input" for path in inputs if path}
     for flag, (path, endings) in outputs.items():
         if path is None:
             continue

@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -14,7 +14,7 @@ import jax
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS, _OWN_CGROUPS = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/self/cgroup")
 
 
 def _default() -> jax.Device:
@@ -117,10 +117,22 @@ def host_memory() -> int | None:
     limits = []
     with contextlib.suppress(AttributeError, ValueError):  # Windows has no sysconf.
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CONTAINER_LIMITS:
+    for path in _limit_files():
         with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-            limits.append(int(pathlib.Path(path).read_text()))
+            limits.append(int(path.read_text()))
     return min(limits, default=None)
+
+
+def _limit_files() -> Iterator[pathlib.Path]:
+    """Those of this process's control group and of all above it, in versions 1 and 2."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    for _, controllers, place in (line.split(":", 2) for line in ["::/", ":memory:/", *lines]):
+        group = pathlib.PurePath(place.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                yield _CGROUPS / folder / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield _CGROUPS / "memory" / folder / "memory.limit_in_bytes"
 
 
 def require_memory(needed: int, what: str, remedy: str) -> None:

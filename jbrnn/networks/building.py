@@ -58,7 +58,7 @@ def architecture(
 
     if groups is None:
         return dense(neurons, inputs, output_bias=True)
-    chosen = _columns_by_group(groups, inputs, columns)
+    chosen = columns_by_group(groups, inputs, columns)
     sizes = neurons if isinstance(neurons, Mapping) else dict.fromkeys(chosen, neurons)
     if set(sizes) != set(chosen):
         raise ValueError(f"neurons must name the groups {list(chosen)}, not {list(sizes)}.")
@@ -96,7 +96,7 @@ def behind(
     return dataclasses.replace(built, output_bias=biased)
 
 
-def _columns_by_group(
+def columns_by_group(
     groups: Groups, inputs: int, names: checks.Names
 ) -> dict[str, tuple[int, ...]]:
     if not isinstance(groups, Mapping) or not all(isinstance(name, str) for name in groups):

@@ -1,5 +1,6 @@
 """What the estimators share: input, float64, seeds and pickling."""
 
+import dataclasses
 import io
 import warnings
 from collections.abc import Callable
@@ -7,29 +8,33 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jbrnn import storage
-from jbrnn.core import checks, gaps
+from jbrnn.core import checks
 from jbrnn.core.checks import Data
 from jbrnn.core.status import Status
 from jbrnn.sklearn import rows
 from jbrnn.storage import code
+from jbrnn.tables import frames, identifiers, learning
+from jbrnn.tables.encoder import Encoder, Impute
+from jbrnn.tables.messages import listed, note
+from jbrnn.tables.table import Dialect, Table
 
 T = TypeVar("T")
-
-NUMBERS = {"dtype": np.float64, "ensure_all_finite": False}  # Checked later, with the weights.
 
 
 class Estimator(BaseEstimator):
     """Its fitted result is `model_`, with NumPy arrays, so that it keeps float64 without x64."""
 
-    impute: bool
+    impute: Impute
     random_state: Any
     model_: Any
+    _encoder: Encoder
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -45,6 +50,8 @@ class Estimator(BaseEstimator):
         if "model_" in state:
             storage.save(file := io.BytesIO(), self.model_)
             state["model_"] = file.getvalue(), code.own(getattr(self.model_, "_network", None))
+        if "_encoder" in state:
+            state["_encoder"] = self._encoder.record()
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -53,22 +60,66 @@ class Estimator(BaseEstimator):
             with jax.enable_x64():
                 state = state | {"model_": jax.device_get(storage.load(io.BytesIO(saved), **own))}
         super().__setstate__(state)
+        if "_encoder" in state:
+            self._encoder = Encoder(**state["_encoder"])
+        elif "means_" in state:  # An estimator that took only numbers.
+            self._encoder = Encoder.of_numbers(self._header, self.means_, self.impute)
+
+    def encode(self, X: Data) -> np.ndarray:
+        """The numbers that `model_` takes for these rows, for use with the rest of jbrnn."""
+        return np.array(self._new_rows(X))
+
+    def _table(self, x: Data, *, reset: bool, fewest: int = 1) -> Table:
+        """A data frame as it is, and anything else as numbers, unless the fit had other columns."""
+        as_frame = frames.is_frame(x) and x.shape[0] >= fewest and x.shape[1] > 0
+        if not as_frame and (reset or self._encoder.is_plain or np.ndim(x) != 2):
+            settings = {"ensure_all_finite": False, "ensure_min_samples": fewest}
+            x = validate_data(self, x, reset=reset, dtype=np.float64, **settings)
+            count = x.shape[1]
+            table = Table("X", self._header, x, np.zeros(count, int), [None] * count)
+        else:
+            validate_data(self, x, reset=reset, skip_check_array=True)
+            table = frames.table_of(
+                "X", x if as_frame else pd.DataFrame(x), self._header, Dialect()
+            )
+        return dataclasses.replace(table, line=int, is_file=False)
+
+    def _kinds(self, table: Table) -> Encoder:
+        """A column of numbers keeps its place among the features, even if it names the rows."""
+        if self.impute not in (True, False, "auto"):
+            raise ValueError(f'impute must be "auto", True or False, not {self.impute!r}.')
+        found = [] if self._takes_all_columns else identifiers.find(table)
+        find = 0 < len(found) < len(table.names)
+        encoder = learning.kinds(table, impute=self.impute, find_identifiers=find)
+        if not (left_out := [name for name in encoder.identifiers if name not in encoder.inputs]):
+            return encoder
+        note(f"X: left out {listed(left_out)}, which names the rows and so is no input.")
+        ignored = [name for name in left_out if not table.has_words(name)]
+        inputs = [name for name in table.names if name in ignored or name not in left_out]
+        return dataclasses.replace(encoder, inputs=inputs, ignored=ignored)
 
     def _fit(
-        self, fit: Callable[..., Any], x: np.ndarray, y: np.ndarray, weights: np.ndarray
+        self, fit: Callable[..., Any], table: Table, y: np.ndarray, weights: np.ndarray
     ) -> None:
         """Calls `fit(key, x, y, weights)` on the rows as `rows` arranges them."""
         self.__dict__.pop("model_", None)
-        checks.check_finite("X", self._filled(x, 0), self._names, self._remedy, weights > 0)
-        x, y, weights = rows.canonical(x, y, weights)
-        self.means_ = gaps.means(x, weights)
-        x, n = self._filled(x, self.means_), rows.size(max(len(x), self._fewest_rows), x.shape[1])
+        counted = np.flatnonzero(weights > 0)
+        y, weights = y[counted], weights[counted]
+        encoder = learning.from_rows(
+            self._kinds(table), table, counted, weights, indicate=self._indicates_gaps
+        )
+        x, y, weights = rows.canonical(encoder.raw(table, counted), y, weights)
+        learning.review(encoder, table, counted)
+        self._encoder = encoder = encoder.with_means(x, weights)
+        self.means_ = np.array(encoder.means)
+        x, n = encoder.finished(x), rows.size(max(len(x), self._fewest_rows), x.shape[1])
         x, y, weights = rows.padded(x, n), rows.padded(y, n), np.pad(weights, (0, n - len(y)))
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         with jax.enable_x64():
-            named = x if self._names is None else checks.Named(x, self._names)
+            plain = encoder.is_plain and not hasattr(self, "feature_names_in_")
+            named = x if plain else checks.Named(x, encoder.features)
             self.model_ = jax.device_get(fit(jax.random.key(int(seed)), named, y, weights))
         for status in map(Status, np.unique(self.model_.status)):
             if status not in (Status.CONVERGED, Status.EARLY_STOP):
@@ -76,9 +127,8 @@ class Estimator(BaseEstimator):
 
     def _new_rows(self, x: Data) -> np.ndarray:
         check_is_fitted(self)
-        x = self._filled(validate_data(self, x, reset=False, **NUMBERS), self.means_)
-        checks.check_finite("X", x, self._names, self._remedy)
-        return x
+        table = self._table(x, reset=False)
+        return self._encoder.with_impute(self.impute).encode(table, np.arange(len(table)))
 
     def _at(self, function: Callable[[Any, np.ndarray], T], x: np.ndarray) -> T:
         """`function(model, x)` as NumPy arrays, for rows that have been checked."""
@@ -86,21 +136,23 @@ class Estimator(BaseEstimator):
             found = function(self.model_, rows.padded(x, rows.size(*x.shape)))
             return jax.tree.map(lambda a: np.array(a)[: len(x)], found)
 
-    def _filled(self, x: np.ndarray, values: Any) -> np.ndarray:
-        return gaps.fill(x, values) if self.impute else x
-
     @property
     def _fewest_rows(self) -> int:
         return 2
 
     @property
-    def _names(self) -> checks.Names:
-        names = getattr(self, "feature_names_in_", None)
-        return None if names is None else tuple(names)
+    def _takes_all_columns(self) -> bool:
+        return False
 
     @property
-    def _remedy(self) -> str:
-        return "Fill it in, or for NaN pass impute=True, which takes the training rows' mean."
+    def _indicates_gaps(self) -> bool:
+        return False
+
+    @property
+    def _header(self) -> tuple[str, ...]:
+        if hasattr(self, "feature_names_in_"):
+            return tuple(self.feature_names_in_)
+        return tuple(f"x{j}" for j in range(self.n_features_in_))
 
 
 def row_weights(sample_weight: Data | None, n: int) -> np.ndarray:

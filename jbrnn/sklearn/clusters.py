@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 from scipy.spatial import distance
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
-from sklearn.utils.validation import validate_data
 
 from jbrnn import xcm
 from jbrnn.core import checks
 from jbrnn.core.checks import Data
-from jbrnn.sklearn.base import NUMBERS, Estimator, row_weights
+from jbrnn.sklearn.base import Estimator, row_weights
+from jbrnn.tables.encoder import Impute
 
 _OPTIONS = xcm.Options()
 
@@ -24,7 +24,8 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
     Parameters:
         n_clusters: k.
         starts, stages, relocation, rounds: As in `jbrnn.xcm.Options`.
-        impute: Whether a NaN in X takes the mean of its column's training rows.
+        impute: A gap in X takes its column's mean: with a warning for "auto", and without one for
+            True. False makes it an error.
         random_state: A seed for the starts and the search.
 
     Attributes:
@@ -38,25 +39,27 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
     stages: int = _OPTIONS.stages
     relocation: bool = _OPTIONS.relocation
     rounds: Any = _OPTIONS.rounds
-    impute: bool = False
+    impute: Impute = "auto"
     random_state: Any = None
 
     def fit(self, X: Data, y: None = None, sample_weight: Data | None = None) -> Self:
         """`sample_weight` counts rows: 2 is the row twice, and 0 leaves it out."""
-        x, k = validate_data(self, X, **NUMBERS), checks.whole_number("n_clusters", self.n_clusters)
-        if len(x) < k:
-            raise ValueError(f"n_samples={len(x)} must be at least n_clusters={k}.")
+        table, k = self._table(X, reset=True), checks.whole_number("n_clusters", self.n_clusters)
+        if (n := len(table)) < k:
+            raise ValueError(f"n_samples={n} must be at least n_clusters={k}.")
         names = ("starts", "stages", "relocation", "rounds")
         options = xcm.Options(**{name: getattr(self, name) for name in names})
 
         def fit(key: Array, x: Data, _: np.ndarray, weights: np.ndarray) -> xcm.Clusters:
             return xcm.fit(key, x, k, weights=weights, options=options)
 
-        self._fit(fit, x, np.zeros(len(x)), row_weights(sample_weight, len(x)))
-        x = self._filled(x, self.means_)
-        finite = np.isfinite(x).all(axis=1)
-        self.labels_ = np.full(len(x), -1, np.int32)
-        self.labels_[finite] = self._at(xcm.predict, x[finite])
+        self._fit(fit, table, np.zeros(n), row_weights(sample_weight, n))
+        unusable = np.isinf(table.values).any(axis=1)
+        if not self.impute:
+            unusable |= self._encoder.gaps(table, np.arange(n)).any(axis=1)
+        x = self._encoder.finished(self._encoder.raw(table, np.flatnonzero(~unusable)))
+        self.labels_ = np.full(n, -1, np.int32)
+        self.labels_[~unusable] = self._at(xcm.predict, x)
         self.model_ = dataclasses.replace(self.model_, labels=self.labels_)
         self.cluster_centers_ = np.array(self.model_.centers)
         self.inertia_ = float(self.model_.inertia)

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 from jax import Array
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags, check_consistent_length, column_or_1d
+from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 import jbrnn
 from jbrnn.core import checks, labels
@@ -19,7 +19,10 @@ from jbrnn.likelihoods import Bernoulli, Categorical, Likelihood, Ordinal, Stude
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.starts import default_neurons
-from jbrnn.sklearn.base import NUMBERS, Estimator, row_weights
+from jbrnn.sklearn.base import Estimator, row_weights
+from jbrnn.tables import grouping
+from jbrnn.tables.encoder import Impute
+from jbrnn.tables.table import Table
 
 _OPTIONS = jbrnn.Options()
 
@@ -36,47 +39,72 @@ class _Network(Estimator):
     epochs: int = _OPTIONS.epochs
     tolerance: Any = _OPTIONS.tolerance
     patience: Any = _OPTIONS.patience
-    impute: bool = False
+    impute: Impute = "auto"
     random_state: Any = None
     verbose: bool = False
 
     @property
     def feature_importances_(self) -> np.ndarray:
-        """Each input's share of the relevance. It needs prior="input"."""
+        """Each column's share of the relevance. It needs prior="input"."""
         check_is_fitted(self)
         if self.model_.relevance is None:
             raise AttributeError('feature_importances_ needs prior="input".')
         relevance = np.atleast_2d(self.model_.relevance).mean(axis=0)
-        return relevance / (relevance.sum() or 1)
+        encoder = self._encoder
+        # A gap or a category moves a row along several features at once.
+        by_column = np.array(
+            [np.linalg.norm(relevance[encoder.positions.get(name, [])]) for name in encoder.header]
+        )
+        return by_column / (by_column.sum() or 1)
+
+    @property
+    def _takes_all_columns(self) -> bool:
+        return self.groups is not None or self.network is not None
+
+    @property
+    def _indicates_gaps(self) -> bool:
+        return self.network is None and isinstance(self.prior, str)
 
     def _training_rows(
         self, x: Data, y: Data, sample_weight: Data | None, **for_y: Any
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        for_y = {"ensure_2d": False, "ensure_all_finite": False} | for_y
-        each = NUMBERS | {"ensure_min_samples": 2}, for_y
-        x, y = validate_data(self, x, y, validate_separately=each)
-        check_consistent_length(x, y)
-        return x, y, row_weights(sample_weight, len(x))
+    ) -> tuple[Table, np.ndarray, np.ndarray]:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        table = self._table(x, reset=True, fewest=2)
+        y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y", **for_y)
+        check_consistent_length(table.values, y)
+        return table, y, row_weights(sample_weight, len(table))
+
+    def _architecture(self, rows: int) -> dict[str, Any]:
+        """`neurons` and `groups`, for the features."""
+        encoder, neurons = self._encoder, self.neurons
+        if self.groups is not None:
+            groups = self.groups if encoder.is_plain else grouping.by_features(encoder, self.groups)
+            return {"neurons": neurons, "groups": groups}
+        if self.network is not None:
+            return {"neurons": neurons}
+        if isinstance(self.prior, str) and (found := grouping.automatic(encoder, neurons, rows)):
+            return found
+        return {"neurons": default_neurons(rows, len(self.means_)) if neurons is None else neurons}
 
     def _fit_network(
-        self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, likelihood: Likelihood | None
+        self, x: Table, y: np.ndarray, weights: np.ndarray, likelihood: Likelihood | None
     ) -> None:
         def fit(key: Array, x: Data, y: np.ndarray, weights: np.ndarray) -> jbrnn.Model:
-            neurons = self.neurons
-            if neurons is None and self.network is None and self.groups is None:
-                neurons = default_neurons(int(np.sum(weights > 0)), self.n_features_in_)
-            shared = ("activation", "groups", "network", "prior", "members", "solver")
+            shared = ("activation", "network", "prior", "members", "solver")
             return jbrnn.fit(
                 key,
                 x,
                 y,
                 weights=weights,
-                neurons=neurons,
                 likelihood=likelihood,
                 options=jbrnn.Options(
                     epochs=self.epochs, tolerance=self.tolerance, patience=self.patience
                 ),
                 progress=bool(self.verbose),
+                **self._architecture(int(np.sum(weights > 0))),
                 **{name: getattr(self, name) for name in shared},
             )
 
@@ -91,7 +119,8 @@ class BRNNRegressor(RegressorMixin, _Network):
     Parameters:
         neurons, activation, groups, network, prior, members, solver: As in `jbrnn.fit`.
         epochs, tolerance, patience: As in `jbrnn.Options`.
-        impute: Whether a NaN in X takes the mean of its column's training rows.
+        impute: With "auto", a gap in X takes its column's mean, common gaps get an indicator, and
+            a warning counts them. True fills in the means alone, and False makes a gap an error.
         random_state: A seed for the starting weights.
         verbose: Whether to draw a progress bar.
         nu: If given, the noise is Student's t with these degrees of freedom, for outliers.
@@ -99,7 +128,7 @@ class BRNNRegressor(RegressorMixin, _Network):
     Attributes:
         model_: The `jbrnn.Model`.
         n_iter_: How many epochs ran.
-        means_: What `impute` fills in.
+        means_: What `impute` fills in, for each of the model's features.
     """
 
     nu: float | None = None
@@ -216,14 +245,25 @@ class BRNNOrdinal(_Classifier):
         if self.order is None:
             return super()._classes(cells)
         Ordinal(labels=self.order)  # It checks them.
+        if self._is_recoded(cells):
+            return np.arange(len(self.order))
         if unknown := set(cells.tolist()) - set(self.order):
             raise ValueError(f"y holds {unknown.pop()!r}, which is not in order={self.order}.")
         return np.unique(np.array(list(self.order)))
+
+    def _is_recoded(self, cells: np.ndarray) -> bool:
+        """Wrappers such as `cross_val_predict` pass each label's position among the sorted ones."""
+        assert self.order is not None
+        present = set(cells.tolist())
+        are_codes = cells.dtype.kind in "iu" and present <= set(range(len(self.order)))
+        return are_codes and not present <= set(self.order)
 
     def _ranking(self, y: Data) -> tuple[np.ndarray, Likelihood]:
         known, declared = self.classes_.tolist(), getattr(y, "dtype", None)
         if self.order is not None:
             ranked = list(self.order)
+            if self._is_recoded(self.classes_):
+                ranked = [sorted(ranked).index(label) for label in ranked]
         elif getattr(declared, "ordered", False):
             ranked = [label for label in y.dtype.categories if label in known]
         else:

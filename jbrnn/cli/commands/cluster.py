@@ -9,10 +9,12 @@ import numpy as np
 import typer
 
 from jbrnn import Status, distributed, xcm
-from jbrnn.cli import flags, matching, predictions, report, saved, tables, training, writing
-from jbrnn.cli.columns import Encoding
+from jbrnn.cli import flags, report, saved, training, writing
 from jbrnn.cli.flags import File, flag
 from jbrnn.core.checks import Named
+from jbrnn.tables import identifiers, learning, matching
+from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.reading import table as read
 
 
 @flags.grouped
@@ -50,46 +52,46 @@ def cluster(
     writing.check(outputs | more, [data])
     count = training.device_count(devices)
     named = [*(roles.id or ()), *(roles.drop or ()), *filter(None, [roles.weights])]
-    table, told = tables.read(data, reading.dialect, named), report.Report()
+    table, told = read(data, reading.dialect, named), report.Report()
     if k > len(table):
         raise ValueError(f"-k can be at most the {len(table):,} rows of {data}, not {k:,}.")
     rows = np.arange(len(table))
     weights = training.row_weights(table, matching.Match(table, rows), roles.weights, rows >= 0)
     others = [table.find(roles.weights, "--weights")] if roles.weights else []
-    encoding = training.encoding_of(table, rows, roles, others)
-    x = encoding.raw(table, rows)
-    told.data(table, encoding, x)
-    encoding = encoding.learned(x, weights)
-    encoding = _standardized(encoding, x, weights) if standardize else encoding
-    x = encoding.finished(x)
+    encoder = training.encoder_of(table, roles, others)
+    encoder, x = learning.learn(encoder, table, rows, weights, indicate=False)
+    told.data(table, encoder, rows)
+    if standardize:
+        encoder = _standardized(encoder, x, weights)
+        x = encoder.finished(x)
     options = xcm.Options(starts=starts)
     counts = weights if roles.weights else None
     shared = functools.partial(distributed.cluster, devices=count)
     result = (shared if count > 1 else xcm.fit)(
-        jax.random.key(seed), Named(x, encoding.features), k, weights=counts, options=options
+        jax.random.key(seed), Named(x, encoder.features), k, weights=counts, options=options
     )
     status = Status(int(result.status))
     sizes, points = np.array(result.sizes), np.array(result.centers)
-    if encoding.scales is not None:
-        points = points * np.array(encoding.scales) + np.array(encoding.means)
+    if encoder.scales is not None:
+        points = points * np.array(encoder.scales) + np.array(encoder.means)
     told.add(
         f"{k:,} cluster{'s' * (k > 1)}, of {sizes.min():,.7g} to {sizes.max():,.7g} rows\n"
         f"  sum of squares   {float(result.inertia):.10g}{', standardized' * standardize}",
         status=report.statuses(status),
         inertia=float(result.inertia),
         sizes=sizes.tolist(),
-        features=encoding.features,
+        features=encoder.features,
         centers=points.tolist(),
     )
     if status != Status.CONVERGED:
         told.add(status.advice)
     if model:
-        saved.save(model, result, encoding)
+        saved.save(model, result, encoder)
     if out:
-        names = predictions.row_names(table, encoding.identifiers, rows)
+        names = identifiers.carried(table, encoder.identifiers, rows)
         writing.table(out, names, {"cluster": np.array(result.labels)})
     if centers:
-        by_feature = dict(zip(encoding.features, points.T, strict=True))
+        by_feature = dict(zip(encoder.features, points.T, strict=True))
         writing.table(centers, {"cluster": np.arange(k)}, by_feature)
     if plot:
         from jbrnn.cli import pictures
@@ -99,7 +101,7 @@ def cluster(
     typer.echo(told.text(as_json))
 
 
-def _standardized(encoding: Encoding, raw: np.ndarray, weights: np.ndarray) -> Encoding:
-    squares = (encoding.finished(raw) - np.array(encoding.means)) ** 2
+def _standardized(encoder: Encoder, x: np.ndarray, weights: np.ndarray) -> Encoder:
+    squares = (x - np.array(encoder.means)) ** 2
     spread = np.sqrt(weights @ squares / (weights.sum() or 1))
-    return dataclasses.replace(encoding, scales=np.where(spread > 0, spread, 1).tolist())
+    return dataclasses.replace(encoder, scales=np.where(spread > 0, spread, 1).tolist())

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Annotated, TypeVar
 
@@ -16,6 +17,8 @@ from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.training import Training
 from jbrnn.core.progress import Bar
+from jbrnn.tables import identifiers, learning
+from jbrnn.tables.encoder import Encoder
 
 T = TypeVar("T")
 
@@ -57,16 +60,19 @@ def cv(
         data, targets, reading.dialect, roles, settings, target or (), besides=column
     )
     rows, weights, told = given.rows, given.weights[given.rows], report.Report()
-    raw = given.encoding.raw(given.table, rows)
-    told.data(given.table, given.encoding, raw, given.found.how)
+    whole = learning.learn(given.encoder, given.table, rows, weights)[0]  # Only for the report.
+    told.data(given.table, whole, rows, given.found.how)
     labels, own = _from_column(given, folds) if column else _random(given, int(folds), seed)
     if len(own) - np.bincount(own).max() < 2:
         raise ValueError(f"Every fold must leave at least 2 of the {len(own)} rows to fit on.")
+    encoders = [
+        learning.from_rows(given.encoder, given.table, rows[own != fold], weights[own != fold])
+        for fold in range(len(labels))
+    ]
+    left_out = functools.partial(_left_out, given, learning.union(encoders), settings, seed, level)
     parts, statuses, by_fold = [], [], {}
     with contextlib.suppress(KeyboardInterrupt), _bar(len(labels), progress) as show:
-        results = _on_devices(
-            lambda fold: _left_out(given, raw, own, fold, settings, seed, level), len(labels), count
-        )
+        results = _on_devices(lambda fold: left_out(encoders[fold], own, fold), len(labels), count)
         for fold, label in enumerate(labels):
             show(fold, f"fold {fold + 1} of {len(labels)}")
             part, status = next(results)
@@ -86,7 +92,7 @@ def cv(
     told.scores(listed | pooled if len(labels) <= 20 else pooled, given.targets.names)
     told.add(_advice(statuses), **pooled, folds=by_fold, status=report.statuses(statuses))
     if out:
-        names = predictions.row_names(given.table, given.encoding.identifiers, rows)
+        names = identifiers.carried(given.table, given.encoder.identifiers, rows)
         which = {"fold": np.array(labels, object)[own]}
         writing.table(out, names, which | found.columns(given.targets))
     if plot:
@@ -98,7 +104,7 @@ def cv(
 
 
 def _on_devices(work: Callable[[int], T], folds: int, count: int) -> Iterator[T]:
-    """Each fold's result in order. Folds have their own encodings, so each device has a thread."""
+    """Each fold's result in order. Folds have their own encoders, so each device has a thread."""
     if count == 1:
         yield from map(work, range(folds))
         return
@@ -118,24 +124,25 @@ def _on_devices(work: Callable[[int], T], folds: int, count: int) -> Iterator[T]
 
 def _left_out(
     given: Training,
-    raw: np.ndarray,
-    own: np.ndarray,
-    fold: int,
+    shared: Encoder,
     settings: flags.Settings,
     seed: int,
     level: float,
+    encoder: Encoder,
+    own: np.ndarray,
+    fold: int,
 ) -> tuple[Predictions, np.ndarray]:
-    """A fold's predictions and its fit's status. Even the means for gaps come from other folds."""
+    """A fold's predictions and its fit's status. Its encoder has seen only the other folds."""
     rows, sizes = given.rows, np.bincount(own)
     train, test = np.flatnonzero(own != fold), np.flatnonzero(own == fold)
     # Rows of weight 0 give all folds one shape, and so one compilation. R has no weights.
     spare = 0 if settings.preset else len(test) - sizes.min()
     counts = np.pad(given.weights[rows[train]], (0, spare))
     train, full = np.pad(train, (0, spare), "edge"), np.resize(test, sizes.max())
-    encoding = given.encoding.learned(raw[train], counts)
-    x = encoding.finished(raw[train])
-    model = training.fit(given, x, rows[train], counts, settings, seed, progress=False)
-    found = Predictions.of(model, encoding.finished(raw[full]), given.y[rows[full]], level)
+    raw = encoder.raw(given.table, rows)
+    x = learning.widened(encoder.with_means(raw[train], counts).finished(raw), encoder, shared)
+    model = training.fit(given, shared, x[train], rows[train], counts, settings, seed, False)
+    found = Predictions.of(model, x[full], given.y[rows[full]], level)
     return found.at(np.arange(len(test))), np.array(model.status)
 
 

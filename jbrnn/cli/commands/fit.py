@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import pathlib
-import warnings
 from typing import Annotated
 
 import numpy as np
@@ -11,11 +10,14 @@ import typer
 
 import jbrnn
 from jbrnn.cli import INTERRUPTED, flags, predictions, saved, scoring, training, writing
-from jbrnn.cli.columns import Encoding
 from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.report import Report
-from jbrnn.cli.targets import Targets
+from jbrnn.tables import identifiers, learning
+from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.messages import note
+from jbrnn.tables.reading import located
+from jbrnn.tables.targets import Targets
 
 
 @flags.grouped
@@ -63,35 +65,36 @@ def fit(
         data, targets, reading.dialect, roles, settings, target or (), earlier=earlier
     )
     table, rows, weights, report = given.table, given.rows, given.weights[given.rows], Report()
-    x = given.encoding.raw(table, rows)
-    encoding = given.encoding if resume else given.encoding.learned(x, weights)
-    report.data(table, encoding, x, given.found.how)
+    encoder = given.encoder
+    if resume:
+        x = encoder.encode(table, rows)
+    else:
+        encoder, x = learning.learn(encoder, table, rows, weights)
+    report.data(table, encoder, rows, given.found.how)
 
     def own(rows: np.ndarray, x: np.ndarray) -> scoring.Rows:
-        names = predictions.row_names(table, encoding.identifiers, rows)
-        return scoring.Rows(encoding.finished(x), given.y[rows], names)
+        return scoring.Rows(x, given.y[rows], identifiers.carried(table, encoder.identifiers, rows))
 
     # Everything is read before the fit, so that a mistake in it costs no time.
     sets, rest = {"train": own(rows, x)}, np.setdiff1d(np.arange(len(table)), rows)
-    del x
     if len(rest) and write:
-        sets["new"] = own(rest, encoding.raw(table, rest))
+        sets["new"] = own(rest, encoder.encode(table, rest))
     if test:
         beside = test_targets or (targets if given.found.keys and table.alleles else None)
         dialect = dataclasses.replace(reading.dialect, sheet=test_sheet or reading.sheet)
-        sets["test"] = scoring.read(test, beside, dialect, encoding, given.targets)
-        if test.samefile(data) and not (test_sheet or test_targets):
-            message = "--test is the training table. For another sheet of it, pass --test-sheet."
-            warnings.warn(message, stacklevel=1)
+        sets["test"] = scoring.read(test, beside, dialect, encoder, given.targets)
+        (file, part), (first, its_part) = located(test), located(data)
+        if file.samefile(first) and part == its_part and not (test_sheet or test_targets):
+            note("--test is the training table. For another sheet of it, pass --test-sheet.")
 
     watch = training.wanted_bar(progress) or (lambda epochs, evidence: None)
-    model = training.fit(given, sets["train"].x, rows, weights, settings, seed, watch, start, count)
+    model = training.fit(given, encoder, x, rows, weights, settings, seed, watch, start, count)
     if jbrnn.Status.INTERRUPTED in np.array(model.status):
-        _keep(model, encoding, out, resume)
+        _keep(model, encoder, out, resume)
     if jbrnn.Status.NUMERICAL_FAILURE in np.array(model.status):
         raise ValueError("The fit failed: its objective is not finite. Look for extreme values.")
     if out:
-        saved.save(out, model, encoding)
+        saved.save(out, model, encoder)
     found = {name: Predictions.of(model, part.x, part.y, level) for name, part in sets.items()}
     scores = {"train": found["train"].scores(weights)}
     if test:
@@ -107,26 +110,26 @@ def fit(
         from jbrnn.cli import pictures
 
         shown = {name: part for name, part in found.items() if name != "new"}
-        pictures.of_fit(plot, model, sets["train"].x, encoding, shown, given.targets)
+        pictures.of_fit(plot, model, x, encoder, shown, given.targets)
     report.wrote(model=out, predictions=write, picture=plot)
     typer.echo(report.text(as_json))
 
 
-def _resumed(path: pathlib.Path) -> tuple[jbrnn.Model, tuple[Encoding, Targets]]:
-    model, encoding = saved.load(path)
+def _resumed(path: pathlib.Path) -> tuple[jbrnn.Model, tuple[Encoder, Targets]]:
+    model, encoder = saved.load(path)
     if not isinstance(model, jbrnn.Model):
         raise ValueError(f"--resume: {path} holds clusters, not a network.")
-    return model, (encoding, Targets.of(model, encoding.targets))
+    return model, (encoder, Targets.of(model, encoder))
 
 
-def _keep(model: jbrnn.Model, encoding: Encoding, out: File, resume: File) -> None:
+def _keep(model: jbrnn.Model, encoder: Encoder, out: File, resume: File) -> None:
     """Saves an interrupted fit. It replaces no file but the one that it went on from."""
     path = out or pathlib.Path("model.npz")
     if not out or (out.exists() and not (resume and out.samefile(resume))):
         marks = (f"interrupted{i if i > 1 else ''}" for i in itertools.count(1))
         names = (path.with_name(f"{path.stem}.{mark}.npz") for mark in marks)
         path = next(name for name in names if not name.exists())
-    saved.save(path, model, encoding)
+    saved.save(path, model, encoder)
     typer.echo(
         f"Interrupted after {model.epochs.max()} epochs. The fit so far is in {path}, and "
         f"--resume {path} goes on from it. Nothing else was written.",

@@ -11,7 +11,7 @@ from jbrnn.cli import flags, predictions, saved, scoring, writing
 from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.report import Report
-from jbrnn.cli.targets import Targets
+from jbrnn.tables.targets import Targets
 
 
 @flags.grouped
@@ -22,7 +22,7 @@ def predict(
     *,
     out: Annotated[File, flag("Write to a .csv, not to the screen.", metavar="FILE")] = None,
     id: Annotated[flags.Many, flag("A column to carry to the output.", metavar="COLUMN")] = None,
-    impute: Annotated[bool, flag("Fill gaps with the training rows' means.", "--impute")] = False,
+    impute: flags.Impute = None,
     plot: flags.Plot = None,
     level: flags.Level = 0.95,
     as_json: flags.Json = False,
@@ -36,11 +36,9 @@ def predict(
     outputs = {"--out": (out, writing.TABLES), "--plot": (plot, writing.PICTURES)}
     writing.check(outputs, [model, data, targets])
     predictions.check_level(level)
-    (result, encoding), report = saved.load(model), Report()
-    wanted = Targets.of(result, encoding.targets) if isinstance(result, jbrnn.Model) else None
-    rows = scoring.read(
-        data, targets, reading.dialect, saved.imputing(encoding, impute), wanted, id
-    )
+    (result, encoder), report = saved.load(model), Report()
+    wanted = Targets.of(result, encoder) if isinstance(result, jbrnn.Model) else None
+    rows = scoring.read(data, targets, reading.dialect, encoder.with_impute(impute), wanted, id)
     report.add(rows=len(rows.x))
     if plot:
         from jbrnn.cli import pictures

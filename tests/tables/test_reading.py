@@ -10,9 +10,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jbrnn.cli import tables
-from jbrnn.cli.tables import Dialect, delimited, grid
-from jbrnn.cli.tables import table as limits
+from jbrnn.tables import grid, limits, meaning, reading
+from jbrnn.tables.table import Dialect
 
 CLEAN = "größe,soil,y\n1.5,clay,-2\n20.25,löss,0.003\n3,clay,4000\n4.5,sand,5\n"
 FRAME = pd.read_csv(io.StringIO(CLEAN))
@@ -28,7 +27,7 @@ def read(tmp_path_factory):
             content(folder / name)
         else:
             (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tables.read(folder / name, Dialect(**dialect), expected)
+        return reading.table(folder / name, Dialect(**dialect), expected)
 
     return read
 
@@ -104,7 +103,7 @@ def test_tsplib(read):
 def test_gaps(read, mark):
     table = read(f"a,b,c\n{mark},{mark},1\n1,x,2\n3,y,{mark}\n", missing=["-999"])
     assert np.isnan(table.values[:, [0, 2]]).tolist() == [[1, 0], [0, 0], [0, 1]]
-    assert (table.words.tolist(), table.text(1).tolist()) == ([0, 2, 0], ["", "x", "y"])
+    assert (table.words.tolist(), table.text("b").tolist()) == ([0, 2, 0], ["", "x", "y"])
 
 
 @pytest.mark.parametrize(
@@ -156,7 +155,7 @@ def test_a_doubt_names_the_flag_that_settles_it(read, text, message, settled):
         (CLEAN + "Total,,4003\n", "t.csv", "line 6: 'Total' is not a row"),
         ("a,a\n1,2\n", "t.csv", "several columns named 'a'"),
         (bytes(range(256)), "t.csv", "cannot be read as text"),
-        (CLEAN, "t.csv.gz", "Unpack"),
+        (CLEAN, "t.csv.gz", "is damaged"),
         *((CLEAN, f"t.{ending}", "is damaged") for ending in ("xlsx", "parquet", "npy")),
         (lambda path: np.save(path, np.array([{}])), "t.npy", "is damaged"),
         (lambda path: np.save(path, np.ones((2, 2, 2))), "t.npy", "not rows"),
@@ -173,7 +172,7 @@ def test_size_limits(read, monkeypatch):
     monkeypatch.setattr(limits, "MOST_CELLS", 10_000)
     with pytest.raises(ValueError, match="about 20,000 cells, and the limit is 10,000"):
         read("3,4\n" * 10_000)
-    monkeypatch.setattr(delimited, "MOST_LINE", 100)
+    monkeypatch.setattr(limits, "MOST_LINE", 100)
     with pytest.raises(ValueError, match="a line of over 100"):
         read("1," * 100)
 
@@ -182,10 +181,10 @@ def test_what_comes_after_the_first_rows_is_read_alike(read, monkeypatch):
     monkeypatch.setattr(grid, "_BATCH", 100)
     rows = "".join(f'{i},"two\nlines {i % 2}"\n' for i in range(3000))
     table = read(f"a,b\n{rows}x,é\n".encode("cp1252"))
-    assert table.text(1)[-2:].tolist() == ["two\nlines 1", "é"]
+    assert table.text("b")[-2:].tolist() == ["two\nlines 1", "é"]
     np.testing.assert_array_equal(table.values[:-1, 0], np.arange(3000))
     with pytest.raises(ValueError, match="line 6002, column 'a': 'x' is not a number"):
-        table.numbers(["a"], np.arange(3))
+        meaning.numbers(table, "a")
 
 
 NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
@@ -204,7 +203,7 @@ def test_what_pandas_writes_reads_back_exactly(read, rows, sep, decimal, encodin
     frame = pd.DataFrame([*rows, (0.25, "w", 0.5)], columns=["a", "b", "c"])
     text = frame.to_csv(sep=sep, decimal=decimal, lineterminator=end, header=header, index=False)
     table = read(text.encode(encoding))
-    assert (table.named, table.text(1).tolist()) == (header, frame.b.tolist())
+    assert (table.named, table.text(table.names[1]).tolist()) == (header, frame.b.tolist())
     np.testing.assert_array_equal(table.values[:, [0, 2]], frame[["a", "c"]])
 
 
@@ -218,4 +217,4 @@ def test_any_bytes_give_a_table_or_a_message_about_the_file(read, content):
     if isinstance(found, str):
         assert "table.csv" in found
     else:
-        assert found.values.shape == (len(found.text(len(found.names) - 1)), len(found.names))
+        assert found.values.shape == (len(found.text(found.names[-1])), len(found.names))

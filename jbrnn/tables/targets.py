@@ -1,33 +1,34 @@
 """What is to be predicted: numbers, or classes as their positions."""
 
 import dataclasses
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jbrnn import Model, likelihoods
-from jbrnn.cli import columns
-from jbrnn.cli.matching import Match
-from jbrnn.cli.tables import Table, plink
-from jbrnn.cli.tables.table import label, listed, note_look_alikes
 from jbrnn.core.labels import MOST_CLASSES
 from jbrnn.likelihoods import Likelihood
+from jbrnn.tables import meaning, plink
+from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.matching import Match
+from jbrnn.tables.messages import listed, note
+from jbrnn.tables.table import Table, codes_of, label, note_look_alikes
 
 
 @dataclasses.dataclass(frozen=True)
 class Targets:
     names: Sequence[str]
     classes: Sequence[str] | None = None
+    units: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Model, names: Sequence[str]) -> "Targets":
+    def of(cls, model: Model, encoder: Encoder) -> "Targets":
         if model.classes:
-            return cls(names or ["y"], [label(str(one)) for one in model.classes])
+            return cls(encoder.targets or ["y"], [label(str(one)) for one in model.classes])
         count = model._targets
         numbered = ["y"] if count == 1 else [f"y{i + 1}" for i in range(count)]
-        return cls(names or model._layout.outputs or numbered)
+        return cls(encoder.targets or model._layout.outputs or numbered, None, encoder.units)
 
     @property
     def labels(self) -> np.ndarray:
@@ -48,10 +49,14 @@ class Targets:
         """(n, targets) for the rows of the inputs, with NaN where there is none."""
         table, names = found.table, names or self.names
         if self.classes is None:
-            rows = np.arange(len(table))
-            return found.spread(table.numbers(names, rows, "For classes, see --likelihood."))
+            remedy = "For classes, see --likelihood."
+            columns = [
+                meaning.finite_numbers(table, name, self.units.get(own, ""), remedy)
+                for name, own in zip(names, self.names, strict=True)
+            ]
+            return found.spread(np.column_stack(columns))
         cells = table.labels(names[0])
-        codes = columns.codes_of(cells, self.classes)
+        codes = codes_of(cells, self.classes)
         unknown = (np.isnan(codes) & (cells != ""))[found.rows] & (found.rows >= 0)
         if unknown.any():
             row = found.rows[unknown.argmax()]
@@ -86,15 +91,20 @@ def learn(
     found: Match, names: list[str], kind: str, order: str | None, nu: float
 ) -> tuple[Targets, Likelihood]:
     """Text is classes and numbers are numbers, unless `kind` or `order` says otherwise."""
-    table, text = found.table, any(columns.is_text(found.table, name) for name in names)
+    table = found.table
+    meant = {name: meaning.of(table, name) for name in names}
+    text = any(
+        one.is_category or (table.is_text(name) and not one.unit) for name, one in meant.items()
+    )
+    numbers = Targets(names, None, {name: one.unit for name, one in meant.items() if one.unit})
     if order is not None and kind not in ("auto", "ordinal"):
         raise ValueError(f"--order is for ordered classes, not for --likelihood {kind}.")
     if kind == "auto":
         kind = "ordinal" if order is not None else "classes" if text else "gaussian"
     if kind == "gaussian":
-        return Targets(names), likelihoods.Gaussian()
+        return numbers, likelihoods.Gaussian()
     if kind == "student":
-        return Targets(names), likelihoods.StudentT(nu)
+        return numbers, likelihoods.StudentT(nu)
     if len(names) > 1:
         raise ValueError(f"Classes are fitted one column at a time, not {listed(names)} together.")
     present = set(table.labels(names[0])[found.rows[found.rows >= 0]]) - {""}
@@ -122,8 +132,7 @@ def known_rows(y: np.ndarray, table: Table) -> np.ndarray:
     """Which rows have all their targets."""
     missing = np.isnan(y)
     if partly := int(np.sum(missing.any(axis=1) & ~missing.all(axis=1))):
-        message = f"{table.path}: {partly:,} rows lack some of the targets, and are not trained on."
-        warnings.warn(message, stacklevel=1)
+        note(f"{table.path}: {partly:,} rows lack some of the targets, and are not trained on.")
     return ~missing.any(axis=1)
 
 

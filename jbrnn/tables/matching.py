@@ -2,15 +2,14 @@
 
 import collections
 import itertools
-import warnings
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jbrnn.cli import columns
-from jbrnn.cli.tables import Table
-from jbrnn.cli.tables.table import listed
+from jbrnn.tables import identifiers
+from jbrnn.tables.messages import listed, note
+from jbrnn.tables.table import Table
 
 
 class Match(NamedTuple):
@@ -32,8 +31,8 @@ def match(x: Table, y: Table | None, given: Sequence[str], besides: Collection[s
     """By identifier if both have one, and otherwise by position. `given` is --id."""
     if y is None:
         return Match(x, np.arange(len(x)))
-    ours = [name for name in given if name in x.positions] or columns.identifiers(x)
-    theirs = [name for name in given if name in y.positions] or columns.identifiers(y, besides)
+    ours = [name for name in given if name in x.positions] or identifiers.find(x)
+    theirs = [name for name in given if name in y.positions] or identifiers.find(y, besides)
     if x.alleles:
         pair = _plink_keys(x, y, given)
         family = y.names[:1] if not y.named and y.positions[pair[1][-1]] == 1 else ()
@@ -52,7 +51,7 @@ def match(x: Table, y: Table | None, given: Sequence[str], besides: Collection[s
 
 def _tells(x: Table, y: Table, ours: str, theirs: str) -> bool:
     """Whether two identifiers say more than position. Row numbers do if they are the same ones."""
-    if _counts_rows(x, ours) or _counts_rows(y, theirs):
+    if identifiers.counts_rows(x, ours) or identifiers.counts_rows(y, theirs):
         return len(x) == len(y) == _shared(x, y, ours, theirs)
     return True
 
@@ -68,12 +67,6 @@ def _refuse_a_key(x: Table, y: Table, besides: Collection[str]) -> None:
                     f"{x.path} and {y.path} both have {name!r}, on different rows. Pass --id "
                     f"{name} to match the rows by it, or rename one to match them by position."
                 )
-
-
-def _counts_rows(table: Table, name: str) -> bool:
-    """R numbers rows from 1 and pandas from 0, so such a column says no more than position."""
-    steps = np.diff(table.values[:, table.positions[name]])
-    return name in ("row", "Unnamed: 0") and bool(np.all(steps == 1))
 
 
 def _shared(x: Table, y: Table, ours: str, theirs: str) -> int:
@@ -109,12 +102,12 @@ def _by_identifier(x: Table, y: Table, ours: list[str], theirs: list[str]) -> np
     for table, names in (y, present), *([(x, wanted)] if x.alleles else []):
         name, count = collections.Counter(filter(None, names)).most_common(1)[0]
         if count > 1:
-            lines = [table.lines[i] for i, other in enumerate(names) if other == name]
+            lines = [table.line(i) for i, other in enumerate(names) if other == name]
             raise ValueError(
                 f"{table.path} has {name!r} twice, at {table.unit}s {lines[0]} and {lines[1]}. "
                 "Keep one row for each, such as their mean."
             )
     if spare := sorted(set(present) - set(wanted) - {""}):
-        warnings.warn(f"{y.path} has rows that {x.path} lacks: {listed(spare, 3)}.", stacklevel=1)
+        note(f"{y.path} has rows that {x.path} lacks: {listed(spare, 3)}.")
     places = {name: i for i, name in enumerate(present) if name}
     return np.array([places.get(name, -1) for name in wanted])

@@ -1,16 +1,19 @@
-"""The top of a table: its titles, and whether a line names the columns."""
+"""The top of a table: its titles, and whether lines name the columns and their units."""
 
 import collections
 import itertools
+import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
-from jbrnn.cli.tables import numerals
-from jbrnn.cli.tables.table import IDENTIFIER
+from jbrnn.tables import numerals, units
+from jbrnn.tables.identifiers import TITLE
+from jbrnn.tables.messages import listed, note
 
 Record: TypeAlias = tuple[int, list[str]]  # A line's number and its cells.
 
 _LOOKED_AT = 200  # Columns
+_UNIT = re.compile(r"[(\[].*[)\]]|\S{1,5}/\S{1,6}|[-\N{EN DASH}]|(deg|°) ?[CF]")
 
 
 class Heading(NamedTuple):
@@ -58,6 +61,33 @@ def find(
         commented = rows[i][0].startswith("#") and wordy(i)
         return commented or (sparse and shapes[i].count("w") > shapes[i].count("n"))
 
+    def names_units(i: int) -> bool:
+        """Whether a line of units lies under a fuller line of words."""
+        cells, over = ([c.strip() for c in rows[k][:_LOOKED_AT] if c.strip()] for k in (i, i - 1))
+        asked = any(c in expected for c in cells) and not any(c in expected for c in over)
+        marked = sum(bool(_UNIT.fullmatch(c) or units.SYMBOL.fullmatch(c)) for c in cells)
+        under_words = i > 0 and fits(i - 1) and wordy(i - 1) and len(over) >= len(cells)
+        return under_words and not asked and 2 * marked > len(cells)
+
+    def headed(i: int) -> Heading:
+        """Passes over lines of words between the header and the numbers."""
+        start = i + 1
+        while start < min(end, i + 3) and "n" not in shapes[start] and len(rows[start]) == width:
+            words = {c.strip() for c, a in zip(rows[start], numeric, strict=False) if a} - {
+                *missing
+            }
+            if len(words) < 2 and not names_units(start):
+                break
+            told = listed(filter(None, map(str.strip, rows[start])), 4)
+            note(f"{path}: line {head[start][0]}, {told}, is taken for units and left out.")
+            start += 1
+        if not wanted and _like_data(rows[i]):
+            note(
+                f"{path}: the header on line {head[i][0]}, {listed(rows[i], 4)}, looks like data. "
+                f"If it names no columns, pass --skip {head[i][0]}."
+            )
+        return Heading(rows[i], start)
+
     shapes = list(map(kinds, rows))
     body = [shape for shape, row in zip(shapes, rows, strict=True) if len(row) == width]
     lower = zip(*body[len(body) // 2 :], strict=True)
@@ -68,9 +98,9 @@ def find(
         return Heading(None, first)
     data = (i for i in top if not is_title(i) and "n" in under_numbers(i) and not wordy(i))
     end = next(data, first if not any(numeric) else top[-1])
-    above = [i for i in range(end + 1) if fits(i)]
+    above = [i for i in range(end + 1) if fits(i) and not (i < end and names_units(i))]
     if known := [i for i in above if any(c.strip("# \t") in expected for c in rows[i])]:
-        return Heading(rows[known[-1]], known[-1] + 1)
+        return headed(known[-1])
     if filled := {i: len(shapes[i].replace("-", "")) for i in above if wordy(i)}:
         best = [i for i in filled if filled[i] == max(filled.values())]
         if len(best) > 1 and not all(rows[i][0].startswith("#") for i in best[:-1]):
@@ -80,13 +110,14 @@ def find(
                 f"{head[best[0]][0]}, or remove a second line of names or units."
             )
         if wanted or filled[best[-1]] > 1 or width < 3:
-            return Heading(rows[best[-1]], best[-1] + 1)
+            return headed(best[-1])
     cells, rest = [cell.strip() for cell in rows[first]], rows[first + 1 :]
     counting = _counts(cells[1:] if shapes[first][0] != "n" else cells)
     if not any(numeric):
-        recurs = any(a == b.strip() for row in rest for a, b in zip(cells, row, strict=False))
+        pairs = (pair for row in rest for pair in zip(cells, row, strict=False))
+        recurs = any(_form(a) == _form(b.strip()) for a, b in pairs)
         wanted = wanted or not recurs
-    elif (cells[0] and IDENTIFIER.fullmatch(cells[0])) or (counting and not cells[0]):
+    elif (cells[0] and TITLE.fullmatch(cells[0])) or (counting and not cells[0]):
         wanted = True
     elif not wanted and (
         (counting and width > 2) or (_steps(cells) and not all(map(_whole, rest)))
@@ -96,6 +127,19 @@ def find(
             "a row. Pass --header or --no-header."
         )
     return Heading(rows[first], first + 1) if wanted else Heading(None, first)
+
+
+def _form(cell: str) -> str:
+    """The same for all dates of one spelling, and for all amounts of one unit."""
+    return re.sub(r"\d[\d.,]*", "0", cell) if re.match(r"\W?\d", cell) else cell
+
+
+def _like_data(header: list[str]) -> bool:
+    """Whether it has numbers that are not in order, as years or wavelengths would be."""
+    numbers = [float(cell) for cell in header[:_LOOKED_AT] if re.fullmatch(r"-?\d+\.?\d*", cell)]
+    rising = len(numbers) > 1 and numbers == sorted(set(numbers))
+    falling = len(numbers) > 2 and numbers == sorted(set(numbers), reverse=True)
+    return bool(numbers) and not rising and not falling
 
 
 def _counts(cells: list[str]) -> bool:

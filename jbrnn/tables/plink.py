@@ -5,16 +5,19 @@ import os
 import pathlib
 from collections.abc import Collection
 
-import bed_reader
 import numpy as np
+import pyarrow as pa
 
-from jbrnn.cli.tables.table import Dialect, Table, as_text, require_room
+from jbrnn.tables.limits import require_room
+from jbrnn.tables.table import Dialect, Table
 
 FROM_FAM = ("FID", "IID", "phenotype")
 
 
 def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
     """The columns of FROM_FAM, and then how many of its first allele each marker has."""
+    import bed_reader
+
     bed = pathlib.Path(path)
     fam, bim = (_six_columns(bed.with_suffix(ending)) for ending in (".fam", ".bim"))
     n, p = len(fam), len(bim)
@@ -33,10 +36,7 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
             block = source.read(np.s_[:, start : start + step], dtype="float32")
             values[:, len(FROM_FAM) + start :][:, :step] = block
     values[:, 2] = [_phenotype(row[5]) for row in fam]
-
-    def text(j: int) -> np.ndarray:
-        return np.array([row[j] for row in fam], object) if j < 2 else as_text(values[:, j])
-
+    identifiers = [pa.chunked_array([[row[j] for row in fam]]) for j in (0, 1)]
     repeats = collections.Counter(row[1] for row in bim)
     names = [
         name if repeats[name] == 1 and name != "." else ":".join([chromosome, base, *sorted(pair)])
@@ -45,11 +45,9 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
     return Table(
         path,
         (*FROM_FAM, *names),
-        named=True,
         values=values,
         words=np.r_[n, n, np.zeros(p + 1, int)],
-        text=text,
-        lines=np.arange(1, n + 1),
+        cells=[*identifiers, *[None] * (p + 1)],
         unit="sample",
         alleles=("",) * len(FROM_FAM) + tuple(f"{row[4]}/{row[5]}" for row in bim),
     )

@@ -1,0 +1,92 @@
+"""From Arrow's columns, which every reader gives, to a table."""
+
+import concurrent.futures
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jbrnn.tables.numerals import Numerals
+from jbrnn.tables.table import Dialect, Table, numbered
+
+_BATCH = 2**18  # Cells. They are parsed as one flat array, so a wide table costs no more.
+_SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+
+
+def of_text(path: str, columns: Sequence[pa.ChunkedArray], numerals: Numerals) -> Table:
+    n, p = len(columns[0]), len(columns)
+    values, words, cells = np.empty((n, p), order="F"), np.zeros(p, int), list(columns)
+    step = max(1, _BATCH // max(n, 1))
+
+    def parse(start: int) -> None:
+        own = slice(start, start + step)
+        flat = pa.concat_arrays([chunk for column in columns[own] for chunk in _chunks(column)])
+        text, numbers, wordy = numerals.parse(flat)
+        values[:, own], words[own] = numbers.reshape(-1, n).T, wordy.reshape(-1, n).sum(axis=1)
+        if text is not flat:
+            cells[own] = [pa.chunked_array([text[i : i + n]]) for i in range(0, len(text), n)]
+
+    with concurrent.futures.ThreadPoolExecutor(pa.cpu_count()) as threads:
+        list(threads.map(parse, range(0, p if n else 0, step)))
+    return Table(path, numbered(p), values, words, cells, numerals, named=False)
+
+
+def of_types(
+    path: str, names: Sequence[str], columns: Sequence[Any], dialect: Dialect, **more: Any
+) -> Table:
+    """Numbers keep their values, a duration is days, and anything else is read as text."""
+    n, p = len(columns[0]) if columns else 0, len(columns)
+    values, words = np.empty((n, p), order="F"), np.zeros(p, int)
+    cells: list[pa.ChunkedArray | None] = [None] * p
+    numerals, texts = Numerals(dialect.decimal or ".", False, dialect.gaps), {}
+    for j, column in enumerate(columns):
+        if isinstance(column, np.ndarray):
+            values[:, j] = column
+            continue
+        column = pa.chunked_array([column]) if isinstance(column, pa.Array) else column
+        if pa.types.is_duration(kind := column.type):
+            values[:, j] = column.cast(pa.int64()).to_numpy() * (_SECONDS[kind.unit] / 86_400)
+        elif pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_decimal(kind):
+            values[:, j] = column.cast(pa.float64(), safe=False).to_numpy()
+            cells[j] = None if pa.types.is_floating(kind) else column  # With all of their digits.
+        else:
+            try:
+                texts[j] = column.cast(pa.large_string())
+            except pa.ArrowException:
+                raise ValueError(f"{path}: column {names[j]!r} holds {kind}. Remove it.") from None
+    for j in np.flatnonzero((marked := mark_gaps(values, dialect)).any(axis=0)).tolist():
+        if cells[j] is not None:
+            cells[j] = pc.if_else(pa.array(marked[:, j]), None, cells[j])
+    if texts and n:
+        parsed = of_text(path, list(texts.values()), numerals)
+        values[:, list(texts)], words[list(texts)] = parsed.values, parsed.words
+        for j, text in zip(texts, parsed.cells, strict=True):
+            cells[j] = text
+    return Table(path, tuple(names), values, words, cells, numerals, **more)
+
+
+def of_numbers(path: str, values: np.ndarray, dialect: Dialect, **more: Any) -> Table:
+    """An array (n, p) of floats, which the table takes over."""
+    mark_gaps(values, dialect)
+    p = values.shape[1]
+    return Table(path, numbered(p), values, np.zeros(p, int), [None] * p, named=False, **more)
+
+
+def mark_gaps(values: np.ndarray, dialect: Dialect) -> np.ndarray:
+    """Turns the numbers of --missing into NaN, and says where."""
+    marks = []
+    for mark in dialect.missing or ():
+        with contextlib.suppress(ValueError):
+            marks.append(float(mark))
+    if not marks:
+        return np.zeros((0, values.shape[1]), bool)
+    values[marked := np.isin(values, marks)] = np.nan
+    return marked
+
+
+def _chunks(column: pa.ChunkedArray) -> list[pa.Array]:
+    """With offsets of 64 bits, if a column could hold too much text for 32."""
+    return (column.cast(pa.large_string()) if len(column) > 2**21 else column).chunks

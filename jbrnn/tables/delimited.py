@@ -1,0 +1,140 @@
+"""Text with a separator between its cells."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+
+import pyarrow as pa
+import pyarrow.csv
+
+from jbrnn.tables import grid, heading, limits, numerals, text
+from jbrnn.tables.heading import Record
+from jbrnn.tables.table import Dialect, Table, numbered
+
+_NONE = "\x1f"  # For a single column: a separator that no table holds.
+_WORDS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "none": _NONE}
+_QUOTED = re.compile(r'(?<![^\r\n\t;,| ])"(?:[^"]|"")*+"')
+_FIRST_CELLS = re.compile(r"(?:[^\t;,| ]{0,200}[\t;,| ]?){0,40}")
+
+
+def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
+    given = _WORDS.get(dialect.sep or "", dialect.sep)
+    if given is not None and (len(given) != 1 or given in '"\r\n'):
+        raise ValueError(f"--sep must be one character, tab, space or none, not {given!r}.")
+    data, sample, size = text.utf8(path, dialect.encoding), [], 0
+    for line in itertools.islice(_lines(path, data), dialect.skip, dialect.skip + 100):
+        sample.append(line)
+        if (size := size + len(line)) > 2**18 and len(sample) >= 12:
+            break
+    sep = given or _separator(path, "".join(sample), dialect.decimal)
+    cells = sum(len(line.split()) if sep == " " else line.count(sep) + 1 for line in sample)
+    limits.require_room(path, cells * len(data) / max(size, 1), len(data))
+    source = _Text(path, data, sep, dialect)
+    return grid.table(path, source, dataclasses.replace(dialect, sep=sep), expected, "line")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Text(grid.Source):
+    path: str
+    data: bytes
+    sep: str
+    dialect: Dialect
+
+    def records(self) -> Iterator[Record]:
+        skip = self.dialect.skip
+        lines = itertools.islice(_lines(self.path, self.data), skip, None)
+        aligned = (line.replace("\t", " ").strip() + "\n" for line in lines)
+        settings: dict = {"delimiter": self.sep, "skipinitialspace": True, "strict": True}
+        reader, before = csv.reader(aligned if self.sep == " " else lines, **settings), 0
+        try:
+            for cells in reader:
+                yield skip + before + 1, cells
+                before = reader.line_num
+        except csv.Error:
+            raise ValueError(
+                f"{self.path}, line {skip + before + 1}: a quotation mark is not closed where its "
+                f"cell ends, or a cell has over {csv.field_size_limit():,} characters."
+            ) from None
+
+    def columns(self, line: int, width: int) -> list[pa.ChunkedArray] | None:
+        aligned = self.sep == " " and any(run in self.data for run in (b"  ", b"\t", b"\n "))
+        if aligned or not self.sep.isascii():
+            return None
+        start = sum(len(one.encode()) for one in itertools.islice(_lines("", self.data), line - 1))
+        names = numbered(width)
+        try:
+            columns = pyarrow.csv.read_csv(
+                pa.py_buffer(self.data)[start:],
+                # Each block costs time for every column, so a wide table needs large ones.
+                pyarrow.csv.ReadOptions(
+                    column_names=names, block_size=min(2**20 + 2**11 * width, 2**30)
+                ),
+                pyarrow.csv.ParseOptions(delimiter=self.sep),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.string()),
+                    null_values=self.dialect.gaps,
+                    strings_can_be_null=True,
+                    check_utf8=False,
+                ),
+            ).columns
+        except pa.ArrowInvalid:
+            return None
+        # Arrow runs on past a quotation mark that is not closed, and sees none after a space.
+        quoted = self.data.find(b'"', start) >= 0
+        odd = quoted and any(numerals.holds(cells, "\n", "\r", ' "') for cells in columns)
+        return None if odd else columns
+
+
+def _lines(path: str, data: bytes) -> Iterator[str]:
+    stream = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
+    while line := stream.readline(limits.MOST_LINE + 1):
+        if len(line) > limits.MOST_LINE:
+            raise text.too_long(path)
+        yield line
+
+
+def _separator(path: str, sample: str, decimal: str | None) -> str:
+    """CleverCSV's choice, among the characters that are not part of numbers or of phrases."""
+    import clevercsv
+
+    lines = re.split("[\r\n]+", _QUOTED.sub(_stand_in, sample))
+    lines = [re.sub(" +", " ", line[:2000]).strip(" ") for line in lines if line.strip()]
+    lines = [_FIRST_CELLS.match(line)[0] for line in lines]  # type: ignore[index]
+    body = lines[len(lines) // 3 :]  # Titles are left behind.
+    if all("\t" in line for line in body) and any(re.search(r"\d \d|\t | \t", a) for a in body):
+        lines, body = ([re.sub(" *\t *", "\t", a) for a in part] for part in (lines, body))
+    candidates = [sep for sep in "\t;,| " if sep != decimal and _separates(sep, lines, body)]
+    if len(candidates) < 2:
+        return candidates[0] if candidates else _NONE
+    found = clevercsv.Detector().detect("\n".join(body), candidates, method="consistency")
+    if not found or not found.delimiter:
+        options = " or ".join(map(repr, candidates))
+        raise ValueError(f"{path} could be separated by {options}. Say which with --sep.")
+    return found.delimiter
+
+
+def _stand_in(quoted: re.Match[str]) -> str:
+    return "1" if numerals.is_number(quoted[0][1:-1]) else "x"
+
+
+def _separates(sep: str, lines: list[str], body: list[str]) -> bool:
+    """Whether most lines hold this character outside their numbers and phrases."""
+    if not body or heading.usual_width([(0, line.split(sep)) for line in body]) == 1:
+        return False
+    if sep == " ":
+        return any(numerals.is_number(word) for line in body for word in line.split())
+    if sep != ",":
+        return True
+
+    def with_commas(line: str) -> list[str]:
+        return [word for word in re.split(r"[\t;| ]", line) if "," in word]
+
+    if not all(numerals.is_number(word) for line in body for word in with_commas(line)):
+        return True
+    # Lines such as 1,5 are two columns if every line has a comma, or a header has.
+    alone = not any(re.search(r"[\t;| ]", line) for line in body)
+    words = (word for line in lines for word in with_commas(line))
+    return alone and (all("," in line for line in lines) or not all(map(numerals.is_number, words)))

@@ -1,0 +1,91 @@
+"""The columns that name or number the rows, and so are no inputs."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from jbrnn.tables import dates, units
+from jbrnn.tables.messages import note
+from jbrnn.tables.table import Table
+
+TITLE = re.compile(r"|[fig]?id|name|row(\.?names?)?|index|unnamed: 0|__index_level_\d+__", re.I)
+
+_ENDS_IN_ID = re.compile(r".*([ _.-][iI][dD]|[a-z]I[dD])|[iI][dD][ _.-].*")
+# These could name a measurement too, so their numbers must also run as row numbers do.
+_NUMBERING = re.compile(
+    r"(.*[ _.-])?(#|n[or°º]|num|numb?er|nummer|n[uú]m[eé]ro|idx|index|key|code)\.?|"
+    r"(s|sl|sr|lfd|row|rec|obs|case|ser)(n[or]|num|number|id|idx)|(?-i:X|X\.1|V1)|\.\.\.1|_n_|"
+    r"(obs|observation|case|serial|seq|record|line|item|entry|sample|subject|patient|participant|"
+    r"respondent|person|student|customer|specimen|individual|animal|plot|unit|instance|run)\.?#?|"
+    r"level_0|unnamed: \d+(\.\d+)?",
+    re.IGNORECASE,
+)
+_AXES = re.compile(
+    r".*(time|day|week|month|year|age|step|period|date|hour).*|[txy]|column\d+", re.I
+)
+
+
+def find(table: Table, besides: Collection[str] = ()) -> list[str]:
+    """By their titles, or as text that never repeats. Dates that never repeat are among them."""
+    if table.alleles:
+        return list(table.names[:2])
+    return [name for name in table.names if name not in besides and _names_rows(table, name)]
+
+
+def carried(table: Table, names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
+    """For the output: those of these columns that the table has, or else row numbers from 1."""
+    present = [name for name in names if name in table.positions]
+    return {name: table.text(name)[rows] for name in present} or {"row": rows + 1}
+
+
+def counts_rows(table: Table, name: str) -> bool:
+    """R numbers rows from 1 and pandas from 0, so such a column says no more than position."""
+    steps = np.diff(table.column(name))
+    return name in ("row", "Unnamed: 0") and bool(np.all((steps == 1) | _restarts(table, name)))
+
+
+def note_a_count(table: Table, inputs: Collection[str]) -> None:
+    """Of a first input that counts the rows under a name that could mean anything."""
+    name, values = table.names[0], table.values[:, 0]
+    if name not in inputs or len(inputs) < 2 or len(table) < 10 or _AXES.fullmatch(name):
+        return
+    if values[0] in (0, 1) and np.all(np.diff(values) == 1):
+        remedy = table.advice(f"pass --id {name}", "drop it")
+        note(f"{table.path}: {name!r} counts the rows, and is an input. If it is none, {remedy}.")
+
+
+def _names_rows(table: Table, name: str) -> bool:
+    titled = bool(TITLE.fullmatch(name) or _ENDS_IN_ID.fullmatch(name))
+    certain = name.lower() in ("id", "fid", "iid", "unnamed: 0") or name.startswith("__index_level")
+    certain |= table.row_names and name == table.names[0]
+    if table.is_text(name):
+        texts, codes = table.distinct(name)
+        filled = codes[texts[codes] != ""]
+        if units.are_measures(texts[codes[:200]]) or (not titled and units.of(table, name)):
+            return False
+        enough = len(filled) >= (1 if titled else max(3, len(table) / 2))
+        return (enough and len(set(filled.tolist())) == len(filled)) or (certain and name != "row")
+    if not titled and not _NUMBERING.fullmatch(name):
+        return False
+    values = table.column(name)[~np.isnan(table.column(name))]
+    if not np.isfinite(values).all() or np.any(values % 1):
+        return False
+    if titled:
+        repeats = len(set(table.text(name)) - {""}) < len(values)
+        return certain or (len(values) > 0 and not repeats) or any(_restarts(table, name))
+    if len(values) < 3 or len(table.names) < 3 or dates.found_in(table, name):
+        return False
+    steps = np.diff(values)
+    # Rows may have been shuffled, or some may have been taken out.
+    return bool(
+        np.all(np.diff(np.sort(values)) == 1) or (steps.min() > 0 and np.median(steps) == 1)
+    )
+
+
+def _restarts(table: Table, name: str) -> np.ndarray:
+    """Where pandas's index begins again, as it does in frames that were joined."""
+    values = table.column(name)
+    restarts = values[1:] == 0
+    is_index = name in ("row", "index", "Unnamed: 0") and np.all(restarts | (np.diff(values) == 1))
+    return restarts & is_index & (len(values) > 20 * restarts.sum())

@@ -1,0 +1,141 @@
+"""Learns an encoder: what each column is from the whole table, and the rest from training rows."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from jbrnn.tables import dates, identifiers, meaning, plink
+from jbrnn.tables.encoder import Encoder, Impute
+from jbrnn.tables.messages import listed, note
+from jbrnn.tables.table import Table, note_look_alikes
+
+MOST_CATEGORIES = 1000
+
+_COMMON_SHARE, _COMMON_ROWS = 0.05, 5  # With fewer gaps, an indicator has too little to learn from.
+
+
+def kinds(
+    table: Table,
+    *,
+    named: Sequence[str] = (),
+    others: Collection[str] = (),
+    categorical: Collection[str] = (),
+    impute: Impute,
+    find_identifiers: bool = True,
+) -> Encoder:
+    """Takes every column as an input that is neither an identifier nor among the others.
+
+    `named` are identifiers for certain. The encoder has no categories and no means yet.
+    """
+    found = identifiers.find(table, [*others, *categorical]) if find_identifiers else []
+    times = {name for name in found if table.is_text(name) and dates.found_in(table, name)}
+    left_out = {*named, *set(found) - times, *others, *(plink.FROM_FAM if table.alleles else ())}
+    if not (inputs := [name for name in table.names if name not in left_out]):
+        raise ValueError(
+            f"{table.path} has no column left for the inputs, among {listed(table.names)}."
+            + table.advice(" If that is not how it should be read, see --sep.")
+        )
+    encoder = Encoder(table.names, table.named, inputs, list(dict.fromkeys([*named, *found])))
+    if table.alleles:
+        if categorical:
+            raise ValueError("--categorical does not apply to PLINK's markers.")
+        alleles = [table.alleles[table.positions[name]] for name in inputs]
+        return dataclasses.replace(encoder, alleles=alleles, impute=bool(impute))
+    identifiers.note_a_count(table, inputs)
+    asked = meaning.Meaning(is_category=True)
+    meant = {name: asked if name in categorical else meaning.of(table, name) for name in inputs}
+    return dataclasses.replace(
+        encoder,
+        impute=impute,
+        categories={name: () for name, one in meant.items() if one.is_category},
+        dates={name: dates.order_of(table, name) for name, one in meant.items() if one.is_date},
+        units={name: one.unit for name, one in meant.items() if one.unit},
+        booleans=[name for name, one in meant.items() if one.is_boolean],
+    )
+
+
+def learn(
+    encoder: Encoder, table: Table, rows: np.ndarray, weights: np.ndarray, *, indicate: bool = True
+) -> tuple[Encoder, np.ndarray]:
+    """From what `kinds` gave to the whole encoder, with the features of its training rows."""
+    encoder = from_rows(encoder, table, rows, weights, indicate=indicate)
+    raw = encoder.raw(table, rows)
+    review(encoder, table, rows)
+    encoder = encoder.with_means(raw, weights)
+    return encoder, encoder.finished(raw)
+
+
+def from_rows(
+    encoder: Encoder, table: Table, rows: np.ndarray, weights: np.ndarray, *, indicate: bool = True
+) -> Encoder:
+    """Adds the categories, and which gaps get an indicator. `weights` are those of the rows."""
+    categories = {
+        name: _categories(table.labels(name)[rows], weights) for name in encoder.categories
+    }
+    encoder = dataclasses.replace(encoder, categories=categories, indicators=())
+    if encoder.impute != "auto":
+        return encoder
+    missing, total = encoder.gaps(table, rows), weights.sum()
+    holed = np.flatnonzero(missing.any(axis=0)).tolist()
+    empty = [encoder.inputs[j] for j in holed if missing[weights > 0, j].all()]
+    least = max(_COMMON_SHARE * total, _COMMON_ROWS)
+    common = [encoder.inputs[j] for j in holed if least <= weights @ missing[:, j]]
+    common = [name for name in common if name not in empty]
+    return dataclasses.replace(
+        encoder,
+        categories={name: own for name, own in categories.items() if name not in empty},
+        ignored=[*encoder.ignored, *empty],
+        # On a table as wide as genotypes are, they would double the features and add only noise.
+        indicators=common if indicate and len(encoder.inputs) < total else (),
+    )
+
+
+def review(encoder: Encoder, table: Table, rows: np.ndarray) -> None:
+    """Notes what the encoder does not learn from these training rows."""
+    if not encoder.sources:
+        raise ValueError(f"{table.path}: no two rows share a text in {listed(encoder.inputs)}.")
+    for name, known in encoder.categories.items():
+        note_look_alikes(table, name, known)
+        if (count := len(set(table.labels(name)[rows]) - {""})) > len(known):
+            note(
+                f"{table.path}: column {name!r} has {count:,} different texts. {len(known):,} of "
+                "them are common enough to be categories, and the others count as unknown."
+            )
+    if empty := [name for name in encoder.ignored if name not in encoder.identifiers]:
+        note(f"{table.path}: left out {listed(empty)}, where no training row has a value.")
+    encoder.note_gaps(table, rows)
+
+
+def union(encoders: Sequence[Encoder]) -> Encoder:
+    """One with the features of all, so that the folds of a cross-validation share one shape."""
+    first = encoders[0]
+    names = [name for name in first.inputs if any(name in one.categories for one in encoders)]
+    categories = {
+        name: sorted({label for one in encoders for label in one.categories.get(name, ())})
+        for name in names
+    }
+    indicated = {name for one in encoders for name in one.indicators}
+    indicators = [name for name in first.inputs if name in indicated]
+    return dataclasses.replace(first, categories=categories, indicators=indicators, means=None)
+
+
+def widened(x: np.ndarray, own: Encoder, wider: Encoder) -> np.ndarray:
+    """With the wider encoder's features. Those that are new are 0, and so have no effect."""
+    if own.sources == wider.sources:
+        return x
+    places = {source: j for j, source in enumerate(own.sources)}
+    return np.pad(x, ((0, 0), (0, 1)))[:, [places.get(source, -1) for source in wider.sources]]
+
+
+def _categories(cells: np.ndarray, weights: np.ndarray) -> list[str]:
+    """All of them, unless they are too many or hardly repeat. Then the commonest that do."""
+    counts: dict[str, float] = collections.defaultdict(float)
+    for cell, weight in zip(cells.tolist(), weights.tolist(), strict=True):
+        if cell and weight:
+            counts[cell] += weight
+    if len(counts) <= min(MOST_CATEGORIES, max(20, 0.75 * max(weights.sum(), len(weights)))):
+        return sorted(counts)
+    ranked = sorted(counts, key=lambda label: (-counts[label], label))[:MOST_CATEGORIES]
+    return sorted(label for label in ranked if counts[label] > 1)
