@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from jbrnn.storage import atomic
 
@@ -35,6 +35,9 @@ WRITTEN = {ending: kind for kind in FORMATS for ending in kind.endings}
 READ = (*WRITTEN, ".gif", ".pgm", ".ppm")
 
 _DECODERS = (*(kind.name for kind in FORMATS), "GIF", "PPM")  # Some of the others run programs.
+
+# Pillow opens a 16-bit TIFF in which white is zero only if it is little-endian.
+TiffImagePlugin.OPEN_INFO.setdefault((b"MM", 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
 
 
 class Picture(NamedTuple):
@@ -64,7 +67,8 @@ def find(paths: Iterable[pathlib.Path]) -> list[pathlib.Path]:
 def read(path: pathlib.Path) -> Picture:
     with _opened(path) as image:
         several = getattr(image, "is_animated", False) and image.format != "MPO"
-        rounded = image.mode in ("RGB", "RGBA") and any(";16" in str(t.args) for t in image.tile)
+        rounded = image.mode in ("RGB", "RGBA") and any(map(_is_deep, image.tile))
+        inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
         info, dpi, upright = image.info, _dpi(image), ImageOps.exif_transpose(image)
         mode = _mode(upright)
         pixels = np.asarray(upright.convert(mode) if mode else upright)
@@ -72,6 +76,7 @@ def read(path: pathlib.Path) -> Picture:
         if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() > 65535:
             raise ValueError(f"{path} has 32-bit pixels. Convert it to 8 or 16 bits.")
         pixels = pixels.astype(np.uint16)
+        pixels = 65535 - pixels if inverted else pixels  # Pillow does this for 8 bits alone.
     foreign = image.mode in ("CMYK", "LAB")
     for happened, note in (
         (several, "has several frames, and only the first is used"),
@@ -103,6 +108,11 @@ def write(path: pathlib.Path, picture: Picture) -> None:
     settings = dict(kind.settings) | {name: value for name, value in kept.items() if value}
     with atomic.writing(path) as stream:
         Image.fromarray(picture.pixels).save(stream, kind.name, **settings)
+
+
+def _is_deep(tile: Any) -> bool:
+    """Whether the file has more than 8 bits a channel. A PPM says so by its largest value."""
+    return tile.args[1] > 255 if tile.codec_name.startswith("ppm") else ";16" in str(tile.args)
 
 
 def _dpi(image: Image.Image) -> tuple[float, float] | None:

@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
