@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 import jbrnn
+from jbrnn.tables import unknown
+from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.targets import Targets
 
 
@@ -21,8 +23,10 @@ class Predictions(NamedTuple):
     probs: np.ndarray | None
 
     @classmethod
-    def of(cls, model: jbrnn.Model, x: np.ndarray, y: np.ndarray, level: float) -> "Predictions":
-        p = jbrnn.predictive(model, x)
+    def of(
+        cls, model: jbrnn.Model, encoder: Encoder, x: np.ndarray, y: np.ndarray, level: float
+    ) -> "Predictions":
+        p = unknown.predictive(encoder, model, x)
         mean = np.array(p.mean).reshape(len(x), -1)
         if not model.classes:
             spread = (np.array(a).reshape(mean.shape) for a in (p.std, *p.interval(level)))

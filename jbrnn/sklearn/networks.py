@@ -1,6 +1,7 @@
 """Bayesian regularized networks as estimators."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -20,7 +21,7 @@ from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.starts import default_neurons
 from jbrnn.sklearn.base import Estimator, row_weights
-from jbrnn.tables import grouping
+from jbrnn.tables import grouping, unknown
 from jbrnn.tables.encoder import Impute
 from jbrnn.tables.table import Table
 
@@ -64,6 +65,9 @@ class _Network(Estimator):
     @property
     def _indicates_gaps(self) -> bool:
         return self.network is None and isinstance(self.prior, str)
+
+    def _predictive(self, model: jbrnn.Model, x: np.ndarray) -> jbrnn.Predictive:
+        return unknown.predictive(self._encoder, model, x)
 
     def _training_rows(
         self, x: Data, y: Data, sample_weight: Data | None, **for_y: Any
@@ -150,13 +154,13 @@ class BRNNRegressor(RegressorMixin, _Network):
         """The mean of y, and with `return_std` also its deviation, noise included."""
         x = self._new_rows(X)
         if not return_std:
-            return self._at(jbrnn.predict, x)
-        p = self._at(jbrnn.predictive, x)
+            return self._at(functools.partial(unknown.mean, self._encoder), x)
+        p = self._at(self._predictive, x)
         return p.mean, p.std
 
     def predict_interval(self, X: Data, level: float = 0.95) -> tuple[Any, Any]:
         """The ends of the central interval that holds y with this probability."""
-        return self._at(lambda m, x: jbrnn.predictive(m, x).interval(level), self._new_rows(X))
+        return self._at(lambda m, x: self._predictive(m, x).interval(level), self._new_rows(X))
 
 
 class _Classifier(ClassifierMixin, _Network):
@@ -187,7 +191,7 @@ class _Classifier(ClassifierMixin, _Network):
 
     def predict_log_proba(self, X: Data) -> np.ndarray:
         x = self._new_rows(X)
-        logs: Any = self._at(jbrnn.predictive, x)
+        logs: Any = self._at(self._predictive, x)
         return logs._logs[:, self._columns]
 
     def predict_proba(self, X: Data) -> np.ndarray:

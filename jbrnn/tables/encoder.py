@@ -17,7 +17,7 @@ from jbrnn.tables.table import Table, codes_of, numbered
 Impute: TypeAlias = bool | Literal["auto"]
 Source: TypeAlias = tuple[str, str | None]  # An input, and None, a category, or "" for its gaps.
 
-_OPTIONAL = ("dates", "units", "booleans", "indicators", "ignored")
+_OPTIONAL = ("dates", "units", "booleans", "indicators", "ignored", "averages")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Encoder:
     booleans: Sequence[str] = ()
     indicators: Sequence[str] = ()  # The inputs whose gaps have a feature of their own.
     ignored: Sequence[str] = ()  # The inputs that keep their place, and are always 0.
+    averages: bool = False  # Whether a gap among categories is predicted as an unknown one.
 
     @classmethod
     def of_numbers(

@@ -38,11 +38,16 @@ def find(
     A header has words where the rows under it have numbers.
     """
     width, rows = usual_width(head), [cells for _, cells in head]
+    # 400nm is a number only over a column of nanometres.
+    last = (pair for row in rows[1:][-2:] for pair in enumerate(row[:_LOOKED_AT]))
+    measured = {(j, unit) for j, cell in last if (unit := _unit(cell.strip()))}
 
     def kinds(cells: list[str]) -> str:
         """A letter a cell: n for a number, w for a word, and - for a gap."""
-        stripped = map(str.strip, cells[:_LOOKED_AT])
-        return "".join("-" if c in missing else "wn"[numerals.is_number(c)] for c in stripped)
+        return "".join(
+            "-" if c in missing else "wn"[numerals.is_number(c) or (j, _unit(c)) in measured]
+            for j, c in enumerate(map(str.strip, cells[:_LOOKED_AT]))
+        )
 
     def fits(i: int) -> bool:
         return len(rows[i]) >= width - 1 and not any(map(str.strip, rows[i][width:]))
@@ -127,6 +132,11 @@ def find(
             "a row. Pass --header or --no-header."
         )
     return Heading(rows[first], first + 1) if wanted else Heading(None, first)
+
+
+def _unit(cell: str) -> str:
+    found = units.split(cell)
+    return units.singular(found.unit) if found and units.SYMBOL.fullmatch(found.unit) else ""
 
 
 def _form(cell: str) -> str:

@@ -74,7 +74,9 @@ def from_rows(
     categories = {
         name: _categories(table.labels(name)[rows], weights) for name in encoder.categories
     }
-    encoder = dataclasses.replace(encoder, categories=categories, indicators=())
+    encoder = dataclasses.replace(
+        encoder, categories=categories, indicators=(), averages=bool(categories)
+    )
     if encoder.impute != "auto":
         return encoder
     missing, total = encoder.gaps(table, rows), weights.sum()

@@ -56,9 +56,9 @@ def of(table: Table, name: str) -> str | None:
     quantities = {cell: found for cell in cells if (found := split(cell)) and found.unit}
     if not quantities:
         return None
-    alike = collections.Counter(_singular(one.unit) for one in quantities.values())
+    alike = collections.Counter(singular(one.unit) for one in quantities.values())
     common, count = alike.most_common(1)[0]
-    unit = max(one.unit for one in quantities.values() if _singular(one.unit) == common)
+    unit = max(one.unit for one in quantities.values() if singular(one.unit) == common)
     if are_measures(texts[codes[:200]]):
         return unit
     if count <= 0.9 * len(cells) or any(re.match(r"0\d", cell) for cell in quantities):
@@ -78,7 +78,7 @@ def numbers(table: Table, name: str, unit: str) -> np.ndarray:
     found = [split(cell) or Quantity("", "") for cell in texts]
     bare = pa.array([one.number for one in found], pa.string())
     values = _numerals(table, name, bare, unit).parse(bare)[1]
-    other = np.array([_singular(one.unit) != _singular(unit) for one in found])
+    other = np.array([singular(one.unit) != singular(unit) for one in found])
     if (bad := ((np.isnan(values) | (other & (values != 0))) & (texts != ""))[codes]).any():
         own = codes[row := int(bad.argmax())]
         if not other[own]:
@@ -101,5 +101,5 @@ def _numerals(table: Table, name: str, bare: pa.Array, unit: str) -> Numerals:
     return Numerals(mark or ".", grouped=True)
 
 
-def _singular(unit: str) -> str:
+def singular(unit: str) -> str:
     return unit.removesuffix("s") if len(unit) > 2 and unit[-2].isalpha() else unit

@@ -123,6 +123,23 @@ def at_rows(model: Model, x: Array) -> Predictive:
     return combine(model, outputs_at, x)
 
 
+@device.of_data
+@jax.jit
+@full_precision
+def over_draws(model: Model, x: Array, unknown: Array, draws: Array) -> Predictive:
+    """Where x is `unknown`, it is any row of `draws`. The outputs' two moments are matched."""
+
+    def outputs(member: Model, part: tuple[Array, Array]) -> Outputs:
+        f = jax.lax.map(
+            lambda draw: outputs_at(member, jnp.where(part[1], draw[None], part[0])), draws
+        )
+        apart = f.mean - f.mean.mean(axis=0, keepdims=True)
+        spread = apart[..., None] * apart[..., None, :]
+        return Outputs(f.mean.mean(axis=0), jnp.mean(f.covariance + spread, axis=0))
+
+    return combine(model, outputs, (x, unknown))
+
+
 @jax.jit
 @full_precision
 def _mean(model: Model, x: Array) -> Array:

@@ -142,7 +142,9 @@ def _left_out(
     raw = encoder.raw(given.table, rows)
     x = learning.widened(encoder.with_means(raw[train], counts).finished(raw), encoder, shared)
     model = training.fit(given, shared, x[train], rows[train], counts, settings, seed, False)
-    found = Predictions.of(model, x[full], given.y[rows[full]], level)
+    found = Predictions.of(
+        model, shared.with_means(x[train], counts), x[full], given.y[rows[full]], level
+    )
     return found.at(np.arange(len(test))), np.array(model.status)
 
 

@@ -95,7 +95,9 @@ def fit(
         raise ValueError("The fit failed: its objective is not finite. Look for extreme values.")
     if out:
         saved.save(out, model, encoder)
-    found = {name: Predictions.of(model, part.x, part.y, level) for name, part in sets.items()}
+    found = {
+        name: Predictions.of(model, encoder, part.x, part.y, level) for name, part in sets.items()
+    }
     scores = {"train": found["train"].scores(weights)}
     if test:
         scores["test"] = found["test"].scores()

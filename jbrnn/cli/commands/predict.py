@@ -37,14 +37,15 @@ def predict(
     writing.check(outputs, [model, data, targets])
     predictions.check_level(level)
     (result, encoder), report = saved.load(model), Report()
+    encoder = encoder.with_impute(impute)
     wanted = Targets.of(result, encoder) if isinstance(result, jbrnn.Model) else None
-    rows = scoring.read(data, targets, reading.dialect, encoder.with_impute(impute), wanted, id)
+    rows = scoring.read(data, targets, reading.dialect, encoder, wanted, id)
     report.add(rows=len(rows.x))
     if plot:
         from jbrnn.cli import pictures
     if isinstance(result, jbrnn.Model):
         assert wanted is not None
-        found = Predictions.of(result, rows.x, rows.y, level)
+        found = Predictions.of(result, encoder, rows.x, rows.y, level)
         columns = found.columns(wanted)
         report.scores({"test": found.scores()}, wanted.names)
         report.add(test=found.scores())
