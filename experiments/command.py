@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import os
 import pathlib
 import subprocess
@@ -22,47 +23,67 @@ LINES = [
 ]
 READ = """
 import resource, sys, time
-from jbrnn.cli import tables
+import pyarrow.csv
+from jbrnn import tables
 def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-before, began = peak(), time.perf_counter()
-table = tables.read(sys.argv[1], tables.Dialect())
-print(*table.values.shape, time.perf_counter() - began, peak() - before)
+def arrow(path):
+    european = ";" in open(path).readline()
+    return pyarrow.csv.read_csv(
+        path,
+        pyarrow.csv.ReadOptions(block_size=int(sys.argv[3]) or None),
+        pyarrow.csv.ParseOptions(delimiter=",;"[european]),
+        pyarrow.csv.ConvertOptions(decimal_point=".,"[european]),
+    )
+read, before, times = arrow if sys.argv[2] == "arrow" else tables.read, peak(), []
+while len(times) < 3 and sum(times) < 20:
+    began = time.perf_counter()
+    read(sys.argv[1])
+    times.append(time.perf_counter() - began)
+    memory = peak() - before if len(times) == 1 else memory
+print(min(times), memory)
 """
+TABLES = [
+    ("numbers", 300_000, 20),
+    ("numbers", 3_000_000, 20),
+    ("numbers", 1_000, 10_000),
+    ("numbers", 10_000, 10_000),
+    ("genotypes", 1_000, 10_000),
+    ("text and decimal commas", 300_000, 20),
+]
 
 
-def lines(kind: str) -> list[str]:
-    """A header, and some MB of rows to repeat."""
-    generator = np.random.default_rng(0)
+def write(path: pathlib.Path, kind: str, n: int, p: int) -> None:
+    """A header, and then a block of rows over and over."""
+    generator, shape = np.random.default_rng(0), (min(n, 200_000 // p), p)
     if kind == "genotypes":
-        rows = generator.integers(0, 3, (50, 50_000)).astype(str).tolist()
+        rows = generator.integers(0, 3, shape).astype(str).tolist()
     else:
-        rows = [[f"{a:.6f}" for a in row] for row in generator.normal(size=(20_000, 20))]
-    if kind == "with text and decimal commas":
+        rows = [[f"{a:.6f}" for a in row] for row in generator.normal(size=shape)]
+    if european := "commas" in kind:
         rows = [
-            [f"site {i % 7}", *(a.replace(".", ",") for a in row)] for i, row in enumerate(rows)
+            [f"site {i % 7}", *(a.replace(".", ",") for a in row[1:])] for i, row in enumerate(rows)
         ]
-    header, sep = [f"x{j}" for j in range(len(rows[0]))], ";" if "commas" in kind else ","
-    return [sep.join(row) + "\n" for row in [header, *rows]]
+    header, *lines = (",;"[european].join(a) + "\n" for a in [[f"x{j}" for j in range(p)], *rows])
+    with open(path, "w") as file:
+        file.write(header)
+        file.writelines(itertools.islice(itertools.cycle(lines), n))
 
 
 def reading(run: harness.Run, folder: pathlib.Path) -> None:
-    for kind in run.some(["numbers", "with text and decimal commas", "genotypes"]):
-        header, *rows = lines(kind)
-        for size in run.size(run.flags.sizes, [1]):
-            with open(path := folder / "table.csv", "w") as file:
-                file.write(header)
-                while file.tell() < size * 1e6:
-                    file.writelines(rows)
-            found = subprocess.check_output([sys.executable, "-c", READ, path])
-            n, p, seconds, memory = map(float, found.split())
-            row = {
-                "Table": kind,
-                "MB": path.stat().st_size / 1e6,
-                "Rows": int(n),
-                "Columns": int(p),
-            }
-            run.record("Reading", row | {"Seconds": seconds, "Peak memory added, GB": memory})
+    def timed(reader: str, block: int = 0) -> list[float]:
+        command = [sys.executable, "-c", READ, str(path), reader, str(block)]
+        return list(map(float, subprocess.check_output(command).split()))
+
+    asked = [("numbers", round(size * 1e6 / 190), 20) for size in run.flags.sizes]  # Bytes a row
+    for kind, n, p in run.size(asked or TABLES, [("numbers", 1000, 20)]):
+        write(path := folder / "table.csv", kind, n, p)
+        seconds, memory = timed("jbrnn")
+        row = {"Table": kind, "Rows": n, "Columns": p, "MB": path.stat().st_size / 1e6}
+        # With its default blocks, pyarrow's memory grows with the rows times the columns squared.
+        theirs = {"pyarrow, s": timed("arrow")[0]} if n * p**2 < 1e12 else {}
+        theirs["pyarrow in blocks of 32 MB, s"] = timed("arrow", 2**25)[0]
+        run.record("Reading", row | {"Seconds": seconds, "Peak memory added, GB": memory} | theirs)
 
 
 def starting(run: harness.Run, folder: pathlib.Path) -> None:
@@ -86,7 +107,8 @@ def starting(run: harness.Run, folder: pathlib.Path) -> None:
 
 
 def flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--sizes", nargs="*", type=int, default=[50, 500], help="in MB")
+    help = "in MB, of tables of 20 numbers a row to read instead"
+    parser.add_argument("--sizes", nargs="*", type=int, default=[], help=help)
 
 
 def measure(run: harness.Run) -> None:

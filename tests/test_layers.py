@@ -10,11 +10,8 @@ from tests.cases import ROOT
 
 TABLE = re.findall(r"^\| (\d) \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
 LAYERS = {part: int(layer) for layer, parts in TABLE for part in re.findall(r"`(\w+)", parts)}
-HOST_SIDE = {
-    "sklearn",
-    "plot",
-    "cli",
-}  # Only these may import `jbrnn` whole, or an optional package.
+# Only these may import `jbrnn` whole, or an optional package.
+HOST_SIDE = {"tables", "sklearn", "plot", "cli"}
 BASE = {"jax", "optax", "numpy", "chex"} | sys.stdlib_module_names
 
 

@@ -5,11 +5,12 @@ import pickle
 import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from sklearn import base, metrics
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
@@ -93,8 +94,8 @@ def test_weights_are_repeats_and_a_row_of_weight_0_may_hold_anything():
 
 def test_gaps_are_an_error_or_take_the_training_means():
     holed = FRAME.mask(np.arange(300).reshape(100, 3) % 17 == 4)
-    with pytest.raises(ValueError, match=r"NaN at row 1, column 1 \('b'\).*impute=True"):
-        regressor().fit(holed, Y)
+    with pytest.raises(ValueError, match=r"row 1, column 'b' has no value \(NaN\).*impute="):
+        regressor(impute=False).fit(holed, Y)
     model = regressor(impute=True).fit(holed, Y)
     np.testing.assert_allclose(model.means_, holed.mean())
     np.testing.assert_allclose(
@@ -102,6 +103,54 @@ def test_gaps_are_an_error_or_take_the_training_means():
     )
     with pytest.raises(ValueError, match="same order"):
         model.predict(FRAME[["b", "a", "c"]])
+
+
+def test_pandas_and_polars_frames_are_taken_as_they_are():
+    days = pd.to_datetime(np.rint(X[:, 1] * 1000), unit="D")
+    frame = pd.DataFrame(
+        {
+            "name": [f"p{i}" for i in range(100)],
+            "wet": X[:, 2] > 0,
+            "day": days,
+            "a": [f"{a} kg" for a in X[:, 0]],
+        }
+    )
+    numbers = np.column_stack([X[:, 2] > 0, np.rint(X[:, 1] * 1000), X[:, 0]])
+    expected = regressor().fit(numbers, Y).predict(numbers)
+    for given in (frame, pl.from_pandas(frame)):
+        with pytest.warns(UserWarning, match="left out 'name'"):
+            model = pickle.loads(pickle.dumps(regressor().fit(given, Y)))
+        np.testing.assert_array_equal(model.encode(given), numbers)
+        np.testing.assert_array_equal(model.predict(given), expected)
+
+
+def test_categories_have_one_importance_and_may_be_new_or_missing():
+    frame = pd.DataFrame({"soil": np.where(X[:, 1] > 0, "clay", "sand"), "noise": X[:, 2]})
+    model = regressor(neurons=(), prior="input").fit(frame, 2.0 * (X[:, 1] > 0) + X[:, 0] / 10)
+    np.testing.assert_allclose(model.feature_importances_, [1, 0], atol=0.02)
+    new = pl.DataFrame({"soil": ["clay", "peat", None], "noise": [0.0, 0.0, None]})
+    with pytest.warns(UserWarning, match="filled 2 gaps|has 'peat'") as notes:
+        found = model.predict(new)
+    assert len(notes) == 2
+    np.testing.assert_allclose(found, [2, *[2 * np.mean(X[:, 1] > 0)] * 2], atol=0.05)
+
+
+def test_a_column_of_hundreds_of_categories_is_learned():
+    rng = np.random.default_rng(0)
+    effects, farms, a = rng.normal(size=200), rng.integers(0, 200, 1200), rng.uniform(-1, 1, 1200)
+    frame, y = pd.DataFrame({"farm": pd.Categorical(farms), "a": a}), effects[farms] + np.sin(3 * a)
+    model = regressor().fit(frame[:1000], y[:1000] + rng.normal(0, 0.3, 1000))
+    seen = np.isin(farms, farms[:1000]) & (np.arange(1200) >= 1000)
+    assert rmse(model.predict(frame[seen]), y[seen]) < 0.2  # The best possible is about 0.15.
+
+
+def test_an_order_holds_inside_wrappers_that_recode_the_labels():
+    def probabilities(y, **settings):
+        model = BRNNOrdinal((), random_state=0, **settings)
+        return cross_val_predict(model, X, y, cv=KFold(2), method="predict_proba")
+
+    by_number = probabilities(np.digitize(Y, [0, 0.8]))
+    np.testing.assert_allclose(probabilities(GRADES, order=list(WORDS)), by_number[:, [2, 0, 1]])
 
 
 def test_the_model_is_the_librarys_with_names(tmp_path):

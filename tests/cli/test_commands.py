@@ -62,7 +62,8 @@ def test_categories_identifiers_gaps_and_rows_without_a_target(run):
     extra = pd.DataFrame({"plot": ["@new", "-ü"], "a": [0.5, np.nan], "soil": ["clay", "=1+1"]})
     pd.concat([extra, MIXED]).to_csv("mixed.csv", index=False)
     line = "fit mixed.csv --target y --neurons 4 --predictions p.csv --out m.npz --json"
-    assert "line 3, column 'a' has no value. Pass --impute" in run(line).err
+    assert "line 3, column 'a' has no value. Pass --impute" in run(f"{line} --no-impute").err
+    assert "filled 1 gap in 'a'" in run(line).err
     report, written = run(f"{line} --impute --plot fit.png").json, pd.read_csv("p.csv")
     assert report["model"]["features"] == ["a", "soil==1+1", "soil=clay"]
     assert (report["train"]["rows"], report["data"]["identifiers"]) == (100, ["plot"])
@@ -72,7 +73,11 @@ def test_categories_identifiers_gaps_and_rows_without_a_target(run):
     np.testing.assert_allclose(written.predicted[:2], expected, atol=0.15)
     assert pathlib.Path("fit.png").read_bytes().startswith(b"\x89PNG")
     MIXED.replace("clay", "peat").to_csv("new.csv", index=False)
-    assert "line 2, column 'soil': the category 'peat'" in run("predict m.npz new.csv").err
+    unseen = run("predict m.npz new.csv --json")
+    assert "column 'soil' has 'peat', which the model has not learned" in unseen.err
+    between = np.sin(3 * X[::2, 0]) + 0.5
+    assert rmse(np.array(unseen.json["predictions"]["predicted"][::2]), between) < 0.1
+    np.testing.assert_allclose(unseen.json["predictions"]["sd"][::2], np.hypot(0.5, 0.1), 0.15)
 
 
 def test_a_table_of_targets_is_matched_by_identifier_and_can_weigh_rows(run):
@@ -206,12 +211,9 @@ def test_cluster_and_predict(run):
         ("fit train.csv", "with --target: 'a', 'b', 'c', 'y'"),
         ("fit train.csv --target Y", "Did you mean 'y'"),
         ("fit stray.csv --target y", "line 9, column 'b': 'oops' is not a number"),
-        ("fit units.csv --target y", "line 2, column 'b': '0.5%' is not a plain number"),
+        ("fit units.csv --target y", "line 9, column 'b': '$2' is not a number in '%'"),
         ("fit infinite.csv --target y", "line 2, column 'b' is infinite"),
-        (
-            "fit empty.csv --target y",
-            "Nor has any other training row, so name the column in --drop",
-        ),
+        ("fit empty.csv --target y --no-impute", "line 2, column 'b' has no value"),
         ("fit train.csv short.csv", "100 rows and short.csv has 2"),
         ("fit short.csv short.csv", "one with decimal commas"),
         ("fit train.csv --target y --test mixed.csv", "lacks columns of the model: 'b', 'c'"),
@@ -234,7 +236,8 @@ def test_cluster_and_predict(run):
 )
 def test_a_mistake_is_one_line(run, line, message):
     stray = TRAIN.b.astype(object).mask(TRAIN.index == 7, "oops")
-    faults = {"stray": stray, "units": "0.5%", "infinite": np.inf, "empty": np.nan}
+    units = np.where(TRAIN.index == 7, "$2", "0.5%")
+    faults = {"stray": stray, "units": units, "infinite": np.inf, "empty": np.nan}
     for name, column in faults.items():
         TRAIN.assign(b=column).to_csv(f"{name}.csv", index=False)
     pathlib.Path("short.csv").write_text("1,5\n2,25\n")

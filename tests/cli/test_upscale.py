@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import struct
 
 import jax
 import numpy as np
@@ -111,3 +112,21 @@ def test_a_refusal_is_one_line_and_changes_no_file(run, line, message, monkeypat
     assert message in outcome.err
     assert files() == before
     assert not os.path.exists("new")
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_deep_tiff_in_which_white_is_zero(tmp_path, order):
+    pixels = GREY * np.uint16(257)
+    Image.fromarray((65535 - pixels).astype(f"{order}u2")).save(path := tmp_path / "a.tif")
+    black, white = (struct.pack(f"{order}HHIH", 262, 3, 1, zero) for zero in (1, 0))
+    path.write_bytes(path.read_bytes().replace(black, white))
+    np.testing.assert_array_equal(images.read(path).pixels, pixels)
+
+
+def test_deep_ppm_and_pgm(tmp_path):
+    for name, kind, pixels in (("a.pgm", 5, GREY), ("a.ppm", 6, RGBA[..., :3])):
+        deep = (pixels * np.uint16(257)).astype(">u2")
+        (tmp_path / name).write_bytes(b"P%d 11 9 65535\n" % kind + deep.tobytes())
+    np.testing.assert_array_equal(images.read(tmp_path / "a.pgm").pixels, GREY * np.uint16(257))
+    with pytest.warns(UserWarning, match="16"):
+        np.testing.assert_array_equal(images.read(tmp_path / "a.ppm").pixels, RGBA[..., :3])

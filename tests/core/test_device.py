@@ -54,3 +54,22 @@ def test_a_model_stays_on_its_datas_device_and_predicts_there(monkeypatch):
     monkeypatch.setattr(device, "on_cpu", lambda: asked.add(device._default()) or True)
     assert jbrnn.predictive(model, NEW[:17]).std.devices() == asked == {OTHER}
     assert device._default() == jax.devices()[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "root", "name"),
+    [
+        ("0::/jobs/7/step", ".", "memory.max"),
+        ("4:memory:/jobs/7/step", "memory", "memory.limit_in_bytes"),
+    ],
+)
+def test_the_tightest_limit_of_nested_control_groups_counts(
+    tmp_path, monkeypatch, line, root, name
+):
+    for folder, limit in {"jobs": 5000, "jobs/7": 3000, "jobs/7/step": "max", "jobs/8": 1}.items():
+        (tmp_path / root / folder).mkdir(parents=True)
+        (tmp_path / root / folder / name).write_text(f"{limit}\n")
+    (tmp_path / "own").write_text(f"{line}\n")
+    monkeypatch.setattr(device, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(device, "_OWN_CGROUPS", tmp_path / "own")
+    assert device.host_memory() == 3000

@@ -191,6 +191,7 @@ NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
 WORDS = st.text(' ,;|\t"\nabé', max_size=6).map(lambda middle: f"w{middle}w")
 
 
+@pytest.mark.filterwarnings("ignore:.*totals or averages")
 @given(
     st.lists(st.tuples(NUMBERS, WORDS, NUMBERS), min_size=2, max_size=8),
     st.sampled_from(",;\t|"),

@@ -1,0 +1,72 @@
+"""One table as people save it gives the clean file's fit, and the report says what was done."""
+
+import pathlib
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.cases import X, Y
+
+SAMPLES = pathlib.Path(__file__).parent / "samples"
+DAYS = np.rint(X[:, 1] * 400).astype(int) + 18000
+CLEAN = pd.DataFrame({"rain": np.rint(X[:, 0] * 900).astype(int) + 1000, "day": DAYS})
+CLEAN = CLEAN.assign(wet=(X[:, 2] > 0).astype(int), y=Y.round(2))
+TEXT, DATES = CLEAN.to_csv(index=False), pd.to_datetime(DAYS, unit="D")
+ATTRIBUTES = "".join(f"@attribute {name} numeric\n" for name in CLEAN)
+FIT = "--target y --neurons 0 --json"
+
+
+def spelt(**columns):
+    return CLEAN.assign(**columns).to_csv(index=False)
+
+
+CASES = {
+    "percent.csv": (spelt(y=CLEAN.y.map("{}%".format)), {"units": {"y": "%"}}),
+    "dollars.csv": (spelt(rain=CLEAN.rain.map("${:,}.00".format)), {"units": {"rain": "$"}}),
+    "millimetres.csv": (spelt(rain=CLEAN.rain.map("{} mm".format)), {"units": {"rain": "mm"}}),
+    "truths.csv": (spelt(wet=CLEAN.wet > 0), {"booleans": ["wet"]}),
+    "iso.csv": (spelt(day=DATES), {"dates": {"day": ""}}),
+    "dotted.csv": (spelt(day=DATES.strftime("%d.%m.%Y")), {"dates": {"day": "dmy"}}),
+    "numbered.csv": (spelt(No=range(1, 101)), {"identifiers": ["No"]}),
+    "float-ids.csv": (spelt(plot_id=np.arange(100.0)), {"identifiers": ["plot_id"]}),
+    "joined.csv": (CLEAN.set_axis(np.arange(100) % 50).to_csv(), {"identifiers": ["row"]}),
+    "units-row.csv": (TEXT.replace("\n", "\nmm,d,,t/ha\n", 1), {}),
+    "weka.arff": (f"@relation r\n{ATTRIBUTES}@data\n" + TEXT.partition("\n")[2], {}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_clean_files_fit(run, name):
+    content, told = CASES[name]
+    pathlib.Path("clean.csv").write_text(TEXT)
+    pathlib.Path(name).write_text(content)
+    clean, found = run(f"fit clean.csv {FIT}").json, run(f"fit {name} {FIT} --out m.npz").json
+    assert (found["model"], found["train"]) == (clean["model"], clean["train"])
+    assert found["data"] == clean["data"] | told
+    scores = run(f"predict m.npz {name} --json").json["test"]
+    assert scores["rmse"] == pytest.approx(clean["train"]["rmse"])
+
+
+def test_each_fold_learns_its_own_categories_and_means(run):
+    """So a fold's predictions are those of a model that was fitted without it."""
+    rows = np.arange(100)
+    frame = pd.DataFrame({"a": X[:, 0], "soil": np.where(X[:, 1] > 0, "clay", "sand"), "y": Y})
+    frame.loc[[0, 2], "soil"], frame.loc[[1, 4], "a"] = "peat", np.nan
+    frame.assign(fold=rows % 2).to_csv("all.csv", index=False)
+    frame[1::2].to_csv("train.csv", index=False)
+    frame[::2].to_csv("test.csv", index=False)
+    run(f"cv all.csv {FIT} --folds fold --out folds.csv")
+    run(f"fit train.csv {FIT} --out m.npz")
+    alone = run("predict m.npz test.csv --json").json["predictions"]["predicted"]
+    np.testing.assert_allclose(pd.read_csv("folds.csv").predicted[::2], alone, atol=0.005)
+
+
+@pytest.mark.parametrize("name", ["strict", "imputing", "converting"])
+def test_a_saved_model_reads_tables_as_it_did(run, name):
+    found = run(f"predict {SAMPLES}/{name}.npz {SAMPLES}/{name}.csv --json").json
+    expected = pd.read_csv(SAMPLES / f"{name}-predicted.csv")
+    assert found["identifiers"]["plot"] == expected["plot"].tolist()
+    np.testing.assert_allclose(found["predictions"]["predicted"], expected.predicted, 1e-6)
+    if name == "strict":
+        assert "has no value" in run(f"predict {SAMPLES}/strict.npz {SAMPLES}/imputing.csv").err

@@ -1,0 +1,83 @@
+"""The encoder's features, against values worked out by hand."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from jbrnn.tables import frames, grouping, learning
+from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.table import Dialect
+
+pytestmark = pytest.mark.filterwarnings("ignore:X. filled")
+
+
+def table(**columns):
+    return frames.table_of("X", pd.DataFrame(columns), list(columns), Dialect())
+
+
+def learned(found, rows=None, impute="auto"):
+    rows = np.arange(len(found) if rows is None else rows)
+    return learning.learn(learning.kinds(found, impute=impute), found, rows, np.ones(len(rows)))
+
+
+def test_each_kind_of_column_and_its_record():
+    found = table(
+        name=list("pqrs"),
+        a=[1, np.nan, 2, 6],
+        soil=["clay", "sand", None, "clay"],
+        day=["1970-01-02", "1970-01-11", "1970-01-02 12:00", "1969-12-31"],
+        wet=["TRUE", "FALSE", "TRUE", "TRUE"],
+        cost=["$1", "$2.50", "$1", "$1,000"],
+    )
+    with pytest.warns(UserWarning, match="filled 2 gaps in 'a', 'soil'"):
+        encoder, x = learned(found)
+    assert encoder.features == ("a", "day", "wet", "cost", "soil=clay", "soil=sand")
+    expected = [
+        [1, 1, 1, 1, 1, 0],
+        [3, 10, 0, 2.5, 0, 1],
+        [2, 1.5, 1, 1, 2 / 3, 1 / 3],
+        [6, -1, 1, 1000, 1, 0],
+    ]
+    np.testing.assert_allclose(x, expected)
+    again = Encoder(**json.loads(json.dumps(encoder.record())))
+    np.testing.assert_array_equal(again.encode(found, np.arange(4)), x)
+
+
+def test_only_the_training_rows_are_learned_from():
+    found = table(a=[1, 3, 2, 2, np.nan, 99], soil=["clay"] * 3 + ["sand", "peat", "peat"])
+    encoder = learned(found, rows=4)[0]
+    with pytest.warns(UserWarning, match="'soil' has 'peat'.* unknown category"):
+        np.testing.assert_array_equal(encoder.encode(found, np.array([4])), [[2, 0.75, 0.25]])
+
+
+def test_common_gaps_get_an_indicator_and_an_empty_column_is_left_out():
+    rows = np.arange(100.0)
+    columns = {"often": np.where(rows < 20, np.nan, rows), "once": np.where(rows, rows, np.nan)}
+    with pytest.warns(UserWarning, match="left out 'never'"):
+        encoder, x = learned(table(**columns, never=rows * np.nan))
+    assert encoder.features == ("often", "once", "never", "often is missing")
+    np.testing.assert_array_equal(x[[0, 20]], [[59.5, 50, 0, 1], [20, 20, 0, 0]])
+    assert learned(table(**columns), impute=True)[0].features == ("often", "once")
+    with pytest.raises(ValueError, match="column 'often' has no value"):
+        learned(table(**columns), impute=False)
+
+
+def test_new_rows_are_read_in_the_training_rows_unit_and_order_of_dates():
+    encoder = learned(table(day=["13/01/1970", "02/01/1970"] * 2, mass=["1 kg", "2 kg"] * 2))[0]
+    new = table(day=["03/02/1970"], mass=["5 kg"])
+    np.testing.assert_array_equal(encoder.encode(new, np.arange(1)), [[33, 5]])
+    with pytest.raises(ValueError, match="'5 lb' is not a number in 'kg'"):
+        encoder.encode(table(day=["03/02/1970"], mass=["5 lb"]), np.arange(1))
+
+
+def test_many_categories_are_a_linear_term_and_too_many_are_cut_to_the_commonest(monkeypatch):
+    found = table(a=np.sin(np.arange(200)), farm=[f"f{int(i**0.75):02}" for i in range(200)])
+    assert grouping.automatic(learned(found)[0], 3, 200) == {
+        "groups": {"categories of farm": list(range(1, 54)), "other inputs": [0]},
+        "neurons": {"categories of farm": (), "other inputs": 3},
+    }
+    monkeypatch.setattr(learning, "MOST_CATEGORIES", 2)
+    with pytest.warns(UserWarning, match="3 different texts. 2 of them"):
+        assert learned(table(s=list("aaabbccc")))[0].categories == {"s": ["a", "c"]}
