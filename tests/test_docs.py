@@ -9,6 +9,7 @@ import pytest
 
 import jbrnn
 import jbrnn.plot
+import jbrnn.tables
 from jbrnn.cli import app
 from tests.cases import ROOT, python
 
@@ -29,7 +30,8 @@ def test_the_examples_run_without_any_extra(page, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["command", "genomic", "estimators", "plots", "format", "distributed", "upscaling"]
+    "page",
+    ["command", "tables", "genomic", "estimators", "plots", "format", "distributed", "upscaling"],
 )
 def test_the_examples_with_extras_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -88,7 +90,10 @@ def test_the_reference_has_every_public_name_and_every_functions_signature():
     sections = re.split(r"^## `(.*)`$", (ROOT / "docs/api.md").read_text(), flags=re.MULTILINE)
     found = dict(zip(sections[1::2], sections[2::2], strict=True))
     inner = [name for name in jbrnn.__all__ if inspect.ismodule(getattr(jbrnn, name))]
-    assert set(found) == {"jbrnn", *(f"jbrnn.{name}" for name in [*inner, "sklearn", "plot"])}
+    assert set(found) == {
+        "jbrnn",
+        *(f"jbrnn.{name}" for name in [*inner, "tables", "sklearn", "plot"]),
+    }
     for title, text in found.items():
         module = importlib.import_module(title)
         for name in set(module.__all__) - set(inner if module is jbrnn else ()):
@@ -98,7 +103,12 @@ def test_the_reference_has_every_public_name_and_every_functions_signature():
                 assert f"`{wanted}" in text, (title, wanted)
 
 
-MODULES = [jbrnn, jbrnn.plot, *filter(inspect.ismodule, (getattr(jbrnn, a) for a in jbrnn.__all__))]
+MODULES = [
+    jbrnn,
+    jbrnn.plot,
+    jbrnn.tables,
+    *filter(inspect.ismodule, (getattr(jbrnn, a) for a in jbrnn.__all__)),
+]
 PUBLIC = {getattr(module, name) for module in MODULES for name in module.__all__}
 
 
