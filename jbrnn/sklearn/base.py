@@ -78,7 +78,9 @@ class Estimator(BaseEstimator):
             count = x.shape[1]
             table = Table("X", self._header, x, np.zeros(count, int), [None] * count)
         else:
-            validate_data(self, x, reset=reset, skip_check_array=True)
+            # Older releases of scikit-learn see no names in a newer Polars frame.
+            header = pd.DataFrame(columns=x.columns) if as_frame else x
+            validate_data(self, header, reset=reset, skip_check_array=True)
             table = frames.table_of(
                 "X", x if as_frame else pd.DataFrame(x), self._header, Dialect()
             )
