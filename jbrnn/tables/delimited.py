@@ -17,6 +17,8 @@ from jbrnn.tables.table import Dialect, Table, numbered
 _NONE = "\x1f"  # For a single column: a separator that no table holds.
 _WORDS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "none": _NONE}
 _QUOTED = re.compile(r'(?<![^\r\n\t;,| ])"(?:[^"]|"")*+"')
+_A_QUOTED_TEXT = "quoted"
+_PADDED = re.compile(r" ?([;,|]) ")
 _FIRST_CELLS = re.compile(r"(?:[^\t;,| ]{0,200}[\t;,| ]?){0,40}")
 
 
@@ -101,7 +103,9 @@ def _separator(path: str, sample: str, decimal: str | None) -> str:
     import clevercsv
 
     lines = re.split("[\r\n]+", _QUOTED.sub(_stand_in, sample))
-    lines = [re.sub(" +", " ", line[:2000]).strip(" ") for line in lines if line.strip()]
+    lines = [re.sub(" +", " ", line[:2000]).lstrip(" ") for line in lines if line.strip()]
+    # A space beside another separator is none itself, and shows that a comma is in no number.
+    lines = [_PADDED.sub(r"\1x", line).rstrip(" ") for line in lines]
     lines = [_FIRST_CELLS.match(line)[0] for line in lines]  # type: ignore[index]
     body = lines[len(lines) // 3 :]  # Titles are left behind.
     if all("\t" in line for line in body) and any(re.search(r"\d \d|\t | \t", a) for a in body):
@@ -110,22 +114,27 @@ def _separator(path: str, sample: str, decimal: str | None) -> str:
     if len(candidates) < 2:
         return candidates[0] if candidates else _NONE
     found = clevercsv.Detector().detect("\n".join(body), candidates, method="consistency")
-    if not found or not found.delimiter:
-        options = " or ".join(map(repr, candidates))
-        raise ValueError(f"{path} could be separated by {options}. Say which with --sep.")
-    return found.delimiter
+    if found and found.delimiter:
+        return found.delimiter
+    if "\t" in candidates:
+        return "\t"
+    options = " or ".join(map(repr, candidates))
+    raise ValueError(f"{path} could be separated by {options}. Say which with --sep.")
 
 
 def _stand_in(quoted: re.Match[str]) -> str:
-    return "1" if numerals.is_number(quoted[0][1:-1]) else "x"
+    return "1" if numerals.is_number(quoted[0][1:-1]) else _A_QUOTED_TEXT
 
 
 def _separates(sep: str, lines: list[str], body: list[str]) -> bool:
     """Whether most lines hold this character outside their numbers and phrases."""
     if not body or heading.usual_width([(0, line.split(sep)) for line in body]) == 1:
         return False
+    if sep not in lines[0] and sum(sep not in line for line in body) > max(1, len(body) / 5):
+        return False
     if sep == " ":
-        return any(numerals.is_number(word) for line in body for word in line.split())
+        quoted = any(_A_QUOTED_TEXT in line.split(" ") for line in lines)
+        return quoted or any(numerals.is_number(word) for line in body for word in line.split())
     if sep != ",":
         return True
 

@@ -98,8 +98,8 @@ def _of_width(path: str, records: Iterable[Record], width: int, unit: str) -> It
                 continue
             if len(cells) < width or any(map(str.strip, cells[width:])):
                 raise ValueError(
-                    f"{path}, {unit} {line} has {len(cells):,} cells, and most rows have "
-                    f"{width:,}. Correct it, or see --sep and --skip."
+                    f"{path}, {unit} {line}: most rows have {width:,} cells, and this one has "
+                    f"{len(cells):,}. Correct it, or see --sep and --skip."
                 )
         yield line, cells[:width]
 

@@ -149,8 +149,8 @@ def test_a_doubt_names_the_flag_that_settles_it(read, text, message, settled):
     [
         ("", "t.csv", "no rows"),
         ("a,b\n", "t.csv", "a header and no rows"),
-        (CLEAN + "1,clay", "t.csv", "line 6 has 2 cells"),
-        (CLEAN + "\n1,clay,2,3", "t.csv", "line 7 has 4 cells"),
+        (CLEAN + "1,clay", "t.csv", "line 6: most rows have 3 cells, and this one has 2"),
+        (CLEAN + "\n1,clay,2,3", "t.csv", "line 7: .* this one has 4"),
         (CLEAN + '1,"clay,2\n', "t.csv", "line 6: a quotation mark"),
         (CLEAN + "Total,,4003\n", "t.csv", "line 6: 'Total' is not a row"),
         ("a,a\n1,2\n", "t.csv", "several columns named 'a'"),
@@ -219,3 +219,20 @@ def test_any_bytes_give_a_table_or_a_message_about_the_file(read, content):
         assert "table.csv" in found
     else:
         assert found.values.shape == (len(found.text(found.names[-1])), len(found.names))
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ("a, b\n6, 7.984\n4, 1.065\n", ["6", "7.984"]),
+        ("a b, c\n2, 883\n4, 704\n", ["2", "883"]),
+        ('"a", "b"\n"3", "5 stars"\n"4", "6 stars"\n', ["3", "5 stars"]),
+        ('"id" "grade"\n"p1" "very good"\n"p2" "bad"\n', ["p1", "very good"]),
+        ("a\tb\nx; y\t1\nx; z\t2\n", ["x; y", "1"]),
+        ("grade\n" + "5 stars\n4 stars\nbad\n" * 4, ["5 stars"]),
+    ],
+)
+def test_spaces_and_marks_beside_the_separator_are_not_taken_for_it(read, text, row):
+    table = read(text)
+    assert table.named
+    assert [table.text(name)[0] for name in table.names] == row
