@@ -12,11 +12,13 @@ import pyarrow.csv
 
 from jbrnn.tables import grid, heading, limits, numerals, text
 from jbrnn.tables.heading import Record
+from jbrnn.tables.messages import note
 from jbrnn.tables.table import Dialect, Table, numbered
 
 _NONE = "\x1f"  # For a single column: a separator that no table holds.
 _WORDS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "none": _NONE}
 _QUOTED = re.compile(r'(?<![^\r\n\t;,| ])"(?:[^"]|"")*+"')
+_ONE_OR_TWO_NUMBERS = re.compile(r"([-+]?\d+,\d+([eE][-+]?\d+)?)?\s*")
 _A_QUOTED_TEXT = "quoted"
 _PADDED = re.compile(r" ?([;,|]) ")
 _FIRST_CELLS = re.compile(r"(?:[^\t;,| ]{0,200}[\t;,| ]?){0,40}")
@@ -34,6 +36,8 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
     sep = given or _separator(path, "".join(sample), dialect.decimal)
     cells = sum(len(line.split()) if sep == " " else line.count(sep) + 1 for line in sample)
     limits.require_room(path, cells * len(data) / max(size, 1), len(data))
+    if sep == "," and not (given or dialect.decimal) and all(map(_ONE_OR_TWO_NUMBERS.fullmatch, sample)):
+        note(f"{path} is read as two columns. If its commas are decimal marks, pass --decimal ,")
     source = _Text(path, data, sep, dialect)
     return grid.table(path, source, dataclasses.replace(dialect, sep=sep), expected, "line")
 

@@ -16,8 +16,8 @@ _DOUBTFUL = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # Its mark could group thousands.
 
 def _pattern(decimal: str, grouped: bool) -> str:
     mark, between = re.escape(decimal), SPACES + ("'," if decimal == "." else "'.")
-    whole = r"[0-9]+" + rf"|[1-9][0-9]{{0,2}}([{between}][0-9]{{3}})+" * grouped
-    digits = rf"(({whole})({mark}[0-9]*)?|{mark}[0-9]+)([eE][-+]?[0-9]+)?"
+    plain = rf"([0-9]+({mark}[0-9]*)?|{mark}[0-9]+)([eE][-+]?[0-9]+)?"
+    digits = plain + rf"|[1-9][0-9]{{0,2}}([{between}][0-9]{{3}})+({mark}[0-9]*)?" * grouped
     return rf"^[-+{MINUS}]?({digits}|[iI]nf|INF|[iI]nfinity)$"
 
 

@@ -120,6 +120,7 @@ def test_gaps(read, mark):
         ("bad\nvery good\nbad\n", None, [np.nan] * 3),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* is read as two columns")
 def test_narrow_tables_and_odd_headers(read, text, names, values):
     table = read(text)
     assert (table.names if table.named else None) == names
@@ -236,3 +237,13 @@ def test_spaces_and_marks_beside_the_separator_are_not_taken_for_it(read, text, 
     table = read(text)
     assert table.named
     assert [table.text(name)[0] for name in table.names] == row
+
+
+def test_a_number_with_an_exponent_has_no_thousands(read):
+    assert read("a;b\n1,043e+02;1\n2,500E-01;2\n").column("a").tolist() == [104.3, 0.25]
+
+
+def test_a_column_of_decimal_commas_without_a_header_gets_a_note(read):
+    with pytest.warns(UserWarning, match="two columns.*--decimal ,"):
+        assert read("34,6\n-17,25\n").values.tolist() == [[34, 6], [-17, 25]]
+    assert read("34,6\n-17,25\n", decimal=",").values.tolist() == [[34.6], [-17.25]]
