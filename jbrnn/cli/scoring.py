@@ -26,6 +26,7 @@ def read(
     wanted: Targets | None,
     ids: list[str] | None = None,
 ) -> Rows:
+    dialect = dialect.with_missing(encoder.missing)
     expected = [*encoder.header, *encoder.targets, *(ids or ())]
     table = alignment.aligned(reading.table(data, dialect, expected), encoder)
     rows, used = np.arange(len(table)), {*encoder.inputs, *(wanted.names if wanted else ())}

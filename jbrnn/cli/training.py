@@ -51,6 +51,7 @@ def read(
     counts = roles.weights or (earlier[0].weights if earlier else None)
     special = [*besides, *filter(None, [counts])]
     expected = [*named, *special, *(roles.id or ()), *(earlier[0].header if earlier else ())]
+    dialect = dialect.with_missing(earlier[0].missing) if earlier else dialect
     table = reading.table(data, dialect, expected)
     table = alignment.aligned(table, earlier[0]) if earlier else table
     other = read_targets(own_file, dialect, expected, beside=table)
@@ -101,8 +102,7 @@ def read_targets(
         note(f"{path}: -9 is taken as a number. For a gap, --missing=-9.")
         return table
     note(f"{path}: -9 is taken as a gap, as in PLINK.")
-    marks = [*(dialect.missing or ()), "-9", "-9.0"]
-    return reading.table(path, dataclasses.replace(dialect, missing=marks), expected)
+    return reading.table(path, dialect.with_missing(["-9"]), expected)
 
 
 def encoder_of(

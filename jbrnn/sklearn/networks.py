@@ -268,7 +268,7 @@ class BRNNOrdinal(_Classifier):
             ranked = list(self.order)
             if self._is_recoded(self.classes_):
                 ranked = [sorted(ranked).index(label) for label in ranked]
-        elif getattr(declared, "ordered", False):
+        elif getattr(declared, "ordered", False) or type(declared).__name__ == "Enum":  # Polars's
             ranked = [label for label in y.dtype.categories if label in known]
         else:
             ranked = labels.by_value(known, "order=[...]", stacklevel=4)

@@ -1,7 +1,8 @@
 """From Arrow's columns, which every reader gives, to a table."""
 
 import concurrent.futures
-import contextlib
+import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jbrnn.tables.numerals import Numerals
+from jbrnn.tables.numerals import Numerals, certain_mark, holds, numbers_among
 from jbrnn.tables.table import Dialect, Table, numbered
 
 _BATCH = 2**18  # Cells. They are parsed as one flat array, so a wide table costs no more.
@@ -39,9 +40,11 @@ def of_types(
 ) -> Table:
     """Numbers keep their values, a duration is days, and anything else is read as text."""
     n, p = len(columns[0]) if columns else 0, len(columns)
-    values, words = np.empty((n, p), order="F"), np.zeros(p, int)
+    values, words = np.full((n, p), np.nan, order="F"), np.zeros(p, int)
     cells: list[pa.ChunkedArray | None] = [None] * p
-    numerals, texts = Numerals(dialect.decimal or ".", False, dialect.gaps), {}
+    numerals = Numerals(dialect.decimal or ".", dialect.decimal is not None, dialect.gaps)
+    texts: dict[Numerals, list[int]] = defaultdict(list)
+    factors = more.get("factors", ())
     for j, column in enumerate(columns):
         if isinstance(column, np.ndarray):
             values[:, j] = column
@@ -54,16 +57,17 @@ def of_types(
             cells[j] = None if pa.types.is_floating(kind) else column  # With all of their digits.
         else:
             try:
-                texts[j] = column.cast(pa.large_string())
+                cells[j] = column = column.cast(pa.large_string())
             except pa.ArrowException:
                 raise ValueError(f"{path}: column {names[j]!r} holds {kind}. Remove it.") from None
+            texts[_numerals(column, numerals) if j not in factors else numerals].append(j)
     for j in np.flatnonzero((marked := mark_gaps(values, dialect)).any(axis=0)).tolist():
         if cells[j] is not None:
             cells[j] = pc.if_else(pa.array(marked[:, j]), None, cells[j])
-    if texts and n:
-        parsed = of_text(path, list(texts.values()), numerals)
-        values[:, list(texts)], words[list(texts)] = parsed.values, parsed.words
-        for j, text in zip(texts, parsed.cells, strict=True):
+    for own, places in texts.items() if n else ():
+        parsed = of_text(path, [cells[j] for j in places], own)
+        values[:, places], words[places] = parsed.values, parsed.words
+        for j, text in zip(places, parsed.cells, strict=True):
             cells[j] = text
     return Table(path, tuple(names), values, words, cells, numerals, **more)
 
@@ -77,14 +81,18 @@ def of_numbers(path: str, values: np.ndarray, dialect: Dialect, **more: Any) -> 
 
 def mark_gaps(values: np.ndarray, dialect: Dialect) -> np.ndarray:
     """Turns the numbers of --missing into NaN, and says where."""
-    marks = []
-    for mark in dialect.missing or ():
-        with contextlib.suppress(ValueError):
-            marks.append(float(mark))
-    if not marks:
+    if not (marks := numbers_among(dialect.missing or ())):
         return np.zeros((0, values.shape[1]), bool)
     values[marked := np.isin(values, marks)] = np.nan
     return marked
+
+
+def _numerals(cells: pa.ChunkedArray, otherwise: Numerals) -> Numerals:
+    """For text such as 1,234.5. Among typed columns, each must show its own decimal mark."""
+    if otherwise.grouped or not holds(cells, ","):
+        return otherwise
+    mark = certain_mark(cell.strip() for cell in cells.drop_null()[:2000].to_pylist())
+    return dataclasses.replace(otherwise, decimal=mark, grouped=True) if mark else otherwise
 
 
 def _chunks(column: pa.ChunkedArray) -> list[pa.Array]:

@@ -36,7 +36,8 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
     sep = given or _separator(path, "".join(sample), dialect.decimal)
     cells = sum(len(line.split()) if sep == " " else line.count(sep) + 1 for line in sample)
     limits.require_room(path, cells * len(data) / max(size, 1), len(data))
-    if sep == "," and not (given or dialect.decimal) and all(map(_ONE_OR_TWO_NUMBERS.fullmatch, sample)):
+    guessed = sep == "," and not (given or dialect.decimal)
+    if guessed and all(map(_ONE_OR_TWO_NUMBERS.fullmatch, sample)):
         note(f"{path} is read as two columns. If its commas are decimal marks, pass --decimal ,")
     source = _Text(path, data, sep, dialect)
     return grid.table(path, source, dataclasses.replace(dialect, sep=sep), expected, "line")
@@ -120,8 +121,8 @@ def _separator(path: str, sample: str, decimal: str | None) -> str:
     found = clevercsv.Detector().detect("\n".join(body), candidates, method="consistency")
     if found and found.delimiter:
         return found.delimiter
-    if "\t" in candidates:
-        return "\t"
+    if candidates[0] == "\t" or candidates[1] == " ":  # Cells hold no tabs, and often spaces.
+        return candidates[0]
     options = " or ".join(map(repr, candidates))
     raise ValueError(f"{path} could be separated by {options}. Say which with --sep.")
 

@@ -17,7 +17,7 @@ from jbrnn.tables.table import Table, codes_of, numbered
 Impute: TypeAlias = bool | Literal["auto"]
 Source: TypeAlias = tuple[str, str | None]  # An input, and None, a category, or "" for its gaps.
 
-_OPTIONAL = ("dates", "units", "booleans", "indicators", "ignored", "averages")
+_OPTIONAL = ("dates", "units", "booleans", "indicators", "ignored", "averages", "missing")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Encoder:
     indicators: Sequence[str] = ()  # The inputs whose gaps have a feature of their own.
     ignored: Sequence[str] = ()  # The inputs that keep their place, and are always 0.
     averages: bool = False  # Whether a gap among categories is predicted as an unknown one.
+    missing: Sequence[str] = ()  # The user's own marks for gaps, which hold for new tables too.
 
     @classmethod
     def of_numbers(
@@ -179,3 +180,7 @@ class Encoder:
         for name in filter(table.has_words, self.numeric):
             if name not in converted and (unit := units.of(table, name)):
                 note(f"{table.path}: {name!r} is in {unit!r}. The training rows named no unit.")
+        for name in (name for name in self.numeric if name in self.units):
+            if not table.has_words(name) and np.nan_to_num(table.column(name)[rows]).any():
+                unit = self.units[name]
+                note(f"{table.path}: {name!r} names no unit. A 1 in it is taken for 1 {unit}.")

@@ -14,9 +14,7 @@ from jbrnn.tables import columns, grid, limits, text
 from jbrnn.tables.messages import blaming
 from jbrnn.tables.table import Dialect, Table
 
-_DATE_ATTRIBUTE = re.compile(
-    r"""^(\s*@attribute\s+('[^']*'|"[^"]*"|\S+)\s+)date\b.*""", re.I | re.M
-)
+_ATTRIBUTE = r"""(?im)^(\s*@attribute\s+(?:'[^']*'|"[^"]*"|\S+)\s+)"""
 
 
 def parquet(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
@@ -51,10 +49,13 @@ def npy(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
 
 
 def arff(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
-    """Weka's format. Its reader knows no dates, so they are declared as text."""
+    """Weka's format. Its reader knows no dates, and would cut off an integer's fraction."""
     import arff
 
-    content = _DATE_ATTRIBUTE.sub(r"\1string", "\n".join(_lines(path, dialect)))
+    content = re.sub(_ATTRIBUTE + r"integer\b", r"\1numeric", "\n".join(_lines(path, dialect)))
+    leads = {lead for _, lead in re.findall(_ATTRIBUTE + r"date\W+([dM])", content)}
+    order = {"d": "dmy", "M": "mdy"}.get("".join(leads))
+    content = re.sub(_ATTRIBUTE + r"date\b.*", r"\1string", content)
     declared = len(re.findall(r"^\s*@attribute", content, re.I | re.M))
     limits.require_room(path, declared * content.count("\n"), len(content))
     with blaming(path, "an ARFF file"):
@@ -62,7 +63,7 @@ def arff(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
     names, kinds = zip(*found["attributes"], strict=True) if declared else ((), ())
     cells = [pa.array(column) for column in zip(*found["data"], strict=True)]
     factors = {j for j, kind in enumerate(kinds) if isinstance(kind, list)}
-    return columns.of_types(path, names, cells, dialect, factors=factors)
+    return columns.of_types(path, names, cells, dialect, factors=factors, date_order=order)
 
 
 def tsplib(path: str, dialect: Dialect, expected: Collection[str]) -> Table:

@@ -85,9 +85,7 @@ def _has_zeros_in_front(table: Table, whole: np.ndarray) -> np.ndarray:
     """Which of the first columns may hold codes such as 007."""
     found = np.zeros(len(whole), bool)
     for j in np.flatnonzero(whole[:50]).tolist():
-        cells = table.cells[j]
-        first = [] if cells is None else map(str, cells[:200].to_pylist())
-        found[j] = any(len(cell) > 1 and cell[0] == "0" and cell.isdecimal() for cell in first)
+        found[j] = bool(meaning.code_in(table, table.names[j]))
     return found
 
 

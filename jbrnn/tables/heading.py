@@ -108,21 +108,25 @@ def find(
         return headed(known[-1])
     if filled := {i: len(shapes[i].replace("-", "")) for i in above if wordy(i)}:
         best = [i for i in filled if filled[i] == max(filled.values())]
+        if "n" not in shapes[best[0]]:  # A line with a number under it is a row with a stray word.
+            best = [i for i in best if "n" not in shapes[i]]
         if len(best) > 1 and not all(rows[i][0].startswith("#") for i in best[:-1]):
-            lines = " or ".join(str(head[i][0]) for i in best[:2])
+            highest, lowest = head[best[0]][0], head[best[-1]][0]
             raise ValueError(
-                f"{path}: line {lines} could be the header. Skip a title with --skip "
-                f"{head[best[0]][0]}, or remove a second line of names or units."
+                f"{path}: line {highest} or {lowest} could be the header. Skip a title with --skip "
+                f"{lowest - 1}, or remove a second line of names or units."
             )
         if wanted or filled[best[-1]] > 1 or width < 3:
             return headed(best[-1])
     cells, rest = [cell.strip() for cell in rows[first]], rows[first + 1 :]
     counting = _counts(cells[1:] if shapes[first][0] != "n" else cells)
+    of_years = shapes[first][0] == "w" and width > 2 and _years(cells[1:])
+    of_years = of_years and not any(_years(row[1:2]) for row in rest[:5])
     if not any(numeric):
         pairs = (pair for row in rest for pair in zip(cells, row, strict=False))
         recurs = any(_form(a) == _form(b.strip()) for a, b in pairs)
         wanted = wanted or not recurs
-    elif (cells[0] and TITLE.fullmatch(cells[0])) or (counting and not cells[0]):
+    elif (cells[0] and TITLE.fullmatch(cells[0])) or (counting and not cells[0]) or of_years:
         wanted = True
     elif not wanted and (
         (counting and width > 2) or (_steps(cells) and not all(map(_whole, rest)))
@@ -163,6 +167,11 @@ def _steps(cells: list[str]) -> bool:
         return _counts(cells)
     steps = {int(b) - int(a) for a, b in itertools.pairwise(cells)}
     return len(steps) == 1 and min(steps) > 0
+
+
+def _years(cells: list[str]) -> bool:
+    are_years = all(re.fullmatch(r"(19|20)\d\d", cell.strip()) for cell in cells)
+    return bool(cells) and are_years and cells == sorted(set(cells))
 
 
 def _whole(cells: list[str]) -> bool:

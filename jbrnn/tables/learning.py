@@ -38,6 +38,7 @@ def kinds(
             + table.advice(" If that is not how it should be read, see --sep.")
         )
     encoder = Encoder(table.names, table.named, inputs, list(dict.fromkeys([*named, *found])))
+    encoder = dataclasses.replace(encoder, missing=table.missing)
     if table.alleles:
         if categorical:
             raise ValueError("--categorical does not apply to PLINK's markers.")
@@ -46,6 +47,10 @@ def kinds(
     identifiers.note_a_count(table, inputs)
     asked = meaning.Meaning(is_category=True)
     meant = {name: asked if name in categorical else meaning.of(table, name) for name in inputs}
+    for name in inputs[:50]:
+        if not any(meant[name]) and (code := meaning.code_in(table, name)):
+            remedy = table.advice("name it in --categorical", "convert it to a category")
+            note(f"{table.path}: {name!r} has {code}, and is read as numbers. For codes, {remedy}.")
     return dataclasses.replace(
         encoder,
         impute=impute,

@@ -31,7 +31,10 @@ def of(table: Table, name: str) -> Meaning:
     if not declared and (unit := units.of(table, name)):
         return Meaning(unit=unit)
     if not declared and table.is_text(name) and units.are_measures(cells := table.text(name)[:200]):
-        remedy = table.advice("See --decimal, or name the column in --categorical.")
+        remedy = table.advice(
+            "See --decimal, or name the column in --categorical.",
+            "Convert the column to numbers or to a category.",
+        )
         table.refuse(int(np.argmax(cells != "")), name, f"is not a plain number. {remedy}")
     return Meaning(is_category=declared or table.is_text(name))
 
@@ -63,6 +66,13 @@ def finite_numbers(table: Table, name: str, unit: str = "", remedy: str = "") ->
         place = table.place(int(infinite.argmax()), name)
         raise ValueError(f"{place} is infinite. Correct or empty it.")
     return values
+
+
+def code_in(table: Table, name: str) -> str | None:
+    """One of a column's first cells that is a number with zeros in front, such as 007."""
+    cells = table.cells[table.positions[name]]
+    first = [] if cells is None else map(str, cells[:200].to_pylist())
+    return next((cell for cell in first if re.fullmatch(r"0\d+", cell)), None)
 
 
 def _are_truths(table: Table, name: str) -> bool:

@@ -29,6 +29,12 @@ def is_number(cell: str) -> bool:
     return any(pattern.match(cell.strip()) for pattern in _BY_MARK.values())
 
 
+def numbers_among(marks: Iterable[str]) -> list[float]:
+    """The marks for gaps that are numbers, and so hold however they are written. 00 is a code."""
+    plain = (re.fullmatch(r"[-+]?(?!0\d)\d+([.,]\d*)?([eE][-+]?\d+)?|-?inf", a) for a in marks)
+    return [float(found[0].replace(",", ".")) for found in plain if found]
+
+
 @dataclasses.dataclass(frozen=True)
 class Numerals:
     """How a file writes its numbers and its gaps."""
@@ -39,6 +45,16 @@ class Numerals:
 
     def parse(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
         """The cells trimmed and with gaps as null, their values, and which of them are words."""
+        cells, values, words = self._parse(cells)
+        if (marks := numbers_among(self.missing)) and (marked := np.isin(values, marks)).any():
+            return (
+                pc.if_else(pa.array(marked), None, cells),
+                np.where(marked, np.nan, values),
+                words,
+            )
+        return cells, values, words
+
+    def _parse(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
         values = self._plain(cells) if self.missing == MISSING else None
         if values is None or np.count_nonzero(np.isnan(values)) > cells.null_count:
             cells = pc.utf8_trim_whitespace(cells)

@@ -87,7 +87,8 @@ def table(path: str | os.PathLike[str], dialect: Dialect, expected: Collection[s
     dialect = dataclasses.replace(dialect, sheet=part or dialect.sheet)
     with extras.needing("tables", f"Reading {file}"):
         found = _READERS.get(ending, delimited.read)(str(file), dialect, names)
-    return dataclasses.replace(found, path=str(path), date_order=dialect.dates)
+    order, marks = dialect.dates or found.date_order, dialect.missing or ()
+    return dataclasses.replace(found, path=str(path), date_order=order, missing=marks)
 
 
 def located(path: str | os.PathLike[str]) -> tuple[pathlib.Path, str]:

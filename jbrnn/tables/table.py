@@ -33,6 +33,9 @@ class Dialect:
     def gaps(self) -> tuple[str, ...]:
         return (*MISSING, *(self.missing or ()))
 
+    def with_missing(self, marks: Sequence[str]) -> "Dialect":
+        return dataclasses.replace(self, missing=[*(self.missing or ()), *marks])
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
@@ -48,6 +51,7 @@ class Table:
     line: Callable[[int], int] = lambda row: row + 1  # Where a row is in the file.
     unit: str = "row"
     date_order: str | None = None
+    missing: Sequence[str] = ()  # The user's own marks for gaps.
     is_file: bool = True
     alleles: tuple[str, ...] | None = None  # For a marker, the one counted and the other: "A/G".
 
@@ -77,7 +81,9 @@ class Table:
         elif self.named:
             advice = f"It has {listed(self.names)}."
         else:
-            advice = f"It has no header, so give a position from 1 to {len(self.names)}."
+            advice = (
+                f"It has no header, so give a position from 1 to {len(self.names)}, or --header."
+            )
         raise ValueError(f"{flag}: {self.path} has no column {given!r}. {advice}")
 
     def column(self, name: str) -> np.ndarray:

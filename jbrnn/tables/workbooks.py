@@ -31,7 +31,7 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
         errors = sum(len(_ERROR.findall(part)) for part in parts)
     _fill_merged(rows, sheet.merged_cell_ranges or ())
     if errors:
-        note(f"{path} has {errors:,} cells with an error such as #DIV/0!, which are read as gaps.")
+        note(f"{path}: errors such as #DIV/0! are read as gaps. It has {errors:,}.")
     # Numbers are written with the mark of those that are stored as text, so both keep their values.
     stored = [cell.strip() for row in rows[:200] for cell in row if isinstance(cell, str)]
     typed = any(isinstance(cell, float) and cell % 1 for row in rows for cell in row)
@@ -49,7 +49,7 @@ def _sheet(path: str, content: bytes, wanted: str | None, expected: Collection[s
     """The one asked for, or the first visible one with an expected name, or with any cells."""
     import python_calamine as calamine
 
-    with blaming(path, "a workbook"):
+    with blaming(path, "a workbook. If it is text, rename it to .csv"):
         book = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
     if wanted not in (None, *book.sheet_names):
         raise ValueError(f"--sheet: {path} has the sheets {listed(book.sheet_names)}.")

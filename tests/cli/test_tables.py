@@ -70,3 +70,25 @@ def test_a_saved_model_reads_tables_as_it_did(run, name):
     np.testing.assert_allclose(found["predictions"]["predicted"], expected.predicted, 1e-6)
     if name == "strict":
         assert "has no value" in run(f"predict {SAMPLES}/strict.npz {SAMPLES}/imputing.csv").err
+
+
+def test_a_model_keeps_its_marks_for_gaps_and_notes_a_lost_unit(run):
+    pathlib.Path("t.csv").write_text(spelt(wet=CLEAN.wet.map("{}%".format)))
+    pathlib.Path("new.csv").write_text("rain,day,wet\n-999.0,18000,1\n,18000,1\n")
+    run(f"fit t.csv {FIT} --missing -999 --out m.npz")
+    found = run("predict m.npz new.csv --json")
+    marked, empty = found.json["predictions"]["predicted"]
+    assert marked == empty
+    assert "'wet' names no unit" in found.err
+
+
+def test_a_column_of_many_categories_is_a_linear_group(run):
+    towns = np.arange(100) % 33
+    effects = np.random.default_rng(0).normal(size=33)
+    frame = pd.DataFrame({"town": [f"t{i}" for i in towns], "a": X[:, 0]})
+    frame.assign(y=effects[towns] + X[:, 0] + X[:, 1] / 100).to_csv("t.csv", index=False)
+    found = run("fit t.csv --target y --neurons 2 --out m.npz")
+    assert "a linear model on 'categories of town' + 2 tanh neurons" in found.out
+    pathlib.Path("new.csv").write_text("town,a\nt5,0\nelsewhere,0\n")
+    predicted = run("predict m.npz new.csv --json").json["predictions"]["predicted"]
+    np.testing.assert_allclose(predicted, [effects[5], effects[towns].mean()], atol=0.03)

@@ -81,3 +81,13 @@ def test_many_categories_are_a_linear_term_and_too_many_are_cut_to_the_commonest
     monkeypatch.setattr(learning, "MOST_CATEGORIES", 2)
     with pytest.warns(UserWarning, match="3 different texts. 2 of them"):
         assert learned(table(s=list("aaabbccc")))[0].categories == {"s": ["a", "c"]}
+
+
+def test_text_in_a_frame_is_read_by_each_columns_own_decimal_mark():
+    found = table(a=["1,234.50", "7.25", None], b=["1.234,50", "7,25", "1"])
+    np.testing.assert_array_equal(found.values, [[1234.5, 1234.5], [7.25, 7.25], [np.nan, 1]])
+
+
+def test_codes_that_are_read_as_numbers_get_a_note():
+    with pytest.warns(UserWarning, match="'zip' has 01234, and is read as numbers"):
+        learning.kinds(table(zip=["10001", "01234", "10001"]), impute=False)

@@ -158,7 +158,7 @@ def test_a_workbooks_typed_cells_keep_their_values(frame):
 
 def test_a_workbooks_errors_are_gaps_and_a_merged_cell_holds_for_its_rows(frame):
     rows = [["site", "a"], ["north", 1.5], [None, "#DIV/0!"], ["south", 3]]
-    with pytest.warns(UserWarning, match="an error such as #DIV/0!"):
+    with pytest.warns(UserWarning, match="errors such as #DIV/0!"):
         found = frame(workbook(rows, lambda book: book.active.merge_cells("A2:A3")), "t.xlsx")
     assert found.site.tolist() == ["north", "north", "south"]
     np.testing.assert_array_equal(found.a, [1.5, np.nan, 3])
@@ -173,3 +173,9 @@ def test_a_hidden_sheet_is_read_only_by_name(frame):
 
     assert list(frame(workbook([["old"], [1]], hide), "t.xlsx")) == ["new"]
     assert list(frame(workbook([["old"], [1]], hide), "t.xlsx", sheet="Sheet")) == ["old"]
+
+
+def test_arff_keeps_an_integers_fraction_and_says_the_order_of_its_dates(frame):
+    head = '@relation r\n@attribute a integer\n@attribute d date "dd/MM/yyyy"\n@data\n'
+    found = frame(head + "1.5,01/02/2021\n2,03/04/2021\n", "t.arff")
+    assert (found.a.tolist(), found.d.dt.month.tolist()) == ([1.5, 2], [2, 4])

@@ -247,3 +247,25 @@ def test_a_column_of_decimal_commas_without_a_header_gets_a_note(read):
     with pytest.warns(UserWarning, match="two columns.*--decimal ,"):
         assert read("34,6\n-17,25\n").values.tolist() == [[34, 6], [-17, 25]]
     assert read("34,6\n-17,25\n", decimal=",").values.tolist() == [[34.6], [-17.25]]
+
+
+def test_a_mark_for_gaps_matches_its_number_however_that_is_written(read):
+    table = read("a;b\n-999,0;00\n1,5;0\n-999;2\n", missing=["-999", "00"])
+    np.testing.assert_array_equal(table.values, [[np.nan, np.nan], [1.5, 0], [np.nan, 2]])
+
+
+def test_years_beside_a_word_are_a_header_unless_they_lie_over_years(read):
+    assert read("land,2019,2020\nA,1,2\nB,3,4\n").names == ("land", "2019", "2020")
+    assert not read("C,2019,2020\nA,2001,2002\nB,1999,2004\n").named
+
+
+def test_a_stray_word_or_a_unit_in_a_narrow_table(read):
+    assert read("x;y\n<0.05;3\n1.5;2\n2.5;1\n").text("x")[0] == "<0.05"
+    assert read("price;y\n950 €;3\n120 €;4\n30 €;5\n").names == ("price", "y")
+
+
+def test_the_advice_skips_a_whole_preamble(read):
+    text = "Device:;UV\nOperator:;Bob\n\nnm;Abs\n400;0.5\n410;0.6\n420;0.7\n430;0.8\n"
+    with pytest.raises(ValueError, match="--skip 3"):
+        read(text)
+    assert read(text, skip=3).names == ("nm", "Abs")
