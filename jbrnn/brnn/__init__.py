@@ -4,6 +4,7 @@ from jbrnn.brnn.fitting import fit
 from jbrnn.brnn.loss import objective
 from jbrnn.brnn.model import History, Model
 from jbrnn.brnn.options import Options
+from jbrnn.brnn.posterior.components import Component, components
 from jbrnn.brnn.posterior.distributions import Predictive
 from jbrnn.brnn.posterior.draws import draw, draw_params
 from jbrnn.brnn.posterior.prediction import predict, predictive
@@ -13,6 +14,7 @@ from jbrnn.brnn.selection.folds import CrossValidation, cross_validate
 from jbrnn.brnn.stepping import State, finish, init, step
 
 __all__ = [
+    "Component",
     "CrossValidation",
     "History",
     "Model",
@@ -20,6 +22,7 @@ __all__ = [
     "Predictive",
     "Selection",
     "State",
+    "components",
     "cross_validate",
     "draw",
     "draw_params",

@@ -1,5 +1,6 @@
 """Checks a fit's arguments against each other, and places them."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -9,30 +10,41 @@ import numpy as np
 from jax import Array
 
 from jbrnn import lm, priors
-from jbrnn.brnn import model
+from jbrnn.brnn import model, terms
 from jbrnn.brnn.config import Config
 from jbrnn.brnn.evidence import MacKay
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.options import Options
-from jbrnn.core import checks, labels, parts, scaling
+from jbrnn.core import checks, labels, parts, scaling, trees
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.labels import Labels
-from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.core.warping import Units
+from jbrnn.kernels import Kernel
+from jbrnn.kernels.automatic import Automatic
+from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods import Gaussian, Likelihood, Noise
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.lm.implicit import refused
 from jbrnn.networks.additive import Additive
-from jbrnn.networks.building import Groups, Neurons, architecture
+from jbrnn.networks.building import Groups, Neurons
+from jbrnn.networks.constant import Constant
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.network import Network
+from jbrnn.priors.base import Broad
 from jbrnn.priors.partition import Partition
 
 Alpha: TypeAlias = float | Array | Mapping[str, float | Array]
+Kernels: TypeAlias = Kernel | Mapping[str, Kernel] | Automatic | str
 
 DEFAULTS = Options()
 SOLVERS = {"auto": lm.Solver(), "primal": lm.Primal(), "dual": lm.Dual()}
-SCALERS = {True: scaling.standard, False: scaling.identity, "range": scaling.unit_range}
+SCALERS = {
+    True: scaling.standard,
+    False: scaling.identity,
+    "range": scaling.unit_range,
+    "robust": scaling.standard,  # For y.
+}
 MOST_MEMBERS = 1000
 MOST_EPOCHS = 1_000_000  # The history has room for every epoch up to the limit.
 
@@ -45,7 +57,7 @@ class WarmStart:
     alpha: dict[str, Array]
     noise: Noise
     occam: Array
-    scalings: tuple[Scaling, Scaling]
+    scalings: tuple[Units, Units]
     partition: Partition = static()
 
 
@@ -61,6 +73,7 @@ class Arguments(NamedTuple):
     start: WarmStart | None = None
     alpha: Alpha | None = None
     beta: Array | None = None
+    kernel: Terms | None = None
 
 
 def parse(
@@ -72,6 +85,8 @@ def parse(
     activation: Activation | None = None,
     groups: Groups | None = None,
     network: Network | None = None,
+    kernel: Kernels | None = None,
+    inducing: int | bool | str = "auto",
     likelihood: Likelihood | None = None,
     prior: priors.Prior | str | PyTree | None = None,
     alpha: Alpha | None = None,
@@ -90,27 +105,36 @@ def parse(
     if not isinstance(options, Options):
         raise ValueError(f"options must be a jbrnn.Options, not {options!r}.")
     if not isinstance(standardize, bool | np.bool_ | str) or standardize not in SCALERS:
-        raise ValueError(f'standardize must be True, False or "range", not {standardize!r}.')
+        raise ValueError(
+            f'standardize must be True, False, "range" or "robust", not {standardize!r}.'
+        )
     rules, epochs = options._parts(solver_of(solver)), epoch_limit(options.epochs)
     chosen, warm = None if prior is None else priors.base.checked(prior), None
     built_in: dict[str, Any] = {"neurons": neurons, "activation": activation, "groups": groups}
+    built_in["network"] = network
     if start is None:
         table, likelihood, layout = outcome(x, y, weights, likelihood, axis_name)
         shape = table.length, table.inputs, likelihood.outputs(table.outputs)
-        built = architecture(shape, layout.columns, network=network, **built_in)
+        own_terms, built = terms.parse(kernel, shape, layout.columns, built_in)
+        if isinstance(built, Constant):
+            if chosen is not None and kernel != "auto":
+                raise ValueError("prior is the network's, and there is none. Pass neurons too.")
+            chosen = Broad()
         config = Config(built, likelihood, chosen or priors.Prior(), standardize, members, epochs)
     else:
         size, own = model.members(start, "start"), start._standardize
-        prior = chosen or start._prior
-        others = any(given is not None for given in (*built_in.values(), network, likelihood))
+        prior = start._prior if isinstance(start._network, Constant) else chosen or start._prior
+        others = any(given is not None for given in (*built_in.values(), kernel, likelihood))
         if others or members not in (1, size) or standardize not in (True, own):
             raise ValueError(
-                "start brings its own network, likelihood, members and scaling. Leave those "
-                "arguments out."
+                "start brings its own network, kernel, likelihood, members and scaling. Leave "
+                "those arguments out."
             )
         layout, table = start._layout, rows_for(start, x, y, weights, axis_name)
         config = Config(start._network, start._likelihood, prior, own, size, epochs)
-        learned = _if_held((start.alpha, start.beta, start._occam), options)
+        process = start._process
+        own_terms = process and (trees.take(process.terms, 0) if size > 1 else process.terms)
+        learned = _if_held((start.alpha, start._fitted_beta, start._occam), options)
         warm = WarmStart(
             params=start.params,
             alpha=learned[0],
@@ -123,7 +147,26 @@ def parse(
     given = hyperparameter("alpha", alpha, table.dtype), hyperparameter("beta", beta, table.dtype)
     held_out = None if validation is None else _validation(validation, table, layout, axis_name)
     (method, evidence), given = as_arrays(rules, table.dtype), _if_held(given, options)
-    return Arguments(key, table, config, method, evidence, held_out, warm, *given), layout
+    parsed = Arguments(key, table, config, method, evidence, held_out, warm, *given)
+    if own_terms is None:
+        if not isinstance(inducing, str):
+            raise ValueError("inducing rows belong to a kernel. Pass one, or leave out inducing.")
+        return parsed, layout
+    if own_terms.codes:
+        own_terms.check_rows(checks.in_order("x", x, layout.columns, table.inputs), weights)
+    return _with_terms(parsed, own_terms, inducing), layout
+
+
+def _with_terms(parsed: Arguments, own: Terms, inducing: int | bool | str) -> Arguments:
+    table, config, method = parsed.table, parsed.config, parsed.method
+    sizes = terms.sizes(inducing, table.length, config.network.outputs, own, config.likelihood)
+    config = dataclasses.replace(config, sample=sizes[0], inducing=sizes[1])
+    solver = lm.Primal() if config.inducing and type(method.solver) is lm.Solver else method.solver
+    method = method._replace(solver=solver.replace(mixed_precision=False))
+    own = jax.tree.map(lambda a: checks.place(checks.as_numbers("kernel", a), table.dtype), own)
+    remedy = "Its predictions have them in x. A fit without a kernel has them in its data."
+    found = parsed._replace(config=config, method=method, kernel=own)
+    return refused(found, "a fit with kernel terms", remedy)
 
 
 def solver_of(solver: lm.Solver | str) -> lm.Solver:

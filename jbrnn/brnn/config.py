@@ -28,6 +28,8 @@ class Config:
     members: int = 1
     epochs: int = 1
     workers: str | None = None  # The mapped axis that the members are dealt out over.
+    sample: int = 0  # How many rows any kernel terms are learned on,
+    inducing: int = 0  # and how many inducing rows they have, unless they are exact.
 
     @property
     def by_output(self) -> bool:
@@ -47,7 +49,7 @@ class Config:
         return Partition.of(prior, params, jax.tree.unflatten(jax.tree.structure(params), layers))
 
     def cost(self, solver: lm.Solver, data: Rows, n: int | None = None) -> tuple[bool, int]:
-        """Whether these rows, or n like them, take the dual form, and the bytes for one member.
+        """Whether these rows, or n like them, are needed whole, and the bytes for one member.
 
         It refuses what cannot fit.
         """
@@ -59,6 +61,8 @@ class Config:
         inputs, dtype = data.x.shape[1], data.x.dtype
         shapes = jax.eval_shape(jacobian, jax.ShapeDtypeStruct((n, inputs), dtype))
         _, q, m = shapes.shape
+        if self.sample:
+            return not self.inducing, self._kernel_cost(solver, (n, q, m), inputs, dtype.itemsize)
         if is_dual := solver._is_dual(n, q, m):
             working, kept = dual.working_size(shapes) + 2 * n * inputs, (n * q) ** 2 + n * inputs
         else:
@@ -72,3 +76,19 @@ class Config:
             else f'Use solver="{other}".',
         )
         return is_dual, working * dtype.itemsize
+
+    def _kernel_cost(
+        self, solver: lm.Solver, shape: tuple[int, int, int], inputs: int, itemsize: int
+    ) -> int:
+        (n, q, m), size = shape, max(min(self.sample, shape[0]), self.inducing)
+        if self.inducing and solver._is_dual(n, q, m):
+            raise ValueError(
+                'Inducing rows need the primal form. Pass solver="primal", or inducing=False.'
+            )
+        working = (3 + 3 * q) * size**2 + size * (4 * q * m + 3 * inputs) + 6 * min(m, n * q) ** 2
+        device.require_memory(
+            (working + (self.members - 1) * q * size * (size + m)) * itemsize,
+            f"A kernel on {size:,} rows, beside {m:,} parameters,",
+            "Use fewer inducing rows or neurons." if self.inducing else "Use inducing rows.",
+        )
+        return working * itemsize

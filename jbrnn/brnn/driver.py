@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jbrnn.brnn.arguments import Arguments
 from jbrnn.brnn.epoch import Iterate, epoch
+from jbrnn.brnn.marginal.base import Marginal
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.posterior import laplace
 from jbrnn.brnn.problem import Problem
@@ -58,11 +59,22 @@ def fit(arguments: Arguments) -> Model:
     return finish(problem, last, False, first)
 
 
-def advance(problem: Problem, now: Iterate, until: Array | int) -> tuple[Iterate, Report]:
-    """Runs epochs until each member stops, or has run `until` of them in all."""
+def advance(
+    problem: Problem, now: Iterate, until: Array | int, *, exactly: bool = False
+) -> tuple[Iterate, Report]:
+    """Runs epochs until each member stops, or has run `until` of them in all.
+
+    Kernel terms finish their round, which would take another factorization, unless it is `exactly`.
+    """
+
+    def kernel_round(problem: Marginal, now: Iterate) -> Iterate:
+        problem, limit = problem.conditioned(now.hyper), until if exactly else problem.config.epochs
+        due = jnp.minimum(now.hyper.kernel.due, limit)
+        return problem.revised(loop.iterate(functools.partial(epoch, problem), now, due))
 
     def member(now: Iterate) -> tuple[Iterate, Array]:
-        now = loop.iterate(functools.partial(epoch, problem), now, until)
+        step: Callable[..., Iterate] = kernel_round if isinstance(problem, Marginal) else epoch
+        now = loop.iterate(functools.partial(step, problem), now, until)
         return now, now.log.read(now.steps).log_evidence[-1]
 
     now, evidence = _each_member(member, problem, now)
@@ -76,10 +88,13 @@ def finish(
 
     def member(last: Iterate, first: Iterate | None) -> Model:
         params, hyper = last.result
+        if isinstance(problem, Marginal):
+            own = problem.conditioned(hyper, last=True).at(hyper)
+            return laplace.model(own, own.polished(params, hyper), hyper, last, interrupted, problem.rows)
         if first is not None:
             hyper = jax.tree.map(functools.partial(_held, slope), first.hyper, hyper)
             params = implicit.minimum(problem.at(hyper), problem.method.solver, params)
-        return laplace.model(problem.at(hyper), params, hyper, last, interrupted)
+        return laplace.model(problem.at(hyper), params, hyper, last, interrupted, problem.rows)
 
     slope = jnp.where(problem.evidence.hold, 1, jnp.nan).astype(problem.count.dtype)
     models = _each_member(member, problem, last, first)

@@ -12,8 +12,10 @@ from jbrnn.core import checks
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
+from jbrnn.likelihoods.classes import Classes
 from jbrnn.lm.damping import rounding
 from jbrnn.networks.network import Architecture
+from jbrnn.priors.base import Broad
 
 # A fit to noiseless data can creep on for ever. Below this RMSE, as a share of y's standard
 # deviation, it no longer counts as making progress.
@@ -40,8 +42,8 @@ def laplace(
     checks.shaped("The solver's effective", inverse.effective, (m,))
     log_det = len(params) * jnp.log(problem.count) if partition.improper else inverse.log_det
     objective = linearization.loss.value + precision @ params[:m] ** 2 / 2
-    normalizer = problem.config.likelihood.log_normalizer(problem.noise.beta, problem.count)
-    gamma, variance = inverse.effective.sum(), problem.spread.scale**2
+    normalizer, variance = problem.log_normalizer(alpha), problem.spread.scale**2
+    gamma = inverse.effective.sum() + problem.other_gamma
     estimates = Estimates(normalizer - objective - log_det / 2, gamma, problem.count, variance)
     return linearization, inverse, estimates
 
@@ -69,7 +71,11 @@ class MacKay(TracedPart):
         each = abs(jnp.sign(params)), params**2
         drawn, size = (partition.pooled(partition.totals(a)) for a in each)
         beta = problem.noise.beta / jnp.where((variance > 0) & (variance < 1), variance, 1)
-        return jnp.where(size > 0, drawn / (8 * size), 0.5), beta
+        alpha = 0.5
+        if isinstance(partition.prior, Broad):  # Classes without rows need a bound on their outputs.
+            is_classes = isinstance(problem.config.likelihood, Classes)
+            alpha = 1e-3 if is_classes else 1e-8 / jnp.maximum(jnp.max(variance + problem.spread.center**2), 1)
+        return jnp.where(size > 0, drawn / (8 * size), alpha), beta
 
     def occam_precision(self, problem: Problem, params: Array, gamma: Array, old: Array) -> Array:
         """From each weight's share of gamma."""
@@ -96,10 +102,12 @@ class MacKay(TracedPart):
         if tied is not None:
             sums = [jnp.where(tied, partition.pooled(a), a) for a in sums]
         alpha, beta = partition.update(old.alpha, *sums), old.beta
-        if likelihood.learns_beta:
+        if problem.moves_beta:
             gamma = gamma_by_beta(problem, inverse)
             beta = likelihood._next_beta(beta, info.loss.aux, gamma, problem.observations)
         moves, safe_alpha, safe_beta = self.safeguard(problem, state, alpha, beta)
+        safe_alpha = old.alpha if isinstance(partition.prior, Broad) else safe_alpha
+        safe_beta = safe_beta if problem.moves_beta else old.beta
         alpha = jnp.where(moves & (alpha > 0) & jnp.isfinite(alpha), safe_alpha, old.alpha)
         beta = jnp.where(moves & (beta > 0) & jnp.isfinite(beta), safe_beta, old.beta)
         return old._replace(alpha=alpha, beta=beta)

@@ -29,6 +29,8 @@ def fit(
     activation: Activation | None = None,
     groups: Groups | None = None,
     network: Network | None = None,
+    kernel: arguments.Kernels | None = None,
+    inducing: int | bool | str = "auto",
     likelihood: Likelihood | None = None,
     prior: Prior | str | PyTree | None = None,
     alpha: arguments.Alpha | None = None,
@@ -43,7 +45,7 @@ def fit(
     progress: Progress = False,
     axis_name: Hashable | None = None,
 ) -> Model:
-    """Fits a Bayesian regularized network, as one compiled program.
+    """Fits a Bayesian regularized network, kernel terms or both, as one compiled program.
 
     Levenberg-Marquardt steps lower F = -log-likelihood + sum_g alpha_g E_g, while alpha and the
     noise level move towards the maximum of the evidence.
@@ -57,17 +59,22 @@ def fit(
         activation: "tanh" (the default), another name, or an elementwise function.
         groups: Names, each with columns of x. The model is a sum of one network for each.
         network: Any other network, in place of the three above.
+        kernel: Terms to add to the network: a `jbrnn.kernels.Kernel`, or a dict of them by name.
+            Without `neurons`, `groups` or `network`, they are added to a constant. "auto" chooses
+            both the terms and the network.
+        inducing: How many rows stand for all in the kernel, or False for the exact kernel. "auto"
+            is exact for up to 5,120 rows, or 1,536 with `kernel="auto"`.
         likelihood: A `jbrnn.likelihoods.Likelihood`. The default is Gaussian noise.
         prior: Which weights share an alpha: each "layer" (the default), all ("shared"), those of
             each "input" or each "group" of inputs, or those with the same name in a pytree.
             Or "none" for no penalty, or a `jbrnn.priors.Prior`.
         alpha, beta: Their starting values, in scaled units. alpha is one number, or a dict with
             some of the groups of `model.alpha`. `Options(hold=True)` keeps them.
-        standardize: True gives x and y mean 0 and variance 1, "range" maps them onto [-1, 1], and
-            False takes them as they are.
+        standardize: True gives x and y mean 0 and variance 1, "range" maps them onto [-1, 1],
+            "robust" also draws in x's long tails, and False takes them as they are.
         weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
         members: How many fits from independent starts make up the model.
-        start: A model to go on from, in its units and with its network and likelihood.
+        start: A model to go on from, in its units and with its network, kernel and likelihood.
         validation: (x, y) or (x, y, weights). The result is the epoch that predicts them best.
         solver: "primal" factorizes a matrix as wide as the parameters, and "dual" one as wide as
             the rows. They give the same fit, and "auto" takes the smaller. Or a `jbrnn.lm.Solver`.

@@ -10,12 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jbrnn.brnn.process import Process
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Names
 from jbrnn.core.labels import Labels
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, pytree, shown, static
+from jbrnn.core.warping import Units
+from jbrnn.kernels import Kernel, Sum
 from jbrnn.likelihoods import Likelihood, Noise
+from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm import Covariance
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
@@ -89,8 +93,8 @@ class Model:
         rmse: The error on the training rows, in y's units. A scalar, or (outputs,).
         x_scaling, y_scaling: A `center` and a `scale`, with `apply` to go into scaled units and
             `invert` to come back.
-        relevance: With `prior="input"`, the output's root-mean-square slope along each input, in
-            scaled units, (p,).
+        relevance: With `prior="input"`, `kernel="auto"` or a length for each input, the output's
+            root-mean-square slope along each input, in scaled units, (p,).
         thresholds: Those between ordered classes, (k - 1,). It is empty for other likelihoods.
     """
 
@@ -103,14 +107,17 @@ class Model:
     status: Array
     history: History
     rmse: Array
-    x_scaling: Scaling
-    y_scaling: Scaling
+    x_scaling: Units
+    y_scaling: Units
     relevance: Array | None
     thresholds: Array
     _occam: Array
     _shift: Array | None  # From the mode to the posterior's mean, where they differ.
     _count: Array
     _covariance: Covariance
+    _process: Process | None = None
+    _range: Scaling | None = None  # Maps the training rows, scaled, onto [-1, 1].
+    _pattern: Array | None = None  # The correlation of a plain network's neighbouring residuals.
     _dtype: np.dtype = static()  # Outlives a load without x64, which casts the arrays.
     _network: Architecture = static()
     _likelihood: Likelihood = static()
@@ -137,6 +144,55 @@ class Model:
         return self._network.neurons if isinstance(self._network, Dense) else None
 
     @property
+    def variances(self) -> dict[str, Array]:
+        """Each kernel term's by name, and for numbers the "noise", in the squared units of y.
+
+        With several outputs each is a matrix, (outputs, outputs). For other likelihoods they are
+        in the units of the outputs, such as log odds.
+        """
+        found, is_number = {}, isinstance(self._likelihood, Continuous)
+        if (process := self._process) is not None:
+            factor = process.calibration.reshape(*self.status.shape, -1) if is_number else 1
+            for name, own in process.terms.by_name().items():
+                found[name] = factor * process.terms.scales[..., own[0] : own[-1] + 1, :].sum(-2)
+        if is_number:
+            unit = self.y_scaling.scale.reshape(*self.status.shape, -1) ** 2
+            found["noise"] = 1 / (2 * self.beta.reshape(unit.shape))
+            found = {name: unit * value for name, value in found.items()}
+        return {name: _as_covariance(value) for name, value in found.items()}
+
+    @property
+    def kernel(self) -> dict[str, Kernel] | None:
+        """Each term's kernel by name, with what it has learned, such as `length`, in scaled units."""
+        if self._process is None:
+            return None
+        terms = self._process.terms
+        kernels = [
+            kernel.replace(variance=terms.scales[..., i, :].mean(-1))
+            for i, kernel in enumerate(terms.kernels)
+        ]
+        parts = {name: tuple(kernels[i] for i in own) for name, own in terms.by_name().items()}
+        return {name: own[0] if len(own) == 1 else Sum(own) for name, own in parts.items()}
+
+    @property
+    def _inflation(self) -> Array | float:
+        """What the automatic model has multiplied all variances by."""
+        is_number = isinstance(self._likelihood, Continuous)
+        return self._process.calibration if self._process and is_number else 1.0
+
+    @property
+    def _sharpness(self) -> Array | float:
+        """What it multiplies the means of the classes' outputs by."""
+        is_number = isinstance(self._likelihood, Continuous)
+        return self._process.calibration if self._process and not is_number else 1.0
+
+    @property
+    def _fitted_beta(self) -> Array:
+        if self._process is None or not isinstance(self._likelihood, Continuous):
+            return self.beta
+        return self.beta * self._process.calibration
+
+    @property
     def _noise(self) -> Noise:
         return Noise(self.beta, self.thresholds)
 
@@ -147,7 +203,15 @@ class Model:
 
     def __repr__(self) -> str:
         fields = shown(self, "status", "epochs", "gamma", "log_evidence")
-        return f"Model({self._network}, {fields})"
+        terms = "".join(f" + {name}" for name in (self._process.terms.by_name() if self._process else ()))
+        return f"Model({self._network}{terms}, {fields})"
+
+
+def _as_covariance(variances: Array) -> Array:
+    """From a last axis for the outputs to a scalar or a diagonal matrix."""
+    if (q := variances.shape[-1]) == 1:
+        return variances[..., 0]
+    return variances[..., None] * np.eye(q, dtype=variances.dtype).reshape(*[1] * (variances.ndim - 1), q, q)
 
 
 def members(model: Model, name: str = "model") -> int:

@@ -10,7 +10,8 @@ from jbrnn.brnn.config import Config
 from jbrnn.core import rows
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaling
-from jbrnn.core.trees import Unravel, static
+from jbrnn.core.trees import PyTree, Unravel, static
+from jbrnn.core.warping import Units
 from jbrnn.likelihoods import Likelihood, Noise
 from jbrnn.lm.problem import Linear
 from jbrnn.priors.partition import Partition
@@ -23,6 +24,7 @@ class Hyperparameters(NamedTuple):
     alpha: Array  # Flat, group by group.
     beta: Array
     occam: Array  # The Occam precision that the steps add to the prior's, (m,).
+    kernel: PyTree = None  # The state of any kernel terms.
 
 
 class Problem(lm.Problem):
@@ -30,8 +32,8 @@ class Problem(lm.Problem):
 
     validation: Rows | None
     count: Array  # n
-    x_scaling: Scaling
-    y_scaling: Scaling
+    x_scaling: Units
+    y_scaling: Units
     spread: Scaling  # Of y in the fit's units. The scale is 0 where it is not known.
     noise: Noise  # The thresholds give only their number.
     method: lm.Method
@@ -39,7 +41,7 @@ class Problem(lm.Problem):
     config: Config
     partition: Partition = static()
     unravel: Unravel = static()
-    working_bytes: int = 0
+    working_bytes: int = static()
 
     def at(self, hyper: Hyperparameters) -> Self:
         precision = self.partition.precision(hyper.alpha) + hyper.occam
@@ -60,11 +62,33 @@ class Problem(lm.Problem):
         """How much lower one row's log density is in y's own units than in scaled ones."""
         return jnp.sum(jnp.log(self.y_scaling.scale))
 
+    @property
+    def validation_log_unit(self) -> Array:
+        return self.log_unit
+
+    def log_normalizer(self, alpha: Array) -> Array:
+        """The part of the log evidence that the weights do not move."""
+        return self.config.likelihood.log_normalizer(self.noise.beta, self.count)
+
+    @property
+    def other_gamma(self) -> Array | float:
+        """The effective parameters besides the network's."""
+        return 0.0
+
+    @property
+    def moves_beta(self) -> bool:
+        """Whether each epoch updates beta."""
+        return self.config.likelihood.learns_beta
+
+    def outputs(self, params: Array, x: Array) -> Array:
+        """At scaled rows, (n, q)."""
+        return self.config.network.apply(self.unravel(params), x)
+
     def rmse(self, loss: lm.Loss) -> Array:
         return self.y_scaling.scale * jnp.sqrt(loss.aux.squared / self.count)
 
     def _loss(self, params: Array, part: Rows) -> lm.Loss:
-        f = self.config.network.apply(self.unravel(params), part.x)
+        f = self.outputs(params, part.x)
         return lm.Loss(
             *self.config.likelihood._loss(f, part.y, part.weights, self.noise_at(params))
         )
@@ -84,7 +108,7 @@ class Problem(lm.Problem):
         return self.partition.by_layer_or_input
 
 
-def scaled(raw: Rows, x_scaling: Scaling, y_scaling: Scaling, likelihood: Likelihood) -> Rows:
+def scaled(raw: Rows, x_scaling: Units, y_scaling: Units, likelihood: Likelihood) -> Rows:
     """Rows as the fit takes them, with zeros in those of weight 0."""
     x, y = (
         rows.mask(scaling.apply(rows.mask(values, raw.weights)), raw.weights)

@@ -4,19 +4,23 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jbrnn import lm
 from jbrnn.brnn.arguments import SCALERS, Arguments, WarmStart
 from jbrnn.brnn.epoch import Best, Iterate
+from jbrnn.brnn.marginal import start as marginal
+from jbrnn.brnn.marginal.base import Marginal
 from jbrnn.brnn.model import History
 from jbrnn.brnn.problem import Hyperparameters, Problem, scaled
-from jbrnn.core import axes, checks, rows, scaling, status, trees
+from jbrnn.core import axes, checks, rows, scaling, status, trees, warping
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree, Unravel
+from jbrnn.core.warping import Units
 from jbrnn.likelihoods import Likelihood
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
@@ -25,10 +29,10 @@ from jbrnn.lm.loop import Log
 
 def begin(arguments: Arguments) -> tuple[Problem, Iterate]:
     """An ensemble's members share the problem, and their iterates have a leading axis."""
-    key, table, config, method, evidence, validation, *given = arguments
+    key, table, config, method, evidence, validation, *given, kernel = arguments
     settings: PyTree = trees.cast((method, evidence, *given), table.dtype)
     key, rest = axes.first((key, settings), table.axis)
-    arguments = Arguments._make((key, table, config, *rest[:2], validation, *rest[2:]))
+    arguments = Arguments._make((key, table, config, *rest[:2], validation, *rest[2:], kernel))
     problem, fault = _problem(arguments)
     varying, count = (problem.x_scaling.scale > 0).astype(table.dtype), problem.count
 
@@ -41,7 +45,7 @@ def begin(arguments: Arguments) -> tuple[Problem, Iterate]:
         first = jax.vmap(member)(jax.random.split(key, config.members), arguments.start)
     else:
         first = member(key, arguments.start)
-    if problem.partition.has_axes:
+    if problem.partition.has_axes or isinstance(problem, Marginal):
         return problem, first
     params, q = jnp.atleast_2d(first.optimizer.params)[0], config.network.outputs
     solver = problem.method.solver._prepared(problem, params, q, problem.unravel.size)
@@ -54,12 +58,15 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
     raw, likelihood, scaler = table.rows(), config.likelihood, SCALERS[config.standardize]
     fault, held_out = _fault(raw, likelihood), None
     raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.
-    is_dual, working_bytes = config.cost(method.solver, raw)
-    raw = rows.gather(raw) if is_dual else raw
-    x_scaling = scaler(raw.x, raw.weights, raw.axis)
-    y_scaling = spread = scaling.identity(raw.y, raw.weights)
+    is_whole, working_bytes = config.cost(method.solver, raw)
+    raw = rows.gather(raw) if is_whole else raw
+    if arguments.kernel is not None:
+        raw = raw._replace(weights=raw.weights * (share := marginal.share(arguments, raw)))
+    x_scaling, spread = _x_scaling(arguments, raw), scaling.identity(raw.y, raw.weights)
+    y_scaling: Units = spread
     if config.standardize:
         y_scaling = likelihood._scaling(scaler, raw).invertible()
+        y_scaling = y_scaling if start else marginal.y_scaling(arguments, raw, x_scaling, y_scaling)
     else:
         spread = lax.stop_gradient(likelihood._scaling(scaling.standard, raw))
     if not isinstance(likelihood, Continuous | Classes):
@@ -73,7 +80,7 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
         fault = jnp.where(fault == Status.RUNNING, _fault(held_out, likelihood), fault)
         held_out = scaled(held_out, x_scaling, y_scaling, likelihood)
     params = jax.eval_shape(config.network.init, arguments.key, x_scaling.scale)
-    return Problem(
+    problem = Problem(
         rows=data,
         validation=held_out,
         count=rows.count(data.weights, data.axis),
@@ -88,7 +95,25 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
         unravel=Unravel.of(params),
         working_bytes=working_bytes,
         precision=jnp.zeros((), table.dtype),
-    ), fault
+    )
+    return problem if arguments.kernel is None else marginal.with_terms(problem, arguments, share), fault
+
+
+def _x_scaling(arguments: Arguments, raw: Rows) -> Units:
+    """Kernels take indicators and counts of alleles unscaled, and codes as they are."""
+    x, _, weights, axis = raw
+    standardize, terms = arguments.config.standardize, arguments.kernel
+    found: Units = SCALERS[standardize](x, weights, axis)
+    if standardize == "robust":
+        found = warping.robust(x, weights, axis)
+    elif terms is not None and standardize and standardize != "range":
+        found = scaling.keeping_counts(x, weights, axis)[0]
+    if terms is None or not terms.codes:
+        return found
+    codes = np.isin(np.arange(x.shape[1]), terms.codes)
+    found = jax.tree.map(lambda a: jnp.where(codes, 0, a), found)
+    change = {"scale": jnp.where(codes, 1, found.scale)}
+    return found._replace(**change) if isinstance(found, Scaling) else dataclasses.replace(found, **change)
 
 
 def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) -> Iterate:
@@ -105,11 +130,13 @@ def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) 
             logs = partition.totals(jnp.log(old.precision(alpha) / 2))
             alpha = jnp.exp(logs / partition.totals(jnp.ones_like(params)))
         hyper = Hyperparameters(alpha, start.noise.beta, start.occam)
-    elif arguments.alpha is not None:  # It means little apart from a known beta.
+    elif arguments.alpha is not None or isinstance(problem, Marginal):  # alpha means little apart from a known beta.
         hyper = hyper._replace(beta=problem.noise.beta)
     hyper = changed(problem, hyper, arguments.alpha, arguments.beta)
     if partition.improper:
         hyper = hyper._replace(alpha=jnp.zeros_like(alpha), occam=jnp.zeros_like(hyper.occam))
+    if isinstance(problem, Marginal):
+        hyper = hyper._replace(kernel=problem.first(params, hyper.beta))
     zero, blank = jnp.zeros_like(state.mu), History.blank([*partition.shapes], params.dtype)
     best = None if problem.validation is None else Best(params, hyper, zero + jnp.inf, state.steps)
     record = dataclasses.replace(

@@ -134,7 +134,7 @@ def _contents(state: State) -> tuple[Problem, Iterate]:
 @jax.jit  # Without XLA's options, whose check would take as long as a small epoch.
 @full_precision
 def _step(problem: Problem, now: Iterate) -> tuple[Iterate, History]:
-    now, _ = driver.advance(problem, now, now.steps + 1)
+    now, _ = driver.advance(problem, now, now.steps + 1, exactly=True)
     return now, trees.take(now.log.read(now.steps), 0)
 
 

@@ -46,6 +46,17 @@ def solve(matrix: Array, diagonal: Array, vector: Array) -> Array:
     return _unbatched_on_cpu(single)(matrix, diagonal, vector)
 
 
+def quadratic_form(matrix: Array, diagonal: Array, columns: Array) -> tuple[Array, Array]:
+    """Each column's y' C^-1 y, and log|C|, for C = matrix + diag(diagonal)."""
+
+    def single(matrix: Array, diagonal: Array, columns: Array) -> tuple[Array, Array]:
+        factor = _factor(matrix, diagonal)
+        half = solve_triangular(factor, columns, lower=True)
+        return jnp.sum(half**2, axis=0), 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+
+    return _unbatched_on_cpu(single)(matrix, diagonal, columns)
+
+
 class Inverse(NamedTuple):
     """The inverse of a matrix with a diagonal added, L L'. Parts that go unused cost nothing."""
 
@@ -92,6 +103,48 @@ def _invert_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
     shares = -2 * added * jnp.sum(root * moved, axis=0) - diagonal * jnp.sum(root**2, axis=0)
     log_det = jnp.trace(change) - jnp.sum(diagonal / primals[1])
     return (inverse, added), (Inverse(moved, shares, log_det), diagonal)
+
+
+def eigenpairs(matrix: Array) -> tuple[Array, Array]:
+    """A positive semi-definite matrix's eigenvalues, and its eigenvectors as columns."""
+    values, vectors = _unbatched_on_cpu(lambda a: tuple(jnp.linalg.eigh(a)))(matrix)
+    return jnp.maximum(values, 0), vectors
+
+
+def triangle_times(lower: Array, values: Array) -> Array:
+    """lower @ values for a triangular matrix, without most of its zeros."""
+    return jnp.concatenate([lower[a:b, :b] @ values[:b] for a, b in _panels(len(lower))])
+
+
+def folded_gram(matrix: Array, *, triangular: bool = False) -> Array:
+    """matrix' matrix, with its blocks above the diagonal added to those below, to save their work.
+
+    `unfolded` undoes that, which a sum of its products with a symmetric matrix does not need. A
+    lower `triangular` matrix saves more.
+    """
+
+    def panel(a: int, b: int) -> Array:
+        own = matrix[a * triangular :]
+        block = own[:, a:b].T @ own[:, :b]
+        return jnp.pad(jnp.hstack([2 * block[:, :a], block[:, a:]]), ((0, 0), (0, n - b)))
+
+    n = matrix.shape[1]
+    return jnp.concatenate([panel(a, b) for a, b in _panels(n)])
+
+
+def unfolded(folded: Array) -> Array:
+    return (folded + folded.mT) / 2
+
+
+def _panels(n: int) -> list[tuple[int, int]]:
+    """Stretches of a matrix that are each large enough for a product at full speed."""
+    count = min(4, -(-n // (200 if device.on_cpu() else 1024)))
+    return list(itertools.pairwise(n * i // count for i in range(count + 1)))
+
+
+def diagonals(values: Array) -> Array:
+    """A diagonal matrix for each row: (n, q) gives (n, q, q)."""
+    return values[:, :, None] * jnp.eye(values.shape[1], dtype=values.dtype)[None]
 
 
 def square_root(matrices: Array) -> Array:

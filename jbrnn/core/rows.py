@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbrnn.core import axes, device, trees
@@ -86,6 +87,45 @@ def extremes(values: Array, weights: Array, axis: Axis | None) -> tuple[Array, A
 
     low, high = _fold(jnp.maximum, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
     return -axes.most(low, axis), axes.most(high, axis)
+
+
+def most(
+    function: Callable[[Array], Array], values: Array, weights: Array, axis: Axis | None
+) -> Array:
+    """Each column's maximum of `function(values)` over the rows that count."""
+
+    def term(part: Rows) -> Array:
+        return mask(function(part.x), part.weights, -jnp.inf).max(axis=0)
+
+    found = _fold(jnp.maximum, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
+    return axes.most(found, axis)
+
+
+def fingerprints(values: Array) -> Array:
+    """A uint32 for each row, which equal rows share."""
+    values = lax.stop_gradient(values.reshape(len(values), -1))
+    bits = lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
+    bits = bits.reshape(len(values), -1)
+    odd = np.random.default_rng(0).integers(2**32, size=(2, 1, bits.shape[1]), dtype=np.uint32) | 1
+    bits = (bits ^ (bits >> 16)) * odd[0]
+    return jnp.sum((bits ^ (bits >> 15)) * odd[1], axis=1, dtype=jnp.uint32)
+
+
+def sample(rows: Rows, size: int) -> Rows:
+    """At most `size` of the rows that count, on every shard: one from each stretch of the table.
+
+    The choice depends on the rows' order alone. If too few count, the rest have weight 0.
+    """
+    if axes.length(rows.weights, rows.axis) <= size:
+        return gather(rows)
+    mass = (rows.weights > 0).astype(rows.weights.dtype)
+    n, index = count(mass, rows.axis), np.arange(size + 1, dtype=mass.dtype)
+    ends = jnp.floor(index * jnp.maximum(n / size, 1))
+    within = np.random.default_rng(0).uniform(0, 0.999, size).astype(mass.dtype)
+    places = ends[:-1] + jnp.floor(within * jnp.diff(ends))
+    levels = (jnp.minimum(places, n - 1) + 0.5) / n
+    found = at_quantiles(rows._replace(axis=None), mass, levels, rows.axis)
+    return found._replace(weights=jnp.where(places < n, found.weights, 0))
 
 
 def by_label(values: Array, labels: Array, count: int) -> Array:

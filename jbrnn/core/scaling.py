@@ -62,6 +62,27 @@ def standard(values: Array, weights: Array, axis: Axis | None = None) -> Scaling
     return Scaling(box.invert(mean), box.scale * root(variance))
 
 
+def keeping_counts(values: Array, weights: Array, axis: Axis | None) -> tuple[Scaling, Array]:
+    """`standard`, but indicators and counts of alleles are only centred. It says which those are.
+
+    Their columns hold at most one value, for gaps, besides their ends and their middle. Divided by
+    its small deviation, a rare category would lie far from all other rows.
+    """
+    usual, fixed = standard(values, weights, axis), lax.stop_gradient(values)
+    box = unit_range(fixed, weights, axis)
+
+    def others(sign: int) -> Array:
+        def term(part: Array) -> Array:
+            z = box.apply(part)
+            return jnp.where(abs(z - z.round()) < 1e-4, -2, sign * z)
+
+        return rows.most(term, fixed, weights, axis)
+
+    discrete = others(1) + others(-1) < 1e-4
+    unit = jnp.where(box.scale == 1, 1, 2 * box.scale)
+    return usual._replace(scale=jnp.where(discrete, unit, usual.scale)), discrete
+
+
 def robust(values: Array, weights: Array, axis: Axis | None = None) -> Scaling:
     """The location and scale of a t distribution with 4 degrees of freedom, which outliers miss.
 

@@ -44,7 +44,7 @@ def linearize(
         return _in_flat_order(method.assemble(parts), shapes.jacobian)
 
     narrow = jnp.dtype(jnp.float32) if mixed else dtype
-    chunk = device.large_chunk_rows(q * method.row_width() * narrow.itemsize)
+    chunk = problem._chunk or device.large_chunk_rows(q * method.row_width() * narrow.itemsize)
     parts, scores, loss, border = total(sums, problem.rows, chunk=chunk)
     parts = trees.cast(parts, narrow)
     each = jax.vmap(whole)(parts) if problem._by_output else None

@@ -1,7 +1,7 @@
 """What is minimised: a sum of losses over rows, plus a quadratic penalty."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,9 @@ from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
+
+if TYPE_CHECKING:
+    from jbrnn.lm.linearization import Linearization
 
 
 class Loss(NamedTuple):
@@ -53,7 +56,7 @@ class Problem(TracedPart):
 
     def loss(self, params: Array) -> Loss:
         """Of all rows. Residuals take little room, and slicing copies, so the chunks are large."""
-        chunk = device.chunk_rows(32)
+        chunk = self._chunk or device.chunk_rows(32)
         return rows.total(lambda part: self._loss(params, part), self.rows, chunk=chunk)
 
     def _loss(self, params: Array, part: Rows) -> Loss:
@@ -70,6 +73,15 @@ class Problem(TracedPart):
 
     def _weighted(self, params: Array, row: Rows) -> Array:
         return scaling.root(row.weights) * jnp.ravel(self.residuals(params, row.x, row.y))
+
+    def _completed(self, linearization: "Linearization") -> "Linearization":
+        """With any part of the loss that is not a sum over rows."""
+        return linearization
+
+    @property
+    def _chunk(self) -> int | None:
+        """How many rows to work on at once, where the problem has a need of its own."""
+        return None
 
     @property
     def _by_output(self) -> bool:

@@ -35,7 +35,7 @@ class Solver(TracedPart):
         else:
             found = primal.linearize(problem, linear, shapes, self.mixed_precision)
         precision = jnp.broadcast_to(jnp.asarray(problem.precision, params.dtype), params.shape)
-        return Linearization(params=params, precision=precision, **found)
+        return problem._completed(Linearization(params=params, precision=precision, **found))
 
     def solve(self, linearization: Linearization, damping: Array) -> Array:
         """The step, (m,), that solves (H + diag(damping)) step = -gradient.

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from jbrnn.core.columns import take
 from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.dense import Dense
@@ -28,9 +28,7 @@ class Part(NamedTuple):
 
     def of(self, x: Array) -> Array:
         """This part's columns."""
-        low, high = self.columns[0], self.columns[-1] + 1
-        whole = self.columns == tuple(range(low, high))
-        return x[..., low:high] if whole else x[..., np.array(self.columns)]
+        return take(x, self.columns)
 
 
 @dataclasses.dataclass(frozen=True)

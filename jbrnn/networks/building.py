@@ -1,15 +1,14 @@
 """From a fit's arguments to a network."""
 
-import collections
 import dataclasses
 import functools
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from jbrnn.core import checks
+from jbrnn.core.columns import positions
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.additive import Additive, Part, Parts
 from jbrnn.networks.dense import ACTIVATIONS, Activation, Dense, Layers
@@ -29,8 +28,9 @@ def architecture(
     activation: Activation | None,
     groups: Groups | None,
     network: Network | None,
+    spare: bool = False,
 ) -> Architecture:
-    """The network for (rows, inputs, outputs)."""
+    """The network for (rows, inputs, outputs). With `spare`, a column need not be in a group."""
     rows, inputs, outputs = shape
     if network is not None:
         if not isinstance(network, Network):
@@ -58,7 +58,7 @@ def architecture(
 
     if groups is None:
         return dense(neurons, inputs, output_bias=True)
-    chosen = columns_by_group(groups, inputs, columns)
+    chosen = columns_by_group(groups, inputs, columns, spare=spare)
     sizes = neurons if isinstance(neurons, Mapping) else dict.fromkeys(chosen, neurons)
     if set(sizes) != set(chosen):
         raise ValueError(f"neurons must name the groups {list(chosen)}, not {list(sizes)}.")
@@ -97,34 +97,13 @@ def behind(
 
 
 def columns_by_group(
-    groups: Groups, inputs: int, names: checks.Names
+    groups: Groups, inputs: int, names: checks.Names, *, spare: bool = False
 ) -> dict[str, tuple[int, ...]]:
     if not isinstance(groups, Mapping) or not all(isinstance(name, str) for name in groups):
         raise ValueError('groups must map names to columns of x, as in {"a": [0, 1], "b": [2]}.')
-    counts = collections.Counter(names or ())
-    by_name = {name: i for i, name in enumerate(names or ()) if counts[name] == 1}
-
-    def position(group: str, column: Any) -> int:
-        if isinstance(column, str) and column in by_name:
-            return by_name[column]
-        whole = isinstance(column, numbers.Integral) and not isinstance(column, bool)
-        if whole and -inputs <= column < inputs:
-            return int(column) % inputs
-        raise ValueError(
-            f"Group {group!r} has {column!r}, which is not the position or the name of one of "
-            f"x's {inputs} columns."
-        )
-
-    def positions(group: str, given: Any) -> tuple[int, ...]:
-        given = range(inputs)[given] if isinstance(given, slice) else given
-        if np.shape(given) == (inputs,) and np.asarray(given).dtype == bool:
-            given = np.flatnonzero(given)
-        found = tuple(position(group, column) for column in np.ravel(np.array(given, object)))
-        if not found:
-            raise ValueError(f"Group {group!r} has no columns.")
-        return found
-
-    chosen = {name: positions(name, groups[name]) for name in sorted(groups)}
-    if unused := sorted(set(range(inputs)).difference(*chosen.values())):
+    chosen = {
+        name: positions(f"Group {name!r}", groups[name], inputs, names) for name in sorted(groups)
+    }
+    if not spare and (unused := sorted(set(range(inputs)).difference(*chosen.values()))):
         raise ValueError(f"Columns {unused[:10]} of x are in no group. Add them, or drop them.")
     return chosen

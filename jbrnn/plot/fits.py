@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from jbrnn.brnn.model import Model, by_member
-from jbrnn.brnn.posterior import laplace, prediction
+from jbrnn.brnn.posterior import diagnostics, prediction
 from jbrnn.core import checks
 from jbrnn.core.checks import Data
 from jbrnn.core.rows import Rows
@@ -158,6 +158,6 @@ def _slopes(model: Model, x: jax.Array) -> jax.Array:
         scaled = prediction.scaled(member, x)
         ones = jax.numpy.ones_like(scaled[:, 0])
         rows = Rows(scaled, ones, ones)
-        return laplace.relevance(member._network, member.params, rows, member.x_scaling)
+        return diagnostics.relevance(member, rows)
 
     return jax.lax.map(of, by_member(model))

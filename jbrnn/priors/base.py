@@ -71,6 +71,13 @@ class Flat(Shared):
         return alpha
 
 
+class Broad(Prior):
+    """The prior of a constant beside kernel terms, which is all but flat and stays so."""
+
+    def update(self, name: str, alpha: Array, gamma: Array, squares: Array) -> Array:
+        return alpha
+
+
 class Named(Prior):
     """A user's pytree of names, taken apart so that it can be hashed."""
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.scipy import special, stats
 
 from jbrnn.brnn.model import Layout
-from jbrnn.core import checks, device, quadrature, rows, scaling
+from jbrnn.core import checks, device, quadrature, rows, scaling, warping
 from jbrnn.core.checks import Data, Values
 from jbrnn.core.labels import Labels
 from jbrnn.core.linalg import full_precision
@@ -31,10 +31,13 @@ class Predictive:
     Attributes:
         mean: The prediction, (n,) or (n, outputs).
         std: Its standard deviation, from the noise and from the weights' uncertainty together.
+        outside: Whether the row lies beyond the training rows' range in some input, (n,). The
+            intervals promise little there. It is None for a model from an older file.
     """
 
     mean: Array
     std: Array
+    outside: Array | None = None
     _layout: Layout = static(default=Layout())  # Given to it outside the compiled program.
 
     @property
@@ -104,6 +107,37 @@ class Mixture(Predictive):
         )
         stds = jnp.hypot(self._stds[..., None], self._scales[..., None] * levels)
         return self._centers[..., None], stds, log_shares - math.log(self._centers.shape[-1])
+
+
+@pytree
+class Exponentiated(Predictive):
+    """The distribution of y, from that of its logarithm. A ceiling of 0 marks a y without one."""
+
+    _logs: Predictive
+    _ceiling: Array  # Like y.
+
+    @classmethod
+    def of(cls, logs: Predictive, ceiling: Array) -> "Exponentiated":
+        def moments(part: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            mean, std, ceiling = (a[..., None] for a in part)
+            points, shares = (jnp.asarray(a, mean.dtype).ravel() for a in quadrature.standard(1, 64))
+            ratios = warping.exponential(mean + std * points.reshape(*[1] * (mean.ndim - 1), -1), jnp.sign(ceiling))
+            first = ratios @ shares
+            return first, scaling.root((ratios - first[..., None]) ** 2 @ shares)
+
+        found = rows.each(moments, (logs.mean, logs.std, ceiling), chunk=device.chunk_rows(2048))
+        both = zip(found, (logs.mean, logs.std), strict=True)
+        mean, std = (jnp.where(ceiling > 0, ceiling * own, plain) for own, plain in both)
+        return cls(mean=mean, std=std, _logs=logs, _ceiling=ceiling)
+
+    def _ends(self, tail: Array) -> tuple[Array, Array]:
+        low, high = self._logs._ends(tail)
+        return warping.exponential(low, self._ceiling), warping.exponential(high, self._ceiling)
+
+    def _log_density(self, y: Array) -> Array:
+        logs = warping.logarithm(y, self._ceiling)
+        density = self._logs._log_density(logs) - warping.log_slope(logs, self._ceiling)
+        return jnp.where((self._ceiling > 0) & (y <= 0), -jnp.inf, density)
 
 
 @pytree

@@ -4,15 +4,19 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.brnn.posterior import prediction
+from jbrnn.brnn.posterior.distributions import Exponentiated, Predictive
 from jbrnn.core import checks, device
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
+from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree
+from jbrnn.core.warping import Logged
 
 
 @device.of_data
@@ -60,19 +64,21 @@ def _checked(count: int, model: Model, rows: int) -> int:
     return count
 
 
-def _each(value: Callable[[Model, PyTree], PyTree], key: Array, model: Model, count: int) -> PyTree:
-    """`value(member, shift)` for random shifts of the members' weights."""
+def _each(
+    value: Callable[[Model], Callable[[Array, Array], PyTree]], key: Array, model: Model, count: int
+) -> PyTree:
+    """`value(member)(key, shift)` for random shifts of the members' flat weights."""
     ensemble = by_member(model)
     size = len(ensemble.status)
 
     def of(member: Model, keys: Array) -> PyTree:
-        unravel, mean = ravel_pytree(member.params)[1], member._shift
+        at, mean = value(member), member._shift
 
         def one(key: Array) -> PyTree:
             shift = member._covariance.sample(key)
-            return value(member, unravel(shift if mean is None else mean + shift))
+            return at(jax.random.fold_in(key, 1), shift if mean is None else mean + shift)
 
-        return jax.lax.map(one, keys, batch_size=32)
+        return jax.lax.map(one, keys, batch_size=32 if member._process is None else 4)
 
     drawn = device.batch(of, ensemble, jax.random.split(key, (size, -(-count // size))))
     return jax.tree.map(lambda a: jax.lax.collapse(a.swapaxes(0, 1), 0, 2)[:count], drawn)
@@ -81,8 +87,9 @@ def _each(value: Callable[[Model, PyTree], PyTree], key: Array, model: Model, co
 @functools.partial(jax.jit, static_argnames="count")
 @full_precision
 def _weights(key: Array, model: Model, count: int) -> PyTree:
-    def shifted(member: Model, shift: PyTree) -> PyTree:
-        return jax.tree.map(jax.lax.add, member.params, shift)
+    def shifted(member: Model) -> Callable[[Array, Array], PyTree]:
+        flat, unravel = ravel_pytree(member.params)
+        return lambda _, shift: unravel(flat + shift)
 
     return _each(shifted, key, model, count)
 
@@ -90,15 +97,30 @@ def _weights(key: Array, model: Model, count: int) -> PyTree:
 @functools.partial(jax.jit, static_argnames="count")
 @full_precision
 def _functions(key: Array, model: Model, x: Array, count: int) -> Array:
-    def function(member: Model, shift: PyTree) -> Array:
-        rows, apply = prediction.scaled(member, x), member._network.apply
-        mean, change = jax.jvp(lambda params: apply(params, rows), (member.params,), (shift,))
-        f = prediction.unless_finite(x, mean + change)
-        means = jax.vmap(member._likelihood._mean, (0, None))(f, member._noise)
-        return (
-            means
-            if member.classes
-            else prediction.shaped_as_y(member, member.y_scaling.invert(means))
-        )
+    def function(member: Model) -> Callable[[Array, Array], Array]:
+        rows, (flat, unravel) = prediction.scaled(member, x), ravel_pytree(member.params)
+        mean, moved = jax.linearize(lambda flat: member._network.apply(unravel(flat), rows), flat)
+        if (process := member._process) is not None:
+            mean += process.mean(member.x_scaling, rows)
+            departure = process.drawn(member.x_scaling, rows)
+
+        def at(key: Array, shift: Array) -> Array:
+            change = moved(shift) + (0 if process is None else departure(key, shift))
+            change *= jnp.sqrt(jnp.reshape(member._inflation, (1, -1)))
+            f = prediction.unless_finite(x, member._sharpness * mean + change)
+            return _means(member, f)
+
+        return at
 
     return _each(function, key, model, count)
+
+
+def _means(member: Model, f: Array) -> Array:
+    means = jax.vmap(member._likelihood._mean, (0, None))(f, member._noise)
+    if member.classes:
+        return means
+    if not isinstance(units := member.y_scaling, Logged):
+        return prediction.shaped_as_y(member, units.invert(means))
+    std = jnp.broadcast_to(units.scale / jnp.sqrt(2 * member.beta), f.shape)
+    logs = Predictive(mean=Scaling(*units).invert(f), std=std)
+    return prediction.shaped_as_y(member, Exponentiated.of(logs, jnp.broadcast_to(units.ceiling, f.shape)).mean)

@@ -7,14 +7,25 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy import special
 
 from jbrnn.brnn.model import Model, by_member, members
-from jbrnn.brnn.posterior.distributions import NODES, Compound, Mixture, Predictive, Probabilities
+from jbrnn.brnn.posterior.distributions import (
+    NODES,
+    Compound,
+    Exponentiated,
+    Mixture,
+    Predictive,
+    Probabilities,
+)
 from jbrnn.core import checks, device, linalg, quadrature, rows, scaling, trees
 from jbrnn.core.checks import Data, Values
+from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.linalg import full_precision
+from jbrnn.core.scaling import Scaling
+from jbrnn.core.warping import Logged
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous, Gaussian
 
@@ -60,7 +71,10 @@ def predictive(model: Model, x: Data) -> Predictive:
 
 def new_rows(model: Model, x: Data) -> Array:
     members(model)
-    return checks.new_rows(x, model.x_scaling.scale.shape[-1], model.columns, model.beta.dtype)
+    found = checks.new_rows(x, p := model.x_scaling.scale.shape[-1], model.columns, model.beta.dtype)
+    if model._process and model._process.terms.codes:
+        model._process.terms.check_rows(checks.in_order("x", x, model.columns, p))
+    return found
 
 
 def scaled(member: Model, x: Array) -> Array:
@@ -79,16 +93,40 @@ def shaped_as_y(model: Model, values: Array) -> Array:
 
 
 def outputs_at(member: Model, x: Array) -> Outputs:
-    mean, jacobian = member._network.linearize(member.params, scaled(member, x))
+    return calibrated(member, *as_fitted(member, x))
+
+
+def as_fitted(member: Model, x: Array) -> tuple[Outputs, Array | None]:
+    """The outputs before any calibration, and a kernel's variance that they leave out, (n, q)."""
+    mean, jacobian = member._network.linearize(member.params, z := scaled(member, x))
     if member._shift is not None:
         mean += jacobian.times(member._shift)
-    return Outputs(unless_finite(x, mean), member._covariance._of_outputs(jacobian))
+    if member._process is None:
+        return Outputs(unless_finite(x, mean), member._covariance._of_outputs(jacobian)), None
+    own = member._process.at(member.x_scaling, z)
+    jacobian = Jacobian((Block(slopes=jacobian.dense() + own.slopes),))
+    covariance = member._covariance._of_outputs(jacobian) + linalg.diagonals(own.variance)
+    return Outputs(unless_finite(x, mean + own.mean), covariance), own.missed
+
+
+def calibrated(member: Model, f: Outputs, missed: Array | None) -> Outputs:
+    if missed is None:
+        return f
+    factor = jnp.sqrt(jnp.zeros_like(f.mean) + jnp.reshape(member._inflation, (1, -1)))
+    covariance = factor[:, :, None] * (f.covariance + linalg.diagonals(missed)) * factor[:, None]
+    return Outputs(member._sharpness * f.mean, covariance)
+
+
+def row_width(model: Model) -> int:
+    """About how many numbers `outputs_at` works with for each row."""
+    m, rows = model._occam.shape[-1], model._process.x.shape[-2] if model._process else 0
+    return model._network.outputs * (model._covariance._row_width(m) + 2 * rows)
 
 
 def combine(model: Model, outputs: Callable[[Model, R], Outputs], data: R) -> Predictive:
     """The distribution of y that follows from each member's outputs for these rows."""
     likelihood, q, ensemble = model._likelihood, model._network.outputs, by_member(model)
-    width = q * model._covariance._row_width(model._occam.shape[-1])
+    width = row_width(model)
 
     def each(summary: Callable[[Model, Outputs], tuple[Array, ...]], width: int) -> list[Array]:
         """Arrays (n, ..., members)."""
@@ -113,14 +151,32 @@ def combine(model: Model, outputs: Callable[[Model, R], Outputs], data: R) -> Pr
         return dataclasses.replace(found, mean=mean, std=std)
     centers, stds, scales = (shaped_as_y(model, a) for a in each(_in_own_units, width))
     if likelihood == Gaussian() and centers.shape[-1] == 1:
-        return Predictive(mean=centers[..., 0], std=jnp.hypot(stds, scales)[..., 0])
-    return Mixture.of(centers, stds, scales, likelihood)
+        p = Predictive(mean=centers[..., 0], std=jnp.hypot(stds, scales)[..., 0])
+    else:
+        p = Mixture.of(centers, stds, scales, likelihood)
+    if isinstance(units := ensemble.y_scaling, Logged):
+        return Exponentiated.of(p, jnp.broadcast_to(units.ceiling[0], p.mean.shape))
+    return p
 
 
 @jax.jit
 @full_precision
 def at_rows(model: Model, x: Array) -> Predictive:
-    return combine(model, outputs_at, x)
+    return marked(combine(model, outputs_at, x), model, x)
+
+
+def marked(p: Predictive, model: Model, x: Array) -> Predictive:
+    """With the rows that lie outside the training rows' range, by over a twentieth of its width."""
+    if model._range is None:
+        return p
+    member = trees.take(by_member(model), 0)
+    assert member._range is not None
+    ends = (member._range.invert(jnp.full_like(member._range.scale, end)) for end in (-1, 1))
+    low, high = (member.x_scaling.invert(end)[None] for end in ends)
+    x, codes = x.reshape(len(x), low.size), member._process.terms.codes if member._process else ()
+    counts = (high > low) & ~np.isin(np.arange(low.size), codes)[None]
+    beyond = jnp.maximum(low - x, x - high) > high / 20 - low / 20
+    return dataclasses.replace(p, outside=jnp.any(beyond & counts, axis=1))
 
 
 @device.of_data
@@ -137,7 +193,7 @@ def over_draws(model: Model, x: Array, unknown: Array, draws: Array) -> Predicti
         spread = apart[..., None] * apart[..., None, :]
         return Outputs(f.mean.mean(axis=0), jnp.mean(f.covariance + spread, axis=0))
 
-    return combine(model, outputs, (x, unknown))
+    return marked(combine(model, outputs, (x, unknown)), model, x)
 
 
 @jax.jit
@@ -147,9 +203,18 @@ def _mean(model: Model, x: Array) -> Array:
         return at_rows(model, x).mean
 
     def of(member: Model) -> Array:
-        return member.y_scaling.invert(member._network.apply(member.params, scaled(member, x)))
+        f = member._network.apply(member.params, z := scaled(member, x))
+        f += member._process.mean(member.x_scaling, z) if member._process else 0
+        return Scaling(*member.y_scaling).invert(f)
 
-    return shaped_as_y(model, unless_finite(x, _over_members(of, by_member(model)).mean(axis=0)))
+    def linear() -> Array:
+        means = _over_members(of, by_member(model))
+        return shaped_as_y(model, unless_finite(x, means.mean(axis=0)))
+
+    if not isinstance(model.y_scaling, Logged):
+        return linear()
+    # The mean of an exponential takes the variances, which cost far more.
+    return jax.lax.cond(jnp.any(model.y_scaling.ceiling > 0), lambda: at_rows(model, x).mean, linear)
 
 
 @jax.jit
@@ -174,7 +239,7 @@ def _in_own_units(member: Model, f: Outputs) -> tuple[Array, Array, Array]:
     unit = jnp.broadcast_to(member.y_scaling.scale, f.mean.shape)
     std = scaling.root(jnp.maximum(jnp.diagonal(f.covariance, axis1=1, axis2=2), 0))
     noise = unit / jnp.sqrt(2 * member.beta).reshape(1, -1)
-    return member.y_scaling.invert(f.mean), unit * std, noise
+    return Scaling(*member.y_scaling).invert(f.mean), unit * std, noise
 
 
 def _posterior(member: Model, f: Outputs) -> tuple[Array, Array, Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jbrnn.brnn import arguments, driver
+from jbrnn.brnn.marginal import sites
 from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.brnn.posterior import centering, prediction
 from jbrnn.brnn.posterior.distributions import Predictive
@@ -24,6 +25,7 @@ from jbrnn.core.progress import Progress
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.likelihoods import Gaussian
+from jbrnn.likelihoods.classes import Classes
 from jbrnn.networks.building import Sizes
 from jbrnn.networks.network import Network
 
@@ -124,11 +126,14 @@ def _as_settings(candidate: Any) -> dict[str, Any]:
 @jax.jit
 @full_precision
 def _left_out(model: Model, table: Table) -> Predictive:
-    return prediction.combine(model, _without, trees.cast(table.rows(), model._dtype))
+    raw = trees.cast(table.rows(), model._dtype)
+    return prediction.marked(prediction.combine(model, _without, raw), model, raw.x)
 
 
 def _without(member: Model, raw: Rows) -> Outputs:
     """V grows to (V^-1 - R'R)^-1, and f moves back by V times the row's score."""
+    if member._process is not None:
+        return _without_site(member, raw._replace(weights=raw.weights * member._process.share))
     (f, v), likelihood = prediction.outputs_at(member, raw.x), member._likelihood
     x, y, weights, _ = scaled(raw, member.x_scaling, member.y_scaling, likelihood)
 
@@ -139,11 +144,30 @@ def _without(member: Model, raw: Rows) -> Outputs:
 
     mode = member._network.apply(member.params, x)
     whiten = likelihood._quadratic(mode, y, weights, member._noise).whiten
+    return _downdated(Outputs(f, v), whiten, jax.grad(loss)(f))
+
+
+def _without_site(member: Model, raw: Rows) -> Outputs:
+    """With kernel terms, what the fit saw of a row is its site."""
+    (f, missed), likelihood = prediction.as_fitted(member, raw.x), member._likelihood
+    data = scaled(raw, member.x_scaling, member.y_scaling, likelihood)
+    belief = sites.Belief(f.mean, jnp.diagonal(f.covariance, axis1=1, axis2=2))
+    noise = member._noise._replace(beta=member._fitted_beta)
+    if isinstance(likelihood, Classes) and member._process and member._process.spread is None:
+        own = sites.behind(likelihood, belief, data, noise)
+    else:
+        own = sites.at(likelihood, belief._replace(variance=belief.variance + missed), data, noise)
+    slope = own.precision * f.mean - own.shift
+    return prediction.calibrated(member, _downdated(f, own.root[:, :, None].__mul__, slope), missed)
+
+
+def _downdated(outputs: Outputs, whiten: Callable[[Array], Array], slope: Array) -> Outputs:
+    f, v = outputs
     rv = whiten(v)
     leverage = whiten(rv.mT)
     left = (1 + 100 * jnp.finfo(f.dtype).eps) * jnp.eye(f.shape[1], dtype=f.dtype)[None] - leverage
     grown = v + rv.mT @ linalg.solve_each(left, rv)
-    return Outputs(f + jnp.einsum("nab,nb->na", grown, jax.grad(loss)(f)), grown)
+    return Outputs(f + jnp.einsum("nab,nb->na", grown, slope), grown)
 
 
 @jax.jit

@@ -143,7 +143,7 @@ def _fold_labels(folds: Data, n: int) -> tuple[tuple[Any, ...], np.ndarray]:
 
 @jax.jit
 def _as_column(p: Predictive) -> Predictive:
-    return jax.tree.map(lambda a: a[:, None], p)
+    return dataclasses.replace(jax.tree.map(lambda a: a[:, None], p), outside=p.outside)
 
 
 def _watched(parsed: Arguments, folds: Folds) -> CrossValidation:

@@ -1,0 +1,1 @@
+"""Fits with kernel terms, whose values are integrated out. docs/kernel-method.md has the method."""

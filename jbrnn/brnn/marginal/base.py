@@ -1,0 +1,153 @@
+"""What the exact form and the form with inducing rows share.
+
+Their epochs come in rounds. A round factorizes the kernel's matrix, runs a few epochs on the
+network's weights with it, and then revises the kernel, the noise and the sites.
+"""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn import lm
+from jbrnn.brnn import evidence
+from jbrnn.brnn.epoch import Iterate
+from jbrnn.brnn.problem import Hyperparameters, Problem
+from jbrnn.brnn.process import Process, inputs
+from jbrnn.core import rows, status, trees, warping
+from jbrnn.core.jacobian import Jacobian
+from jbrnn.core.rows import Rows
+from jbrnn.core.status import Status
+from jbrnn.core.trees import PyTree
+from jbrnn.kernels.terms import Terms
+from jbrnn.lm.problem import Linear
+from jbrnn.networks.constant import Constant
+
+ROUND = 5  # Epochs of a network between revisions, each of which costs about as much as them all.
+
+
+class Revision(NamedTuple):
+    params: Array
+    hyper: Hyperparameters
+    settled: Array
+
+
+class Posterior(NamedTuple):
+    process: Process
+    loss: lm.Loss  # The likelihood's own, at the posterior's mean.
+    gamma: Array
+
+
+class Marginal(Problem):
+    """`hyper.kernel` is its state, which has `due`: the epoch at which the round ends."""
+
+    terms: Terms
+    share: Array  # What the rows' weights were multiplied by.
+    offset: Array  # The best constant outputs, (q,).
+    log_slope: Array  # The mean log slope of y's transform, over the rows and any validation rows.
+    is_warm: bool
+    factor: Any  # None until it is `conditioned`. It has a `log_det` and a `gamma`.
+
+    @abc.abstractmethod
+    def first(self, params: Array, beta: Array) -> PyTree:
+        """The first state."""
+
+    @abc.abstractmethod
+    def conditioned(self, hyper: Hyperparameters, *, last: bool = False) -> Self:
+        """The problem of one round, or the `last` one, which the posterior is of."""
+
+    @abc.abstractmethod
+    def revision(self, params: Array, hyper: Hyperparameters) -> Revision: ...
+
+    @abc.abstractmethod
+    def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior: ...
+
+    @abc.abstractmethod
+    def kernel_mean(self, params: Array) -> tuple[Array, Array]:
+        """Scaled rows, and each output's weights on them, (q, M), as a `Process` has them."""
+
+    @property
+    def has_network(self) -> bool:
+        return not isinstance(self.config.network, Constant)
+
+    def revised(self, now: Iterate) -> Iterate:
+        """Ends the round, unless it was cut short. Without a network, settling ends the fit."""
+        old, due = now.optimizer, now.hyper.kernel.due
+        params, hyper, settled = self.revision(old.params, now.hyper)
+        stalled = old.status == Status.STALLED  # Under the next kernel, a step may well succeed.
+        ends = stalled | ((old.status == Status.RUNNING) & (old.steps >= due))
+        due = jnp.where((due > 0) | settled, old.steps + (ROUND if self.has_network else 1), 0)
+        ending = status.first([(settled & (not self.has_network), Status.CONVERGED)], Status.RUNNING)
+        optimizer = old._replace(params=params, status=ending, mu=jnp.where(stalled, 1, old.mu))
+        hyper = hyper._replace(kernel=hyper.kernel._replace(due=due))
+        optimizer, hyper = trees.where(ends, (optimizer, hyper), (old, now.hyper))
+        return now._replace(optimizer=optimizer, hyper=hyper)
+
+    def polished(self, params: Array, hyper: Hyperparameters) -> Array:
+        """With a constant at its exact optimum, which damped steps only approach."""
+        if self.has_network:
+            return params
+        linearization = self.method.solver.linearize(self.at(hyper), params)
+        return params - linearization.gradient / linearization.diagonal()
+
+    def outputs(self, params: Array, x: Array) -> Array:
+        z, weights = self.kernel_mean(params)
+        mean = Process.mean_of(self.terms, inputs(self.x_scaling, z), weights)
+        return self.config.network.apply(self.unravel(params), x) + mean(inputs(self.x_scaling, x))
+
+    def fitted(self, f: Array, data: Rows, noise: Any) -> lm.Loss:
+        """The likelihood's loss at these outputs, with squared errors that are y's own."""
+        value, errors = self.config.likelihood._loss(f, data.y, data.weights, noise)
+        if isinstance(units := self.y_scaling, warping.Logged):
+            apart = (units.invert(f) - units.invert(data.y)) / units.scale.reshape(1, -1)
+            squared = rows.sums(apart**2, data.weights).reshape(errors.squared.shape)
+            errors = errors._replace(squared=squared, for_beta=errors.squared)
+        return lm.Loss(value, errors)
+
+    def bordered(self, jacobian: Jacobian, residuals: Array, loss: lm.Loss) -> Linear:
+        """The steps leave any thresholds alone. A revision moves them."""
+        if not (r := len(self.noise.thresholds)):
+            return Linear(jacobian, residuals[:, :, None], loss)
+        sides = jnp.pad(residuals[:, :, None], ((0, 0), (0, 0), (0, r)))
+        zeros = jnp.zeros_like(residuals, shape=r)
+        return Linear(jacobian, sides, loss, (jnp.diag(zeros + 1), zeros))
+
+    def features(self, x: Array) -> PyTree:
+        return self.terms.features(inputs(self.x_scaling, x))
+
+    @property
+    def tolerance(self) -> Array:
+        """The rise in log evidence that counts as progress: `Options.tolerance`, for all rows."""
+        stopping = self.method.stopping
+        return self.count * (stopping.tolerance if isinstance(stopping, evidence.Plateau) else 1e-3)
+
+    @property
+    def log_unit(self) -> Array:
+        return super().log_unit + self.log_slope[0]
+
+    @property
+    def validation_log_unit(self) -> Array:
+        return super().log_unit + self.log_slope[1]
+
+    def log_normalizer(self, alpha: Array) -> Array:
+        """A constant's prior counts as flat, with a density of 1, as in REML."""
+        flat = 0 if self.has_network else len(self.offset) * jnp.log(jnp.pi / alpha[0]) / 2
+        return super().log_normalizer(alpha) - self.factor.log_det / 2 + flat
+
+    @property
+    def other_gamma(self) -> Array:
+        return self.factor.gamma.sum()
+
+    @property
+    def moves_beta(self) -> bool:
+        return False
+
+    @property
+    def _by_output(self) -> bool:
+        return False
+
+
+def fields(problem: Problem) -> dict[str, Any]:
+    return {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}

@@ -1,0 +1,294 @@
+"""The exact form: the kernel is correlated noise, and the rows are whitened against it.
+
+With the sites' roots R, each output factorizes S = I + R K R, which stays well defined where a site
+has no precision. The steps then see the residuals and the Jacobian times W R, for S^-1 = W'W.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbrnn import lm
+from jbrnn.brnn import evidence
+from jbrnn.brnn.marginal import newton, sites
+from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision
+from jbrnn.brnn.marginal.newton import Newton
+from jbrnn.brnn.marginal.sites import Belief, Sites, over
+from jbrnn.brnn.problem import Hyperparameters
+from jbrnn.brnn.process import Process
+from jbrnn.core import device, linalg, rows, trees
+from jbrnn.core.jacobian import Block, Jacobian
+from jbrnn.core.rows import Rows
+from jbrnn.core.trees import PyTree
+from jbrnn.kernels import priors
+from jbrnn.likelihoods import Gaussian
+from jbrnn.likelihoods.classes import Classes
+from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.lm.problem import Linear
+
+T = TypeVar("T")
+
+_MOST_ALONE = 20  # Rounds before the first epoch.
+_OPTIMISM = 3.0  # How much each effective kernel parameter flatters the rows left out, times n.
+
+
+class State(NamedTuple):
+    logs: Array  # The terms'.
+    stand_in: Sites | Belief | None  # The classes' sites, or what other sites follow from.
+    newton: Newton
+    log_evidence: Array  # The last round's.
+    rounds: Array
+    due: Array  # It is 0 while the kernel is learned alone.
+
+
+class Factor(NamedTuple):
+    sites: Sites
+    root: Array  # W, (q, n, n)
+    log_det: Array
+    gamma: Array  # (q,)
+
+
+class Linearized(NamedTuple):
+    """The rows' fit, given the best weights of the network's linearization. All is by output."""
+
+    residuals: Array  # Whitened, (q, n).
+    jacobian: Array  # Whitened, (q, n, m).
+    solved: Array  # That times H^-1.
+    explained: Array  # What the weights take off S^-1, (q, n, n).
+    log_evidence: Array
+
+
+class Exact(Marginal):
+    """`terms` holds the starting values, except within a round."""
+
+    start: Array  # The logs of the terms' starting values, and then of any noise variances.
+    bounds: Array  # On those, (2, size).
+    inputs: PyTree  # The rows' features.
+    pairs: PyTree
+    waits: bool = False  # Whether the network is left out until the first epoch.
+    is_sample: bool = False  # It is then left out throughout.
+
+    def first(self, params: Array, beta: Array) -> State:
+        likelihood, logs = self.config.likelihood, self.terms.logs()
+        mean = jnp.zeros_like(self.rows.weights)[:, None] + self.offset[None]
+        stand_in: Sites | Belief | None = Belief(mean, 0 * mean + self.terms.scales.sum(0)[None])
+        if isinstance(likelihood, Classes):
+            stand_in = sites.at(likelihood, Belief(mean, 0 * mean), self.rows, self.noise_at(params))
+        zero, early = jnp.zeros((), jnp.int32), self.has_network or self.is_sample
+        stand_in = None if likelihood == Gaussian() else stand_in
+        return State(logs, stand_in, Newton.first(self.start), 0 * logs[0], zero, zero + (not early))
+
+    def conditioned(self, hyper: Hyperparameters, *, last: bool = False) -> Self:
+        def factorized(matrix: Array, root: Array) -> linalg.Inverse:
+            matrix, diagonal = root[:, None] * matrix * root[None], root**2 * jnp.diagonal(matrix)
+            return linalg.invert(matrix, jnp.ones_like(root), linalg.jitter(diagonal))
+
+        terms, own = self.terms.at(hyper.kernel.logs), hyper.kernel.stand_in
+        if not isinstance(own, Sites):
+            noise = self.noise._replace(beta=hyper.beta)
+            own = sites.at(self.config.likelihood, own or Belief(*self.start[:2]), self.rows, noise)
+        matrices = terms.matrix(self.inputs, self.inputs, self.pairs)
+        root, shares, log_det = by_output(factorized, matrices, own.root.T)
+        return self.replace(terms=terms, factor=Factor(own, root, log_det.sum(), shares.sum(1)))
+
+    def revision(self, params: Array, hyper: Hyperparameters) -> Revision:
+        state, likelihood, held = hyper.kernel, self.config.likelihood, self.evidence.hold > 0
+        found = self._linearized(params, hyper)
+        belief, scaled, leverages = self._belief(found)
+        step = self._step(state, hyper.beta, found, scaled, leverages)
+        # A model's own kernel waits for the sites, which start afresh.
+        is_early = state.rounds < (0 if state.stand_in is None else 6 if self.is_warm else 1)
+        step = trees.where(held | is_early, Newton.first(self.start)._replace(mu=step.mu), step)
+        logs, noise_logs = jnp.split(step.step, [len(state.logs)])
+        noise, beta = self.noise_at(params)._replace(beta=hyper.beta), hyper.beta
+        if isinstance(likelihood, Continuous):
+            beta *= jnp.exp(-noise_logs).reshape(beta.shape)
+        elif likelihood.learns_beta:
+            errors = self.fitted(belief.mean, self.rows, noise).aux
+            new = likelihood._next_beta(beta, errors, leverages.sum(), self.observations)
+            beta = jnp.where(~held & (new > 0) & jnp.isfinite(new), new, beta)
+        params = params if self.is_sample else self.polished(params, hyper)
+        if len(noise.thresholds):
+            assert isinstance(likelihood, Classes)
+            without = sites.cavity(belief, self.factor.sites, self.rows.weights)
+            sums = sites.threshold_sums(likelihood, without, self.rows, noise, tilted=True)
+            params = params.at[self.unravel.size :].set(
+                sites.next_thresholds(noise.thresholds, *sums)
+            )
+        settled = self._is_settled(state, step, found.log_evidence) & ~is_early
+        stand_in = self._next_stand_in(state.stand_in, belief, noise)
+        state = State(state.logs + logs, stand_in, step, found.log_evidence, state.rounds + 1, state.due)
+        return Revision(params, hyper._replace(beta=beta, kernel=state), settled)
+
+    def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
+        likelihood, (own, root, *_), data = self.config.likelihood, self.factor, self.rows
+        linear, noise = self._linear(params, data), self.noise_at(params)
+        found = self._given(linear, inverse.covariance, jnp.zeros_like(inverse.effective))
+        belief, _, leverages = self._belief(found)
+        without, calibration = sites.cavity(belief, own, data.weights), jnp.ones_like(hyper.beta)
+        if isinstance(likelihood, Classes) and not len(noise.thresholds):
+            calibration = sites.sharpness(likelihood, without, data, noise)
+        if likelihood == Gaussian():
+            expected = without.variance + 1 / (2 * hyper.beta.reshape(1, -1))
+            ratio = rows.sums((data.y - without.mean) ** 2 / expected, data.weights) / self.count
+            optimism = 1 + _OPTIMISM * hyper.kernel.newton.effective / (self.count * len(ratio))
+            calibration = (jnp.maximum(ratio, 1) * optimism**2).reshape(hyper.beta.shape)
+        is_used = self.terms.automatic & (self.evidence.hold == 0)
+        process = Process(
+            terms=self.terms,
+            x=data.x,
+            weights=self.kernel_mean(params)[1],
+            coupling=own.root.T[:, :, None] * (root.mT @ found.jacobian),
+            root=root * own.root.T[:, None],
+            noise=over(jnp.ones_like(own.root), own.root).T,
+            calibration=jnp.where(is_used, calibration, 1),
+            share=self.share,
+        )
+        return Posterior(process, self.fitted(belief.mean, data, noise), leverages.sum())
+
+    def kernel_mean(self, params: Array, *, alone: bool = False) -> tuple[Array, Array]:
+        f = self.config.network.apply(self.unravel(params), self.rows.x)
+        f = jnp.zeros_like(f) + self.offset[None] if alone else f
+        return self.rows.x, self.factor.sites.root.T * self._back(self._residuals(f))
+
+    def _loss(self, params: Array, part: Rows) -> lm.Loss:
+        f = self.config.network.apply(self.unravel(params), part.x)
+        return self._loss_of(self._residuals(f), params)
+
+    def _linear(self, params: Array, part: Rows) -> Linear:
+        f, jacobian = self.config.network.linearize(self.unravel(params), part.x)
+        residuals, slopes = self._residuals(f), self._whitened(jacobian.dense().swapaxes(0, 1))
+        whitened = Jacobian((Block(slopes=slopes.swapaxes(0, 1)),))
+        return self.bordered(whitened, residuals.T, self._loss_of(residuals, params))
+
+    @property
+    def _chunk(self) -> int:
+        return len(self.rows.weights)
+
+    def _residuals(self, f: Array) -> Array:
+        return by_output(jnp.matmul, self.factor.root, self.factor.sites.whitened(f).T)
+
+    def _whitened(self, values: Array) -> Array:
+        """W R values, for (q, n, k)."""
+        values = self.factor.sites.root.T[:, :, None] * values
+        return by_output(linalg.triangle_times, self.factor.root, values)
+
+    def _back(self, residuals: Array) -> Array:
+        """W' residuals: the sites' own residuals at the posterior's mean, in their deviations."""
+        return by_output(jnp.matmul, residuals, self.factor.root)
+
+    def _mean(self, scaled: Array) -> Array:
+        own = self.factor.sites
+        return over(own.whitened(jnp.zeros_like(own.shift)) - scaled.T, own.root)
+
+    def _loss_of(self, residuals: Array, params: Array) -> lm.Loss:
+        errors = self.fitted(self._mean(self._back(residuals)), self.rows, self.noise_at(params)).aux
+        return lm.Loss(jnp.sum(residuals**2) / 2 + self.factor.sites.constant.sum(), errors)
+
+    def _linearized(self, params: Array, hyper: Hyperparameters) -> Linearized:
+        problem, m = self.at(hyper._replace(occam=0 * hyper.occam)), self.unravel.size
+
+        def beside_the_network() -> Linearized:
+            linearization, inverse, estimates = evidence.laplace(problem, params, hyper.alpha)
+            step = -inverse.covariance.matvec(linearization.gradient[:m])
+            found = self._given(problem._linear(params, self.rows), inverse.covariance, step)
+            gain = -step @ linearization.gradient[:m] / 2
+            return found._replace(log_evidence=estimates.log_evidence + gain)
+
+        def alone(m: int) -> Linearized:
+            residuals = self._residuals(jnp.zeros_like(self.factor.sites.shift) + self.offset[None])
+            none = jnp.zeros_like(residuals, shape=(*residuals.shape, m))
+            loss = self._loss_of(residuals, params).value + self.factor.log_det / 2
+            normalizer = self.config.likelihood.log_normalizer(hyper.beta, self.count)
+            return Linearized(residuals, none, none, jnp.zeros_like(self.factor.root), normalizer - loss)
+
+        if not self.waits:
+            return beside_the_network()
+        if self.is_sample:
+            return alone(0)
+        return lax.cond(hyper.kernel.due == 0, lambda: alone(m), beside_the_network)
+
+    def _given(self, linear: Linear, covariance: lm.Covariance, step: Array) -> Linearized:
+        jacobian = linear.jacobian.dense().swapaxes(0, 1)
+        solved = jax.vmap(jax.vmap(covariance.matvec))(jacobian)
+
+        def explained(root: Array, jacobian: Array, solved: Array) -> Array:
+            return (jacobian.T @ root).T @ (solved.T @ root)
+
+        residuals = linear.sides[:, :, 0].T - jacobian @ step
+        taken = by_output(explained, self.factor.root, jacobian, solved)
+        return Linearized(residuals, jacobian, solved, taken, linear.loss.value)
+
+    def _belief(self, found: Linearized) -> tuple[Belief, Array, Array]:
+        """The rows' posterior, with `_back` of its residuals and its leverages, (q, n)."""
+        scaled, own = self._back(found.residuals), self.factor.sites
+        left = jnp.sum(self.factor.root**2, axis=1) - jnp.diagonal(found.explained, 0, 1, 2)
+        leverages = jnp.where(own.precision.T > 0, 1 - left, 0)
+        least = jnp.finfo(left.dtype).eps
+        variance = jnp.maximum(over(leverages.T, own.precision), least**2)
+        return Belief(self._mean(scaled), variance), scaled, leverages
+
+    def _step(
+        self, state: State, beta: Array, found: Linearized, scaled: Array, leverages: Array
+    ) -> Newton:
+        """Minus the log evidence has the slope (tr(C^-1 dC) - a' dC a) / 2, for a = C^-1 z."""
+        root, likelihood = self.factor.sites.root.T, self.config.likelihood
+        inverse = by_output(lambda w: linalg.folded_gram(w, triangular=True), self.factor.root)
+        inverse = root[:, :, None] * (inverse - found.explained) * root[:, None]
+        if self.terms.scales.shape[1] == 1:
+            inverse = inverse.sum(axis=0, keepdims=True)
+        moved, traces = self.terms.slopes(self.inputs, self.pairs, root * scaled, inverse)
+        moved, logs = root[:, :, None] * moved, state.logs
+        if isinstance(likelihood, Continuous):
+            by_noise = scaled[:, :, None] * jnp.eye(len(root), dtype=root.dtype)[:, None]
+            moved = jnp.concatenate([moved, by_noise], axis=2)
+            traces = jnp.concatenate([traces, self.count - leverages.sum(axis=1)])
+            logs = jnp.concatenate([logs, -jnp.log(2 * beta).ravel()])
+        gradient = (traces - jnp.einsum("qn,qnp->p", scaled, moved)) / 2
+        moved = by_output(linalg.triangle_times, self.factor.root, moved).reshape(-1, len(logs))
+        jacobian, solved = (a.reshape(len(moved), -1).T @ moved for a in found[1:3])
+        information = linalg.unfolded(moved.T @ moved - jacobian.T @ solved) / 2
+        about_zero, about_start = (
+            jnp.pad(jnp.asarray(a, logs.dtype), (0, len(logs) - len(a)))
+            for a in priors.precisions(self.terms, classes=isinstance(likelihood, Classes))
+        )
+        gradient += about_zero @ logs + about_start @ (logs - self.start)
+        room = jnp.clip(self.bounds - logs[None], *jnp.array([[[-jnp.inf], [0]], [[0], [jnp.inf]]], logs.dtype))
+        least_mu = 1e-6 if state.stand_in is None else 0.2  # Sites lag behind long steps.
+        return newton.step(state.newton, gradient, information, about_zero + about_start, room, least_mu)
+
+    def _is_settled(self, state: State, step: Newton, log_evidence: Array) -> Array:
+        """Variances alone are wanted to several digits, and their steps converge fast."""
+        has_lengths = len(state.logs) > self.terms.scales.size
+        least = self.tolerance * (0.1 if self.has_network else 0.02 if has_lengths else 1e-3)
+        settled = step.predicted < least
+        if state.stand_in is not None:
+            settled &= abs(log_evidence - state.log_evidence) < least
+        rounds = _MOST_ALONE * (1 if self.has_network else 2)
+        return settled | ((state.due == 0) & (state.rounds + 1 >= rounds))
+
+    def _next_stand_in(self, old: PyTree, belief: Belief, noise: PyTree) -> PyTree:
+        likelihood = self.config.likelihood
+        if isinstance(likelihood, Classes):
+            return sites.propagated(likelihood, belief, old, self.rows, noise)
+        if isinstance(likelihood, Continuous):
+            return old and belief
+        return belief._replace(mean=sites.trusted(likelihood, old.mean, belief.mean, self.rows, noise))
+
+
+def by_output(function: Callable[..., T], *arrays: Array) -> T:
+    """Maps over the outputs' axis. An array with one entry there serves all of them."""
+    count = max(map(len, arrays))
+
+    def one(index: Array | int) -> T:
+        return function(*(a[index if len(a) > 1 else 0] for a in arrays))
+
+    if count == 1:
+        return jax.tree.map(lambda a: a[None], one(0))
+    if device.on_cpu():
+        return lax.map(one, jnp.arange(count, dtype=jnp.int32))
+    shared = [None if len(a) == 1 else 0 for a in arrays]
+    return jax.vmap(function, shared)(*(a[0] if len(a) == 1 else a for a in arrays))

@@ -1,0 +1,274 @@
+"""The form for many rows: the kernel's part is a linear model of its values at M inducing rows.
+
+Its features are Phi = K(x, Z) U', for K(Z, Z)^-1 = U'U, and their weights v have the variance
+`gain`. With the sites' precisions T, each output factorizes P = I / gain + Phi' T Phi, and the
+steps see the Schur complement of P. All of it is sums over rows.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn import lm
+from jbrnn.brnn.marginal import sites
+from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision
+from jbrnn.brnn.marginal.exact import by_output
+from jbrnn.brnn.marginal.sites import Belief, Sites
+from jbrnn.brnn.problem import Hyperparameters
+from jbrnn.brnn.process import Process, times
+from jbrnn.core import device, linalg, rows, scaling
+from jbrnn.core.rows import Rows
+from jbrnn.likelihoods import Gaussian, Noise
+from jbrnn.likelihoods.classes import Classes
+from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.lm.problem import Linear
+
+T = TypeVar("T")
+
+
+class State(NamedTuple):
+    """The fit at the end of the last round, which the sites are taken at."""
+
+    gain: Array  # (c,)
+    v: Array  # (q, M)
+    params: Array
+    has_params: Array  # Whether the network was part of that fit.
+    root: Array | None  # Of v's covariance, where the sites need it.
+    objective: Array
+    due: Array
+
+
+class Factor(NamedTuple):
+    state: State
+    root: Array  # P^-1 = root' root, (q, M, M)
+    log_det: Array
+    gamma: Array  # (q,)
+    errors: object  # Those of the state's fit.
+
+
+class Row(NamedTuple):
+    """What `rows.x` holds within a round. Whatever is None is computed when it is needed."""
+
+    x: Array
+    cross: Array | None  # K(x, Z), (n, c, M)
+    belief: Belief | None = None
+    sites: Sites | None = None
+
+
+class Inducing(Marginal):
+    """`terms` has been learned on a sample. A revision moves only their common factor."""
+
+    z: Array
+    whitener: Array  # U, (c, M, M)
+    v: Array  # Of the sample's fit.
+    cross: Array | None = None  # Kept where it fits the device.
+    gram: Array | None = None  # Phi' diag(weights) Phi, which serves all rounds for normal noise.
+
+    def prepared(self, *, keep: bool) -> Self:
+        problem = self.replace(cross=self._each(self._cross)) if keep else self
+        if self.config.likelihood != Gaussian():
+            return problem
+        return problem.replace(gram=problem._gram(lambda part: part.weights[None]))
+
+    def first(self, params: Array, beta: Array) -> State:
+        (q, size), one = self.v.shape, jnp.ones_like(self.count)
+        root = None if self.gram is not None else jnp.zeros_like(self.v, shape=(q, size, size))
+        gain, due = jnp.ones_like(self.terms.scales[0]), jnp.ones((), jnp.int32)
+        return State(gain, self.v, params, one * self.is_warm, root, 0 * one, due)
+
+    def conditioned(self, hyper: Hyperparameters, *, last: bool = False) -> Self:
+        state, likelihood = hyper.kernel, self.config.likelihood
+        noise = self.noise_at(state.params)._replace(beta=hyper.beta)
+
+        def by_row(part: Rows) -> tuple[Belief, Sites]:
+            belief = self._belief(state, part)
+            own = sites.at(likelihood, belief, part, noise)
+            is_safe = last or isinstance(likelihood, Continuous)
+            return belief, own if is_safe else sites.damped(own, belief.mean)
+
+        def factorized(gram: Array, gain: Array) -> linalg.Inverse:
+            precision = jnp.ones_like(gram[0]) / gain
+            return linalg.invert(gram, precision, linalg.jitter(jnp.diagonal(gram)))
+
+        row = Row(self.rows.x, self.cross, *self._each(by_row))
+        problem = self.replace(rows=self.rows._replace(x=row))
+        if self.gram is None:
+            gram = problem._gram(lambda part: _sites(part).precision.T)
+        else:
+            gram = 2 * hyper.beta.reshape(-1, 1, 1) * self.gram
+        root, shares, log_det = by_output(factorized, gram, state.gain)
+        errors = problem._total(lambda part: self.fitted(part.x.belief.mean, part, noise).aux)
+        return problem.replace(factor=Factor(state, root, log_det.sum(), shares.sum(1), errors))
+
+    def revision(self, params: Array, hyper: Hyperparameters) -> Revision:
+        old, likelihood, gamma = hyper.kernel, self.config.likelihood, self.factor.gamma
+        params, beta, moves = self.polished(params, hyper), hyper.beta, self.evidence.hold == 0
+        noise, (v, value) = self.noise_at(params)._replace(beta=beta), self._solved(params)
+        if likelihood.learns_beta:
+            errors = self._fitted(params, v, noise).aux
+            used = gamma.reshape(beta.shape) if beta.ndim else gamma.sum()
+            new = jnp.minimum(likelihood._next_beta(beta, errors, used, self.observations), 1e8 * beta)
+            new = jnp.minimum(new, 1e8 / jnp.where(self.spread.scale > 0, self.spread.scale, 1) ** 2)
+            beta = jnp.where(moves & (new > 0) & jnp.isfinite(new), new, beta)
+        if len(noise.thresholds):
+            assert isinstance(likelihood, Classes)
+            sums = self._total(
+                lambda part: sites.threshold_sums(likelihood, part.x.belief, part, noise, tilted=False)
+            )
+            params = params.at[self.unravel.size :].set(sites.next_thresholds(noise.thresholds, *sums))
+        squares, used = (a.reshape(len(old.gain), -1).sum(axis=1) for a in (v**2, gamma))
+        gain = jnp.clip(squares / used, 1e-4, 1e2)
+        objective = value - self.at(hyper).log_normalizer(hyper.alpha)
+        state = old._replace(
+            gain=jnp.where(moves & jnp.isfinite(gain), gain, old.gain),
+            v=v,
+            params=params,
+            has_params=jnp.ones_like(old.has_params),
+            root=None if old.root is None else self.factor.root,
+            objective=objective,
+        )
+        settled = abs(objective - old.objective) < 0.02 * self.tolerance
+        return Revision(params, hyper._replace(beta=beta, kernel=state), settled)
+
+    def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
+        gain, v = hyper.kernel.gain[:, None, None], self._solved(params)[0]
+        spread = by_output(linalg.triangle_times, self.factor.root, self.whitener)
+        cross = self._total(lambda part: self._linear(params, part).loss.aux[1])
+        missed = self._total(lambda part: part.weights @ self._missed(part)) / self.count
+        process = Process(
+            terms=dataclasses.replace(self.terms, variances=self.terms.scales * gain[:, 0].T),
+            x=self.z,
+            weights=self._weights(v) / gain[:, 0],
+            coupling=spread.mT @ (spread @ cross) / gain,
+            root=self.whitener / jnp.sqrt(gain),
+            spread=spread / gain,
+            missed=missed * gain[:, 0, 0] * isinstance(self.config.likelihood, Continuous),
+            calibration=jnp.ones_like(hyper.beta),
+            share=self.share,
+        )
+        gamma = self.factor.gamma.sum() + inverse.effective.sum()
+        return Posterior(process, self._fitted(params, v, self.noise_at(params)), gamma)
+
+    def kernel_mean(self, params: Array) -> tuple[Array, Array]:
+        return self.z, self._weights(self._solved(params)[0])
+
+    def loss(self, params: Array) -> lm.Loss:
+        return lm.Loss(self._solved(params)[1], self.factor.errors)
+
+    def _loss(self, params: Array, part: Rows) -> lm.Loss:
+        """With v as in the state, which is near its optimum, so that little cancels."""
+        f = self.config.network.apply(self.unravel(params), part.x.x)
+        return self._about_state(f, part)[0]
+
+    def _linear(self, params: Array, part: Rows) -> Linear:
+        f, jacobian = self.config.network.linearize(self.unravel(params), part.x.x)
+        (value, pull), residuals = self._about_state(f, part)
+        root = _sites(part).root[:, :, None]
+        cross = self._transposed(part, root**2 * jacobian.dense())
+        return self.bordered(jacobian.mix(root.__mul__), residuals, lm.Loss(value, (pull, cross)))
+
+    def _completed(self, linearization: lm.Linearization) -> lm.Linearization:
+        value, (pull, cross) = linearization.loss
+        half, value = self._halfway(value, pull)
+        cross = by_output(linalg.triangle_times, self.whitener, cross)
+        cross = by_output(linalg.triangle_times, self.factor.root, cross).reshape(half.size, -1)
+        curvature = linearization._curvature
+        matrix = curvature.matrix + jnp.diag(linalg.jitter(curvature.diagonal())) - cross.T @ cross  # type: ignore[attr-defined]
+        return dataclasses.replace(
+            linearization,
+            loss=lm.Loss(value, self.factor.errors),
+            _curvature=dataclasses.replace(curvature, matrix=matrix),  # type: ignore[type-var]
+            _scores=linearization._scores.at[0].add(-half.ravel() @ cross),
+        )
+
+    @property
+    def _chunk(self) -> int:
+        """Enough rows that a sum of M x M costs little beside its product."""
+        width = len(self.offset) * (self.unravel.size + 2 * len(self.z)) * self.z.dtype.itemsize
+        return max(1024, device.chunk_rows(width))
+
+    def _about_state(self, f: Array, part: Rows) -> tuple[lm.Loss, Array]:
+        own = _sites(part)
+        residuals = own.whitened(f + self._part(self.factor.state.v, part))
+        pull = self._transposed(part, (own.root * residuals)[:, :, None])[:, :, 0]
+        return lm.Loss(jnp.sum(residuals**2) / 2 + own.constant.sum(), pull), residuals
+
+    def _halfway(self, value: Array, pull: Array) -> tuple[Array, Array]:
+        """P's root times the slope in v, and the loss once v has moved to its optimum."""
+        v, gain = self.factor.state.v, self.factor.state.gain[:, None]
+        slope = by_output(jnp.matmul, self.whitener, pull) - v / gain
+        half = by_output(jnp.matmul, self.factor.root, slope)
+        return half, value + (jnp.sum(v**2 / gain) - jnp.sum(half**2)) / 2
+
+    def _solved(self, params: Array) -> tuple[Array, Array]:
+        """The best v for these weights, and the loss there."""
+        half, value = self._halfway(*super().loss(params))
+        return self.factor.state.v + by_output(jnp.matmul, half, self.factor.root), value
+
+    def _fitted(self, params: Array, v: Array, noise: Noise) -> lm.Loss:
+        def term(part: Rows) -> lm.Loss:
+            f = self.config.network.apply(self.unravel(params), part.x.x)
+            return self.fitted(f + self._part(v, part), part, noise)
+
+        return self._total(term)
+
+    def _belief(self, state: State, part: Rows) -> Belief:
+        f = self.config.network.apply(self.unravel(state.params), part.x.x)
+        mean = jnp.where(state.has_params > 0, f, self.offset[None]) + self._part(state.v, part)
+        if state.root is None:
+            return Belief(mean, 0 * mean)
+        spread = by_output(linalg.triangle_times, state.root, self._features(part))
+        return Belief(mean, jnp.sum(spread**2, axis=1).T + state.gain[None] * self._missed(part))
+
+    def _gram(self, precision: Callable[[Rows], Array]) -> Array:
+        def term(part: Rows) -> Array:
+            roots = scaling.root(precision(part))
+            return by_output(lambda a, r: linalg.folded_gram(a.T * r[:, None]), self._features(part), roots)
+
+        return linalg.unfolded(self._total(term))
+
+    def _cross(self, part: Rows) -> Array:
+        if part.x.cross is not None:
+            return part.x.cross
+        return self.terms.matrix(self.features(part.x.x), self.features(self.z)).swapaxes(0, 1)
+
+    def _features(self, part: Rows) -> Array:
+        """Phi', (c, M, n)"""
+        return by_output(linalg.triangle_times, self.whitener, self._cross(part).transpose(1, 2, 0))
+
+    def _missed(self, part: Rows) -> Array:
+        """The prior variance that the inducing rows do not account for, (n, c)."""
+        kept = jnp.sum(self._features(part) ** 2, axis=1)
+        return jnp.maximum(self.terms.diagonal(self.features(part.x.x)) - kept, 0).T
+
+    def _weights(self, v: Array) -> Array:
+        return by_output(jnp.matmul, v, self.whitener)
+
+    def _part(self, v: Array, part: Rows) -> Array:
+        return times(self._cross(part).swapaxes(0, 1), self._weights(v))
+
+    def _transposed(self, part: Rows, values: Array) -> Array:
+        """K(Z, x) values: (n, q, k) gives (q, M, k)."""
+        if (cross := self._cross(part)).shape[1] > 1:
+            return jnp.einsum("nqm,nqk->qmk", cross, values)
+        return jnp.einsum("nqk,nm->qkm", values, cross[:, 0]).mT
+
+    @property
+    def _rows(self) -> Rows:
+        x = self.rows.x
+        return self.rows if isinstance(x, Row) else self.rows._replace(x=Row(x, self.cross))  # type: ignore[arg-type]
+
+    def _each(self, value: Callable[[Rows], T]) -> T:
+        return rows.each(value, self._rows, chunk=self._chunk)
+
+    def _total(self, term: Callable[[Rows], T]) -> T:
+        return rows.total(term, self._rows, chunk=self._chunk)
+
+
+def _sites(part: Rows) -> Sites:
+    """Chunks overlap, and the rows that have been counted then have weight 0."""
+    return jax.tree.map(lambda a: rows.mask(a, part.weights), part.x.sites)

@@ -1,0 +1,33 @@
+"""The normal prior on the logarithms of a model's variances and lengths."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jbrnn.kernels.stationary import Stationary
+from jbrnn.kernels.terms import Terms
+
+_LENGTHS = 3.0  # The precision of each column's log length about its kernel's common one.
+_FOR_CLASSES = 2.0  # Times that: a row's class says less about the lengths than a number does.
+_COMMON, _VARIANCES = 1.0, 0.1  # About their starting values, in the automatic model alone.
+
+
+def precisions(terms: Terms, *, classes: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The precision of the logs about 0, and that about their starting values.
+
+    In the automatic model, a later kernel's lengths are the first's times factors of their own.
+    """
+    start, size = terms.scales.size, terms.scales.size + sum(k._size() for k in terms.kernels)
+    about_zero, about_start = np.zeros((2, size, size))
+    about_start[range(start), range(start)] = _VARIANCES
+    first = None
+    for factor in terms.factors:
+        own, start = slice(start, start + (d := factor._size())), start + d
+        if not isinstance(factor, Stationary):
+            continue
+        about_start[own, own] = _COMMON / d**2
+        if jnp.ndim(factor.length):
+            signs = [(own, 1), *([(first, -1)] if first and terms.automatic else [])]
+            for (a, s), (b, t) in ((one, other) for one in signs for other in signs):
+                about_zero[a, b] += s * t * (np.eye(d) - 1 / d)
+            first = first or own
+    return about_zero * _LENGTHS * (_FOR_CLASSES if classes else 1), about_start * terms.automatic
