@@ -60,6 +60,10 @@ def path(name: str) -> pathlib.Path:
     return pathlib.Path(pooch.retrieve(url, source["sha256"], path=pooch.os_cache("jbrnn")))
 
 
+def files(folder: str) -> list[str]:
+    return [file for file in _sources() if file.startswith(folder)]
+
+
 def twoinput() -> Table:
     frame = _r_objects("twoinput.RData")["twoinput"]
     return Table(_floats(frame[["x1", "x2"]]), _floats(frame["y"]), [])
@@ -157,7 +161,7 @@ def points(name: str) -> np.ndarray:
 @functools.cache
 def images(name: str) -> list[np.ndarray]:
     """The RGB images of "set5", or the 20 of "t91"."""
-    paths = [path(file) for file in _sources() if file.startswith(f"{name}/")]
+    paths = [path(file) for file in files(f"{name}/")]
     return [np.asarray(Image.open(file).convert("RGB")) for file in paths]
 
 

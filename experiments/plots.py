@@ -11,11 +11,13 @@ from experiments.results import Row, grouped
 
 
 @contextlib.contextmanager
-def panels(path: pathlib.Path, count: int, **settings: object) -> Iterator[list[Axes]]:
+def panels(
+    path: pathlib.Path, count: int, height: float = 3, **settings: object
+) -> Iterator[list[Axes]]:
     """Axes in rows of up to four, saved on leaving, under one legend."""
     rows = -(-count // 4)
     columns = -(-count // rows)
-    size = max(5, 3.3 * columns), 0.6 + 3 * rows
+    size = max(5, 3.3 * columns), 0.6 + height * rows
     figure = Figure(figsize=size, layout="constrained")
     grid = figure.subplots(rows, columns, squeeze=False, **settings).ravel()
     for spare in grid[count:]:

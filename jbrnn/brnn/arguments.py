@@ -12,7 +12,7 @@ from jax import Array
 from jbrnn import lm, priors
 from jbrnn.brnn import model, terms
 from jbrnn.brnn.config import Config
-from jbrnn.brnn.evidence import MacKay
+from jbrnn.brnn.evidence import MacKay, Plateau
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.options import Options
 from jbrnn.core import checks, labels, parts, scaling, trees
@@ -45,6 +45,7 @@ SCALERS = {
     "range": scaling.unit_range,
     "robust": scaling.standard,  # For y.
 }
+_HURRY = 2.5  # On the automatic model's patience. Its epochs are dear, and start from a good fit.
 MOST_MEMBERS = 1000
 MOST_EPOCHS = 1_000_000  # The history has room for every epoch up to the limit.
 
@@ -117,7 +118,7 @@ def parse(
         shape = table.length, table.inputs, likelihood.outputs(table.outputs)
         own_terms, built = terms.parse(kernel, shape, layout.columns, built_in)
         if isinstance(built, Constant):
-            if chosen is not None and kernel != "auto":
+            if chosen is not None and not (own_terms and own_terms.automatic):
                 raise ValueError("prior is the network's, and there is none. Pass neurons too.")
             chosen = Broad()
         config = Config(built, likelihood, chosen or priors.Prior(), standardize, members, epochs)
@@ -163,6 +164,8 @@ def _with_terms(parsed: Arguments, own: Terms, inducing: int | bool | str) -> Ar
     config = dataclasses.replace(config, sample=sizes[0], inducing=sizes[1])
     solver = lm.Primal() if config.inducing and type(method.solver) is lm.Solver else method.solver
     method = method._replace(solver=solver.replace(mixed_precision=False))
+    if own.automatic and isinstance(plateau := method.stopping, Plateau):
+        method = method._replace(stopping=plateau.replace(patience=plateau.patience / _HURRY))
     own = jax.tree.map(lambda a: checks.place(checks.as_numbers("kernel", a), table.dtype), own)
     remedy = "Its predictions have them in x. A fit without a kernel has them in its data."
     found = parsed._replace(config=config, method=method, kernel=own)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jbrnn.brnn import restart
 from jbrnn.brnn.arguments import Arguments
 from jbrnn.brnn.epoch import Iterate, epoch
 from jbrnn.brnn.marginal.base import Marginal
@@ -72,8 +73,13 @@ def advance(
         due = jnp.minimum(now.hyper.kernel.due, limit)
         return problem.revised(loop.iterate(functools.partial(epoch, problem), now, due))
 
+    def attempt(problem: Problem, now: Iterate) -> Iterate:
+        now = loop.iterate(functools.partial(epoch, problem), now, until)
+        return restart.if_needed(problem, now)
+
     def member(now: Iterate) -> tuple[Iterate, Array]:
-        step: Callable[..., Iterate] = kernel_round if isinstance(problem, Marginal) else epoch
+        step: Callable[..., Iterate] = epoch if now.restart is None else attempt
+        step = kernel_round if isinstance(problem, Marginal) else step
         now = loop.iterate(functools.partial(step, problem), now, until)
         return now, now.log.read(now.steps).log_evidence[-1]
 
@@ -87,10 +93,11 @@ def finish(
     """Given the `first` iterate, the model has a minimum's derivatives in it and in the problem."""
 
     def member(last: Iterate, first: Iterate | None) -> Model:
-        params, hyper = last.result
         if isinstance(problem, Marginal):
+            params, hyper = problem.result(last)
             own = problem.conditioned(hyper, last=True).at(hyper)
             return laplace.model(own, own.polished(params, hyper), hyper, last, interrupted, problem.rows)
+        params, hyper = last.result
         if first is not None:
             hyper = jax.tree.map(functools.partial(_held, slope), first.hyper, hyper)
             params = implicit.minimum(problem.at(hyper), problem.method.solver, params)

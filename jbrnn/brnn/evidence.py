@@ -74,7 +74,7 @@ class MacKay(TracedPart):
         alpha = 0.5
         if isinstance(partition.prior, Broad):  # Classes without rows need a bound on their outputs.
             is_classes = isinstance(problem.config.likelihood, Classes)
-            alpha = 1e-3 if is_classes else 1e-8 / jnp.maximum(jnp.max(variance + problem.spread.center**2), 1)
+            alpha = 1e-3 if is_classes else 1e-8 / jnp.maximum(variance.max(), 1)
         return jnp.where(size > 0, drawn / (8 * size), alpha), beta
 
     def occam_precision(self, problem: Problem, params: Array, gamma: Array, old: Array) -> Array:

@@ -188,9 +188,7 @@ class Model:
 
     @property
     def _fitted_beta(self) -> Array:
-        if self._process is None or not isinstance(self._likelihood, Continuous):
-            return self.beta
-        return self.beta * self._process.calibration
+        return self._process.beta if self._process else self.beta
 
     @property
     def _noise(self) -> Noise:

@@ -47,6 +47,8 @@ class Process:
     coupling: Array  # (q, M, m)
     root: Array  # (q, M, M), or (1, M, M) for all outputs.
     calibration: Array  # What multiplies a number's variances, or the means of a class's outputs.
+    offset: Array  # A constant that is added to the outputs, (q,).
+    beta: Array  # The fit's own, before any calibration.
     share: Array  # What the rows' weights were multiplied by.
     noise: Array | None = None  # The sites' deviations, (q, M), in the exact form.
     spread: Array | None = None  # (q, M, M), with inducing rows.
@@ -62,7 +64,9 @@ class Process:
         return lambda x: rows.each(mean, x, chunk=chunk)
 
     def mean(self, units: Units, x: Array) -> Array:
-        return self.mean_of(self.terms, inputs(units, self.x), self.weights)(inputs(units, x))
+        """With the offset, which `at` leaves out."""
+        mean = self.mean_of(self.terms, inputs(units, self.x), self.weights)
+        return self.offset[None] + mean(inputs(units, x))
 
     def at(self, units: Units, x: Array) -> Conditional:
         own, features = self._features(units, x), self._features(units, self.x)

@@ -9,8 +9,16 @@ from numpy.typing import ArrayLike
 
 from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.core.status import Status
+from jbrnn.core.warping import Logged
 from jbrnn.likelihoods import Gaussian
 from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.networks.constant import Constant
+
+_SCALINGS = {True: "", False: "none", "range": "onto [-1, 1]", "robust": "robust"}
+_TOO_SMALL = (
+    "Neighbouring rows have much the same residual, so the network is too small for a pattern in "
+    'the data. Use more neurons, or kernel="auto".'
+)
 
 
 def summary(model: Model) -> str:
@@ -30,17 +38,22 @@ def summary(model: Model) -> str:
     )
     inputs, epochs = m.x_scaling.scale.shape[1], round(m.epochs.mean())
     lines = {
-        "network": f"{m._network}, {_many(m._occam.shape[1], 'parameter')}",
+        "network": f"{m._network}, {_many(m._occam.shape[1], 'parameter')}"
+        + ", switched off since it adds nothing" * (is_off := _is_off(m)),
+        "kernel terms": _terms(m),
         "members": f"{size}, whose means follow" if size > 1 else "",
         "likelihood": "" if m._likelihood == Gaussian() else str(m._likelihood),
         "classes": str(m._layout.classes or ""),
         "data": f"{_many(m._count[0], 'row')}, {_many(inputs, 'input')}, {m.beta.dtype}",
-        "scaling": {True: "", False: "none", "range": "onto [-1, 1]"}[m._standardize],
+        "repeated rows": _repeated(m),
+        "scaling": _SCALINGS[m._standardize],
+        "fitted to": "the logarithm of y, whose units the variances have" * _is_logged(m),
         "constant inputs": _constant_inputs(m) if epochs else "",
-        "solver": m._covariance._name,
+        "solver": _solver(m),
         "gamma": f"{m.gamma.mean():.1f} effective parameters",
         "prior": "none, so the log evidence is the BIC's" * m._prior.improper,
-        "alpha": ", ".join(f"{name} {_alpha(a.mean(axis=0))}" for name, a in m.alpha.items()),
+        "alpha": ", ".join(f"{name} {_alpha(a.mean(axis=0))}" for name, a in m.alpha.items())
+        * (not isinstance(m._network, Constant) and not is_off),
         "relevance": _relevance(m),
         "thresholds": _figures(m.thresholds),
         "beta": _noise(m) if m._likelihood.learns_beta else "",
@@ -51,7 +64,47 @@ def summary(model: Model) -> str:
     table = [f"  {name:<16} {text}" for name, text in lines.items() if text]
     notable = sorted(set(statuses) - {Status.CONVERGED}) or [Status.CONVERGED]
     advice = [textwrap.fill(status.advice, 88) for status in notable]
+    if _is_too_small(m):
+        advice = [*advice[: len(statuses) - (Status.CONVERGED in statuses)], textwrap.fill(_TOO_SMALL, 88)]
     return "\n".join(["Bayesian regularized network", *table, *advice])
+
+
+def _terms(m: Model) -> str:
+    variances = {name: a for name, a in m.variances.items() if name != "noise"}
+    each = (a if a.ndim == 1 else np.diagonal(a, axis1=1, axis2=2) for a in variances.values())
+    listed = "; ".join(f"{name} {_figures(a)}" for name, a in zip(variances, each, strict=True))
+    return listed and f"{listed} (variances)"
+
+
+def _solver(m: Model) -> str:
+    if m._process is None:
+        return m._covariance._name
+    kernel = "the exact kernel" if m._process.spread is None else _many(m._process.x.shape[1], "inducing row")
+    return f"{m._covariance._name}, with {kernel}"
+
+
+def _repeated(m: Model) -> str:
+    if m._process is None or (count := round(float(m._count[0] * (1 - m._process.share[0])))) < 1:
+        return ""
+    about = "about " * (m._process.spread is not None)
+    return f"{about}{count:,} are copies of others, and so say nothing of the noise"
+
+
+def _is_off(m: Model) -> bool:
+    has_network = m._process is not None and not isinstance(m._network, Constant)
+    return has_network and not any(map(np.any, jax.tree.leaves(m.params)))
+
+
+def _is_logged(m: Model) -> bool:
+    return isinstance(m.y_scaling, Logged) and bool(np.any(m.y_scaling.ceiling))
+
+
+def _is_too_small(m: Model) -> bool:
+    """Whether errors that matter are alike in neighbouring rows, beyond any chance."""
+    if m._pattern is None or m._count[0] < 50:
+        return False
+    matters = m.rmse > 0.05 * m.y_scaling.scale
+    return bool(np.any(np.all(matters & (m._pattern.reshape(m.rmse.shape) > 0.5), axis=0)))
 
 
 def _many(count: float | jax.Array, noun: str) -> str:
@@ -71,7 +124,7 @@ def _noise(m: Model) -> str:
         return _figures(m.beta)
     kind = "sd" if m._likelihood == Gaussian() else "scale"
     noise = _figures(m.y_scaling.scale / np.sqrt(2 * m.beta))
-    return f"{_figures(m.beta)} (noise of {kind} {noise} in y's units)"
+    return f"{_figures(m.beta)} (noise of {kind} {noise} in {'log ' * _is_logged(m)}y's units)"
 
 
 def _name(m: Model, column: int) -> str:

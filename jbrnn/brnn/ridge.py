@@ -17,7 +17,7 @@ class Ridge(NamedTuple):
     noise: Array  # The variance of the noise.
     gamma: Array
     log_evidence: Array
-    weights: Array  # (p, c)
+    signal: Array  # How far that lies above the log evidence of a constant.
 
 
 def fit(data: Rows) -> Ridge:
@@ -34,21 +34,19 @@ def fit(data: Rows) -> Ridge:
         chunk = max(1024, device.chunk_rows(p * x.dtype.itemsize))
         gram = rows.total(lambda part: (a := centred(part)).T @ a, data, chunk=chunk)
         values, directions = linalg.eigenpairs(gram[:p, :p])
-        scores, total = directions.T @ gram[:p, p:], jnp.diagonal(gram)[p:]
-        squares = scores**2
+        squares, total = (directions.T @ gram[:p, p:]) ** 2, jnp.diagonal(gram)[p:]
     else:
         x, y = jnp.split(centred(rows.gather(data)), [p], axis=1)
         values, vectors = linalg.eigenpairs(x @ x.T)
-        scores, total = vectors.T @ y, jnp.sum(y**2, axis=0)
-        squares = values[:, None] * scores**2
+        squares, total = values[:, None] * (vectors.T @ y) ** 2, jnp.sum(y**2, axis=0)
     eps = jnp.finfo(x.dtype).eps
     top = jnp.where(values[-1] > 0, values[-1], 1)
-    penalties = top * jnp.asarray(np.geomspace(100 * eps, 1e3, 200), x.dtype)
+    penalties = top * jnp.asarray(np.geomspace(100 * eps, 1e3, 400), x.dtype)
     inverse = 1 / (values[None] + penalties[:, None])
     left = jnp.maximum(total[None] - inverse @ squares, 100 * eps * total[None] + eps**2)
     log_det = jnp.sum(jnp.log1p(values[None] / penalties[:, None]), axis=1, keepdims=True)
     evidences = -(n * (jnp.log(2 * jnp.pi * left / n) + 1) + log_det + jnp.log(n)) / 2
     best, own = jnp.argmax(evidences, axis=0), np.arange(y.shape[1])
-    noise, solved = left[best, own] / n, inverse[best].T * scores
-    found = directions @ solved if p <= axes.length(data.x, axis) else x.T @ (vectors @ solved)
-    return Ridge(noise / penalties[best], noise, inverse[best] @ values, evidences[best, own], found)
+    noise, highest = left[best, own] / n, evidences[best, own]
+    gamma = inverse[best] @ values
+    return Ridge(noise / penalties[best], noise, gamma, highest, highest - evidences[-1])

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jbrnn import lm
+from jbrnn.brnn import restart
 from jbrnn.brnn.arguments import SCALERS, Arguments, WarmStart
 from jbrnn.brnn.epoch import Best, Iterate
 from jbrnn.brnn.marginal import start as marginal
@@ -144,7 +145,8 @@ def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) 
     )
     tied = jnp.ones((), bool) if partition.has_axes and start is None else None
     log = Log.like(record, problem.config.epochs)
-    return Iterate(state._replace(params=params, status=fault), hyper, zero, tied, best, log)
+    again = restart.unused(params, hyper) if restart.applies(arguments) else None
+    return Iterate(state._replace(params=params, status=fault), hyper, zero, tied, best, log, again)
 
 
 def changed(problem: Problem, old: Hyperparameters, alpha: PyTree, beta: PyTree) -> Hyperparameters:

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jbrnn import kernels
 from jbrnn.networks.dense import ACTIVATIONS
 from jbrnn.tables.table import Dialect
 
@@ -21,6 +22,13 @@ def flag(help: str, *names: str, metavar: str = "", show_default: bool = False, 
 _reading = functools.partial(flag, rich_help_panel="Reading files")
 _columns = functools.partial(flag, rich_help_panel="Columns", metavar="COLUMN")
 _model = functools.partial(flag, rich_help_panel="The model")
+
+KERNELS: dict[str, kernels.Kernel] = {
+    "linear": kernels.Linear(),
+    "gaussian": kernels.Gaussian(),
+    "matern52": kernels.Matern52(),
+    "laplace": kernels.Laplace(),
+}
 
 File = pathlib.Path | None
 Many = list[str] | None
@@ -115,6 +123,18 @@ class Settings:
     ] = None
     activation: Annotated[
         str | None, _model(f"One of {', '.join(ACTIVATIONS)}.", metavar="NAME")
+    ] = None
+    kernel: Annotated[
+        str | None,
+        _model(
+            "auto (the default, unless a flag describes the network), none, or terms such as "
+            f"linear,gaussian from {', '.join(KERNELS)}.",
+            metavar="NAMES",
+        ),
+    ] = None
+    inducing: Annotated[
+        str | None,
+        _model("How many rows stand for all in a kernel, or all for the exact one.", metavar="N"),
     ] = None
     likelihood: Annotated[
         Likelihood,

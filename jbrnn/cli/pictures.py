@@ -90,7 +90,7 @@ def _by_category(model: jbrnn.Model, x: np.ndarray, encoder: Encoder) -> list[fl
 @jax.jit
 def _outputs(model: jbrnn.Model, x: jax.Array) -> jax.Array:
     def of(member: jbrnn.Model) -> jax.Array:
-        return member._network.apply(member.params, prediction.scaled(member, x))
+        return prediction.mode(member, x)
 
     return jax.vmap(of)(by_member(model)).mean(axis=0)
 

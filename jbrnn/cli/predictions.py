@@ -9,6 +9,7 @@ import numpy as np
 import jbrnn
 from jbrnn.tables import unknown
 from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.messages import note
 from jbrnn.tables.targets import Targets
 
 
@@ -21,6 +22,7 @@ class Predictions(NamedTuple):
     lower: np.ndarray | None
     upper: np.ndarray | None
     probs: np.ndarray | None
+    outside: np.ndarray | None = None  # (n,)
 
     @classmethod
     def of(
@@ -28,9 +30,10 @@ class Predictions(NamedTuple):
     ) -> "Predictions":
         p = unknown.predictive(encoder, model, x)
         mean = np.array(p.mean).reshape(len(x), -1)
+        outside = None if p.outside is None else np.array(p.outside)
         if not model.classes:
             spread = (np.array(a).reshape(mean.shape) for a in (p.std, *p.interval(level)))
-            return cls(y, mean, *spread, None)  # type: ignore[call-arg]
+            return cls(y, mean, *spread, None, outside)  # type: ignore[call-arg]
         best, lower, upper = mean.argmax(axis=1, keepdims=True), None, None
         if model.thresholds.size:
             classes = model._layout.classes
@@ -38,7 +41,7 @@ class Predictions(NamedTuple):
             lower, upper = (
                 np.array(classes.encode(np.array(a)))[:, None] for a in p.interval(level)
             )
-        return cls(y, best, None, lower, upper, mean)
+        return cls(y, best, None, lower, upper, mean, outside)
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
@@ -52,7 +55,7 @@ class Predictions(NamedTuple):
         known = np.flatnonzero(~np.isnan(self.observed).any(axis=1))
         if not len(known):
             return {}
-        y, guess, _, lower, upper, probs = self.at(known)
+        y, guess, _, lower, upper, probs, _ = self.at(known)
 
         def mean(values: np.ndarray) -> np.ndarray:
             return np.average(values, axis=0, weights=None if weights is None else weights[known])
@@ -72,9 +75,17 @@ class Predictions(NamedTuple):
         return {"rows": len(known)} | {name: a.squeeze().tolist() for name, a in found.items()}
 
     def columns(self, targets: Targets) -> dict[str, np.ndarray]:
-        fields = {
-            name: a for name, a in self._asdict().items() if a is not None and name != "probs"
-        }
+        """If any row lies outside the training rows, a last column marks it."""
+        if self.outside is None or not self.outside.any():
+            return self._answers(targets)
+        note(
+            f"{self.outside.sum():,} of {len(self.outside):,} rows lie outside the training rows' "
+            "range, where the model promises little. The column outside marks them with 1."
+        )
+        return self._answers(targets) | {"outside": self.outside.astype(int)}
+
+    def _answers(self, targets: Targets) -> dict[str, np.ndarray]:
+        fields = {name: a for name, a in zip(self._fields[:5], self, strict=False) if a is not None}
         if np.isnan(self.observed).all():
             del fields["observed"]
         if targets.classes is not None and self.probs is not None:

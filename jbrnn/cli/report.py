@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jbrnn
-from jbrnn.tables import grouping
+from jbrnn.brnn.terms import OTHER_INPUTS
 from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.messages import listed
 from jbrnn.tables.table import Table
@@ -68,13 +68,14 @@ class Report:
 
     def model(self, model: jbrnn.Model) -> None:
         fields = ("epochs", "gamma", "log_evidence", "alpha", "beta", "relevance", "thresholds")
+        fields += ("variances",)
         numbers = jax.tree.map(
             lambda a: a.tolist(), {name: getattr(model, name) for name in fields}
         )
-        sizes = model.neurons
+        sizes = model.neurons or ()
         facts = {
             "status": statuses(model.status),
-            "neurons": sizes.get(grouping.MAIN, sizes) if isinstance(sizes, dict) else sizes,
+            "neurons": sizes.get(OTHER_INPUTS, sizes) if isinstance(sizes, dict) else sizes,
             "classes": model.classes,
         }
         self.add(jbrnn.summary(model), model=facts | numbers | {"features": model.columns})

@@ -12,10 +12,11 @@ import jax
 import numpy as np
 
 import jbrnn
-from jbrnn.cli.flags import Roles, Settings
+from jbrnn.cli.flags import KERNELS, Roles, Settings
 from jbrnn.core import device
 from jbrnn.core.checks import Named
 from jbrnn.core.progress import Progress
+from jbrnn.kernels import Kernel
 from jbrnn.likelihoods import Likelihood
 from jbrnn.tables import alignment, grouping, learning, matching, meaning, reading, targets
 from jbrnn.tables.encoder import Encoder, Impute
@@ -166,10 +167,12 @@ def fit(
     members = settings.members if start is None else np.size(start.status)
     over = "members" if members >= devices else "rows"
     shared = functools.partial(jbrnn.distributed.fit, devices=devices, over=over)
-    sizes = _sizes(settings.neurons)
-    network: dict = {"neurons": sizes} | (
-        {} if start else grouping.automatic(encoder, sizes, len(rows))
-    )
+    sizes, kernel = _sizes(settings.neurons), None if start else _kernel(settings)
+    network: dict = {"neurons": sizes, "inducing": _inducing(settings.inducing)}
+    if kernel is not None:
+        network |= grouping.automatic_model(encoder) if kernel == "auto" else {"kernel": kernel}
+    elif start is None:
+        network |= grouping.automatic(encoder, sizes, len(rows))
     return (shared if devices > 1 else jbrnn.fit)(
         key,
         named,
@@ -188,15 +191,20 @@ def fit(
 
 def check(settings: Settings, roles: Roles, *, resumed: bool = False) -> None:
     """Refuses flags that contradict each other, before any file is read."""
-    _sizes(settings.neurons)
+    _sizes(settings.neurons), _inducing(settings.inducing)
+    if (kernel := _kernel(settings)) is None and settings.inducing:
+        raise ValueError("--inducing goes with a kernel. Pass --kernel too.")
+    if isinstance(kernel, dict) and not settings.neurons and (settings.activation or settings.prior):
+        raise ValueError("--activation and --prior are a network's. Pass --neurons too.")
     if settings.nu != Settings.nu and settings.likelihood != "student":
         raise ValueError("--nu goes with --likelihood student.")
     if resumed:
-        given = settings.changed({"epochs", "patience", "prior"})
+        given = settings.changed({"epochs", "patience", "prior", "inducing"})
         if given := given + [f"--{n}" for n in ("drop", "categorical") if getattr(roles, n)]:
             raise ValueError(f"--resume keeps the model as it was set up. Leave out {given[0]}.")
     if settings.preset:
         given = settings.changed({"preset", "neurons", "epochs", "likelihood", "order"})
+        given = [name for name in given if name != "--kernel" or kernel]
         if given := given + ["--weights"] * bool(roles.weights):
             raise ValueError(f"R's brnn has nothing like {given[0]}. Leave out that or --preset.")
 
@@ -237,6 +245,27 @@ def _as_in_r(
     if isinstance(likelihood, jbrnn.likelihoods.Ordinal):
         return jbrnn.compat.brnn_ordinal(key, x, y, likelihood=likelihood, **shared)
     return jbrnn.compat.brnn(key, x, y, **shared)
+
+
+def _kernel(settings: Settings) -> dict[str, Kernel] | str | None:
+    if settings.kernel is None:
+        described = settings.neurons, settings.activation, settings.prior, settings.preset
+        return None if any(described) else "auto"
+    if (given := settings.kernel.strip().lower()) in ("auto", "none"):
+        return None if given == "none" else given
+    if not set(names := re.split(r" *[,+] *", given)) <= set(KERNELS):
+        raise ValueError(
+            f"--kernel must be auto, none, or some of {','.join(KERNELS)}, not {settings.kernel!r}."
+        )
+    return {name: KERNELS[name] for name in names}
+
+
+def _inducing(given: str | None) -> int | bool | str:
+    if given in (None, "all"):
+        return "auto" if given is None else False
+    if not re.fullmatch(r"[1-9]\d*", given or ""):
+        raise ValueError(f"--inducing must be a number of rows, or all, not {given!r}.")
+    return int(given or "")
 
 
 def _sizes(neurons: str | None) -> tuple[int, ...] | None:

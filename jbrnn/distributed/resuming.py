@@ -13,6 +13,7 @@ from jbrnn import lm
 from jbrnn.brnn.arguments import Arguments
 from jbrnn.brnn.epoch import Best, Iterate
 from jbrnn.brnn.evidence import Plateau
+from jbrnn.brnn.marginal.base import Marginal
 from jbrnn.brnn.problem import Hyperparameters, Problem
 from jbrnn.core import trees
 from jbrnn.core.linalg import full_precision
@@ -50,6 +51,7 @@ def identity(arguments: Arguments) -> dict[str, Any]:
         },
         "alpha": describe(alpha),
         "beta": describe(beta),
+        "kernel": kernel and [describe(jax.tree.map(digest, kernel)), config.sample, config.inducing],
         "standardize": None if config.standardize is True else config.standardize,
         "damping": None if describe(damping) == default_damping else describe(damping),
         "stopping": None if type(stopping) is Plateau else describe(stopping),
@@ -65,8 +67,10 @@ class NetworkRunner(DistributedRunner):
         return _keys(now), _with(now, lambda params: tuple(np.split(params, [m], -1)), rows)
 
     def resume(self, problem: Problem, first: Iterate) -> Iterate:
-        if (saved := self.checkpoint.read(_keys(first))) is None:
+        if (saved := self.checkpoint.read(_keys(first), optional="now/restart/")) is None:
             return first
+        if not jax.tree.leaves(saved.restart):  # The first release's files have none.
+            saved = saved._replace(restart=first.restart)
         done, limit = saved.log.rows.shape[-2], first.log.rows.shape[-2]
         if done > limit:
             raise ValueError(
@@ -91,6 +95,7 @@ def _keys(now: Iterate) -> Iterate:
 
     def point(at: str) -> tuple[Any, Any]:
         hyper: Any = f"{at}/alpha", f"{at}/noise/beta", f"{at}/pull"
+        hyper += (numbered(f"{at}/kernel", now.hyper.kernel),)
         return (f"{at}/theta", f"{at}/noise/cuts"), Hyperparameters(*hyper)
 
     def numbered(at: str, state: Any, *first: str) -> Any:
@@ -109,7 +114,8 @@ def _keys(now: Iterate) -> Iterate:
     best = now.best and Best(*point("now/kept/point"), *keys("kept/loss", "kept/epochs"))
     gamma, tied = keys("gamma", "tied")
     log = jax.tree.map(lambda _: "log", now.log)
-    return Iterate(optimizer, hyper, gamma, None if now.tied is None else tied, best, log)
+    tied, restart = None if now.tied is None else tied, numbered("now/restart", now.restart)
+    return Iterate(optimizer, hyper, gamma, tied, best, log, restart)
 
 
 def _with(now: Iterate, change: Any, rows: Any) -> Iterate:
@@ -125,9 +131,11 @@ def _has_logged_error(problem: Problem, first: Iterate, now: Iterate) -> Array:
 
     This knows a user's network by what it does, and so the groups in a file without `details`.
     """
+    if isinstance(problem, Marginal):  # Its error also depends on a kernel that has since moved.
+        return jnp.ones((), bool)
     first, now = trees.take((first, now), 0) if now.steps.ndim else (first, now)
     history = now.log.read(now.steps)
     beta = jnp.where(now.steps > 1, history.beta[now.steps - 2], first.hyper.beta)
     rmse = problem.rmse(problem.at(now.hyper._replace(beta=beta)).loss(now.optimizer.params))
     close = jnp.isclose(rmse, history.rmse[-1], 1e-3, 1e-4 * problem.y_scaling.scale, True)
-    return close.all() | (now.steps == 0)
+    return close.all() | (now.steps == 0) | (now.restart is not None and now.restart.used)

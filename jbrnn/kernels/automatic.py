@@ -10,7 +10,7 @@ from jbrnn.kernels.terms import Terms
 
 LINEAR, SMOOTH, STEPS = "linear", "smooth", "steps"
 MOST_LENGTHS = 512
-_FEATURES = 256  # Of the piecewise encoding, for all columns. More would outweigh the factorization.
+_FEATURES = 128  # Of the piecewise encoding, for all columns. More would outweigh the factorization.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Automatic:
             own, ard = rest if self.apart else None, len(rest) <= min(rows, MOST_LENGTHS)
             named = {LINEAR: Linear(columns=own), SMOOTH: Matern52(columns=own, ard=ard)}
         if 0 < len(rest) <= min(rows, MOST_LENGTHS):
-            pieces = min(64, max(2, _FEATURES // len(rest)))
+            pieces = min(32, max(2, _FEATURES // len(rest), min(6, 3 * _FEATURES // len(rest))))
             named[STEPS] = Piecewise(columns=own, ard=True, pieces=pieces)
         named |= {name: Linear(columns=list(own)) for name, own in self.apart.items()}
         return dataclasses.replace(Terms.of(named, inputs, None), automatic=True)

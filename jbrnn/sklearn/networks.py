@@ -11,8 +11,10 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
+from threadpoolctl import threadpool_limits
 
 import jbrnn
+from jbrnn.brnn.arguments import Kernels
 from jbrnn.core import checks, labels
 from jbrnn.core.checks import Data
 from jbrnn.core.trees import PyTree
@@ -35,6 +37,8 @@ class _Network(Estimator):
     groups: Groups | None = None
     network: jbrnn.Network | None = None
     prior: str | PyTree = "layer"
+    kernel: Kernels | None = "auto"
+    inducing: int | bool | str = "auto"
     members: int = 1
     solver: str = "auto"
     epochs: int = _OPTIONS.epochs
@@ -46,10 +50,10 @@ class _Network(Estimator):
 
     @property
     def feature_importances_(self) -> np.ndarray:
-        """Each column's share of the relevance. It needs prior="input"."""
+        """Each column's share of the relevance. A plain network needs prior="input" for it."""
         check_is_fitted(self)
         if self.model_.relevance is None:
-            raise AttributeError('feature_importances_ needs prior="input".')
+            raise AttributeError('feature_importances_ needs kernel="auto" or prior="input".')
         relevance = np.atleast_2d(self.model_.relevance).mean(axis=0)
         encoder = self._encoder
         # A gap or a category moves a row along several features at once.
@@ -60,11 +64,32 @@ class _Network(Estimator):
 
     @property
     def _takes_all_columns(self) -> bool:
-        return self.groups is not None or self.network is not None
+        return self.groups is not None or self.network is not None or self._has_own_kernel
+
+    @property
+    def _has_own_kernel(self) -> bool:
+        return not isinstance(self.kernel, str | None)
+
+    @property
+    def _is_automatic(self) -> bool:
+        """Whoever says anything about the network gets that network alone."""
+        if not isinstance(self.kernel, str):
+            return False
+        checks.choice("A kernel that is no jbrnn.kernels.Kernel or None", self.kernel, ("auto",))
+        named = self.neurons, self.activation, self.groups, self.network
+        is_usual = isinstance(self.prior, str) and (self.prior, self.solver) == ("layer", "auto")
+        return is_usual and all(given is None for given in named)
 
     @property
     def _indicates_gaps(self) -> bool:
         return self.network is None and isinstance(self.prior, str)
+
+    def outside(self, X: Data) -> np.ndarray:
+        """Which rows lie beyond the training rows' range, where the model promises little."""
+        found = self._at(self._predictive, self._new_rows(X)).outside
+        if found is None:
+            raise ValueError("This model is from a release that kept no range. Fit it again.")
+        return np.asarray(found)
 
     def _predictive(self, model: jbrnn.Model, x: np.ndarray) -> jbrnn.Predictive:
         return unknown.predictive(self._encoder, model, x)
@@ -82,10 +107,16 @@ class _Network(Estimator):
         return table, y, row_weights(sample_weight, len(table))
 
     def _architecture(self, rows: int) -> dict[str, Any]:
-        """`neurons` and `groups`, for the features."""
-        encoder, neurons = self._encoder, self.neurons
-        if self.groups is not None:
-            groups = self.groups if encoder.is_plain else grouping.by_features(encoder, self.groups)
+        """`neurons`, `groups` and `kernel`, for the features."""
+        encoder, neurons, groups = self._encoder, self.neurons, self.groups
+        if self._is_automatic:
+            return grouping.automatic_model(encoder) | {"inducing": self.inducing}
+        if groups is not None and not encoder.is_plain:
+            groups = grouping.by_features(encoder, groups)
+        if self._has_own_kernel:
+            kernel = grouping.kernel_by_features(encoder, self.kernel)
+            return {"neurons": neurons, "groups": groups, "kernel": kernel, "inducing": self.inducing}
+        if groups is not None:
             return {"neurons": neurons, "groups": groups}
         if self.network is not None:
             return {"neurons": neurons}
@@ -97,13 +128,14 @@ class _Network(Estimator):
         self, x: Table, y: np.ndarray, weights: np.ndarray, likelihood: Likelihood | None
     ) -> None:
         def fit(key: Array, x: Data, y: np.ndarray, weights: np.ndarray) -> jbrnn.Model:
-            shared = ("activation", "network", "prior", "members", "solver")
+            shared = ("activation", "network", "members", "solver")
             return jbrnn.fit(
                 key,
                 x,
                 y,
                 weights=weights,
                 likelihood=likelihood,
+                prior=None if isinstance(self.prior, str) and self.prior == "layer" else self.prior,
                 options=jbrnn.Options(
                     epochs=self.epochs, tolerance=self.tolerance, patience=self.patience
                 ),
@@ -112,16 +144,23 @@ class _Network(Estimator):
                 **{name: getattr(self, name) for name in shared},
             )
 
-        self._fit(fit, x, y, weights)
+        # Between the automatic model's factorizations, idle threads would spin on XLA's cores.
+        is_small = self._is_automatic and self.inducing == "auto"
+        with threadpool_limits(1 if is_small else None, "blas"):
+            self._fit(fit, x, y, weights)
         self.n_iter_ = int(self.model_.epochs.max())
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
 class BRNNRegressor(RegressorMixin, _Network):
-    """A network for one or several numbers, with error bars and no penalty to tune.
+    """Kernel terms and a network for one or several numbers, with error bars and nothing to tune.
 
     Parameters:
-        neurons, activation, groups, network, prior, members, solver: As in `jbrnn.fit`.
+        neurons, activation, groups, network, prior, solver: As in `jbrnn.fit`. Any of them turns
+            the automatic model off.
+        kernel: "auto" for the automatic model, None for a plain network, or kernels of your own,
+            whose columns are X's.
+        inducing, members: As in `jbrnn.fit`.
         epochs, tolerance, patience: As in `jbrnn.Options`.
         impute: With "auto", a gap in X takes its column's mean, common gaps get an indicator, and
             a warning counts them. True fills in the means alone, and False makes a gap an error.

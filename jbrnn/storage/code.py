@@ -90,6 +90,19 @@ def probe_likelihood(likelihood: Likelihood, columns: int) -> np.ndarray | None:
     )
 
 
+@full_precision
+def probe_kernels(model: Any) -> np.ndarray | None:
+    """The user's own kernels, for a few of the first member's rows."""
+    if (process := getattr(model, "_process", None)) is None:
+        return None
+    own = [k for k in process.terms.factors if not type(k).__module__.startswith("jbrnn.")]
+    own, x = jax.device_get((own, process.x[..., :4, :]))
+    for _ in model.status.shape:
+        own, x = trees.take((own, x), 0)
+    with jax.enable_x64(jax.enable_x64.value or model._dtype == np.float64):
+        return np.array([jax.device_get(kernel(x, x)) for kernel in own]) if own else None
+
+
 def same(found: Any, saved: Any) -> bool:
     """Whether two probes agree, as far as another device may round otherwise."""
     if found is None or np.shape(found) != np.shape(saved):

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jbrnn import baselines, brnn, likelihoods, priors, upscale, xcm
-from jbrnn.brnn import model
+from jbrnn import baselines, brnn, kernels, likelihoods, priors, upscale, xcm
+from jbrnn.brnn import model, process
 from jbrnn.brnn.posterior import distributions
-from jbrnn.core import jacobian, labels, scaling
+from jbrnn.core import jacobian, labels, scaling, warping
 from jbrnn.core.parts import Part
+from jbrnn.kernels import terms
 from jbrnn.lm import dual, primal
-from jbrnn.networks import additive, dense, network
+from jbrnn.networks import additive, constant, dense, network
 from jbrnn.priors import partition
 from jbrnn.storage.archive import Refusal, users_code
 
@@ -26,14 +27,31 @@ P = TypeVar("P", bound=type)
 
 # Each kind's class and keys. "key=field" is a key whose field has another name, and "?" marks one
 # that is left out where the field has its default.
+_MODEL = (
+    "params alpha beta gamma log_evidence epochs status history rmse x_scaling y_scaling "
+    "relevance thresholds pull=_occam shift=_shift count=_count covariance=_covariance "
+    "dtype=_dtype network=_network likelihood=_likelihood prior=_prior members=_members "
+    "layout=_layout standardize?=_standardize range?=_range pattern?=_pattern"
+)
+_NORMAL, _LENGTHS = "mean std outside? layout=_layout", "columns length ard"
 _TABLE: dict[str, tuple[Any, str]] = {
-    "Model": (
-        brnn.Model,
-        "params alpha beta gamma log_evidence epochs status history rmse x_scaling y_scaling "
-        "relevance thresholds pull=_occam shift=_shift count=_count covariance=_covariance "
-        "dtype=_dtype network=_network likelihood=_likelihood prior=_prior members=_members "
-        "layout=_layout standardize?=_standardize",
-    ),
+    # A kind of its own, which a release without kernels refuses and does not read in part.
+    "KernelModel": (brnn.Model, f"{_MODEL} process=_process"),
+    "Model": (brnn.Model, _MODEL),
+    "Process": (process.Process, "terms x weights coupling root calibration offset beta share noise spread missed"),
+    "Terms": (terms.Terms, "kernels variances names automatic"),
+    "LinearKernel": (kernels.Linear, "columns center=_center norm=_norm"),
+    "GaussianKernel": (kernels.Gaussian, _LENGTHS),
+    "Matern52Kernel": (kernels.Matern52, _LENGTHS),
+    "LaplaceKernel": (kernels.Laplace, _LENGTHS),
+    "PiecewiseKernel": (kernels.Piecewise, f"{_LENGTHS} pieces knots=_knots heights=_heights"),
+    "FactorKernel": (kernels.Factor, "columns"),
+    "GivenKernel": (kernels.Given, "columns matrix"),
+    "ProductKernel": (kernels.Product, "parts"),
+    "Warped": (warping.Warped, "center scale inner outer"),
+    "Logged": (warping.Logged, "center scale ceiling"),
+    "Constant": (constant.Constant, "outputs"),
+    "Broad": (priors.base.Broad, ""),
     "History": (brnn.History, "objective rmse log_evidence alpha beta gamma mu trials validation"),
     "Layout": (model.Layout, "columns y_is_column classes outputs"),
     "Labels": (labels.Labels, "values type=kind"),
@@ -56,19 +74,20 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "Dual": (dual.DualCovariance, "root jacobian precision"),
     "Jacobian": (jacobian.Jacobian, "blocks"),
     "Block": (jacobian.Block, "slopes inputs first"),
-    "Normal": (brnn.Predictive, "mean std layout=_layout"),
+    "Normal": (brnn.Predictive, _NORMAL),
+    "Exponentiated": (distributions.Exponentiated, f"{_NORMAL} logs=_logs ceiling=_ceiling"),
     "Mixture": (
         distributions.Mixture,
-        "mean std layout=_layout centers=_centers doubts=_stds scales=_scales noise=_noise",
+        f"{_NORMAL} centers=_centers doubts=_stds scales=_scales noise=_noise",
     ),
     "Compound": (
         distributions.Compound,
-        "mean std layout=_layout outputs=_outputs roots=_roots betas=_betas "
+        f"{_NORMAL} outputs=_outputs roots=_roots betas=_betas "
         "likelihood=_likelihood targets=_targets",
     ),
     "Probabilities": (
         distributions.Probabilities,
-        "mean std layout=_layout logs=_logs ordered=_ordered",
+        f"{_NORMAL} logs=_logs ordered=_ordered",
     ),
     "CrossValidation": (brnn.CrossValidation, "predictive scores folds status epochs gamma labels"),
     "Selection": (brnn.Selection, "model scores"),
@@ -107,8 +126,8 @@ def register(cls: P) -> P:
     dicts. It holds no code, so register the class again before loading.
 
     Args:
-        cls: A subclass of `Likelihood`, `Prior` or `lm.Covariance`. The other parts leave nothing
-            in a model, and need no registering.
+        cls: A subclass of `Kernel`, `Likelihood`, `Prior` or `lm.Covariance`. The other parts
+            leave nothing in a model, and need no registering.
 
     Returns:
         The same class.
@@ -137,10 +156,11 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "", *, load: b
         return encode(part, arrays, f"{path}/{step}".lstrip("/"), load=load)
 
     if (kind := _NAMES.get(cls := type(value))) is not None:
-        record = {"kind": kind}
+        record = {"kind": (kind := "KernelModel" if getattr(value, "_process", None) else kind)}
         for key, field in keys(kind).items():
-            if not key.endswith("?") or getattr(value, field) != getattr(cls, field):
-                record[key.removesuffix("?")] = within(getattr(value, field), key.removesuffix("?"))
+            own, default = getattr(value, field), getattr(cls, field, None)
+            if not key.endswith("?") or (own is not None if default is None else own != default):
+                record[key.removesuffix("?")] = within(own, key.removesuffix("?"))
         return record
     if isinstance(value, Part):
         if load and cls.__qualname__ != getattr(_registered.get(cls.__name__), "__qualname__", ""):

@@ -54,6 +54,8 @@ def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) 
         arrays["probe"] = outputs
     if (outputs := _likelihood_probe(result)) is not None:
         arrays["likelihood_probe"] = outputs
+    if (outputs := code.probe_kernels(model)) is not None:
+        arrays["kernel_probe"] = outputs
     archive.write(path, {"result": record, "probe": "probe" in arrays, "notes": notes}, arrays)
 
 
@@ -124,6 +126,10 @@ def load(
         outputs = _likelihood_probe(result, archive.users_code("likelihood"))
         if outputs is not None and not code.same(outputs, file.array("likelihood_probe")):
             raise Refusal("the likelihood registered is not the one that it was fitted with.")
+        with archive.users_code("kernel"):
+            outputs = code.probe_kernels(model)
+        if outputs is not None and not code.same(outputs, file.array("kernel_probe")):
+            raise Refusal("the kernel registered is not the one that it was fitted with.")
         _try_out(model or result)
         return result
 

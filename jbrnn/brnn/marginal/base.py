@@ -38,6 +38,7 @@ class Posterior(NamedTuple):
     process: Process
     loss: lm.Loss  # The likelihood's own, at the posterior's mean.
     gamma: Array
+    beta: Array  # For predictions.
 
 
 class Marginal(Problem):
@@ -45,7 +46,7 @@ class Marginal(Problem):
 
     terms: Terms
     share: Array  # What the rows' weights were multiplied by.
-    offset: Array  # The best constant outputs, (q,).
+    offset: Array  # The best constant outputs, (q,), which the rest is added to.
     log_slope: Array  # The mean log slope of y's transform, over the rows and any validation rows.
     is_warm: bool
     factor: Any  # None until it is `conditioned`. It has a `log_det` and a `gamma`.
@@ -85,6 +86,9 @@ class Marginal(Problem):
         optimizer, hyper = trees.where(ends, (optimizer, hyper), (old, now.hyper))
         return now._replace(optimizer=optimizer, hyper=hyper)
 
+    def result(self, last: Iterate) -> tuple[Array, Hyperparameters]:
+        return last.result
+
     def polished(self, params: Array, hyper: Hyperparameters) -> Array:
         """With a constant at its exact optimum, which damped steps only approach."""
         if self.has_network:
@@ -95,7 +99,14 @@ class Marginal(Problem):
     def outputs(self, params: Array, x: Array) -> Array:
         z, weights = self.kernel_mean(params)
         mean = Process.mean_of(self.terms, inputs(self.x_scaling, z), weights)
-        return self.config.network.apply(self.unravel(params), x) + mean(inputs(self.x_scaling, x))
+        return self.network(params, x) + mean(inputs(self.x_scaling, x))
+
+    def network(self, params: Array, x: Array) -> Array:
+        return self.offset[None] + self.config.network.apply(self.unravel(params), x)
+
+    def network_linearized(self, params: Array, x: Array) -> tuple[Array, Jacobian]:
+        f, jacobian = self.config.network.linearize(self.unravel(params), x)
+        return self.offset[None] + f, jacobian
 
     def fitted(self, f: Array, data: Rows, noise: Any) -> lm.Loss:
         """The likelihood's loss at these outputs, with squared errors that are y's own."""

@@ -13,13 +13,14 @@ from jax import Array, lax
 
 from jbrnn import lm
 from jbrnn.brnn import evidence
-from jbrnn.brnn.marginal import newton, sites
+from jbrnn.brnn.epoch import Iterate
+from jbrnn.brnn.marginal import calibrating, newton, sites
 from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision
 from jbrnn.brnn.marginal.newton import Newton
 from jbrnn.brnn.marginal.sites import Belief, Sites, over
 from jbrnn.brnn.problem import Hyperparameters
 from jbrnn.brnn.process import Process
-from jbrnn.core import device, linalg, rows, trees
+from jbrnn.core import device, linalg, trees
 from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
@@ -28,20 +29,25 @@ from jbrnn.likelihoods import Gaussian
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm.problem import Linear
+from jbrnn.networks.additive import Additive
+from jbrnn.networks.dense import Dense
 
 T = TypeVar("T")
 
 _MOST_ALONE = 20  # Rounds before the first epoch.
-_OPTIMISM = 3.0  # How much each effective kernel parameter flatters the rows left out, times n.
+_MARGIN = 3.0  # The log-likelihood that a network must add: odds of 20 to 1.
+_OFF = 1e12  # The alpha of a network that does not.
 
 
 class State(NamedTuple):
     logs: Array  # The terms'.
     stand_in: Sites | Belief | None  # The classes' sites, or what other sites follow from.
     newton: Newton
-    log_evidence: Array  # The last round's.
+    log_evidence: Array  # The last round's,
+    score: Array  # and how well it predicted rows left out.
     rounds: Array
     due: Array  # It is 0 while the kernel is learned alone.
+    alone: "tuple[State, Array, Array] | None" = None  # As that ended, with beta and thresholds.
 
 
 class Factor(NamedTuple):
@@ -76,10 +82,25 @@ class Exact(Marginal):
         mean = jnp.zeros_like(self.rows.weights)[:, None] + self.offset[None]
         stand_in: Sites | Belief | None = Belief(mean, 0 * mean + self.terms.scales.sum(0)[None])
         if isinstance(likelihood, Classes):
-            stand_in = sites.at(likelihood, Belief(mean, 0 * mean), self.rows, self.noise_at(params))
+            stand_in = sites.first(likelihood, mean, self.rows, self.noise_at(params))
         zero, early = jnp.zeros((), jnp.int32), self.has_network or self.is_sample
         stand_in = None if likelihood == Gaussian() else stand_in
-        return State(logs, stand_in, Newton.first(self.start), 0 * logs[0], zero, zero + (not early))
+        state = State(logs, stand_in, Newton.first(self.start), 0 * logs[0], 0 * logs[0], zero, zero + (not early))
+        is_ours = isinstance(self.config.network, Dense | Additive) and not self.partition.improper
+        if self.terms.automatic and self.waits and is_ours and not self.is_sample:
+            return state._replace(alone=(state, beta, self.noise.thresholds))
+        return state
+
+    def result(self, last: Iterate) -> tuple[Array, Hyperparameters]:
+        """The automatic model switches its network off unless rows left out gain from it."""
+        params, hyper = last.result
+        if hyper.kernel.alone is None or last.best is not None:
+            return params, hyper
+        state, beta, thresholds = hyper.kernel.alone
+        off = Hyperparameters(jnp.full_like(hyper.alpha, _OFF), beta, 0 * hyper.occam, state)
+        kept = (hyper.kernel.score > state.score + _MARGIN) | (self.evidence.hold > 0)
+        on = hyper._replace(kernel=hyper.kernel._replace(alone=None))
+        return trees.where(kept, (params, on), (jnp.r_[0 * hyper.occam, thresholds], off))
 
     def conditioned(self, hyper: Hyperparameters, *, last: bool = False) -> Self:
         def factorized(matrix: Array, root: Array) -> linalg.Inverse:
@@ -100,7 +121,7 @@ class Exact(Marginal):
         belief, scaled, leverages = self._belief(found)
         step = self._step(state, hyper.beta, found, scaled, leverages)
         # A model's own kernel waits for the sites, which start afresh.
-        is_early = state.rounds < (0 if state.stand_in is None else 6 if self.is_warm else 1)
+        is_early = state.rounds < (0 if state.stand_in is None else 6 if self.is_warm else 2)
         step = trees.where(held | is_early, Newton.first(self.start)._replace(mu=step.mu), step)
         logs, noise_logs = jnp.split(step.step, [len(state.logs)])
         noise, beta = self.noise_at(params)._replace(beta=hyper.beta), hyper.beta
@@ -110,33 +131,33 @@ class Exact(Marginal):
             errors = self.fitted(belief.mean, self.rows, noise).aux
             new = likelihood._next_beta(beta, errors, leverages.sum(), self.observations)
             beta = jnp.where(~held & (new > 0) & jnp.isfinite(new), new, beta)
+        without = sites.cavity(belief, self.factor.sites, self.rows.weights)
+        score = calibrating.score(likelihood, without, self.rows, noise, found.log_evidence)
         params = params if self.is_sample else self.polished(params, hyper)
         if len(noise.thresholds):
             assert isinstance(likelihood, Classes)
-            without = sites.cavity(belief, self.factor.sites, self.rows.weights)
             sums = sites.threshold_sums(likelihood, without, self.rows, noise, tilted=True)
             params = params.at[self.unravel.size :].set(
                 sites.next_thresholds(noise.thresholds, *sums)
             )
         settled = self._is_settled(state, step, found.log_evidence) & ~is_early
         stand_in = self._next_stand_in(state.stand_in, belief, noise)
-        state = State(state.logs + logs, stand_in, step, found.log_evidence, state.rounds + 1, state.due)
-        return Revision(params, hyper._replace(beta=beta, kernel=state), settled)
+        new = State(state.logs + logs, stand_in, step, found.log_evidence, score, state.rounds + 1, state.due)
+        if state.alone is not None:
+            now = new, beta, self.noise_at(params).thresholds
+            new = new._replace(alone=trees.where(state.due == 0, now, state.alone))
+        return Revision(params, hyper._replace(beta=beta, kernel=new), settled)
 
     def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
         likelihood, (own, root, *_), data = self.config.likelihood, self.factor, self.rows
         linear, noise = self._linear(params, data), self.noise_at(params)
         found = self._given(linear, inverse.covariance, jnp.zeros_like(inverse.effective))
         belief, _, leverages = self._belief(found)
-        without, calibration = sites.cavity(belief, own, data.weights), jnp.ones_like(hyper.beta)
-        if isinstance(likelihood, Classes) and not len(noise.thresholds):
-            calibration = sites.sharpness(likelihood, without, data, noise)
-        if likelihood == Gaussian():
-            expected = without.variance + 1 / (2 * hyper.beta.reshape(1, -1))
-            ratio = rows.sums((data.y - without.mean) ** 2 / expected, data.weights) / self.count
-            optimism = 1 + _OPTIMISM * hyper.kernel.newton.effective / (self.count * len(ratio))
-            calibration = (jnp.maximum(ratio, 1) * optimism**2).reshape(hyper.beta.shape)
-        is_used = self.terms.automatic & (self.evidence.hold == 0)
+        calibration, beta = jnp.ones_like(hyper.beta), hyper.beta
+        if self.terms.automatic:
+            without, effective = sites.cavity(belief, own, data.weights), hyper.kernel.newton.effective
+            found_out = calibrating.from_rows_left_out(likelihood, without, data, noise, effective)
+            calibration, beta = trees.where(self.evidence.hold == 0, found_out, (calibration, beta))
         process = Process(
             terms=self.terms,
             x=data.x,
@@ -144,22 +165,24 @@ class Exact(Marginal):
             coupling=own.root.T[:, :, None] * (root.mT @ found.jacobian),
             root=root * own.root.T[:, None],
             noise=over(jnp.ones_like(own.root), own.root).T,
-            calibration=jnp.where(is_used, calibration, 1),
+            calibration=calibration,
             share=self.share,
+            offset=self.offset,
+            beta=hyper.beta,
         )
-        return Posterior(process, self.fitted(belief.mean, data, noise), leverages.sum())
+        return Posterior(process, self.fitted(belief.mean, data, noise), leverages.sum(), beta)
 
     def kernel_mean(self, params: Array, *, alone: bool = False) -> tuple[Array, Array]:
-        f = self.config.network.apply(self.unravel(params), self.rows.x)
+        f = self.network(params, self.rows.x)
         f = jnp.zeros_like(f) + self.offset[None] if alone else f
         return self.rows.x, self.factor.sites.root.T * self._back(self._residuals(f))
 
     def _loss(self, params: Array, part: Rows) -> lm.Loss:
-        f = self.config.network.apply(self.unravel(params), part.x)
+        f = self.network(params, part.x)
         return self._loss_of(self._residuals(f), params)
 
     def _linear(self, params: Array, part: Rows) -> Linear:
-        f, jacobian = self.config.network.linearize(self.unravel(params), part.x)
+        f, jacobian = self.network_linearized(params, part.x)
         residuals, slopes = self._residuals(f), self._whitened(jacobian.dense().swapaxes(0, 1))
         whitened = Jacobian((Block(slopes=slopes.swapaxes(0, 1)),))
         return self.bordered(whitened, residuals.T, self._loss_of(residuals, params))

@@ -149,9 +149,11 @@ class Inducing(Marginal):
             missed=missed * gain[:, 0, 0] * isinstance(self.config.likelihood, Continuous),
             calibration=jnp.ones_like(hyper.beta),
             share=self.share,
+            offset=self.offset,
+            beta=hyper.beta,
         )
         gamma = self.factor.gamma.sum() + inverse.effective.sum()
-        return Posterior(process, self._fitted(params, v, self.noise_at(params)), gamma)
+        return Posterior(process, self._fitted(params, v, self.noise_at(params)), gamma, hyper.beta)
 
     def kernel_mean(self, params: Array) -> tuple[Array, Array]:
         return self.z, self._weights(self._solved(params)[0])
@@ -161,11 +163,11 @@ class Inducing(Marginal):
 
     def _loss(self, params: Array, part: Rows) -> lm.Loss:
         """With v as in the state, which is near its optimum, so that little cancels."""
-        f = self.config.network.apply(self.unravel(params), part.x.x)
+        f = self.network(params, part.x.x)
         return self._about_state(f, part)[0]
 
     def _linear(self, params: Array, part: Rows) -> Linear:
-        f, jacobian = self.config.network.linearize(self.unravel(params), part.x.x)
+        f, jacobian = self.network_linearized(params, part.x.x)
         (value, pull), residuals = self._about_state(f, part)
         root = _sites(part).root[:, :, None]
         cross = self._transposed(part, root**2 * jacobian.dense())
@@ -211,13 +213,13 @@ class Inducing(Marginal):
 
     def _fitted(self, params: Array, v: Array, noise: Noise) -> lm.Loss:
         def term(part: Rows) -> lm.Loss:
-            f = self.config.network.apply(self.unravel(params), part.x.x)
+            f = self.network(params, part.x.x)
             return self.fitted(f + self._part(v, part), part, noise)
 
         return self._total(term)
 
     def _belief(self, state: State, part: Rows) -> Belief:
-        f = self.config.network.apply(self.unravel(state.params), part.x.x)
+        f = self.network(state.params, part.x.x)
         mean = jnp.where(state.has_params > 0, f, self.offset[None]) + self._part(state.v, part)
         if state.root is None:
             return Belief(mean, 0 * mean)

@@ -37,7 +37,9 @@ def step(
     decrease = -(last.gradient + gradient) @ last.step / 2
     trial = lm.Trial(last.mu, 0 * decrease, decrease, last.predicted, jnp.ones((), jnp.int32))
     mu = jnp.where(last.predicted > 0, lm.Nielsen().update(trial, decrease > 0), last.mu)
-    mu = jnp.maximum(mu, least_mu)
+    # A step that overshot has measured the curvature that the average information lacks.
+    lacking = 2 * (last.predicted - decrease) / jnp.maximum(last.step @ last.step, 1e-12)
+    mu = jnp.maximum(jnp.where(decrease < last.predicted / 2, jnp.maximum(mu, lacking), mu), least_mu)
     free = jnp.where(gradient > 0, room[0] < -1e-3, room[1] > 1e-3)
     slope, information = jnp.where(free, gradient, 0), jnp.where(free[None], information, 0)
     information = jnp.where(free[:, None], information, 0)

@@ -18,6 +18,7 @@ from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 
 NODES = 128
+_REACH = 4.0  # How far a change in a class's site may pull its output in one step.
 _DAMPING = 0.7  # The share of a step that all rows can take at once.
 
 
@@ -68,6 +69,13 @@ def at(likelihood: Likelihood, belief: Belief, data: Rows, noise: Noise) -> Site
     precision, score, loss = (jnp.tensordot(shares, a, 1) for a in lax.map(expansion, points))
     precision = _floored(precision, score, weights)
     return _expanded(f, precision, score, loss - jnp.sum(precision * variance, axis=1) / 2)
+
+
+def first(likelihood: Classes, f: Array, data: Rows, noise: Noise) -> Sites:
+    """For expectation propagation to start from. A rare class's own curvature is far too low."""
+    own = at(likelihood, Belief(f, 0 * f), data, noise)
+    precision = jnp.maximum(own.precision, data.weights[:, None] / max(_REACH, f.shape[1]))
+    return _expanded(f, precision, own.shift - own.precision * f, _losses(likelihood, f, data, noise))
 
 
 def damped(sites: Sites, f: Array) -> Sites:
@@ -132,7 +140,10 @@ def propagated(likelihood: Classes, belief: Belief, old: Sites, data: Rows, nois
         curvature = jnp.sum(shares * (probs * (1 - probs) - scores**2), axis=0) + score**2
     curvature = jnp.clip(curvature, 0, 0.9 / variance)
     precision = _floored(curvature / (1 - curvature * variance), score, 1)
-    shift, weights = precision * (mean + variance * score) + score, data.weights[:, None]
+    weights = data.weights[:, None]
+    surprise = abs(score - over(old.shift - old.precision * belief.mean, weights))
+    precision = jnp.maximum(precision, surprise / _REACH)
+    shift = precision * (mean + variance * score) + score
     precision, shift = (
         before + _DAMPING * (weights * after - before)
         for before, after in ((old.precision, precision), (old.shift, shift))
@@ -143,6 +154,11 @@ def propagated(likelihood: Classes, belief: Belief, old: Sites, data: Rows, nois
     return found._replace(constant=-data.weights * log_mass - own)
 
 
+def log_mass(likelihood: Classes, belief: Belief, y: Array, noise: Noise) -> Array:
+    """The log of the probability that the belief gives each row's class."""
+    return _tilted(likelihood, belief, y, noise)[3]
+
+
 def behind(likelihood: Classes, belief: Belief, data: Rows, noise: Noise) -> Sites:
     """The sites that expectation propagation ended with, found again from its beliefs."""
 
@@ -150,9 +166,9 @@ def behind(likelihood: Classes, belief: Belief, data: Rows, noise: Noise) -> Sit
         most = 0.98 / jnp.maximum(sites.precision * belief.variance, 0.98)
         return propagated(likelihood, belief, _shrunk(sites, belief, most), data, noise)
 
-    first = at(likelihood, belief, data, noise)
-    first = _shrunk(first, belief, 1 / (1 + first.precision * belief.variance))
-    return lax.fori_loop(0, 30, improve, first)
+    start = at(likelihood, belief, data, noise)
+    start = _shrunk(start, belief, 1 / (1 + start.precision * belief.variance))
+    return lax.fori_loop(0, 30, improve, start)
 
 
 def threshold_sums(
@@ -172,14 +188,6 @@ def next_thresholds(old: Array, information: Array, score: Array) -> Array:
     step = linalg.solve(information, linalg.jitter(jnp.diagonal(information)), score)
     closing = jnp.max(-jnp.diff(step) / jnp.diff(old), initial=0)
     return old + jnp.nan_to_num(step / jnp.maximum(1, 2 * closing))
-
-
-def sharpness(likelihood: Classes, without: Belief, data: Rows, noise: Noise) -> Array:
-    """The factor on the outputs' means that predicts left-out rows best, drawn towards 1."""
-    f = without.mean * lax.rsqrt(1 + np.pi / 8 * without.variance)
-    factors = jnp.asarray(np.exp(np.linspace(-0.7, 1.4, 43)), f.dtype)
-    losses = jax.vmap(lambda t: likelihood._loss(t * f, data.y, data.weights, noise)[0])(factors)
-    return jax.nn.softmax(-losses - (factors - 1) ** 2) @ factors
 
 
 def over(a: Array, b: Array) -> Array:

@@ -27,7 +27,7 @@ from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 
 _LOGITS = 100.0  # The starting variance of a class's output. It falls faster than it rises.
-_SHARES = {automatic.SMOOTH: 1.0}  # The automatic model's other terms and its noise start at 0.1.
+_SHARES = {automatic.SMOOTH: 1.0}  # The automatic model's other terms start at 0.1.
 
 
 def share(arguments: Arguments, raw: Rows) -> Array:
@@ -205,14 +205,13 @@ def _automatic(problem: Problem, terms: Terms, data: Rows, variance: Array) -> t
         found, scale = ridge.fit(data), scaling.standard(data.x, data.weights).scale
         linear, left = found.prior * jnp.sum(scale**2), jnp.maximum(found.noise, 1e-6 * variance[0])
         if isinstance(problem.config.likelihood, Classes):  # From probabilities to log odds.
-            linear = jnp.mean(found.prior / found.noise**2, keepdims=True) * jnp.sum(scale**2)
-            linear = jnp.minimum(linear, 1e3 * variance)
+            linear = jnp.median(linear / found.noise, keepdims=True) * jnp.pi**2 / 3
         else:
             variance = jnp.minimum(left, variance)
     variances = [variance * _SHARES.get(name, 0.1) for name in terms.names]
     if terms.names[0] == automatic.LINEAR:
         variances[0] = jnp.maximum(variances[0], linear)
-    return 0.1 * variance, variances
+    return 0.3 * variance, variances
 
 
 def _without_length(terms: Terms) -> Stationary | None:

@@ -14,6 +14,8 @@ from jbrnn.brnn.problem import Hyperparameters, Problem
 from jbrnn.core import scaling, status
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
+from jbrnn.core.warping import Logged
+from jbrnn.likelihoods.base import Errors
 from jbrnn.likelihoods.classes import Classes
 
 _REFUSALS = (Status.NONFINITE_INPUT, Status.BAD_WEIGHTS, Status.BAD_LABELS)
@@ -34,14 +36,15 @@ def model(
     linearization, inverse, found = evidence.laplace(problem, flat, hyper.alpha)
     noise, loss, shift = problem.noise_at(flat), linearization.loss, None
     gamma = last.gamma if problem.evidence.reports_last_epoch else jnp.maximum(found.gamma, 0)
-    process, free = None, 0
+    process, free, beta = None, 0, hyper.beta
     if isinstance(problem, Marginal):
-        process, loss, gamma = problem.posterior(flat, hyper, inverse)
+        process, loss, gamma, beta = problem.posterior(flat, hyper, inverse)
         free = 0 if problem.has_network else config.network.outputs
     elif isinstance(config.likelihood, Classes) and not partition.improper:
         shift = centering.shift(problem, flat, partition.precision(hyper.alpha), inverse.covariance)
     refused = jnp.stack([last.status == refusal for refusal in _REFUSALS]).any()
-    is_flat = config.likelihood._is_flat(*loss, data, noise, problem.spread.center)
+    errors = Errors(loss.aux.for_beta) if isinstance(problem.y_scaling, Logged) else loss.aux
+    is_flat = config.likelihood._is_flat(loss.value, errors, data, noise, problem.spread.center)
     no_signal = (gamma < free + 0.5) | ((last.status == Status.CONVERGED) & is_flat)
     if not config.standardize:  # A constant, such as a residual's 0, is then like any target.
         no_signal &= jnp.any(scaling.unit_range(data.y, data.weights, data.axis).scale > 0)
@@ -60,7 +63,7 @@ def model(
     fitted = Model(
         params=params,
         alpha=partition.by_name(hyper.alpha + void),
-        beta=hyper.beta + void,
+        beta=beta + void,
         gamma=gamma + void,
         log_evidence=found.log_evidence - problem.count * problem.log_unit + void,
         epochs=last.steps,
@@ -85,7 +88,6 @@ def model(
     )
     return dataclasses.replace(
         fitted,
-        beta=fitted.beta / fitted._inflation,
         relevance=diagnostics.relevance(fitted, data) if diagnostics.ranks_inputs(fitted) else None,
         _pattern=diagnostics.pattern(fitted, data),
     )

@@ -92,6 +92,12 @@ def shaped_as_y(model: Model, values: Array) -> Array:
     return values if model._layout.y_is_column or values.shape[1] > 1 else values[:, 0]
 
 
+def mode(member: Model, x: Array) -> Array:
+    """The outputs at the fitted weights, in scaled units."""
+    f = member._network.apply(member.params, z := scaled(member, x))
+    return f if member._process is None else f + member._process.mean(member.x_scaling, z)
+
+
 def outputs_at(member: Model, x: Array) -> Outputs:
     return calibrated(member, *as_fitted(member, x))
 
@@ -106,7 +112,7 @@ def as_fitted(member: Model, x: Array) -> tuple[Outputs, Array | None]:
     own = member._process.at(member.x_scaling, z)
     jacobian = Jacobian((Block(slopes=jacobian.dense() + own.slopes),))
     covariance = member._covariance._of_outputs(jacobian) + linalg.diagonals(own.variance)
-    return Outputs(unless_finite(x, mean + own.mean), covariance), own.missed
+    return Outputs(unless_finite(x, mean + own.mean + member._process.offset[None]), covariance), own.missed
 
 
 def calibrated(member: Model, f: Outputs, missed: Array | None) -> Outputs:
@@ -203,9 +209,7 @@ def _mean(model: Model, x: Array) -> Array:
         return at_rows(model, x).mean
 
     def of(member: Model) -> Array:
-        f = member._network.apply(member.params, z := scaled(member, x))
-        f += member._process.mean(member.x_scaling, z) if member._process else 0
-        return Scaling(*member.y_scaling).invert(f)
+        return Scaling(*member.y_scaling).invert(mode(member, x))
 
     def linear() -> Array:
         means = _over_members(of, by_member(model))

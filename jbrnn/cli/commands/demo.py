@@ -1,5 +1,6 @@
 """A first fit on real data: the diabetes study of Efron, Hastie, Johnstone and Tibshirani."""
 
+import functools
 import time
 from typing import Annotated
 
@@ -29,12 +30,13 @@ def _run(seed: int) -> str:
     folds = np.random.default_rng(seed).permutation(len(y)) % FOLDS
     key, design = jax.random.key(seed), np.column_stack([np.ones(len(y)), x])
     network, low, high, linear, average = np.empty((5, len(y)))
+    fit = functools.partial(jbrnn.fit, key, x, y, kernel="auto", standardize="robust")
     seconds = []
     for fold in range(FOLDS):
         test = folds == fold
         began = time.perf_counter()
         # Weight 0 leaves a row out without changing the shapes, so all folds share one program.
-        model = jax.block_until_ready(jbrnn.fit(key, x, y, weights=~test))
+        model = jax.block_until_ready(fit(weights=~test))
         seconds.append(time.perf_counter() - began)
         p = jbrnn.predictive(model, x)
         network[test], low[test], high[test] = np.array([p.mean, *p.interval(0.95)])[:, test]
@@ -53,10 +55,10 @@ def _run(seed: int) -> str:
             *(f"  {name:<18} {error:.2f}" for name, error in errors.items()),
             f"The difference is {gaps.mean():+.2f}, with a standard error of "
             f"{gaps.std() / np.sqrt(len(y)):.2f}. This table is close to linear,\nso the test is "
-            "whether a flexible network avoids overfitting it, with nothing tuned.",
+            "whether a flexible model avoids overfitting it, with nothing tuned.",
             f"\n95% interval coverage of held-out patients: {coverage:.1%}",
             f"The first fit took {seconds[0]:.1f} s with compiling, and the others "
             f"{1e3 * np.mean(seconds[1:]):.0f} ms each.",
-            f"\n{jbrnn.summary(jbrnn.fit(key, x, y, weights=np.ones(len(y))))}",
+            f"\n{jbrnn.summary(fit(weights=np.full(len(y), True)))}",
         ]
     )

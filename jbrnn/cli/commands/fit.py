@@ -44,7 +44,7 @@ def fit(
     settings: flags.Settings,
     reading: flags.Reading,
 ) -> None:
-    """Fit a network to a table. Rows without a target are predicted, not trained on.
+    """Fit a model to a table. Rows without a target are predicted, not trained on.
 
     \b
     jbrnn fit train.csv --target y --test test.csv --out model.npz

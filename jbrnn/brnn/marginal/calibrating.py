@@ -1,0 +1,57 @@
+"""The automatic model's last step: uncertainty that agrees with its errors on rows left out."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy import stats
+
+from jbrnn.brnn.marginal import sites
+from jbrnn.brnn.marginal.sites import Belief
+from jbrnn.core import rows
+from jbrnn.core.rows import Rows
+from jbrnn.likelihoods import Gaussian, Likelihood, Noise
+from jbrnn.likelihoods.classes import Classes
+
+# A row that is left out has still helped to choose the kernel. Each effective parameter of that
+# flatters the squared errors by about this much over n.
+_OPTIMISM = 3.0
+
+
+def from_rows_left_out(
+    likelihood: Likelihood, without: Belief, data: Rows, noise: Noise, effective: Array
+) -> tuple[Array, Array]:
+    """A `Process`'s calibration, and the beta to predict with."""
+    if isinstance(likelihood, Classes) and not likelihood.ordered:
+        return _sharpness(likelihood, without, data, noise), noise.beta
+    if likelihood != Gaussian():
+        return jnp.ones_like(noise.beta), noise.beta
+    variance, n = 1 / (2 * noise.beta.reshape(1, -1)), data.weights.sum()
+    squares, optimism = (data.y - without.mean) ** 2, _OPTIMISM * effective / (n * variance.size)
+    ratio = rows.sums(squares / (without.variance + variance), data.weights) / n
+    factor = jnp.maximum(ratio, 1) * (1 + optimism)
+    # An error in the lengths also reaches the rows that the kernel is sure of.
+    variance = factor * variance[0] + optimism * rows.sums(squares, data.weights) / n
+    return factor.reshape(noise.beta.shape), 1 / (2 * variance.reshape(noise.beta.shape))
+
+
+def score(likelihood: Likelihood, without: Belief, data: Rows, noise: Noise, otherwise: Array) -> Array:
+    """The log-likelihood of the rows, each left out in turn, for normal noise and for classes.
+
+    It judges a network better than the evidence, which counts only one of the many equivalent
+    orders of the neurons.
+    """
+    if isinstance(likelihood, Classes):
+        return data.weights @ sites.log_mass(likelihood, without, data.y, noise)
+    if likelihood != Gaussian():
+        return otherwise
+    std = jnp.sqrt(without.variance + 1 / (2 * noise.beta.reshape(1, -1)))
+    return rows.sums(stats.norm.logpdf(data.y, without.mean, std), data.weights).sum()
+
+
+def _sharpness(likelihood: Classes, without: Belief, data: Rows, noise: Noise) -> Array:
+    """The factor on the outputs' means that predicts best, drawn towards 1."""
+    f = without.mean * lax.rsqrt(1 + np.pi / 8 * without.variance)
+    factors = jnp.asarray(np.exp(np.linspace(-0.7, 1.4, 43)), f.dtype)
+    losses = jax.vmap(lambda t: likelihood._loss(t * f, data.y, data.weights, noise)[0])(factors)
+    return jax.nn.softmax(-losses - (factors - 1) ** 2) @ factors
