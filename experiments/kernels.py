@@ -76,7 +76,10 @@ def measure(run: harness.Run) -> None:
             return np.sqrt(np.mean((np.asarray(predicted) - truth) ** 2))
 
         row = {"Case": case, "Seconds": timed.seconds, "Compiling": timed.compiling}
-        row |= {"Epochs": timed.result.epochs, "RMSE": rmse(jbrnn.predict(timed.result, table.x[test]))}
+        row |= {
+            "Epochs": timed.result.epochs,
+            "RMSE": rmse(jbrnn.predict(timed.result, table.x[test])),
+        }
         if peak := (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
             row["Most memory so far, GB"] = peak / 1e9
         if settings is _ALONE and importlib.util.find_spec("gpytorch") and not run.quick:

@@ -81,7 +81,9 @@ def draw(tables: Tables, folder: pathlib.Path) -> None:
 
             names.sort(key=lambda name: -ratio(name, "both"))
             for learner, marker in zip(LEARNERS[1:], "o+x", strict=True):
-                axes.semilogx([ratio(name, learner) for name in names], names, marker, label=learner)
+                axes.semilogx(
+                    [ratio(name, learner) for name in names], names, marker, label=learner
+                )
             axes.axvline(1, color="0.5", lw=1)
             axes.set(xlabel=f"{'log loss' if kind == 'classes' else 'RMSE'} over CatBoost's")
             axes.set_xticks([0.25, 0.5, 1, 2], ["0.25", "0.5", "1", "2"])
@@ -93,9 +95,13 @@ def _figures(run: harness.Run, learner: str, task: suite.Task) -> Row:
     """The time is the median fit's. Ours are warm: each is fitted again if it had to compile."""
     x, losses, inside, seconds, shapes = task.x, [], [], [], set()
     if learner == "CatBoost":
-        x = x.astype(dict.fromkeys(_categories(x), object)).fillna(dict.fromkeys(_categories(x), "?"))
+        x = x.astype(dict.fromkeys(_categories(x), object)).fillna(
+            dict.fromkeys(_categories(x), "?")
+        )
     for train, test in task.splits(large=run.flags.large):
-        model = estimator(learner, task, 1000 * run.flags.seed, False if run.flags.exact else "auto")
+        model = estimator(
+            learner, task, 1000 * run.flags.seed, False if run.flags.exact else "auto"
+        )
         with warnings.catch_warnings(action="ignore"):
             took = timing.once(model.fit, x.iloc[train], task.y[train])[1]
             if learner != "CatBoost" and (shape := _shape(model)) not in shapes:

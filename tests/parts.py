@@ -80,3 +80,11 @@ class MeanField(lm.Solver):
         squares = linearization.diagonal() - linearization.precision
         total = squares + precision
         return lm.Inverse(Variances(1 / total), squares / total, jnp.log(total / precision).sum())
+
+
+@jbrnn.storage.register
+class Periodic(jbrnn.kernels.Kernel):
+    period: float = 2.0
+
+    def evaluate(self, a, b):
+        return jnp.exp(-jnp.sum(jnp.sin(jnp.pi * (a - b) / self.period) ** 2))

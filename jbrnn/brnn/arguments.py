@@ -25,6 +25,7 @@ from jbrnn.kernels.automatic import Automatic
 from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods import Gaussian, Likelihood, Noise
 from jbrnn.likelihoods.classes import Classes
+from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm.implicit import refused
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.building import Groups, Neurons
@@ -45,7 +46,7 @@ SCALERS = {
     "range": scaling.unit_range,
     "robust": scaling.standard,  # For y.
 }
-_HURRY = 2.5  # On the automatic model's patience. Its epochs are dear, and start from a good fit.
+_HURRY = 2.5  # On the automatic model's patience for numbers, whose network helps early or not.
 MOST_MEMBERS = 1000
 MOST_EPOCHS = 1_000_000  # The history has room for every epoch up to the limit.
 
@@ -164,7 +165,8 @@ def _with_terms(parsed: Arguments, own: Terms, inducing: int | bool | str) -> Ar
     config = dataclasses.replace(config, sample=sizes[0], inducing=sizes[1])
     solver = lm.Primal() if config.inducing and type(method.solver) is lm.Solver else method.solver
     method = method._replace(solver=solver.replace(mixed_precision=False))
-    if own.automatic and isinstance(plateau := method.stopping, Plateau):
+    is_number = isinstance(config.likelihood, Continuous)
+    if own.automatic and is_number and isinstance(plateau := method.stopping, Plateau):
         method = method._replace(stopping=plateau.replace(patience=plateau.patience / _HURRY))
     own = jax.tree.map(lambda a: checks.place(checks.as_numbers("kernel", a), table.dtype), own)
     remedy = "Its predictions have them in x. A fit without a kernel has them in its data."

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbrnn.brnn import restart
+from jbrnn.brnn import fallback
 from jbrnn.brnn.arguments import Arguments
 from jbrnn.brnn.epoch import Iterate, epoch
 from jbrnn.brnn.marginal.base import Marginal
@@ -73,13 +73,8 @@ def advance(
         due = jnp.minimum(now.hyper.kernel.due, limit)
         return problem.revised(loop.iterate(functools.partial(epoch, problem), now, due))
 
-    def attempt(problem: Problem, now: Iterate) -> Iterate:
-        now = loop.iterate(functools.partial(epoch, problem), now, until)
-        return restart.if_needed(problem, now)
-
     def member(now: Iterate) -> tuple[Iterate, Array]:
-        step: Callable[..., Iterate] = epoch if now.restart is None else attempt
-        step = kernel_round if isinstance(problem, Marginal) else step
+        step: Callable[..., Iterate] = kernel_round if isinstance(problem, Marginal) else epoch
         now = loop.iterate(functools.partial(step, problem), now, until)
         return now, now.log.read(now.steps).log_evidence[-1]
 
@@ -96,8 +91,10 @@ def finish(
         if isinstance(problem, Marginal):
             params, hyper = problem.result(last)
             own = problem.conditioned(hyper, last=True).at(hyper)
-            return laplace.model(own, own.polished(params, hyper), hyper, last, interrupted, problem.rows)
-        params, hyper = last.result
+            return laplace.model(
+                own, own.polished(params, hyper), hyper, last, interrupted, problem.rows
+            )
+        params, hyper = fallback.result(problem, last)
         if first is not None:
             hyper = jax.tree.map(functools.partial(_held, slope), first.hyper, hyper)
             params = implicit.minimum(problem.at(hyper), problem.method.solver, params)

@@ -25,16 +25,6 @@ class Best(NamedTuple):
     epochs: Array
 
 
-class Restart(NamedTuple):
-    """A second start, and where the first one ended."""
-
-    used: Array
-    ceiling: Array  # On alpha.
-    params: Array
-    hyper: Hyperparameters
-    log_evidence: Array
-
-
 class Iterate(NamedTuple):
     """All that one epoch hands to the next."""
 
@@ -44,7 +34,6 @@ class Iterate(NamedTuple):
     tied: Array | None  # Whether the entries of a group's alpha still share one value.
     best: Best | None
     log: Log
-    restart: Restart | None = None
 
     @property
     def steps(self) -> Array:
@@ -79,8 +68,6 @@ def epoch(problem: Problem, now: Iterate) -> Iterate:
             afresh = trees.where(freed, stopping.init(state.params), state.stopping)
             state = state._replace(stopping=afresh)
     hyper = mackay.update(problem, hyper, inverse, state, info, now.tied)
-    if now.restart is not None:
-        hyper = hyper._replace(alpha=jnp.minimum(hyper.alpha, now.restart.ceiling))
     if now.best is not None:
         loss = _validation_loss(problem.at(hyper), state.params)
         # Until the warm-up is over the noise level is a guess, so the latest epoch counts as best.
@@ -102,7 +89,7 @@ def epoch(problem: Problem, now: Iterate) -> Iterate:
         trials=info.trials,
         validation=loss,
     )
-    return Iterate(state, hyper, gamma, tied, best, now.log.write(now.steps, record), now.restart)
+    return Iterate(state, hyper, gamma, tied, best, now.log.write(now.steps, record))
 
 
 def _validation_loss(problem: Problem, params: Array) -> Array:

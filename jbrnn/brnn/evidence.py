@@ -12,7 +12,6 @@ from jbrnn.core import checks
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
-from jbrnn.likelihoods.classes import Classes
 from jbrnn.lm.damping import rounding
 from jbrnn.networks.network import Architecture
 from jbrnn.priors.base import Broad
@@ -71,11 +70,7 @@ class MacKay(TracedPart):
         each = abs(jnp.sign(params)), params**2
         drawn, size = (partition.pooled(partition.totals(a)) for a in each)
         beta = problem.noise.beta / jnp.where((variance > 0) & (variance < 1), variance, 1)
-        alpha = 0.5
-        if isinstance(partition.prior, Broad):  # Classes without rows need a bound on their outputs.
-            is_classes = isinstance(problem.config.likelihood, Classes)
-            alpha = 1e-3 if is_classes else 1e-8 / jnp.maximum(variance.max(), 1)
-        return jnp.where(size > 0, drawn / (8 * size), alpha), beta
+        return jnp.where(size > 0, drawn / (8 * size), 0.5), beta
 
     def occam_precision(self, problem: Problem, params: Array, gamma: Array, old: Array) -> Array:
         """From each weight's share of gamma."""

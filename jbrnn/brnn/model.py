@@ -201,7 +201,9 @@ class Model:
 
     def __repr__(self) -> str:
         fields = shown(self, "status", "epochs", "gamma", "log_evidence")
-        terms = "".join(f" + {name}" for name in (self._process.terms.by_name() if self._process else ()))
+        terms = "".join(
+            f" + {name}" for name in (self._process.terms.by_name() if self._process else ())
+        )
         return f"Model({self._network}{terms}, {fields})"
 
 
@@ -209,7 +211,9 @@ def _as_covariance(variances: Array) -> Array:
     """From a last axis for the outputs to a scalar or a diagonal matrix."""
     if (q := variances.shape[-1]) == 1:
         return variances[..., 0]
-    return variances[..., None] * np.eye(q, dtype=variances.dtype).reshape(*[1] * (variances.ndim - 1), q, q)
+    return variances[..., None] * np.eye(q, dtype=variances.dtype).reshape(
+        *[1] * (variances.ndim - 1), q, q
+    )
 
 
 def members(model: Model, name: str = "model") -> int:

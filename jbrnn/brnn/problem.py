@@ -41,7 +41,8 @@ class Problem(lm.Problem):
     config: Config
     partition: Partition = static()
     unravel: Unravel = static()
-    working_bytes: int = static()
+    working_bytes: int
+    falls_back: bool
 
     def at(self, hyper: Hyperparameters) -> Self:
         precision = self.partition.precision(hyper.alpha) + hyper.occam

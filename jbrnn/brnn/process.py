@@ -56,7 +56,10 @@ class Process:
 
     @staticmethod
     def mean_of(terms: Terms, z: Inputs, weights: Array) -> Callable[[Inputs], Array]:
-        features, chunk = terms.features(z), device.chunk_rows(2 * weights.size * weights.dtype.itemsize)
+        features, chunk = (
+            terms.features(z),
+            device.chunk_rows(2 * weights.size * weights.dtype.itemsize),
+        )
 
         def mean(x: Inputs) -> Array:
             return times(terms.matrix(terms.features(x), features), weights)
@@ -76,11 +79,15 @@ class Process:
         def squares(root: Array) -> Array:
             return jnp.sum(times(cross, root.mT) ** 2, axis=2)
 
-        left = jnp.maximum(self.terms.diagonal(own).T - squares(self.root), 0) + jnp.zeros_like(mean)
+        left = jnp.maximum(self.terms.diagonal(own).T - squares(self.root), 0) + jnp.zeros_like(
+            mean
+        )
         slopes = -times(cross, self.coupling)
         if self.spread is None or self.missed is None:
             return Conditional(mean, left, 0 * left, slopes)
-        return Conditional(mean, squares(self.spread), jnp.maximum(left - self.missed[None], 0), slopes)
+        return Conditional(
+            mean, squares(self.spread), jnp.maximum(left - self.missed[None], 0), slopes
+        )
 
     def drawn(self, units: Units, x: Array) -> Callable[[Array, Array], Array]:
         """From a key and a change of the weights to a draw's departure from the mean, (n, q).

@@ -65,7 +65,10 @@ def summary(model: Model) -> str:
     notable = sorted(set(statuses) - {Status.CONVERGED}) or [Status.CONVERGED]
     advice = [textwrap.fill(status.advice, 88) for status in notable]
     if _is_too_small(m):
-        advice = [*advice[: len(statuses) - (Status.CONVERGED in statuses)], textwrap.fill(_TOO_SMALL, 88)]
+        advice = [
+            *advice[: len(statuses) - (Status.CONVERGED in statuses)],
+            textwrap.fill(_TOO_SMALL, 88),
+        ]
     return "\n".join(["Bayesian regularized network", *table, *advice])
 
 
@@ -79,7 +82,11 @@ def _terms(m: Model) -> str:
 def _solver(m: Model) -> str:
     if m._process is None:
         return m._covariance._name
-    kernel = "the exact kernel" if m._process.spread is None else _many(m._process.x.shape[1], "inducing row")
+    kernel = (
+        "the exact kernel"
+        if m._process.spread is None
+        else _many(m._process.x.shape[1], "inducing row")
+    )
     return f"{m._covariance._name}, with {kernel}"
 
 

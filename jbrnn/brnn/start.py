@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jbrnn import lm
-from jbrnn.brnn import restart
+from jbrnn.brnn import fallback, ridge
 from jbrnn.brnn.arguments import SCALERS, Arguments, WarmStart
 from jbrnn.brnn.epoch import Best, Iterate
 from jbrnn.brnn.marginal import start as marginal
@@ -18,11 +18,11 @@ from jbrnn.brnn.model import History
 from jbrnn.brnn.problem import Hyperparameters, Problem, scaled
 from jbrnn.core import axes, checks, rows, scaling, status, trees, warping
 from jbrnn.core.rows import Rows
-from jbrnn.core.scaling import Scaling
+from jbrnn.core.scaling import Scaler, Scaling
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree, Unravel
 from jbrnn.core.warping import Units
-from jbrnn.likelihoods import Likelihood
+from jbrnn.likelihoods import Likelihood, StudentT
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm.loop import Log
@@ -66,7 +66,7 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
     x_scaling, spread = _x_scaling(arguments, raw), scaling.identity(raw.y, raw.weights)
     y_scaling: Units = spread
     if config.standardize:
-        y_scaling = likelihood._scaling(scaler, raw).invertible()
+        y_scaling = _y_scaling(likelihood, scaler, raw, x_scaling)
         y_scaling = y_scaling if start else marginal.y_scaling(arguments, raw, x_scaling, y_scaling)
     else:
         spread = lax.stop_gradient(likelihood._scaling(scaling.standard, raw))
@@ -95,9 +95,12 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
         partition=config.partition(params, table.inputs),
         unravel=Unravel.of(params),
         working_bytes=working_bytes,
+        falls_back=fallback.applies(arguments),
         precision=jnp.zeros((), table.dtype),
     )
-    return problem if arguments.kernel is None else marginal.with_terms(problem, arguments, share), fault
+    return problem if arguments.kernel is None else marginal.with_terms(
+        problem, arguments, share
+    ), fault
 
 
 def _x_scaling(arguments: Arguments, raw: Rows) -> Units:
@@ -114,13 +117,29 @@ def _x_scaling(arguments: Arguments, raw: Rows) -> Units:
     codes = np.isin(np.arange(x.shape[1]), terms.codes)
     found = jax.tree.map(lambda a: jnp.where(codes, 0, a), found)
     change = {"scale": jnp.where(codes, 1, found.scale)}
-    return found._replace(**change) if isinstance(found, Scaling) else dataclasses.replace(found, **change)
+    return (
+        found._replace(**change)
+        if isinstance(found, Scaling)
+        else dataclasses.replace(found, **change)
+    )
+
+
+def _y_scaling(likelihood: Likelihood, scaler: Scaler, raw: Rows, x_scaling: Units) -> Scaling:
+    """In robust units, Student's t would start by taking a real group for outliers, and stay."""
+    found, (x, y, weights, axis) = likelihood._scaling(scaler, raw).invertible(), raw
+    if not isinstance(likelihood, StudentT) or x.shape[1] > ridge.FEW_INPUTS:
+        return found
+    x, y = (rows.mask(units.apply(a), weights) for units, a in ((x_scaling, x), (found, y)))
+    are_real = ridge.outliers_follow_inputs(lax.stop_gradient(Rows(x, y, weights, axis)))
+    return trees.where(are_real, scaling.standard(raw.y, weights, axis).invertible(), found)
 
 
 def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) -> Iterate:
     partition, start = problem.partition, arguments.start
     params = ravel_pytree((drawn, problem.noise.thresholds))[0]
     alpha, beta = lax.stop_gradient(problem.evidence.first(problem, params))
+    if isinstance(problem, Marginal) and not problem.has_network:
+        alpha = jnp.zeros_like(alpha) + problem.constant_alpha
     hyper = Hyperparameters(alpha, beta, jnp.zeros(problem.unravel.size, params.dtype))
     state = lm.init(problem.at(hyper), params, method=problem.method)
     if start is not None:
@@ -131,7 +150,9 @@ def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) 
             logs = partition.totals(jnp.log(old.precision(alpha) / 2))
             alpha = jnp.exp(logs / partition.totals(jnp.ones_like(params)))
         hyper = Hyperparameters(alpha, start.noise.beta, start.occam)
-    elif arguments.alpha is not None or isinstance(problem, Marginal):  # alpha means little apart from a known beta.
+    elif arguments.alpha is not None or isinstance(
+        problem, Marginal
+    ):  # alpha means little apart from a known beta.
         hyper = hyper._replace(beta=problem.noise.beta)
     hyper = changed(problem, hyper, arguments.alpha, arguments.beta)
     if partition.improper:
@@ -145,8 +166,7 @@ def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) 
     )
     tied = jnp.ones((), bool) if partition.has_axes and start is None else None
     log = Log.like(record, problem.config.epochs)
-    again = restart.unused(params, hyper) if restart.applies(arguments) else None
-    return Iterate(state._replace(params=params, status=fault), hyper, zero, tied, best, log, again)
+    return Iterate(state._replace(params=params, status=fault), hyper, zero, tied, best, log)
 
 
 def changed(problem: Problem, old: Hyperparameters, alpha: PyTree, beta: PyTree) -> Hyperparameters:

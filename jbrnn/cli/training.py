@@ -194,7 +194,11 @@ def check(settings: Settings, roles: Roles, *, resumed: bool = False) -> None:
     _sizes(settings.neurons), _inducing(settings.inducing)
     if (kernel := _kernel(settings)) is None and settings.inducing:
         raise ValueError("--inducing goes with a kernel. Pass --kernel too.")
-    if isinstance(kernel, dict) and not settings.neurons and (settings.activation or settings.prior):
+    if (
+        isinstance(kernel, dict)
+        and not settings.neurons
+        and (settings.activation or settings.prior)
+    ):
         raise ValueError("--activation and --prior are a network's. Pass --neurons too.")
     if settings.nu != Settings.nu and settings.likelihood != "student":
         raise ValueError("--nu goes with --likelihood student.")

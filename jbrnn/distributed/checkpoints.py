@@ -45,15 +45,8 @@ class Checkpoint:
         if self.processes.rank == 0 and not writable:
             raise ValueError(f"checkpoint must name a file in a folder that can be written: {path}")
 
-    def read(self, keys: T, optional: str | None = None) -> T | None:
-        """The arrays under a tree of keys, if there is a file and it is this fit's.
-
-        A key that starts as `optional` says gives None where the file lacks it.
-        """
-
-        def array(key: str) -> np.ndarray | None:
-            return None if optional and key.startswith(optional) and key not in file else file.array(key)
-
+    def read(self, keys: T) -> T | None:
+        """The arrays under a tree of keys, if there is a file and it is this fit's."""
         if self.path is None or (text := self.processes.ask(self._contents)[0]) is None:
             return None
         stream = io.BytesIO(base64.b64decode(text))
@@ -66,7 +59,7 @@ class Checkpoint:
                     f"it is the checkpoint of a fit that differs in its {', '.join(differing)}. "
                     "Delete it, or choose another path."
                 )
-            return jax.tree.map(array, keys)
+            return jax.tree.map(file.array, keys)
 
     def write(self, keyed: Callable[[], tuple[PyTree, PyTree]], *, now: bool = False) -> None:
         """Replaces the file, if that is due, with the keys and the arrays of `keyed`."""

@@ -51,7 +51,8 @@ def identity(arguments: Arguments) -> dict[str, Any]:
         },
         "alpha": describe(alpha),
         "beta": describe(beta),
-        "kernel": kernel and [describe(jax.tree.map(digest, kernel)), config.sample, config.inducing],
+        "kernel": kernel
+        and [describe(jax.tree.map(digest, kernel)), config.sample, config.inducing],
         "standardize": None if config.standardize is True else config.standardize,
         "damping": None if describe(damping) == default_damping else describe(damping),
         "stopping": None if type(stopping) is Plateau else describe(stopping),
@@ -67,10 +68,8 @@ class NetworkRunner(DistributedRunner):
         return _keys(now), _with(now, lambda params: tuple(np.split(params, [m], -1)), rows)
 
     def resume(self, problem: Problem, first: Iterate) -> Iterate:
-        if (saved := self.checkpoint.read(_keys(first), optional="now/restart/")) is None:
+        if (saved := self.checkpoint.read(_keys(first))) is None:
             return first
-        if not jax.tree.leaves(saved.restart):  # The first release's files have none.
-            saved = saved._replace(restart=first.restart)
         done, limit = saved.log.rows.shape[-2], first.log.rows.shape[-2]
         if done > limit:
             raise ValueError(
@@ -114,8 +113,7 @@ def _keys(now: Iterate) -> Iterate:
     best = now.best and Best(*point("now/kept/point"), *keys("kept/loss", "kept/epochs"))
     gamma, tied = keys("gamma", "tied")
     log = jax.tree.map(lambda _: "log", now.log)
-    tied, restart = None if now.tied is None else tied, numbered("now/restart", now.restart)
-    return Iterate(optimizer, hyper, gamma, tied, best, log, restart)
+    return Iterate(optimizer, hyper, gamma, None if now.tied is None else tied, best, log)
 
 
 def _with(now: Iterate, change: Any, rows: Any) -> Iterate:
@@ -138,4 +136,4 @@ def _has_logged_error(problem: Problem, first: Iterate, now: Iterate) -> Array:
     beta = jnp.where(now.steps > 1, history.beta[now.steps - 2], first.hyper.beta)
     rmse = problem.rmse(problem.at(now.hyper._replace(beta=beta)).loss(now.optimizer.params))
     close = jnp.isclose(rmse, history.rmse[-1], 1e-3, 1e-4 * problem.y_scaling.scale, True)
-    return close.all() | (now.steps == 0) | (now.restart is not None and now.restart.used)
+    return close.all() | (now.steps == 0)

@@ -10,7 +10,9 @@ from jbrnn.kernels.terms import Terms
 
 LINEAR, SMOOTH, STEPS = "linear", "smooth", "steps"
 MOST_LENGTHS = 512
-_FEATURES = 128  # Of the piecewise encoding, for all columns. More would outweigh the factorization.
+_FEATURES = (
+    128  # Of the piecewise encoding, for all columns. More would outweigh the factorization.
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import checks, columns, device, linalg, rows, trees
+from jbrnn.core import checks, columns, device, linalg, parts, rows, trees
 from jbrnn.core.checks import Data
-from jbrnn.core.parts import TracedPart
 from jbrnn.core.trees import PyTree
 
 FIXED = {"learned": False}  # The metadata of a field that is traced, and that a fit leaves alone.
@@ -35,7 +34,7 @@ class Span:
     ends: tuple[int | None, ...]
 
 
-class Kernel(TracedPart):
+class Kernel(parts.TracedPart):
     """The covariance of a random function's values at two rows. A subclass gives `evaluate`.
 
     A fit learns the variance, and a subclass's own fields that are floats or arrays, which must be
@@ -198,6 +197,10 @@ class Sum(Kernel):
     def _terms(self) -> tuple[Kernel, ...]:
         return tuple(term for part in self.parts for term in part._terms())
 
+    def _check(self) -> None:
+        for part in self.parts:
+            parts.require("kernel", part, Kernel, "jbrnn.kernels.Matern52()")
+
 
 class Product(Kernel):
     """What `*` gives, with one variance for all `parts`. A product of sums is multiplied out."""
@@ -212,6 +215,11 @@ class Product(Kernel):
 
     def _each(self, change: Callable[[Kernel], Kernel]) -> Kernel:
         return self.replace(parts=tuple(map(change, self.parts)))
+
+    def _check(self) -> None:
+        super()._check()
+        for part in self.parts:
+            part._check()
 
     def _learned(self) -> dict[str, Any]:
         return {f"factor {i + 1}": part._learned() for i, part in enumerate(self.parts)}

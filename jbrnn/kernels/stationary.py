@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import checks, columns, rows, scaling
+from jbrnn.core import checks, columns, rows
 from jbrnn.core.trees import PyTree
 from jbrnn.kernels.base import FIXED, Inputs, Kernel
 
@@ -129,11 +129,11 @@ class Matern52(Stationary):
     _freedom: ClassVar[int | None] = 5
 
     def _profile(self, squares: Array) -> Array:
-        s = scaling.root(5 * squares)
+        s = _root(5 * squares)
         return (1 + s + 5 / 3 * squares) * jnp.exp(-s)
 
     def _decay(self, squares: Array) -> Array:
-        s = scaling.root(5 * squares)
+        s = _root(5 * squares)
         return 5 / 3 * (1 + s) * jnp.exp(-s)
 
 
@@ -143,10 +143,12 @@ class Laplace(Stationary):
     _freedom: ClassVar[int | None] = 1
 
     def _profile(self, squares: Array) -> Array:
-        return jnp.exp(-scaling.root(squares))
+        return jnp.exp(-_root(squares))
 
     def _decay(self, squares: Array) -> Array:
-        return jnp.where(squares > 0, self._profile(squares) * lax.rsqrt(squares), 0)
+        return jnp.where(
+            squares > jnp.finfo(squares.dtype).eps, self._profile(squares) / _root(squares), 0
+        )
 
 
 class Piecewise(Gaussian):
@@ -207,3 +209,8 @@ def squared_distances(a: Array, b: Array) -> Array:
     norms = jnp.sum(a**2, axis=1)[:, None] + jnp.sum(b**2, axis=1)[None]
     squares = norms - 2 * (a @ b.T)
     return jnp.where(squares <= 8 * jnp.finfo(a.dtype).eps * norms, 0, squares)
+
+
+def _root(squares: Array) -> Array:
+    """With a finite slope at 0, and no test for 0, which fused products can round two ways."""
+    return jnp.sqrt(squares + 4 * jnp.finfo(squares.dtype).eps ** 4)

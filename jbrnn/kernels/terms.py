@@ -42,8 +42,6 @@ class Terms:
         for name, kernel in named.items():
             parts.require("kernel", kernel, Kernel, 'jbrnn.kernels.Matern52(), or "auto"')
             for term in kernel._terms():
-                for each in {id(k): k for k in (term, *term._factors()) if k is not kernel}.values():
-                    each._check()
                 names.append(name)
                 kernels.append(term._each(lambda factor: factor._placed(inputs, columns)))
         found = cls(kernels=tuple(kernels), names=tuple(names))

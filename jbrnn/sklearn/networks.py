@@ -115,7 +115,12 @@ class _Network(Estimator):
             groups = grouping.by_features(encoder, groups)
         if self._has_own_kernel:
             kernel = grouping.kernel_by_features(encoder, self.kernel)
-            return {"neurons": neurons, "groups": groups, "kernel": kernel, "inducing": self.inducing}
+            return {
+                "neurons": neurons,
+                "groups": groups,
+                "kernel": kernel,
+                "inducing": self.inducing,
+            }
         if groups is not None:
             return {"neurons": neurons, "groups": groups}
         if self.network is not None:

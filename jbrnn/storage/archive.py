@@ -79,9 +79,6 @@ class Archive:
                 f"{VERSION}, so upgrade jbrnn."
             )
 
-    def __contains__(self, name: str) -> bool:
-        return f"{name}.npy" in self.zipped.namelist()
-
     def array(self, name: str) -> np.ndarray:
         """The header is checked first, so that it cannot ask for more than the entry holds."""
         entry = self.zipped.getinfo(f"{name}.npy")

@@ -38,7 +38,10 @@ _TABLE: dict[str, tuple[Any, str]] = {
     # A kind of its own, which a release without kernels refuses and does not read in part.
     "KernelModel": (brnn.Model, f"{_MODEL} process=_process"),
     "Model": (brnn.Model, _MODEL),
-    "Process": (process.Process, "terms x weights coupling root calibration offset beta share noise spread missed"),
+    "Process": (
+        process.Process,
+        "terms x weights coupling root calibration offset beta share noise spread missed",
+    ),
     "Terms": (terms.Terms, "kernels variances names automatic"),
     "LinearKernel": (kernels.Linear, "columns center=_center norm=_norm"),
     "GaussianKernel": (kernels.Gaussian, _LENGTHS),

@@ -55,7 +55,9 @@ def kernel_by_features(encoder: Encoder, given: Any) -> Any:
         if factor.columns is None:
             return factor
         own = factor._placed(len(encoder.header), tuple(encoder.header)).columns
-        return factor.replace(columns=[j for i in own for j in encoder.positions[encoder.header[i]]])
+        return factor.replace(
+            columns=[j for i in own for j in encoder.positions[encoder.header[i]]]
+        )
 
     return Sum(tuple(term._each(moved) for term in given._terms()))
 

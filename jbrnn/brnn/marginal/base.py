@@ -22,9 +22,11 @@ from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.kernels.terms import Terms
+from jbrnn.likelihoods.classes import Classes
 from jbrnn.lm.problem import Linear
 from jbrnn.networks.constant import Constant
 
+OFF = 1e12  # The alpha of weights that are switched off.
 ROUND = 5  # Epochs of a network between revisions, each of which costs about as much as them all.
 
 
@@ -63,7 +65,9 @@ class Marginal(Problem):
     def revision(self, params: Array, hyper: Hyperparameters) -> Revision: ...
 
     @abc.abstractmethod
-    def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior: ...
+    def posterior(
+        self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse
+    ) -> Posterior: ...
 
     @abc.abstractmethod
     def kernel_mean(self, params: Array) -> tuple[Array, Array]:
@@ -80,7 +84,9 @@ class Marginal(Problem):
         stalled = old.status == Status.STALLED  # Under the next kernel, a step may well succeed.
         ends = stalled | ((old.status == Status.RUNNING) & (old.steps >= due))
         due = jnp.where((due > 0) | settled, old.steps + (ROUND if self.has_network else 1), 0)
-        ending = status.first([(settled & (not self.has_network), Status.CONVERGED)], Status.RUNNING)
+        ending = status.first(
+            [(settled & (not self.has_network), Status.CONVERGED)], Status.RUNNING
+        )
         optimizer = old._replace(params=params, status=ending, mu=jnp.where(stalled, 1, old.mu))
         hyper = hyper._replace(kernel=hyper.kernel._replace(due=due))
         optimizer, hyper = trees.where(ends, (optimizer, hyper), (old, now.hyper))
@@ -135,6 +141,18 @@ class Marginal(Problem):
         return self.count * (stopping.tolerance if isinstance(stopping, evidence.Plateau) else 1e-3)
 
     @property
+    def constant_alpha(self) -> Array | float:
+        """All but flat, with a bound for classes that have no rows. The automatic model has none."""
+        if self.terms.automatic:
+            return OFF
+        is_classes = isinstance(self.config.likelihood, Classes)
+        return 1e-3 if is_classes else 1e-8 / jnp.maximum(self.spread.scale.max() ** 2, 1)
+
+    @property
+    def has_constant(self) -> bool:
+        return not (self.has_network or self.terms.automatic)
+
+    @property
     def log_unit(self) -> Array:
         return super().log_unit + self.log_slope[0]
 
@@ -144,7 +162,7 @@ class Marginal(Problem):
 
     def log_normalizer(self, alpha: Array) -> Array:
         """A constant's prior counts as flat, with a density of 1, as in REML."""
-        flat = 0 if self.has_network else len(self.offset) * jnp.log(jnp.pi / alpha[0]) / 2
+        flat = len(self.offset) * jnp.log(jnp.pi / alpha[0]) / 2 if self.has_constant else 0
         return super().log_normalizer(alpha) - self.factor.log_det / 2 + flat
 
     @property

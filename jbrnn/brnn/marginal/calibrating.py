@@ -35,7 +35,9 @@ def from_rows_left_out(
     return factor.reshape(noise.beta.shape), 1 / (2 * variance.reshape(noise.beta.shape))
 
 
-def score(likelihood: Likelihood, without: Belief, data: Rows, noise: Noise, otherwise: Array) -> Array:
+def score(
+    likelihood: Likelihood, without: Belief, data: Rows, noise: Noise, otherwise: Array
+) -> Array:
     """The log-likelihood of the rows, each left out in turn, for normal noise and for classes.
 
     It judges a network better than the evidence, which counts only one of the many equivalent

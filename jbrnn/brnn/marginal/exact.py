@@ -15,7 +15,7 @@ from jbrnn import lm
 from jbrnn.brnn import evidence
 from jbrnn.brnn.epoch import Iterate
 from jbrnn.brnn.marginal import calibrating, newton, sites
-from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision
+from jbrnn.brnn.marginal.base import OFF, Marginal, Posterior, Revision
 from jbrnn.brnn.marginal.newton import Newton
 from jbrnn.brnn.marginal.sites import Belief, Sites, over
 from jbrnn.brnn.problem import Hyperparameters
@@ -35,8 +35,10 @@ from jbrnn.networks.dense import Dense
 T = TypeVar("T")
 
 _MOST_ALONE = 20  # Rounds before the first epoch.
-_MARGIN = 3.0  # The log-likelihood that a network must add: odds of 20 to 1.
-_OFF = 1e12  # The alpha of a network that does not.
+_MARGIN = 3.0  # The log-likelihood that a network must add: odds of 20 to 1,
+_CROWDING = (
+    20.0  # and this much for each weight per row, since its linearization has seen them all.
+)
 
 
 class State(NamedTuple):
@@ -85,7 +87,15 @@ class Exact(Marginal):
             stand_in = sites.first(likelihood, mean, self.rows, self.noise_at(params))
         zero, early = jnp.zeros((), jnp.int32), self.has_network or self.is_sample
         stand_in = None if likelihood == Gaussian() else stand_in
-        state = State(logs, stand_in, Newton.first(self.start), 0 * logs[0], 0 * logs[0], zero, zero + (not early))
+        state = State(
+            logs,
+            stand_in,
+            Newton.first(self.start),
+            0 * logs[0],
+            0 * logs[0],
+            zero,
+            zero + int(not early),
+        )
         is_ours = isinstance(self.config.network, Dense | Additive) and not self.partition.improper
         if self.terms.automatic and self.waits and is_ours and not self.is_sample:
             return state._replace(alone=(state, beta, self.noise.thresholds))
@@ -97,8 +107,9 @@ class Exact(Marginal):
         if hyper.kernel.alone is None or last.best is not None:
             return params, hyper
         state, beta, thresholds = hyper.kernel.alone
-        off = Hyperparameters(jnp.full_like(hyper.alpha, _OFF), beta, 0 * hyper.occam, state)
-        kept = (hyper.kernel.score > state.score + _MARGIN) | (self.evidence.hold > 0)
+        off = Hyperparameters(jnp.full_like(hyper.alpha, OFF), beta, 0 * hyper.occam, state)
+        margin = _MARGIN + _CROWDING * self.unravel.size / self.count
+        kept = (hyper.kernel.score > state.score + margin) | (self.evidence.hold > 0)
         on = hyper._replace(kernel=hyper.kernel._replace(alone=None))
         return trees.where(kept, (params, on), (jnp.r_[0 * hyper.occam, thresholds], off))
 
@@ -142,7 +153,15 @@ class Exact(Marginal):
             )
         settled = self._is_settled(state, step, found.log_evidence) & ~is_early
         stand_in = self._next_stand_in(state.stand_in, belief, noise)
-        new = State(state.logs + logs, stand_in, step, found.log_evidence, score, state.rounds + 1, state.due)
+        new = State(
+            state.logs + logs,
+            stand_in,
+            step,
+            found.log_evidence,
+            score,
+            state.rounds + 1,
+            state.due,
+        )
         if state.alone is not None:
             now = new, beta, self.noise_at(params).thresholds
             new = new._replace(alone=trees.where(state.due == 0, now, state.alone))
@@ -155,7 +174,10 @@ class Exact(Marginal):
         belief, _, leverages = self._belief(found)
         calibration, beta = jnp.ones_like(hyper.beta), hyper.beta
         if self.terms.automatic:
-            without, effective = sites.cavity(belief, own, data.weights), hyper.kernel.newton.effective
+            without, effective = (
+                sites.cavity(belief, own, data.weights),
+                hyper.kernel.newton.effective,
+            )
             found_out = calibrating.from_rows_left_out(likelihood, without, data, noise, effective)
             calibration, beta = trees.where(self.evidence.hold == 0, found_out, (calibration, beta))
         process = Process(
@@ -208,7 +230,9 @@ class Exact(Marginal):
         return over(own.whitened(jnp.zeros_like(own.shift)) - scaled.T, own.root)
 
     def _loss_of(self, residuals: Array, params: Array) -> lm.Loss:
-        errors = self.fitted(self._mean(self._back(residuals)), self.rows, self.noise_at(params)).aux
+        errors = self.fitted(
+            self._mean(self._back(residuals)), self.rows, self.noise_at(params)
+        ).aux
         return lm.Loss(jnp.sum(residuals**2) / 2 + self.factor.sites.constant.sum(), errors)
 
     def _linearized(self, params: Array, hyper: Hyperparameters) -> Linearized:
@@ -226,7 +250,9 @@ class Exact(Marginal):
             none = jnp.zeros_like(residuals, shape=(*residuals.shape, m))
             loss = self._loss_of(residuals, params).value + self.factor.log_det / 2
             normalizer = self.config.likelihood.log_normalizer(hyper.beta, self.count)
-            return Linearized(residuals, none, none, jnp.zeros_like(self.factor.root), normalizer - loss)
+            return Linearized(
+                residuals, none, none, jnp.zeros_like(self.factor.root), normalizer - loss
+            )
 
         if not self.waits:
             return beside_the_network()
@@ -279,9 +305,13 @@ class Exact(Marginal):
             for a in priors.precisions(self.terms, classes=isinstance(likelihood, Classes))
         )
         gradient += about_zero @ logs + about_start @ (logs - self.start)
-        room = jnp.clip(self.bounds - logs[None], *jnp.array([[[-jnp.inf], [0]], [[0], [jnp.inf]]], logs.dtype))
+        room = jnp.clip(
+            self.bounds - logs[None], *jnp.array([[[-jnp.inf], [0]], [[0], [jnp.inf]]], logs.dtype)
+        )
         least_mu = 1e-6 if state.stand_in is None else 0.2  # Sites lag behind long steps.
-        return newton.step(state.newton, gradient, information, about_zero + about_start, room, least_mu)
+        return newton.step(
+            state.newton, gradient, information, about_zero + about_start, room, least_mu
+        )
 
     def _is_settled(self, state: State, step: Newton, log_evidence: Array) -> Array:
         """Variances alone are wanted to several digits, and their steps converge fast."""
@@ -299,7 +329,9 @@ class Exact(Marginal):
             return sites.propagated(likelihood, belief, old, self.rows, noise)
         if isinstance(likelihood, Continuous):
             return old and belief
-        return belief._replace(mean=sites.trusted(likelihood, old.mean, belief.mean, self.rows, noise))
+        return belief._replace(
+            mean=sites.trusted(likelihood, old.mean, belief.mean, self.rows, noise)
+        )
 
 
 def by_output(function: Callable[..., T], *arrays: Array) -> T:

@@ -78,7 +78,7 @@ class Inducing(Marginal):
         (q, size), one = self.v.shape, jnp.ones_like(self.count)
         root = None if self.gram is not None else jnp.zeros_like(self.v, shape=(q, size, size))
         gain, due = jnp.ones_like(self.terms.scales[0]), jnp.ones((), jnp.int32)
-        return State(gain, self.v, params, one * self.is_warm, root, 0 * one, due)
+        return State(gain, self.v, params, one * int(self.is_warm), root, 0 * one, due)
 
     def conditioned(self, hyper: Hyperparameters, *, last: bool = False) -> Self:
         state, likelihood = hyper.kernel, self.config.likelihood
@@ -111,15 +111,23 @@ class Inducing(Marginal):
         if likelihood.learns_beta:
             errors = self._fitted(params, v, noise).aux
             used = gamma.reshape(beta.shape) if beta.ndim else gamma.sum()
-            new = jnp.minimum(likelihood._next_beta(beta, errors, used, self.observations), 1e8 * beta)
-            new = jnp.minimum(new, 1e8 / jnp.where(self.spread.scale > 0, self.spread.scale, 1) ** 2)
+            new = jnp.minimum(
+                likelihood._next_beta(beta, errors, used, self.observations), 1e8 * beta
+            )
+            new = jnp.minimum(
+                new, 1e8 / jnp.where(self.spread.scale > 0, self.spread.scale, 1) ** 2
+            )
             beta = jnp.where(moves & (new > 0) & jnp.isfinite(new), new, beta)
         if len(noise.thresholds):
             assert isinstance(likelihood, Classes)
             sums = self._total(
-                lambda part: sites.threshold_sums(likelihood, part.x.belief, part, noise, tilted=False)
+                lambda part: sites.threshold_sums(
+                    likelihood, part.x.belief, part, noise, tilted=False
+                )
             )
-            params = params.at[self.unravel.size :].set(sites.next_thresholds(noise.thresholds, *sums))
+            params = params.at[self.unravel.size :].set(
+                sites.next_thresholds(noise.thresholds, *sums)
+            )
         squares, used = (a.reshape(len(old.gain), -1).sum(axis=1) for a in (v**2, gamma))
         gain = jnp.clip(squares / used, 1e-4, 1e2)
         objective = value - self.at(hyper).log_normalizer(hyper.alpha)
@@ -146,7 +154,7 @@ class Inducing(Marginal):
             coupling=spread.mT @ (spread @ cross) / gain,
             root=self.whitener / jnp.sqrt(gain),
             spread=spread / gain,
-            missed=missed * gain[:, 0, 0] * isinstance(self.config.likelihood, Continuous),
+            missed=missed * gain[:, 0, 0] * int(isinstance(self.config.likelihood, Continuous)),
             calibration=jnp.ones_like(hyper.beta),
             share=self.share,
             offset=self.offset,
@@ -229,7 +237,9 @@ class Inducing(Marginal):
     def _gram(self, precision: Callable[[Rows], Array]) -> Array:
         def term(part: Rows) -> Array:
             roots = scaling.root(precision(part))
-            return by_output(lambda a, r: linalg.folded_gram(a.T * r[:, None]), self._features(part), roots)
+            return by_output(
+                lambda a, r: linalg.folded_gram(a.T * r[:, None]), self._features(part), roots
+            )
 
         return linalg.unfolded(self._total(term))
 

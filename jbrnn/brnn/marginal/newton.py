@@ -39,7 +39,9 @@ def step(
     mu = jnp.where(last.predicted > 0, lm.Nielsen().update(trial, decrease > 0), last.mu)
     # A step that overshot has measured the curvature that the average information lacks.
     lacking = 2 * (last.predicted - decrease) / jnp.maximum(last.step @ last.step, 1e-12)
-    mu = jnp.maximum(jnp.where(decrease < last.predicted / 2, jnp.maximum(mu, lacking), mu), least_mu)
+    mu = jnp.maximum(
+        jnp.where(decrease < last.predicted / 2, jnp.maximum(mu, lacking), mu), least_mu
+    )
     free = jnp.where(gradient > 0, room[0] < -1e-3, room[1] > 1e-3)
     slope, information = jnp.where(free, gradient, 0), jnp.where(free[None], information, 0)
     information = jnp.where(free[:, None], information, 0)

@@ -75,7 +75,9 @@ def first(likelihood: Classes, f: Array, data: Rows, noise: Noise) -> Sites:
     """For expectation propagation to start from. A rare class's own curvature is far too low."""
     own = at(likelihood, Belief(f, 0 * f), data, noise)
     precision = jnp.maximum(own.precision, data.weights[:, None] / max(_REACH, f.shape[1]))
-    return _expanded(f, precision, own.shift - own.precision * f, _losses(likelihood, f, data, noise))
+    return _expanded(
+        f, precision, own.shift - own.precision * f, _losses(likelihood, f, data, noise)
+    )
 
 
 def damped(sites: Sites, f: Array) -> Sites:

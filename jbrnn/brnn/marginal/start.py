@@ -44,7 +44,9 @@ def share(arguments: Arguments, raw: Rows) -> Array:
 
     sample = rows.sample(raw, config.sample)
     own, chunk = marks(sample), device.chunk_rows(8 * len(sample.x))
-    copies = rows.total(lambda a: a.weights @ (marks(a)[:, None] == own[None]).astype(a.x.dtype), raw, chunk=chunk)
+    copies = rows.total(
+        lambda a: a.weights @ (marks(a)[:, None] == own[None]).astype(a.x.dtype), raw, chunk=chunk
+    )
     found = jnp.sum(sample.weights / jnp.maximum(copies, 1)) / sample.weights.sum()
     return jnp.clip(found, 2 / rows.count(raw.weights, raw.axis), 1)
 
@@ -97,11 +99,16 @@ def _exact(shared: dict[str, Any], terms: Terms, data: Rows, variance: Array) ->
     rounding = max(1e-8, 30 * float(jnp.finfo(logs.dtype).eps))
     level = jnp.log(jnp.broadcast_to(variance[None], terms.scales.shape)).ravel()
     low = jnp.concatenate([jnp.minimum(level, logs[:size]) - 20, logs[size:] - 10])
-    high = jnp.concatenate([jnp.maximum(level, logs[:size]) - jnp.log(rounding) / 2, logs[size:] + 10])
+    high = jnp.concatenate(
+        [jnp.maximum(level, logs[:size]) - jnp.log(rounding) / 2, logs[size:] + 10]
+    )
     if isinstance(config.likelihood, Continuous):
         logs = jnp.concatenate([logs, -jnp.log(2 * shared["noise"].beta).ravel()])
         least = rounding * jnp.minimum(variance, shared["spread"].invertible().scale.ravel() ** 2)
-        low, high = jnp.r_[low, jnp.log(jnp.maximum(least, rounding**2 * variance))], jnp.r_[high, jnp.log(10 * variance)]
+        low, high = (
+            jnp.r_[low, jnp.log(jnp.maximum(least, rounding**2 * variance))],
+            jnp.r_[high, jnp.log(_most_noise(terms, data) * variance)],
+        )
     features = terms.features(inputs(shared["x_scaling"], data.x))
     problem = Exact(
         **(shared | {"rows": data, "count": data.weights.sum()}),
@@ -144,7 +151,9 @@ def _inducing(sample: Exact, shared: dict[str, Any], start: Any) -> Inducing:
     weights = sample.kernel_mean(params, alone=sample.waits)[1]
     values = Process.mean_of(terms, inputs(sample.x_scaling, sample.rows.x), weights)(own)
     shared |= {"noise": sample.noise_at(params)}
-    problem = Inducing(**shared, terms=terms, z=z, whitener=root, v=by_output(jnp.matmul, root, values.T))
+    problem = Inducing(
+        **shared, terms=terms, z=z, whitener=root, v=by_output(jnp.matmul, root, values.T)
+    )
     size = len(problem.rows.x) * root[:, 0].size * root.dtype.itemsize
     return problem.prepared(keep=problem.rows.axis is None and size <= (device.memory() or 0) / 6)
 
@@ -182,7 +191,10 @@ def _started(problem: Problem, terms: Terms, data: Rows, variance: Array) -> tup
 
     kernels = [kernel._each(started) for kernel in terms.kernels]
     has_lengths = any(kernel._size() for kernel in kernels)
-    noise, variances = variance * (0.1 if has_lengths else 0.5), [variance / len(kernels)] * len(kernels)
+    noise, variances = (
+        variance * (0.1 if has_lengths else 0.5),
+        [variance / len(kernels)] * len(kernels),
+    )
     if terms.automatic:
         noise, variances = _automatic(problem, terms, data._replace(x=own.affine), variance)
     for i, kernel in enumerate(kernels):
@@ -195,7 +207,9 @@ def _started(problem: Problem, terms: Terms, data: Rows, variance: Array) -> tup
     return terms, (1 / (2 * noise)).reshape(beta.shape) if is_continuous else beta
 
 
-def _automatic(problem: Problem, terms: Terms, data: Rows, variance: Array) -> tuple[Array, list[Array]]:
+def _automatic(
+    problem: Problem, terms: Terms, data: Rows, variance: Array
+) -> tuple[Array, list[Array]]:
     """The linear term starts as ridge regression, and the rest share what that leaves.
 
     From a smaller start it would miss a signal along a direction in which x hardly varies.
@@ -211,7 +225,12 @@ def _automatic(problem: Problem, terms: Terms, data: Rows, variance: Array) -> t
     variances = [variance * _SHARES.get(name, 0.1) for name in terms.names]
     if terms.names[0] == automatic.LINEAR:
         variances[0] = jnp.maximum(variances[0], linear)
-    return 0.3 * variance, variances
+    return jnp.minimum(0.3, _most_noise(terms, data)) * variance, variances
+
+
+def _most_noise(terms: Terms, data: Rows) -> Array | float:
+    """As a share of y's variance. A handful of rows cannot show noise, so they are reproduced."""
+    return jnp.minimum(10, (data.weights.sum() / 12) ** 4) if terms.automatic else 10.0
 
 
 def _without_length(terms: Terms) -> Stationary | None:

@@ -66,7 +66,9 @@ def _of_member(member: Model, x: Array) -> dict[str, Component]:
 
     def component(mean: Array, variance: Array | float, jacobian: Jacobian) -> Component:
         variance += jnp.diagonal(member._covariance._of_outputs(jacobian), axis1=1, axis2=2)
-        unit, factor = (jnp.reshape(a, (1, -1)) for a in (member.y_scaling.scale, member._inflation))
+        unit, factor = (
+            jnp.reshape(a, (1, -1)) for a in (member.y_scaling.scale, member._inflation)
+        )
         mean = prediction.unless_finite(x, member._sharpness * mean)
         return Component(unit * mean, unit**2 * factor * variance)
 

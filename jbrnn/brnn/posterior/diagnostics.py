@@ -34,7 +34,7 @@ def relevance(member: Model, data: Rows) -> Array:
         own = slopes(part.x) + (0 if member._process is None else _kernel_slopes(member, part.x))
         return rows.sums(jnp.mean(own**2, axis=1), part.weights)
 
-    unit = member.x_scaling.scale > 0
+    unit = jnp.sign(member.x_scaling.scale)
     if member._process is not None:  # Its indicators are not scaled.
         unit *= scaling.standard(data.x, data.weights, data.axis).scale
         data = rows.sample(data, _ROWS)
@@ -67,4 +67,6 @@ def _kernel_slopes(member: Model, x: Array) -> Array:
 
     anchors = process.terms.features(inputs(units, process.x))
     outputs = trees.varying_like(jnp.eye(len(process.weights), dtype=x.dtype), x)
-    return jnp.nan_to_num(lax.map(lambda output: jax.grad(total)(x, output), outputs)).swapaxes(0, 1)
+    return jnp.nan_to_num(lax.map(lambda output: jax.grad(total)(x, output), outputs)).swapaxes(
+        0, 1
+    )

@@ -120,8 +120,12 @@ class Exponentiated(Predictive):
     def of(cls, logs: Predictive, ceiling: Array) -> "Exponentiated":
         def moments(part: tuple[Array, Array, Array]) -> tuple[Array, Array]:
             mean, std, ceiling = (a[..., None] for a in part)
-            points, shares = (jnp.asarray(a, mean.dtype).ravel() for a in quadrature.standard(1, 64))
-            ratios = warping.exponential(mean + std * points.reshape(*[1] * (mean.ndim - 1), -1), jnp.sign(ceiling))
+            points, shares = (
+                jnp.asarray(a, mean.dtype).ravel() for a in quadrature.standard(1, 64)
+            )
+            ratios = warping.exponential(
+                mean + std * points.reshape(*[1] * (mean.ndim - 1), -1), jnp.sign(ceiling)
+            )
             first = ratios @ shares
             return first, scaling.root((ratios - first[..., None]) ** 2 @ shares)
 

@@ -123,4 +123,6 @@ def _means(member: Model, f: Array) -> Array:
         return prediction.shaped_as_y(member, units.invert(means))
     std = jnp.broadcast_to(units.scale / jnp.sqrt(2 * member.beta), f.shape)
     logs = Predictive(mean=Scaling(*units).invert(f), std=std)
-    return prediction.shaped_as_y(member, Exponentiated.of(logs, jnp.broadcast_to(units.ceiling, f.shape)).mean)
+    return prediction.shaped_as_y(
+        member, Exponentiated.of(logs, jnp.broadcast_to(units.ceiling, f.shape)).mean
+    )

@@ -39,7 +39,7 @@ def model(
     process, free, beta = None, 0, hyper.beta
     if isinstance(problem, Marginal):
         process, loss, gamma, beta = problem.posterior(flat, hyper, inverse)
-        free = 0 if problem.has_network else config.network.outputs
+        free = config.network.outputs if problem.has_constant else 0
     elif isinstance(config.likelihood, Classes) and not partition.improper:
         shift = centering.shift(problem, flat, partition.precision(hyper.alpha), inverse.covariance)
     refused = jnp.stack([last.status == refusal for refusal in _REFUSALS]).any()
@@ -49,13 +49,14 @@ def model(
     if not config.standardize:  # A constant, such as a residual's 0, is then like any target.
         no_signal &= jnp.any(scaling.unit_range(data.y, data.weights, data.axis).scale > 0)
     used = evidence.gamma_by_beta(problem, inverse).max() if noise.beta.ndim else gamma
-    used *= process is None  # A kernel's evidence is exact, and may well favour a curve through all.
+    # A kernel's evidence is exact, and may well favour a curve through all rows.
+    interpolates = (used > jnp.minimum(0.9 * n, n - 1)) & (process is None)
     endings: list[status.Case] = [
         (refused | (last.status == Status.NUMERICAL_FAILURE), last.status),
         (~jnp.isfinite(found.log_evidence), Status.NUMERICAL_FAILURE),
         (interrupted & (last.status == Status.RUNNING), Status.INTERRUPTED),
         (no_signal, Status.NO_SIGNAL),
-        (used > jnp.minimum(0.9 * n, n - 1), Status.INTERPOLATING),
+        (interpolates, Status.INTERPOLATING),
         (last.status == Status.RUNNING, Status.EPOCH_LIMIT),
     ]
     void = jnp.where(refused, jnp.nan, jnp.zeros_like(gamma))  # Nothing may pass for a result.

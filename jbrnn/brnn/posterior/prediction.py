@@ -71,7 +71,9 @@ def predictive(model: Model, x: Data) -> Predictive:
 
 def new_rows(model: Model, x: Data) -> Array:
     members(model)
-    found = checks.new_rows(x, p := model.x_scaling.scale.shape[-1], model.columns, model.beta.dtype)
+    found = checks.new_rows(
+        x, p := model.x_scaling.scale.shape[-1], model.columns, model.beta.dtype
+    )
     if model._process and model._process.terms.codes:
         model._process.terms.check_rows(checks.in_order("x", x, model.columns, p))
     return found
@@ -112,7 +114,9 @@ def as_fitted(member: Model, x: Array) -> tuple[Outputs, Array | None]:
     own = member._process.at(member.x_scaling, z)
     jacobian = Jacobian((Block(slopes=jacobian.dense() + own.slopes),))
     covariance = member._covariance._of_outputs(jacobian) + linalg.diagonals(own.variance)
-    return Outputs(unless_finite(x, mean + own.mean + member._process.offset[None]), covariance), own.missed
+    return Outputs(
+        unless_finite(x, mean + own.mean + member._process.offset[None]), covariance
+    ), own.missed
 
 
 def calibrated(member: Model, f: Outputs, missed: Array | None) -> Outputs:
@@ -218,7 +222,9 @@ def _mean(model: Model, x: Array) -> Array:
     if not isinstance(model.y_scaling, Logged):
         return linear()
     # The mean of an exponential takes the variances, which cost far more.
-    return jax.lax.cond(jnp.any(model.y_scaling.ceiling > 0), lambda: at_rows(model, x).mean, linear)
+    return jax.lax.cond(
+        jnp.any(model.y_scaling.ceiling > 0), lambda: at_rows(model, x).mean, linear
+    )
 
 
 @jax.jit
