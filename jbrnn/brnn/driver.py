@@ -90,7 +90,7 @@ def finish(
     def member(last: Iterate, first: Iterate | None) -> Model:
         if isinstance(problem, Marginal):
             params, hyper = problem.result(last)
-            own = problem.conditioned(hyper, last=True).at(hyper)
+            own = problem.conditioned(hyper).at(hyper)
             return laplace.model(
                 own, own.polished(params, hyper), hyper, last, interrupted, problem.rows
             )

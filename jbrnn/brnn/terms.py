@@ -46,7 +46,7 @@ def sizes(
     exact, sample = (3 * unit, 2 * unit) if terms.automatic else (10 * unit, 4 * unit)
     if inducing is False or (inducing == "auto" and rows <= exact):
         return rows, 0
-    default = 4 * unit if likelihood == Gaussian() else 2 * unit
+    default = sample + unit if terms.automatic and likelihood == Gaussian() else sample
     count = default if isinstance(inducing, str) else checks.whole_number("inducing", inducing)
     return min(rows, sample), min(rows, count)
 

@@ -11,14 +11,15 @@ _FOR_CLASSES = 2.0  # Times that: a row's class says less about the lengths than
 _COMMON, _VARIANCES = 1.0, 0.1  # About their starting values, in the automatic model alone.
 
 
-def precisions(terms: Terms, *, classes: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The precision of the logs about 0, and that about their starting values.
+def precisions(terms: Terms, noises: int, *, classes: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The precision of the logs, and then of some noise variances, about 0, and about their start.
 
     In the automatic model, a later kernel's lengths are the first's times factors of their own.
     """
     start, size = terms.scales.size, terms.scales.size + sum(k._size() for k in terms.kernels)
-    about_zero, about_start = np.zeros((2, size, size))
-    about_start[range(start), range(start)] = _VARIANCES
+    about_zero, about_start = np.zeros((2, size + noises, size + noises))
+    variances = np.r_[:start, size : size + noises]
+    about_start[variances, variances] = _VARIANCES
     first = None
     for factor in terms.factors:
         own, start = slice(start, start + (d := factor._size())), start + d

@@ -213,4 +213,4 @@ def squared_distances(a: Array, b: Array) -> Array:
 
 def _root(squares: Array) -> Array:
     """With a finite slope at 0, and no test for 0, which fused products can round two ways."""
-    return jnp.sqrt(squares + 4 * jnp.finfo(squares.dtype).eps ** 4)
+    return jnp.sqrt(squares + jnp.finfo(squares.dtype).eps ** 2)

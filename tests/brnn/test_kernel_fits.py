@@ -146,9 +146,7 @@ def test_a_linear_kernel_is_a_linear_network_and_beside_one_their_priors_add():
     for name in ("mean", "std"):
         found, expected = (getattr(jbrnn.predictive(m, SOME), name) for m in (both, alone))
         np.testing.assert_allclose(found, expected, 1e-6)
-    assert (both.log_evidence, both.gamma) == pytest.approx(
-        float((alone.log_evidence), alone.gamma)
-    )
+    np.testing.assert_allclose(*((m.log_evidence, m.gamma) for m in (both, alone)), 1e-6)
 
 
 def test_with_all_rows_as_inducing_rows_it_is_the_exact_model():

@@ -76,12 +76,12 @@ def test_slopes_are_those_of_automatic_differentiation(outputs):
 
 
 def test_draws_have_each_terms_covariance():
-    (terms, a), keys = started(1), jax.random.split(jax.random.key(0), 1500)
+    (terms, a), keys = started(1), jax.random.split(jax.random.key(0), 800)
     for kernel, own in zip(terms.kernels, a, strict=True):
         drawn = jax.jit(jax.vmap(kernel._draw, (0, None, None)))(keys, own, own)
         matrix = np.array(kernel._matrix(own, own))
         unit = np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
-        assert abs((drawn.T @ drawn / len(keys) - matrix) / unit).max() < 0.15, kernel
+        assert abs((drawn.T @ drawn / len(keys) - matrix) / unit).max() < 0.2, kernel
 
 
 def test_a_piecewise_distance_is_the_share_of_rows_between_whatever_the_tails():

@@ -58,8 +58,8 @@ class Marginal(Problem):
         """The first state."""
 
     @abc.abstractmethod
-    def conditioned(self, hyper: Hyperparameters, *, last: bool = False) -> Self:
-        """The problem of one round, or the `last` one, which the posterior is of."""
+    def conditioned(self, hyper: Hyperparameters) -> Self:
+        """The problem of one round."""
 
     @abc.abstractmethod
     def revision(self, params: Array, hyper: Hyperparameters) -> Revision: ...
@@ -77,13 +77,17 @@ class Marginal(Problem):
     def has_network(self) -> bool:
         return not isinstance(self.config.network, Constant)
 
+    @property
+    def round_length(self) -> int:
+        return ROUND if self.has_network else 1
+
     def revised(self, now: Iterate) -> Iterate:
         """Ends the round, unless it was cut short. Without a network, settling ends the fit."""
         old, due = now.optimizer, now.hyper.kernel.due
         params, hyper, settled = self.revision(old.params, now.hyper)
         stalled = old.status == Status.STALLED  # Under the next kernel, a step may well succeed.
         ends = stalled | ((old.status == Status.RUNNING) & (old.steps >= due))
-        due = jnp.where((due > 0) | settled, old.steps + (ROUND if self.has_network else 1), 0)
+        due = jnp.where((due > 0) | settled, old.steps + self.round_length, 0)
         ending = status.first(
             [(settled & (not self.has_network), Status.CONVERGED)], Status.RUNNING
         )

@@ -113,7 +113,7 @@ class Exact(Marginal):
         on = hyper._replace(kernel=hyper.kernel._replace(alone=None))
         return trees.where(kept, (params, on), (jnp.r_[0 * hyper.occam, thresholds], off))
 
-    def conditioned(self, hyper: Hyperparameters, *, last: bool = False) -> Self:
+    def conditioned(self, hyper: Hyperparameters) -> Self:
         def factorized(matrix: Array, root: Array) -> linalg.Inverse:
             matrix, diagonal = root[:, None] * matrix * root[None], root**2 * jnp.diagonal(matrix)
             return linalg.invert(matrix, jnp.ones_like(root), linalg.jitter(diagonal))
@@ -300,14 +300,12 @@ class Exact(Marginal):
         moved = by_output(linalg.triangle_times, self.factor.root, moved).reshape(-1, len(logs))
         jacobian, solved = (a.reshape(len(moved), -1).T @ moved for a in found[1:3])
         information = linalg.unfolded(moved.T @ moved - jacobian.T @ solved) / 2
-        about_zero, about_start = (
-            jnp.pad(jnp.asarray(a, logs.dtype), (0, len(logs) - len(a)))
-            for a in priors.precisions(self.terms, classes=isinstance(likelihood, Classes))
-        )
+        noises, is_classes = len(logs) - len(state.logs), isinstance(likelihood, Classes)
+        prior = priors.precisions(self.terms, noises, classes=is_classes)
+        about_zero, about_start = trees.cast(prior, logs.dtype)
         gradient += about_zero @ logs + about_start @ (logs - self.start)
-        room = jnp.clip(
-            self.bounds - logs[None], *jnp.array([[[-jnp.inf], [0]], [[0], [jnp.inf]]], logs.dtype)
-        )
+        low, high = self.bounds - logs[None]
+        room = jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
         least_mu = 1e-6 if state.stand_in is None else 0.2  # Sites lag behind long steps.
         return newton.step(
             state.newton, gradient, information, about_zero + about_start, room, least_mu

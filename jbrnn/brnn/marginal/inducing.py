@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn import lm
+from jbrnn.brnn.epoch import Iterate
 from jbrnn.brnn.marginal import sites
 from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision
 from jbrnn.brnn.marginal.exact import by_output
@@ -29,6 +30,8 @@ from jbrnn.lm.problem import Linear
 
 T = TypeVar("T")
 
+_SHARES = 1.0, 0.7, 0.5, 0.25, 0.1, 0.02  # Of a round's step.
+
 
 class State(NamedTuple):
     """The fit at the end of the last round, which the sites are taken at."""
@@ -36,7 +39,6 @@ class State(NamedTuple):
     gain: Array  # (c,)
     v: Array  # (q, M)
     params: Array
-    has_params: Array  # Whether the network was part of that fit.
     root: Array | None  # Of v's covariance, where the sites need it.
     objective: Array
     due: Array
@@ -75,20 +77,21 @@ class Inducing(Marginal):
         return problem.replace(gram=problem._gram(lambda part: part.weights[None]))
 
     def first(self, params: Array, beta: Array) -> State:
-        (q, size), one = self.v.shape, jnp.ones_like(self.count)
+        q, size = self.v.shape
         root = None if self.gram is not None else jnp.zeros_like(self.v, shape=(q, size, size))
-        gain, due = jnp.ones_like(self.terms.scales[0]), jnp.ones((), jnp.int32)
-        return State(gain, self.v, params, one * int(self.is_warm), root, 0 * one, due)
+        gain, due = jnp.ones_like(self.terms.scales[0]), jnp.full((), self.round_length, jnp.int32)
+        params = (
+            params if self.is_warm else params.at[: self.unravel.size].set(0)
+        )  # As the sample's.
+        return State(gain, self.v, params, root, jnp.zeros_like(self.count), due)
 
-    def conditioned(self, hyper: Hyperparameters, *, last: bool = False) -> Self:
+    def conditioned(self, hyper: Hyperparameters) -> Self:
         state, likelihood = hyper.kernel, self.config.likelihood
         noise = self.noise_at(state.params)._replace(beta=hyper.beta)
 
         def by_row(part: Rows) -> tuple[Belief, Sites]:
             belief = self._belief(state, part)
-            own = sites.at(likelihood, belief, part, noise)
-            is_safe = last or isinstance(likelihood, Continuous)
-            return belief, own if is_safe else sites.damped(own, belief.mean)
+            return belief, sites.at(likelihood, belief, part, noise)
 
         def factorized(gram: Array, gain: Array) -> linalg.Inverse:
             precision = jnp.ones_like(gram[0]) / gain
@@ -108,8 +111,11 @@ class Inducing(Marginal):
         old, likelihood, gamma = hyper.kernel, self.config.likelihood, self.factor.gamma
         params, beta, moves = self.polished(params, hyper), hyper.beta, self.evidence.hold == 0
         noise, (v, value) = self.noise_at(params)._replace(beta=beta), self._solved(params)
+        reached = params
+        if not isinstance(likelihood, Continuous):
+            reached, v = self._searched(params, v, hyper)
         if likelihood.learns_beta:
-            errors = self._fitted(params, v, noise).aux
+            errors = self._fitted(reached, v, noise).aux
             used = gamma.reshape(beta.shape) if beta.ndim else gamma.sum()
             new = jnp.minimum(
                 likelihood._next_beta(beta, errors, used, self.observations), 1e8 * beta
@@ -134,19 +140,29 @@ class Inducing(Marginal):
         state = old._replace(
             gain=jnp.where(moves & jnp.isfinite(gain), gain, old.gain),
             v=v,
-            params=params,
-            has_params=jnp.ones_like(old.has_params),
+            params=params.at[: self.unravel.size].set(reached[: self.unravel.size]),
             root=None if old.root is None else self.factor.root,
             objective=objective,
         )
         settled = abs(objective - old.objective) < 0.02 * self.tolerance
         return Revision(params, hyper._replace(beta=beta, kernel=state), settled)
 
+    def result(self, last: Iterate) -> tuple[Array, Hyperparameters]:
+        """Steps on approximate sites count only as far as a revision has checked them."""
+        params, hyper = last.result
+        return params if isinstance(
+            self.config.likelihood, Continuous
+        ) else hyper.kernel.params, hyper
+
     def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
         gain, v = hyper.kernel.gain[:, None, None], self._solved(params)[0]
+        v = v if isinstance(self.config.likelihood, Continuous) else hyper.kernel.v
         spread = by_output(linalg.triangle_times, self.factor.root, self.whitener)
         cross = self._total(lambda part: self._linear(params, part).loss.aux[1])
-        missed = self._total(lambda part: part.weights @ self._missed(part)) / self.count
+        some = rows.sample(self._rows._replace(x=self._rows.x.x), self.config.sample)
+        missed = (
+            some.weights @ self._missed(some._replace(x=Row(some.x, None))) / some.weights.sum()
+        )
         process = Process(
             terms=dataclasses.replace(self.terms, variances=self.terms.scales * gain[:, 0].T),
             x=self.z,
@@ -219,6 +235,27 @@ class Inducing(Marginal):
         half, value = self._halfway(*super().loss(params))
         return self.factor.state.v + by_output(jnp.matmul, half, self.factor.root), value
 
+    def _searched(self, params: Array, v: Array, hyper: Hyperparameters) -> tuple[Array, Array]:
+        """The best point on the way to these, by the loss that the sites stand in for."""
+        state, noise = hyper.kernel, self.noise_at(params)._replace(beta=hyper.beta)
+        shares = jnp.asarray(_SHARES, v.dtype)
+        weights = state.params[None] + shares[:, None] * (params - state.params)[None]
+        vs = state.v[None] + shares[:, None, None] * (v - state.v)[None]
+
+        def term(part: Rows) -> Array:
+            def loss(own: tuple[Array, Array]) -> Array:
+                f = self.network(own[0], part.x.x) + start + own[1] * change
+                belief = part.x.belief._replace(mean=f)
+                return sites.expected_loss(self.config.likelihood, belief, part, noise)
+
+            start, change = self._part(state.v, part), self._part(v - state.v, part)
+            return jax.lax.map(loss, (weights, shares))
+
+        penalties = jnp.sum(vs**2 / state.gain[None, :, None], axis=(1, 2))
+        penalties += weights**2 @ self.at(hyper).precision
+        best = jnp.nanargmin(self._total(term) + penalties / 2)
+        return weights[best], vs[best]
+
     def _fitted(self, params: Array, v: Array, noise: Noise) -> lm.Loss:
         def term(part: Rows) -> lm.Loss:
             f = self.network(params, part.x.x)
@@ -227,8 +264,7 @@ class Inducing(Marginal):
         return self._total(term)
 
     def _belief(self, state: State, part: Rows) -> Belief:
-        f = self.network(state.params, part.x.x)
-        mean = jnp.where(state.has_params > 0, f, self.offset[None]) + self._part(state.v, part)
+        mean = self.network(state.params, part.x.x) + self._part(state.v, part)
         if state.root is None:
             return Belief(mean, 0 * mean)
         spread = by_output(linalg.triangle_times, state.root, self._features(part))

@@ -80,10 +80,16 @@ def first(likelihood: Classes, f: Array, data: Rows, noise: Noise) -> Sites:
     )
 
 
-def damped(sites: Sites, f: Array) -> Sites:
-    """With the same value and slope at f, and the curvature that takes a shorter step from it."""
-    loss = sites.constant + jnp.sum(sites.whitened(f) ** 2, axis=1) / 2
-    return _expanded(f, sites.precision / _DAMPING, sites.shift - sites.precision * f, loss)
+def expected_loss(likelihood: Likelihood, belief: Belief, data: Rows, noise: Noise) -> Array:
+    """What the sites of `at` have the slope of, for a likelihood that is not `Continuous`."""
+
+    def loss(f: Array) -> Array:
+        return likelihood._loss(f, data.y, data.weights, noise)[0]
+
+    if not isinstance(likelihood, Classes):
+        return loss(belief.mean)
+    points, shares = _nodes(belief, NODES // 4)
+    return shares @ lax.map(loss, points)
 
 
 def trusted(likelihood: Likelihood, old: Array, new: Array, data: Rows, noise: Noise) -> Array:

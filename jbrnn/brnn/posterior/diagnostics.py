@@ -50,7 +50,9 @@ def pattern(member: Model, data: Rows) -> Array | None:
     params, (x, y, weights, _) = lax.stop_gradient((member.params, rows.sample(data, _ROWS)))
     residuals = rows.mask(y - member._network.apply(params, x), weights)
     squares = squared_distances(x, x)
-    nearest = jnp.where((squares > 0) & (weights > 0)[None], squares, jnp.inf).argmin(axis=1)
+    nearest = jnp.where(
+        (squares > jnp.finfo(x.dtype).eps) & (weights > 0)[None], squares, jnp.inf
+    ).argmin(axis=1)
     sizes = jnp.sum(residuals**2, axis=0) + jnp.finfo(x.dtype).tiny
     apart = jnp.sum(rows.mask(residuals - residuals[nearest], weights) ** 2, axis=0)
     return jnp.where(sizes > 1e-20, 1 - apart / (2 * sizes), 0)
