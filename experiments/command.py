@@ -16,9 +16,9 @@ from experiments.clustering import trials
 
 LINES = [
     "--version",
-    "fit concrete.csv --target last --out model.npz",
+    "fit concrete.csv --target last --kernel none --out model.npz",
     "predict model.npz concrete.csv --out p.csv",
-    "cv concrete.csv --target last",
+    "cv concrete.csv --target last --kernel none",
     "cluster points.npy -k 25",
 ]
 READ = """

@@ -129,8 +129,8 @@ def parse(
         others = any(given is not None for given in (*built_in.values(), kernel, likelihood))
         if others or members not in (1, size) or standardize not in (True, own):
             raise ValueError(
-                "start brings its own network, kernel, likelihood, members and scaling. Leave "
-                "those arguments out."
+                "start brings its own network, likelihood, members and scaling, and any kernel. "
+                "Leave those arguments out."
             )
         layout, table = start._layout, rows_for(start, x, y, weights, axis_name)
         config = Config(start._network, start._likelihood, prior, own, size, epochs)

@@ -39,15 +39,18 @@ def result(problem: Problem, last: Iterate) -> tuple[Array, Hyperparameters]:
 
     def compared() -> tuple[Array, Hyperparameters]:
         linear, n = ridge.fit(fixed.rows), fixed.count
-        reached = last.log.read(last.steps).log_evidence[-1] + n * fixed.log_unit
+        reached = history.log_evidence[-1] + n * fixed.log_unit
         gain, gamma = linear.log_evidence.sum() - reached, linear.gamma.sum()
         is_weak = (last.gamma < gamma / 4) & ((gamma > 5) | (linear.signal.sum() > 2)) & (gain > -1)
         found = trees.where(is_weak | (gain > 10 + n / 20), _as_network(fixed, linear), last.result)
         return axes.varying_like(found, last.result, fixed.rows.axis)
 
-    fixed = lax.stop_gradient(problem)
-    wanted = (last.status == Status.CONVERGED) & (fixed.evidence.hold == 0)
-    wanted &= (last.gamma < 2 * fixed.noise.beta.size) | (fixed.rows.x.shape[1] <= ridge.FEW_INPUTS)
+    fixed, history = lax.stop_gradient(problem), last.log.read(last.steps)
+    suspect = last.gamma < 2 * fixed.noise.beta.size
+    if fixed.rows.x.shape[1] <= ridge.FEW_INPUTS:  # A quick test spares most fits the eigenvalues.
+        squares = fixed.count * (history.rmse[-1] / fixed.y_scaling.scale) ** 2
+        suspect |= jnp.any(ridge.least_squares(fixed.rows) < 0.93 * squares)
+    wanted = suspect & (last.status == Status.CONVERGED) & (fixed.evidence.hold == 0)
     return lax.cond(wanted, compared, lambda: last.result)
 
 

@@ -61,6 +61,19 @@ def fit(data: Rows) -> Ridge:
     return Ridge(prior, noise, gamma, highest, signal, solved, center_y - center_x @ solved)
 
 
+def least_squares(data: Rows) -> Array:
+    """The least sum of squares of a linear model, for each column of y. x is centred or nearly."""
+
+    def term(part: Rows) -> Array:
+        both = jnp.hstack([part.x, jnp.ones_like(part.y[:, :1]), part.y])
+        return (part.weights[:, None] * both).T @ both
+
+    p, itemsize = data.x.shape[1] + 1, data.x.dtype.itemsize
+    gram = rows.total(term, data, chunk=max(1024, device.chunk_rows(p * itemsize)))
+    least = linalg.jitter(jnp.diagonal(gram)[:p] + 1)
+    return jnp.diagonal(gram)[p:] - linalg.quadratic_form(gram[:p, :p], least, gram[:p, p:])[0]
+
+
 def outliers_follow_inputs(data: Rows) -> Array:
     """Whether x tells which rows lie far out in each column of y. Both are scaled, y robustly."""
     x, y, weights, _ = rows.sample(data, 4096)

@@ -118,7 +118,8 @@ def sample(rows: Rows, size: int) -> Rows:
     """
     if axes.length(rows.weights, rows.axis) <= size:
         return gather(rows)
-    mass = (rows.weights > 0).astype(rows.weights.dtype)
+    # Without the barrier, XLA would work through weights that are constant while it compiles.
+    mass = lax.optimization_barrier((rows.weights > 0).astype(rows.weights.dtype))
     n, index = count(mass, rows.axis), np.arange(size + 1, dtype=mass.dtype)
     ends = jnp.floor(index * jnp.maximum(n / size, 1))
     within = np.random.default_rng(0).uniform(0, 0.999, size).astype(mass.dtype)

@@ -33,24 +33,24 @@ _MODEL = (
     "dtype=_dtype network=_network likelihood=_likelihood prior=_prior members=_members "
     "layout=_layout standardize?=_standardize range?=_range pattern?=_pattern"
 )
-_NORMAL, _LENGTHS = "mean std outside? layout=_layout", "columns length ard"
+_NORMAL, _LENGTHS = "mean std outside? layout=_layout", "columns variance? length ard"
 _TABLE: dict[str, tuple[Any, str]] = {
     # A kind of its own, which a release without kernels refuses and does not read in part.
     "KernelModel": (brnn.Model, f"{_MODEL} process=_process"),
-    "Model": (brnn.Model, _MODEL),
+    "Model": (brnn.Model, f"{_MODEL} process?=_process"),
     "Process": (
         process.Process,
         "terms x weights coupling root calibration offset beta share noise spread missed",
     ),
     "Terms": (terms.Terms, "kernels variances names automatic"),
-    "LinearKernel": (kernels.Linear, "columns center=_center norm=_norm"),
+    "LinearKernel": (kernels.Linear, "columns variance? center=_center norm=_norm"),
     "GaussianKernel": (kernels.Gaussian, _LENGTHS),
     "Matern52Kernel": (kernels.Matern52, _LENGTHS),
     "LaplaceKernel": (kernels.Laplace, _LENGTHS),
     "PiecewiseKernel": (kernels.Piecewise, f"{_LENGTHS} pieces knots=_knots heights=_heights"),
-    "FactorKernel": (kernels.Factor, "columns"),
-    "GivenKernel": (kernels.Given, "columns matrix"),
-    "ProductKernel": (kernels.Product, "parts"),
+    "FactorKernel": (kernels.Factor, "columns variance?"),
+    "GivenKernel": (kernels.Given, "columns variance? matrix"),
+    "ProductKernel": (kernels.Product, "columns? variance? parts"),
     "Warped": (warping.Warped, "center scale inner outer"),
     "Logged": (warping.Logged, "center scale ceiling"),
     "Constant": (constant.Constant, "outputs"),

@@ -91,7 +91,7 @@ def test_both_forms_give_the_dense_equations(name, model):
     for solver in ("primal", "dual"):
         settings = MODELS[model] | {"likelihood": likelihood, "weights": COUNTS, "solver": solver}
         problem, now = start.begin(arguments.parse(jax.random.key(0), X, y, **settings)[0])
-        params, (alpha, beta, occam), m = now.optimizer.params, now.hyper, problem.unravel.size
+        params, (alpha, beta, occam, _), m = now.optimizer.params, now.hyper, problem.unravel.size
         alpha = alpha * np.linspace(0.5, 2, len(alpha))
         beta = beta * np.array([3.0, 7]) if beta.ndim else beta
         problem = problem.at(type(now.hyper)(alpha, beta, occam + 0.1))

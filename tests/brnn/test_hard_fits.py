@@ -73,7 +73,9 @@ def test_a_long_tailed_target_is_fitted_by_its_logarithm_and_predicted_by_its_me
     grid = np.geomspace(1e-3, 1e3, 4000)
     p = jbrnn.predictive(model.model_, X[:1].repeat(4000, axis=0))
     density = np.exp(p.log_prob(grid))
-    assert np.trapezoid([density, grid * density], grid) == pytest.approx([1, p.mean[0]], 1e-3)
+    assert np.trapezoid([density, grid * density], grid) == pytest.approx(
+        [1, float(p.mean[0])], 1e-3
+    )
     assert "logarithm" not in jbrnn.summary(default(X, 5 + truth(X) + NOISE / 5).model_)
 
 

@@ -11,14 +11,15 @@ import numpy as np
 import pandas as pd
 
 import jbrnn
-from jbrnn import baselines, upscale
+from jbrnn import baselines, kernels, upscale
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
 from jbrnn.storage import archive
 from tests.cases import sample
-from tests.parts import MeanField, Poisson, Sparse
+from tests.parts import MeanField, Periodic, Poisson, Sparse
 
 FOLDER = pathlib.Path(__file__).parent
 X, Y = sample(rows=12)
+CODED = np.c_[X, np.arange(12) % 3]
 FRAME = pd.DataFrame(X, columns=["a", "=b", "ç"])
 CODE = {
     "network": jbrnn.Network(
@@ -38,7 +39,8 @@ def answers(result):
     if isinstance(result, jbrnn.CrossValidation):
         return [result.scores["log_loss"], *answers(result.predictive)]
     if isinstance(result, jbrnn.Model):
-        return [result.log_evidence, *answers(jbrnn.predictive(result, X[:3] / 2))]
+        x = X[:3] / 2 if result.x_scaling.scale.shape[-1] == 3 else CODED[:3]
+        return [result.log_evidence, *answers(jbrnn.predictive(result, x))]
     if isinstance(result, baselines.results.Baseline):
         return [baselines.predict(result, X), result.epochs]
     if isinstance(result, upscale.Filters):
@@ -71,6 +73,17 @@ def results():
     own = {"likelihood": Poisson(), "prior": Sparse(0.5), "solver": MeanField()}
     yield "registered", (model := fit(X, np.arange(12) % 4, neurons=1, **own))
     yield "compound", jbrnn.predictive(model, X)
+    yield (
+        "automatic",
+        (model := fit(X, np.exp(3 * Y), kernel="auto", standardize="robust", neurons=1)),
+    )
+    yield "exponentiated", jbrnn.predictive(model, X)
+    terms = {
+        "sum": kernels.Gaussian() + kernels.Laplace(ard=True),
+        "product": Periodic() * kernels.Factor(column=3),
+        "given": kernels.Given(np.eye(3) + 1, column=3),
+    }
+    yield "inducing", fit(CODED, Y, kernel=terms, inducing=5)
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)
     yield "backprop-custom", baselines.backprop(key, X, Y, network=CODE["network"], epochs=8)
