@@ -1,7 +1,7 @@
 """The estimators' default on 48 small tables, beside CatBoost's where that is installed.
 
 "network" and "kernel" are the default's two halves: the plain network, and the automatic terms with
-only a linear model beside them. A ratio is a score or a time over CatBoost's in the same run.
+only a linear model beside them. A ratio is a score or a time over CatBoost's.
 """
 
 import argparse
@@ -47,48 +47,47 @@ def flags(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(run: harness.Run) -> None:
-    has_peer, rows = importlib.util.find_spec("catboost") and not run.quick, []
-    learners = [name for name in LEARNERS if name in run.flags.learners]
+    has_peer = importlib.util.find_spec("catboost") and not run.quick
+    learners = [name for name in run.flags.learners if has_peer or name != "CatBoost"]
     for name in run.some(n for n in run.flags.tables if n in suite.LARGE or not run.flags.large):
-        task, peer = suite.stand_in() if run.quick else suite.load(name), None
-        for learner in run.some(name for name in learners if has_peer or name != "CatBoost"):
+        task = suite.stand_in() if run.quick else suite.load(name)
+        for learner in run.some(learners):
             row = {"Table": name, "Kind": "classes" if task.is_classes else "regression"}
-            row |= {"Learner": learner} | _figures(run, learner, task)
-            peer = row if learner == "CatBoost" else peer
-            row["Ratio"] = peer and row["Score"] / peer["Score"]
-            row["Time ratio"] = peer and row["Seconds"] / peer["Seconds"]
-            run.record("Large tables" if run.flags.large else "Small tables", row)
-            rows.append(row)
+            row["Learner"] = learner + ", exact" * (run.flags.exact and learner != "CatBoost")
+            title = "Large tables" if run.flags.large else "Small tables"
+            run.record(title, row | _figures(run, learner, task))
         if not run.quick:
             jax.clear_caches()  # The programs of all tables would exhaust the memory maps.
-    for (kind, learner), own in grouped([r for r in rows if r["Ratio"]], "Kind", "Learner").items():
-        if learner != "CatBoost":
-            run.record("Beside CatBoost", {"Kind": kind, "Learner": learner} | _summary(own))
 
 
 def draw(tables: Tables, folder: pathlib.Path) -> None:
-    rows = tables.get("Small tables", [])
-    scores = {(row["Table"], row["Learner"]): row for row in rows}
-    if not any(learner == "CatBoost" for _, learner in scores):
+    """Prints the ratios of all runs so far, and draws those of the small tables."""
+    for title, rows in tables.items():
+        for names, own in grouped(_with_ratios(rows), "Kind", "Learner").items():
+            print(f"{title}, {', '.join(names)}: {_summary(own)}")
+    if not (rows := _with_ratios(tables.get("Small tables", []))):
         return
     with plots.panels(folder / "tables.png", 2, height=5.5) as grid:
         for axes, (kind, own) in zip(grid, grouped(rows, "Kind").items(), strict=False):
-            names = [name for name in grouped(own, "Table") if (name, "CatBoost") in scores]
-
-            def ratio(name: str, learner: str) -> float:
-                own = scores.get((name, learner), {"Score": np.nan})
-                return own["Score"] / scores[name, "CatBoost"]["Score"]
-
-            names.sort(key=lambda name: -ratio(name, "both"))
+            own = sorted(own, key=lambda row: (row["Learner"] != "both", -row["Ratio"]))
             for learner, marker in zip(LEARNERS[1:], "o+x", strict=True):
-                axes.semilogx(
-                    [ratio(name, learner) for name in names], names, marker, label=learner
-                )
+                points = [(row["Ratio"], row["Table"]) for row in own if row["Learner"] == learner]
+                axes.semilogx([a for a, _ in points], [b for _, b in points], marker, label=learner)
             axes.axvline(1, color="0.5", lw=1)
             axes.set(xlabel=f"{'log loss' if kind == 'classes' else 'RMSE'} over CatBoost's")
             axes.set_xticks([0.25, 0.5, 1, 2], ["0.25", "0.5", "1", "2"])
             axes.minorticks_off()
             axes.tick_params(axis="y", labelsize=8)
+
+
+def _with_ratios(rows: list[Row]) -> list[Row]:
+    """Each learner's latest row for each table that CatBoost has. Times compare on one device."""
+    latest, found = {(row["Table"], row["Learner"]): row for row in rows}, []
+    for (name, learner), row in latest.items():
+        if learner != "CatBoost" and (peer := latest.get((name, "CatBoost"))):
+            time = row["Seconds"] / peer["Seconds"] if row["Device"] == peer["Device"] else np.nan
+            found.append(row | {"Ratio": row["Score"] / peer["Score"], "Time ratio": time})
+    return found
 
 
 def _figures(run: harness.Run, learner: str, task: suite.Task) -> Row:
@@ -124,16 +123,13 @@ def _figures(run: harness.Run, learner: str, task: suite.Task) -> Row:
     }
 
 
-def _summary(rows: list[Row]) -> Row:
-    ratios, covered = np.array([row["Ratio"] for row in rows]), [r["Covered, %"] for r in rows]
-    return {
-        "Median ratio": np.median(ratios),
-        "Wins": f"{np.sum(ratios < 1)} of {len(ratios)}",
-        "Worst": ratios.max(),
-        "Cover under 90%": covered[0] and int(np.sum(np.array(covered) < 90)),
-        "Least covered, %": covered[0] and min(covered),
-        "Median time ratio": np.median([row["Time ratio"] for row in rows]),
-    }
+def _summary(rows: list[Row]) -> str:
+    ratios, times = np.array([(row["Ratio"], row["Time ratio"]) for row in rows]).T
+    text = f"median {np.median(ratios):.3f}, {np.sum(ratios < 1)} wins of {len(ratios)}"
+    text += f", worst {ratios.max():.2f}"
+    if covered := [row["Covered, %"] for row in rows if row["Covered, %"] is not None]:
+        text += f", {np.sum(np.array(covered) < 90)} cover under 90% (least {min(covered):.1f})"
+    return text + f", median time {np.median(times):.2f}" * bool(np.isfinite(times).all())
 
 
 def _shape(model: Any) -> tuple:

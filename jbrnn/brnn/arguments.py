@@ -15,11 +15,11 @@ from jbrnn.brnn.config import Config
 from jbrnn.brnn.evidence import MacKay, Plateau
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.options import Options
-from jbrnn.core import checks, labels, parts, scaling, trees
+from jbrnn.core import checks, compiling, labels, parts, scaling, trees
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.labels import Labels
 from jbrnn.core.trees import PyTree, pytree, static
-from jbrnn.core.warping import Units
+from jbrnn.core.warping import Logged, Units
 from jbrnn.kernels import Kernel
 from jbrnn.kernels.automatic import Automatic
 from jbrnn.kernels.terms import Terms
@@ -134,8 +134,9 @@ def parse(
             )
         layout, table = start._layout, rows_for(start, x, y, weights, axis_name)
         config = Config(start._network, start._likelihood, prior, own, size, epochs)
-        process = start._process
-        own_terms = process and (trees.take(process.terms, 0) if size > 1 else process.terms)
+        own_terms = start._process.terms if start._process else None
+        own_terms = trees.take(own_terms, 0) if size > 1 else own_terms
+        _require_positive(start, y, weights)
         learned = _if_held((start.alpha, start._fitted_beta, start._occam), options)
         warm = WarmStart(
             params=start.params,
@@ -172,6 +173,20 @@ def _with_terms(parsed: Arguments, own: Terms, inducing: int | bool | str) -> Ar
     remedy = "Its predictions have them in x. A fit without a kernel has them in its data."
     found = parsed._replace(config=config, method=method, kernel=own)
     return refused(found, "a fit with kernel terms", remedy)
+
+
+def _require_positive(start: Model, y: Data, weights: Data | None) -> None:
+    units = start.y_scaling
+    if not isinstance(units, Logged) or isinstance(y, Array) or compiling.traced(units, weights):
+        return
+    values = np.asarray(start._layout.in_order(y), float).reshape(len(y), -1)
+    ceiling = np.reshape(jax.device_get(units.ceiling), (-1, values.shape[1]))[0]
+    bad = ((values <= 0) & (ceiling > 0)).any(axis=1)
+    if (bad := bad & (weights is None or np.asarray(jax.device_get(weights)) > 0)).any():
+        raise ValueError(
+            f"start was fitted to the logarithm of y, and y is not positive at row {bad.argmax()}. "
+            "Fit these rows afresh."
+        )
 
 
 def solver_of(solver: lm.Solver | str) -> lm.Solver:

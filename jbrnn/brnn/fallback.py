@@ -33,7 +33,7 @@ def applies(arguments: Arguments) -> bool:
 
 
 def result(problem: Problem, last: Iterate) -> tuple[Array, Hyperparameters]:
-    """The fit's weights and hyperparameters, or ridge's. Many inputs make only a flat fit worth it."""
+    """The fit's weights and hyperparameters, or ridge's."""
     if not problem.falls_back:
         return last.result
 

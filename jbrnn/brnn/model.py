@@ -163,7 +163,7 @@ class Model:
 
     @property
     def kernel(self) -> dict[str, Kernel] | None:
-        """Each term's kernel by name, with what it has learned, such as `length`, in scaled units."""
+        """Each term's kernel by name, with what it has learned, in scaled units."""
         if self._process is None:
             return None
         terms = self._process.terms

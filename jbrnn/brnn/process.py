@@ -104,9 +104,9 @@ class Process:
             known, new = jnp.split(prior, [len(self.x)], axis=1)
             normals = jax.random.normal(second, known.shape, known.dtype)
             weights = self.coupling @ change
-            if self.spread is None:
+            if self.noise is not None:
                 known += self.noise * normals
-            else:
+            if self.spread is not None:
                 weights -= (normals[:, None] @ self.spread)[:, 0]
             weights += ((known[:, None] @ self.root.mT) @ self.root)[:, 0]
             return new.T - times(cross, weights)

@@ -12,6 +12,7 @@ from jbrnn import lm
 from jbrnn.brnn import fallback, ridge
 from jbrnn.brnn.arguments import SCALERS, Arguments, WarmStart
 from jbrnn.brnn.epoch import Best, Iterate
+from jbrnn.brnn.marginal import automatic
 from jbrnn.brnn.marginal import start as marginal
 from jbrnn.brnn.marginal.base import Marginal
 from jbrnn.brnn.model import History
@@ -62,12 +63,14 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
     is_whole, working_bytes = config.cost(method.solver, raw)
     raw = rows.gather(raw) if is_whole else raw
     if arguments.kernel is not None:
-        raw = raw._replace(weights=raw.weights * (share := marginal.share(arguments, raw)))
+        raw = raw._replace(weights=raw.weights * (share := automatic.share(arguments, raw)))
     x_scaling, spread = _x_scaling(arguments, raw), scaling.identity(raw.y, raw.weights)
     y_scaling: Units = spread
     if config.standardize:
         y_scaling = _y_scaling(likelihood, scaler, raw, x_scaling)
-        y_scaling = y_scaling if start else marginal.y_scaling(arguments, raw, x_scaling, y_scaling)
+        y_scaling = (
+            y_scaling if start else automatic.y_scaling(arguments, raw, x_scaling, y_scaling)
+        )
     else:
         spread = lax.stop_gradient(likelihood._scaling(scaling.standard, raw))
     if not isinstance(likelihood, Continuous | Classes):
@@ -98,9 +101,9 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
         falls_back=fallback.applies(arguments),
         precision=jnp.zeros((), table.dtype),
     )
-    return problem if arguments.kernel is None else marginal.with_terms(
-        problem, arguments, share
-    ), fault
+    if arguments.kernel is not None:
+        problem = marginal.with_terms(problem, arguments, share)
+    return problem, fault
 
 
 def _x_scaling(arguments: Arguments, raw: Rows) -> Units:

@@ -68,9 +68,8 @@ class Report:
 
     def model(self, model: jbrnn.Model) -> None:
         fields = ("epochs", "gamma", "log_evidence", "alpha", "beta", "relevance", "thresholds")
-        fields += ("variances",)
         numbers = jax.tree.map(
-            lambda a: a.tolist(), {name: getattr(model, name) for name in fields}
+            lambda a: a.tolist(), {name: getattr(model, name) for name in (*fields, "variances")}
         )
         sizes = model.neurons or ()
         facts = {

@@ -6,8 +6,10 @@ from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 
+from jbrnn.core.trees import static
 
-@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
 class Part(abc.ABC):
     """A subclass is a frozen dataclass of its annotated fields. Equal ones share a compilation."""
 
@@ -41,9 +43,9 @@ class TracedPart(Part):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         fields = dataclasses.fields(cls)
-        static = [field.name for field in fields if _is_static(field)]
-        traced = [field.name for field in fields if field.name not in static]
-        jax.tree_util.register_dataclass(cls, traced, static)
+        fixed = [field.name for field in fields if _is_static(field)]
+        traced = [field.name for field in fields if field.name not in fixed]
+        jax.tree_util.register_dataclass(cls, traced, fixed)
 
     def _check(self) -> None:
         """Refuses values out of range. __init__ cannot, as JAX also calls it with placeholders."""

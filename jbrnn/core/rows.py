@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jbrnn.core import axes, device, trees
 from jbrnn.core.axes import Axis
+from jbrnn.core.trees import PyTree
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Any)  # `Rows`, or a like tuple of arrays by row and of scalars.
@@ -21,7 +22,7 @@ R = TypeVar("R", bound=Any)  # `Rows`, or a like tuple of arrays by row and of s
 class Rows(NamedTuple):
     """Inputs (n, p), targets (n, ...), and how many times each row counts (n,)."""
 
-    x: Array
+    x: PyTree
     y: Array
     weights: Array
     axis: Axis | None = None

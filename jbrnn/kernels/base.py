@@ -247,7 +247,7 @@ class Product(Kernel):
         matrices = self._matrices(a, a, pairs)
         masks = [mask * _product(matrices[:i] + matrices[i + 1 :]) for i in range(len(a))]
         each = zip(self.parts, a, pairs, masks, strict=True)
-        return jnp.concatenate([part._slopes(*own, vectors) for part, *own in each], axis=2)
+        return jnp.concatenate([k._slopes(f, p, m, vectors) for k, f, p, m in each], axis=2)
 
     def _draw(self, key: Array, a: PyTree, anchors: PyTree) -> Array:
         """Products of independent draws have the right covariance, and a sum of many is normal."""

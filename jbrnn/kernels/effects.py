@@ -41,7 +41,11 @@ class Linear(Kernel):
 
     def _features(self, x: Inputs) -> Array:
         own = columns.take(x.affine, self.columns)
-        return own if self._center is None else (own - self._center[None]) / self._norm
+        return (
+            own
+            if self._center is None or self._norm is None
+            else (own - self._center[None]) / self._norm
+        )
 
     def _pairs(self, a: Array) -> Array:
         return a @ a.T
@@ -58,7 +62,7 @@ class Indexed(Kernel):
 
     column: dataclasses.InitVar[Any] = dataclasses.field(default=None, kw_only=True)
 
-    def __post_init__(self, column: Any) -> None:  # type: ignore[override]
+    def __post_init__(self, column: Any) -> None:
         if not isinstance(column, dataclasses.Field | None):
             object.__setattr__(self, "columns", column)
         super().__post_init__()
@@ -87,7 +91,7 @@ class Given(Indexed):
     """A known covariance between subjects, such as a pedigree's relationship matrix.
 
     Attributes:
-        matrix: Symmetric and positive semi-definite, (N, N), for the subjects to fit and to predict.
+        matrix: Symmetric and positive semi-definite, (N, N), for all subjects, new ones too.
         column: The column of x that holds each row's subject, from 0 to N - 1.
 
     >>> Given([[1, 0.5], [0.5, 1]], column=0)([[1]], [[0], [1]]).tolist()
@@ -96,7 +100,7 @@ class Given(Indexed):
 
     matrix: Any = dataclasses.field(metadata=FIXED, repr=False)
 
-    def __post_init__(self, column: Any) -> None:  # type: ignore[override]
+    def __post_init__(self, column: Any) -> None:
         super().__post_init__(column)
         if isinstance(self.matrix, list | tuple) or hasattr(self.matrix, "to_numpy"):
             object.__setattr__(self, "matrix", checks.as_numbers("Given's matrix", self.matrix))
@@ -122,8 +126,8 @@ class Given(Indexed):
         except np.linalg.LinAlgError:
             least = np.linalg.eigvalsh(matrix)[0]
             raise ValueError(
-                f"Given's matrix is not positive semi-definite: its least eigenvalue is {least:.3g}."
-                " If it was rounded, add that much to its diagonal."
+                f"Given's matrix is not positive semi-definite: its least eigenvalue is "
+                f"{least:.3g}. If it was rounded, add that much to its diagonal."
             ) from None
 
     def _placed(self, inputs: int, names: checks.Names) -> Self:

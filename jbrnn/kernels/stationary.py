@@ -124,7 +124,7 @@ class Gaussian(Stationary):
 
 
 class Matern52(Stationary):
-    """(1 + s + s^2 / 3) exp(-s), for s = sqrt(5) r: two derivatives. The fields are `Gaussian`'s."""
+    """(1 + s + s^2 / 3) exp(-s), for s = sqrt(5) r, with `Gaussian`'s fields."""
 
     _freedom: ClassVar[int | None] = 5
 

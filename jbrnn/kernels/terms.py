@@ -77,10 +77,11 @@ class Terms:
         return {name: list(own) for name, own in positions}
 
     def only(self, name: str) -> Self:
-        own = self.by_name()[name]
-        kernels, names = (a[own[0] : own[-1] + 1] for a in (self.kernels, self.names))
-        variances = self.scales[own[0] : own[-1] + 1]
-        return dataclasses.replace(self, kernels=kernels, names=names, variances=variances)
+        positions = self.by_name()[name]
+        own = slice(positions[0], positions[-1] + 1)
+        return dataclasses.replace(
+            self, kernels=self.kernels[own], names=self.names[own], variances=self.scales[own]
+        )
 
     @property
     def scales(self) -> Array:

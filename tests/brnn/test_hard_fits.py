@@ -70,6 +70,8 @@ def test_a_long_tailed_target_is_fitted_by_its_logarithm_and_predicted_by_its_me
     assert model.predict_interval(X)[0].min() > 0
     assert 0.92 < covered(model, X[N:], y[N:]) < 0.98
     assert "logarithm" in jbrnn.summary(model.model_)
+    with pytest.raises(ValueError, match="not positive at row 0"):
+        jbrnn.fit(KEY, X, y * 0, start=model.model_)
     grid = np.geomspace(1e-3, 1e3, 4000)
     p = jbrnn.predictive(model.model_, X[:1].repeat(4000, axis=0))
     density = np.exp(p.log_prob(grid))

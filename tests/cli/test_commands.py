@@ -44,6 +44,23 @@ def test_fit_and_predict_give_the_librarys_numbers(run):
     assert run("predict m.npz test.csv --level 0.8").out == pathlib.Path("p.csv").read_text()
 
 
+def test_the_default_is_the_automatic_model_unless_a_flag_names_a_network(run):
+    report = run("fit train.csv --target y --test test.csv --out m.npz --json").json
+    assert set(report["model"]["variances"]) == {"linear", "smooth", "steps", "noise"}
+    assert np.argsort(report["model"]["relevance"]).tolist() == [2, 1, 0]
+    assert report["test"]["rmse"] < 0.13
+    TEST.assign(a=TEST.a + 3 * (TEST.index == 1)).to_csv("far.csv", index=False)
+    assert "outside the training rows" in run("predict m.npz far.csv --out p.csv").err
+    assert pd.read_csv("p.csv").outside[:3].tolist() == [0, 1, 0]
+    plain = run("fit train.csv --target y --neurons 4 --json").json
+    assert set(plain["model"]["variances"]) == {"noise"}
+    for flags, words in [
+        ("--kernel rbf", "some of linear"),
+        ("--neurons 4 --inducing 9", "Pass --kernel"),
+    ]:
+        assert words in run(f"fit train.csv --target y {flags}").err
+
+
 def test_files_without_headers_and_a_model_from_python(run):
     for name, values in {"X": X, "y": Y, "new": NEW, "new_y": NEW_Y}.items():
         np.savetxt(f"{name}.csv", values, delimiter=",")

@@ -100,7 +100,7 @@ def test_robust_scaling_follows_its_formula_and_counts_weights_as_repeats():
     expected = np.c_[(z - z.mean()) / z.std(), x[:, 1:] - x[:, 1:].mean(axis=0)]
     np.testing.assert_allclose(units.apply(x), expected, atol=1e-12)
     np.testing.assert_allclose(units.invert(expected), x, atol=1e-10)
-    np.testing.assert_allclose(tuple(units)[0], x.mean(axis=0))
+    np.testing.assert_allclose([*units], [x.mean(axis=0), [x[:, 0].std(), 1, 1]])
 
 
 @pytest.mark.parametrize(

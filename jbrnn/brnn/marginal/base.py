@@ -6,17 +6,19 @@ network's weights with it, and then revises the kernel, the noise and the sites.
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jbrnn import lm
 from jbrnn.brnn import evidence
 from jbrnn.brnn.epoch import Iterate
 from jbrnn.brnn.problem import Hyperparameters, Problem
 from jbrnn.brnn.process import Process, inputs
-from jbrnn.core import rows, status, trees, warping
+from jbrnn.core import device, rows, status, trees, warping
 from jbrnn.core.jacobian import Jacobian
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
@@ -25,6 +27,8 @@ from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.lm.problem import Linear
 from jbrnn.networks.constant import Constant
+
+T = TypeVar("T")
 
 OFF = 1e12  # The alpha of weights that are switched off.
 ROUND = 5  # Epochs of a network between revisions, each of which costs about as much as them all.
@@ -76,6 +80,10 @@ class Marginal(Problem):
     @property
     def has_network(self) -> bool:
         return not isinstance(self.config.network, Constant)
+
+    @property
+    def is_held(self) -> Array:
+        return jnp.asarray(self.evidence.hold) > 0
 
     @property
     def round_length(self) -> int:
@@ -146,7 +154,7 @@ class Marginal(Problem):
 
     @property
     def constant_alpha(self) -> Array | float:
-        """All but flat, with a bound for classes that have no rows. The automatic model has none."""
+        """All but flat, with a bound for classes without rows. The automatic model has none."""
         if self.terms.automatic:
             return OFF
         is_classes = isinstance(self.config.likelihood, Classes)
@@ -184,3 +192,18 @@ class Marginal(Problem):
 
 def fields(problem: Problem) -> dict[str, Any]:
     return {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+
+
+def by_output(function: Callable[..., T], *arrays: Array) -> T:
+    """Maps over the outputs' axis. An array with one entry there serves all of them."""
+    count = max(map(len, arrays))
+
+    def one(index: Array | int) -> T:
+        return function(*(a[index if len(a) > 1 else 0] for a in arrays))
+
+    if count == 1:
+        return jax.tree.map(lambda a: a[None], one(0))
+    if device.on_cpu():
+        return lax.map(one, jnp.arange(count, dtype=jnp.int32))
+    shared = [None if len(a) == 1 else 0 for a in arrays]
+    return jax.vmap(function, shared)(*(a[0] if len(a) == 1 else a for a in arrays))

@@ -4,8 +4,7 @@ With the sites' roots R, each output factorizes S = I + R K R, which stays well 
 has no precision. The steps then see the residuals and the Jacobian times W R, for S^-1 = W'W.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +14,12 @@ from jbrnn import lm
 from jbrnn.brnn import evidence
 from jbrnn.brnn.epoch import Iterate
 from jbrnn.brnn.marginal import calibrating, newton, sites
-from jbrnn.brnn.marginal.base import OFF, Marginal, Posterior, Revision
+from jbrnn.brnn.marginal.base import OFF, Marginal, Posterior, Revision, by_output
 from jbrnn.brnn.marginal.newton import Newton
 from jbrnn.brnn.marginal.sites import Belief, Sites, over
 from jbrnn.brnn.problem import Hyperparameters
 from jbrnn.brnn.process import Process
-from jbrnn.core import device, linalg, trees
+from jbrnn.core import linalg, trees
 from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
@@ -32,13 +31,10 @@ from jbrnn.lm.problem import Linear
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
 
-T = TypeVar("T")
-
 _MOST_ALONE = 20  # Rounds before the first epoch.
-_MARGIN = 3.0  # The log-likelihood that a network must add: odds of 20 to 1,
-_CROWDING = (
-    20.0  # and this much for each weight per row, since its linearization has seen them all.
-)
+# The log-likelihood that a network must add: odds of 20 to 1, and more for each weight per row,
+# since its linearization has seen all rows.
+_MARGIN, _CROWDING = 3.0, 20.0
 
 
 class State(NamedTuple):
@@ -109,7 +105,7 @@ class Exact(Marginal):
         state, beta, thresholds = hyper.kernel.alone
         off = Hyperparameters(jnp.full_like(hyper.alpha, OFF), beta, 0 * hyper.occam, state)
         margin = _MARGIN + _CROWDING * self.unravel.size / self.count
-        kept = (hyper.kernel.score > state.score + margin) | (self.evidence.hold > 0)
+        kept = (hyper.kernel.score > state.score + margin) | self.is_held
         on = hyper._replace(kernel=hyper.kernel._replace(alone=None))
         return trees.where(kept, (params, on), (jnp.r_[0 * hyper.occam, thresholds], off))
 
@@ -121,13 +117,18 @@ class Exact(Marginal):
         terms, own = self.terms.at(hyper.kernel.logs), hyper.kernel.stand_in
         if not isinstance(own, Sites):
             noise = self.noise._replace(beta=hyper.beta)
-            own = sites.at(self.config.likelihood, own or Belief(*self.start[:2]), self.rows, noise)
+            own = sites.at(
+                self.config.likelihood,
+                own or Belief(self.rows.y, 0 * self.rows.y),
+                self.rows,
+                noise,
+            )
         matrices = terms.matrix(self.inputs, self.inputs, self.pairs)
         root, shares, log_det = by_output(factorized, matrices, own.root.T)
         return self.replace(terms=terms, factor=Factor(own, root, log_det.sum(), shares.sum(1)))
 
     def revision(self, params: Array, hyper: Hyperparameters) -> Revision:
-        state, likelihood, held = hyper.kernel, self.config.likelihood, self.evidence.hold > 0
+        state, likelihood, held = hyper.kernel, self.config.likelihood, self.is_held
         found = self._linearized(params, hyper)
         belief, scaled, leverages = self._belief(found)
         step = self._step(state, hyper.beta, found, scaled, leverages)
@@ -140,8 +141,8 @@ class Exact(Marginal):
             beta *= jnp.exp(-noise_logs).reshape(beta.shape)
         elif likelihood.learns_beta:
             errors = self.fitted(belief.mean, self.rows, noise).aux
-            new = likelihood._next_beta(beta, errors, leverages.sum(), self.observations)
-            beta = jnp.where(~held & (new > 0) & jnp.isfinite(new), new, beta)
+            next_beta = likelihood._next_beta(beta, errors, leverages.sum(), self.observations)
+            beta = jnp.where(~held & (next_beta > 0) & jnp.isfinite(next_beta), next_beta, beta)
         without = sites.cavity(belief, self.factor.sites, self.rows.weights)
         score = calibrating.score(likelihood, without, self.rows, noise, found.log_evidence)
         params = params if self.is_sample else self.polished(params, hyper)
@@ -174,12 +175,10 @@ class Exact(Marginal):
         belief, _, leverages = self._belief(found)
         calibration, beta = jnp.ones_like(hyper.beta), hyper.beta
         if self.terms.automatic:
-            without, effective = (
-                sites.cavity(belief, own, data.weights),
-                hyper.kernel.newton.effective,
-            )
+            without = sites.cavity(belief, own, data.weights)
+            effective = hyper.kernel.newton.effective
             found_out = calibrating.from_rows_left_out(likelihood, without, data, noise, effective)
-            calibration, beta = trees.where(self.evidence.hold == 0, found_out, (calibration, beta))
+            calibration, beta = trees.where(~self.is_held, found_out, (calibration, beta))
         process = Process(
             terms=self.terms,
             x=data.x,
@@ -230,9 +229,8 @@ class Exact(Marginal):
         return over(own.whitened(jnp.zeros_like(own.shift)) - scaled.T, own.root)
 
     def _loss_of(self, residuals: Array, params: Array) -> lm.Loss:
-        errors = self.fitted(
-            self._mean(self._back(residuals)), self.rows, self.noise_at(params)
-        ).aux
+        mean = self._mean(self._back(residuals))
+        errors = self.fitted(mean, self.rows, self.noise_at(params)).aux
         return lm.Loss(jnp.sum(residuals**2) / 2 + self.factor.sites.constant.sum(), errors)
 
     def _linearized(self, params: Array, hyper: Hyperparameters) -> Linearized:
@@ -330,18 +328,3 @@ class Exact(Marginal):
         return belief._replace(
             mean=sites.trusted(likelihood, old.mean, belief.mean, self.rows, noise)
         )
-
-
-def by_output(function: Callable[..., T], *arrays: Array) -> T:
-    """Maps over the outputs' axis. An array with one entry there serves all of them."""
-    count = max(map(len, arrays))
-
-    def one(index: Array | int) -> T:
-        return function(*(a[index if len(a) > 1 else 0] for a in arrays))
-
-    if count == 1:
-        return jax.tree.map(lambda a: a[None], one(0))
-    if device.on_cpu():
-        return lax.map(one, jnp.arange(count, dtype=jnp.int32))
-    shared = [None if len(a) == 1 else 0 for a in arrays]
-    return jax.vmap(function, shared)(*(a[0] if len(a) == 1 else a for a in arrays))

@@ -6,6 +6,7 @@ steps see the Schur complement of P. All of it is sums over rows.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Self, TypeVar
 
@@ -16,8 +17,7 @@ from jax import Array
 from jbrnn import lm
 from jbrnn.brnn.epoch import Iterate
 from jbrnn.brnn.marginal import sites
-from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision
-from jbrnn.brnn.marginal.exact import by_output
+from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision, by_output
 from jbrnn.brnn.marginal.sites import Belief, Sites
 from jbrnn.brnn.problem import Hyperparameters
 from jbrnn.brnn.process import Process, times
@@ -80,9 +80,8 @@ class Inducing(Marginal):
         q, size = self.v.shape
         root = None if self.gram is not None else jnp.zeros_like(self.v, shape=(q, size, size))
         gain, due = jnp.ones_like(self.terms.scales[0]), jnp.full((), self.round_length, jnp.int32)
-        params = (
-            params if self.is_warm else params.at[: self.unravel.size].set(0)
-        )  # As the sample's.
+        if not self.is_warm:  # The sample's fit had no network.
+            params = params.at[: self.unravel.size].set(0)
         return State(gain, self.v, params, root, jnp.zeros_like(self.count), due)
 
     def conditioned(self, hyper: Hyperparameters) -> Self:
@@ -109,7 +108,7 @@ class Inducing(Marginal):
 
     def revision(self, params: Array, hyper: Hyperparameters) -> Revision:
         old, likelihood, gamma = hyper.kernel, self.config.likelihood, self.factor.gamma
-        params, beta, moves = self.polished(params, hyper), hyper.beta, self.evidence.hold == 0
+        params, beta, moves = self.polished(params, hyper), hyper.beta, ~self.is_held
         noise, (v, value) = self.noise_at(params)._replace(beta=beta), self._solved(params)
         reached = params
         if not isinstance(likelihood, Continuous):
@@ -117,23 +116,15 @@ class Inducing(Marginal):
         if likelihood.learns_beta:
             errors = self._fitted(reached, v, noise).aux
             used = gamma.reshape(beta.shape) if beta.ndim else gamma.sum()
-            new = jnp.minimum(
-                likelihood._next_beta(beta, errors, used, self.observations), 1e8 * beta
-            )
-            new = jnp.minimum(
-                new, 1e8 / jnp.where(self.spread.scale > 0, self.spread.scale, 1) ** 2
-            )
+            most = 1e8 / jnp.where(self.spread.scale > 0, self.spread.scale, 1) ** 2
+            new = jnp.minimum(likelihood._next_beta(beta, errors, used, self.observations), most)
             beta = jnp.where(moves & (new > 0) & jnp.isfinite(new), new, beta)
         if len(noise.thresholds):
             assert isinstance(likelihood, Classes)
-            sums = self._total(
-                lambda part: sites.threshold_sums(
-                    likelihood, part.x.belief, part, noise, tilted=False
-                )
-            )
-            params = params.at[self.unravel.size :].set(
-                sites.next_thresholds(noise.thresholds, *sums)
-            )
+            sums = functools.partial(sites.threshold_sums, likelihood, noise=noise, tilted=False)
+            border = self._total(lambda part: sums(part.x.belief, part))
+            thresholds = sites.next_thresholds(noise.thresholds, *border)
+            params = params.at[self.unravel.size :].set(thresholds)
         squares, used = (a.reshape(len(old.gain), -1).sum(axis=1) for a in (v**2, gamma))
         gain = jnp.clip(squares / used, 1e-4, 1e2)
         objective = value - self.at(hyper).log_normalizer(hyper.alpha)
@@ -150,9 +141,8 @@ class Inducing(Marginal):
     def result(self, last: Iterate) -> tuple[Array, Hyperparameters]:
         """Steps on approximate sites count only as far as a revision has checked them."""
         params, hyper = last.result
-        return params if isinstance(
-            self.config.likelihood, Continuous
-        ) else hyper.kernel.params, hyper
+        is_exact = isinstance(self.config.likelihood, Continuous)
+        return params if is_exact else hyper.kernel.params, hyper
 
     def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
         gain, v = hyper.kernel.gain[:, None, None], self._solved(params)[0]
@@ -308,7 +298,7 @@ class Inducing(Marginal):
     @property
     def _rows(self) -> Rows:
         x = self.rows.x
-        return self.rows if isinstance(x, Row) else self.rows._replace(x=Row(x, self.cross))  # type: ignore[arg-type]
+        return self.rows if isinstance(x, Row) else self.rows._replace(x=Row(x, self.cross))
 
     def _each(self, value: Callable[[Rows], T]) -> T:
         return rows.each(value, self._rows, chunk=self._chunk)

@@ -1,4 +1,4 @@
-"""A quick look at a few rows, which tells a fit what lengths and what transform of y to start from."""
+"""A quick look at a few rows, for the lengths and the transform of y to start from."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from jbrnn.brnn.process import inputs
 from jbrnn.core import device, linalg, rows, scaling, warping
 from jbrnn.core.rows import Rows
 from jbrnn.core.warping import Units
-from jbrnn.kernels.stationary import Stationary
+from jbrnn.kernels.stationary import Piecewise, Stationary
+from jbrnn.kernels.terms import Terms
 
 ROWS = 256
 _STRETCHES = 1.0, 1 / 4, 1 / 16, 1 / 64  # Of the default length.
@@ -28,6 +29,12 @@ class Pilot(NamedTuple):
 
     stretch: Array
     log_evidence: Array
+
+
+def without_length(terms: Terms) -> Stationary | None:
+    """The first kernel whose length is ours to choose."""
+    own = (k for k in terms.factors if isinstance(k, Stationary) and not isinstance(k, Piecewise))
+    return next((kernel for kernel in own if kernel.length is None), None)
 
 
 def fit(kernel: Stationary, units: Units, data: Rows) -> Pilot:

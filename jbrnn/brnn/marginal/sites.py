@@ -220,7 +220,9 @@ def _floored(precision: Array, score: Array | float, weights: Array | float) -> 
 
 def _losses(likelihood: Likelihood, f: Array, data: Rows, noise: Noise) -> Array:
     by_row = jax.tree.map(lambda a: a[:, None], (f, data.y, data.weights))
-    return rows.mask(jax.vmap(lambda *row: likelihood._loss(*row, noise)[0])(*by_row), data.weights)
+    return rows.mask(
+        jax.vmap(lambda f, y, w: likelihood._loss(f, y, w, noise)[0])(*by_row), data.weights
+    )
 
 
 def _nodes(belief: Belief, count: int) -> tuple[Array, Array]:

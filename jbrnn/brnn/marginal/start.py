@@ -7,65 +7,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jbrnn.brnn import ridge
 from jbrnn.brnn.arguments import Arguments
-from jbrnn.brnn.marginal import pilot, sites
-from jbrnn.brnn.marginal.base import fields
-from jbrnn.brnn.marginal.exact import Exact, by_output
+from jbrnn.brnn.marginal import automatic, pilot, sites
+from jbrnn.brnn.marginal.base import Revision, by_output, fields
+from jbrnn.brnn.marginal.exact import Exact
 from jbrnn.brnn.marginal.inducing import Inducing
 from jbrnn.brnn.problem import Hyperparameters, Problem
 from jbrnn.brnn.process import Process, inputs
 from jbrnn.core import device, linalg, rows, scaling, trees, warping
 from jbrnn.core.rows import Rows
 from jbrnn.core.warping import Logged, Units
-from jbrnn.kernels import automatic
 from jbrnn.kernels.base import Kernel
-from jbrnn.kernels.stationary import Piecewise, Stationary
+from jbrnn.kernels.stationary import Stationary
 from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods import Gaussian, Ordinal
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 
 _LOGITS = 100.0  # The starting variance of a class's output. It falls faster than it rises.
-_SHARES = {automatic.SMOOTH: 1.0}  # The automatic model's other terms start at 0.1.
-
-
-def share(arguments: Arguments, raw: Rows) -> Array:
-    """What the automatic model multiplies the weights by, so that equal rows add up to one row.
-
-    Copies of a row show no noise, and a kernel that can pass through all rows would believe it.
-    """
-    terms, config = arguments.kernel, arguments.config
-    if terms is None or not terms.automatic or not isinstance(config.likelihood, Continuous):
-        return jnp.ones((), raw.weights.dtype)
-
-    def marks(part: Rows) -> Array:
-        return rows.fingerprints(jnp.column_stack([part.x, part.y]))
-
-    sample = rows.sample(raw, config.sample)
-    own, chunk = marks(sample), device.chunk_rows(8 * len(sample.x))
-    copies = rows.total(
-        lambda a: a.weights @ (marks(a)[:, None] == own[None]).astype(a.x.dtype), raw, chunk=chunk
-    )
-    found = jnp.sum(sample.weights / jnp.maximum(copies, 1)) / sample.weights.sum()
-    return jnp.clip(found, 2 / rows.count(raw.weights, raw.axis), 1)
-
-
-def y_scaling(arguments: Arguments, raw: Rows, x_scaling: Units, usual: Units) -> Units:
-    """The automatic model takes the logarithm of a positive y where the evidence calls for it."""
-    terms, config = arguments.kernel, arguments.config
-    kernel = None if terms is None or not terms.automatic else _without_length(terms)
-    if kernel is None or config.likelihood != Gaussian() or arguments.beta is not None:
-        return usual
-    low, high = rows.extremes(raw.y.reshape(len(raw.y), -1), raw.weights, raw.axis)
-    if arguments.validation is not None:
-        _, y, weights, axis = trees.cast(arguments.validation.rows(), low.dtype)
-        low = jnp.minimum(low, rows.extremes(y.reshape(len(y), -1), weights, axis)[0])
-    x, y, weights, _ = rows.sample(raw, config.sample)
-    sample = Rows(rows.mask(x_scaling.apply(x), weights), y.reshape(len(y), -1), weights)
-    ceiling = pilot.ceilings(kernel, x_scaling, sample, low, high).reshape(usual.scale.shape)
-    spread = scaling.standard(warping.logarithm(raw.y, ceiling), raw.weights, raw.axis).invertible()
-    return Logged(center=spread.center, scale=spread.scale, ceiling=ceiling)
 
 
 def with_terms(plain: Problem, arguments: Arguments, share: Array) -> Exact | Inducing:
@@ -95,29 +54,26 @@ def with_terms(plain: Problem, arguments: Arguments, share: Array) -> Exact | In
 
 
 def _exact(shared: dict[str, Any], terms: Terms, data: Rows, variance: Array) -> Exact:
-    config, logs, size = shared["config"], terms.logs(), terms.scales.size
+    logs, size = terms.logs(), terms.scales.size
     rounding = max(1e-8, 30 * float(jnp.finfo(logs.dtype).eps))
     level = jnp.log(jnp.broadcast_to(variance[None], terms.scales.shape)).ravel()
-    low = jnp.concatenate([jnp.minimum(level, logs[:size]) - 20, logs[size:] - 10])
-    high = jnp.concatenate(
-        [jnp.maximum(level, logs[:size]) - jnp.log(rounding) / 2, logs[size:] + 10]
-    )
-    if isinstance(config.likelihood, Continuous):
+    low = [jnp.minimum(level, logs[:size]) - 20, logs[size:] - 10]
+    high = [jnp.maximum(level, logs[:size]) - jnp.log(rounding) / 2, logs[size:] + 10]
+    if isinstance(shared["config"].likelihood, Continuous):
         logs = jnp.concatenate([logs, -jnp.log(2 * shared["noise"].beta).ravel()])
-        least = rounding * jnp.minimum(variance, shared["spread"].invertible().scale.ravel() ** 2)
-        low, high = (
-            jnp.r_[low, jnp.log(jnp.maximum(least, rounding**2 * variance))],
-            jnp.r_[high, jnp.log(_most_noise(terms, data) * variance)],
-        )
-    features = terms.features(inputs(shared["x_scaling"], data.x))
+        usual = shared["spread"].scale.ravel() ** 2  # Which leaves out any outliers.
+        low.append(jnp.log(rounding * jnp.clip(usual, rounding * variance, variance)))
+        high.append(jnp.log(automatic.most_noise(terms, data) * variance))
+    features, shared = terms.features(inputs(shared["x_scaling"], data.x)), shared.copy()
+    shared.update(rows=data, count=data.weights.sum())
     problem = Exact(
-        **(shared | {"rows": data, "count": data.weights.sum()}),
+        **shared,
         terms=terms,
         start=logs,
-        bounds=jnp.stack([low, high]),
+        bounds=jnp.stack([jnp.concatenate(low), jnp.concatenate(high)]),
         inputs=features,
         pairs=terms.pairs(features),
-        is_sample=bool(config.inducing),
+        is_sample=bool(shared["config"].inducing),
     )
     return problem.replace(waits=(problem.has_network or problem.is_sample) and not problem.is_warm)
 
@@ -133,11 +89,10 @@ def _inducing(sample: Exact, shared: dict[str, Any], start: Any) -> Inducing:
         sample = sample.replace(evidence=sample.evidence.replace(hold=jnp.ones_like(sample.count)))
     beta = sample.noise.beta
     hyper = Hyperparameters(alpha, beta, jnp.zeros_like(params[:m]), sample.first(params, beta))
-    first = params, hyper, jnp.zeros((), bool)
     params, hyper, _ = lax.while_loop(
-        lambda last: ~last[2],
-        lambda last: tuple(sample.conditioned(last[1]).revision(*last[:2])),
-        trees.varying_like(first, sample.inputs),
+        lambda last: ~last.settled,
+        lambda last: sample.conditioned(last.hyper).revision(last.params, last.hyper),
+        trees.varying_like(Revision(params, hyper, jnp.zeros((), bool)), sample.inputs),
     )
     sample = sample.conditioned(hyper).at(hyper)
     z, terms = rows.sample(shared["rows"], config.inducing).x, sample.terms
@@ -181,62 +136,30 @@ def _started(problem: Problem, terms: Terms, data: Rows, variance: Array) -> tup
     """The terms with starting values wherever the user gave none, and beta."""
     own, stretch = inputs(problem.x_scaling, data.x), jnp.ones_like(variance[0])
     is_continuous = isinstance(problem.config.likelihood, Continuous)
-    if is_continuous and (kernel := _without_length(terms)) is not None:
-        stretch = jnp.exp(jnp.log(pilot.fit(kernel, problem.x_scaling, data).stretch).mean())
+    if is_continuous and (first := pilot.without_length(terms)) is not None:
+        stretch = jnp.exp(jnp.log(pilot.fit(first, problem.x_scaling, data).stretch).mean())
 
     def started(factor: Kernel) -> Kernel:
-        found = factor._started(own, data.weights)
+        found: Any = factor._started(own, data.weights)
         stretches = isinstance(factor, Stationary) and factor.length is None
-        return found.replace(length=stretch * found.length) if stretches else found  # type: ignore[attr-defined]
+        return found.replace(length=stretch * found.length) if stretches else found
 
     kernels = [kernel._each(started) for kernel in terms.kernels]
     has_lengths = any(kernel._size() for kernel in kernels)
-    noise, variances = (
-        variance * (0.1 if has_lengths else 0.5),
-        [variance / len(kernels)] * len(kernels),
-    )
+    noise = variance * (0.1 if has_lengths else 0.5)
+    variances = [variance / len(kernels) / (1 if has_lengths else 2)] * len(kernels)
     if terms.automatic:
-        noise, variances = _automatic(problem, terms, data._replace(x=own.affine), variance)
+        noise, variances = automatic.variances(
+            problem, terms, data._replace(x=own.affine), variance
+        )
     for i, kernel in enumerate(kernels):
         size = rows.mean(lambda a: a, kernel._diagonal(kernel._features(own)), data.weights, None)
-        default = variances[i] / jnp.where(size > 0, size, 1) / (1 if has_lengths else 2)
+        default = variances[i] / jnp.where(size > 0, size, 1)
         variances[i] = default if kernel.variance is None else kernel.variance + 0 * default
     kernels = [kernel.replace(variance=None) for kernel in kernels]
     terms = dataclasses.replace(terms, kernels=tuple(kernels), variances=jnp.stack(variances))
     beta = problem.noise.beta
     return terms, (1 / (2 * noise)).reshape(beta.shape) if is_continuous else beta
-
-
-def _automatic(
-    problem: Problem, terms: Terms, data: Rows, variance: Array
-) -> tuple[Array, list[Array]]:
-    """The linear term starts as ridge regression, and the rest share what that leaves.
-
-    From a smaller start it would miss a signal along a direction in which x hardly varies.
-    """
-    linear = jnp.zeros_like(variance)
-    if isinstance(problem.config.likelihood, Continuous | Classes):
-        found, scale = ridge.fit(data), scaling.standard(data.x, data.weights).scale
-        linear, left = found.prior * jnp.sum(scale**2), jnp.maximum(found.noise, 1e-6 * variance[0])
-        if isinstance(problem.config.likelihood, Classes):  # From probabilities to log odds.
-            linear = jnp.median(linear / found.noise, keepdims=True) * jnp.pi**2 / 3
-        else:
-            variance = jnp.minimum(left, variance)
-    variances = [variance * _SHARES.get(name, 0.1) for name in terms.names]
-    if terms.names[0] == automatic.LINEAR:
-        variances[0] = jnp.maximum(variances[0], linear)
-    return jnp.minimum(0.3, _most_noise(terms, data)) * variance, variances
-
-
-def _most_noise(terms: Terms, data: Rows) -> Array | float:
-    """As a share of y's variance. A handful of rows cannot show noise, so they are reproduced."""
-    return jnp.minimum(10, (data.weights.sum() / 12) ** 4) if terms.automatic else 10.0
-
-
-def _without_length(terms: Terms) -> Stationary | None:
-    """The first kernel whose length is ours to choose."""
-    own = (k for k in terms.factors if isinstance(k, Stationary) and not isinstance(k, Piecewise))
-    return next((kernel for kernel in own if kernel.length is None), None)
 
 
 def _log_slope(units: Units, data: Rows | None) -> Array:

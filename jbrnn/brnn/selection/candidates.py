@@ -150,6 +150,7 @@ def _without(member: Model, raw: Rows) -> Outputs:
 def _without_site(member: Model, raw: Rows) -> Outputs:
     """With kernel terms, what the fit saw of a row is its site."""
     (f, missed), likelihood = prediction.as_fitted(member, raw.x), member._likelihood
+    assert missed is not None
     data = scaled(raw, member.x_scaling, member.y_scaling, likelihood)
     belief = sites.Belief(f.mean, jnp.diagonal(f.covariance, axis1=1, axis2=2))
     noise = member._noise._replace(beta=member._fitted_beta)

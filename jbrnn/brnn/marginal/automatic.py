@@ -1,0 +1,82 @@
+"""How the automatic model takes its rows, and where it starts."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn.brnn import ridge
+from jbrnn.brnn.arguments import Arguments
+from jbrnn.brnn.marginal import pilot
+from jbrnn.brnn.problem import Problem
+from jbrnn.core import device, rows, scaling, trees, warping
+from jbrnn.core.rows import Rows
+from jbrnn.core.warping import Logged, Units
+from jbrnn.kernels.automatic import LINEAR, SMOOTH
+from jbrnn.kernels.terms import Terms
+from jbrnn.likelihoods import Gaussian
+from jbrnn.likelihoods.classes import Classes
+from jbrnn.likelihoods.continuous import Continuous
+
+
+def share(arguments: Arguments, raw: Rows) -> Array:
+    """What the automatic model multiplies the weights by, so that equal rows add up to one row.
+
+    Copies of a row show no noise, and a kernel that can pass through all rows would believe it.
+    """
+    terms, config = arguments.kernel, arguments.config
+    if terms is None or not terms.automatic or not isinstance(config.likelihood, Continuous):
+        return jnp.ones((), raw.weights.dtype)
+
+    def marks(part: Rows) -> Array:
+        return rows.fingerprints(jnp.column_stack([part.x, part.y]))
+
+    sample = rows.sample(raw, config.sample)
+    own, chunk = marks(sample), device.chunk_rows(8 * len(sample.x))
+    copies = rows.total(
+        lambda a: a.weights @ (marks(a)[:, None] == own[None]).astype(a.x.dtype), raw, chunk=chunk
+    )
+    found = jnp.sum(sample.weights / jnp.maximum(copies, 1)) / sample.weights.sum()
+    return jnp.clip(found, 2 / rows.count(raw.weights, raw.axis), 1)
+
+
+def y_scaling(arguments: Arguments, raw: Rows, x_scaling: Units, usual: Units) -> Units:
+    """The automatic model takes the logarithm of a positive y where the evidence calls for it."""
+    terms, config = arguments.kernel, arguments.config
+    kernel = None if terms is None or not terms.automatic else pilot.without_length(terms)
+    if kernel is None or config.likelihood != Gaussian() or arguments.beta is not None:
+        return usual
+    low, high = rows.extremes(raw.y.reshape(len(raw.y), -1), raw.weights, raw.axis)
+    if arguments.validation is not None:
+        _, y, weights, axis = trees.cast(arguments.validation.rows(), low.dtype)
+        low = jnp.minimum(low, rows.extremes(y.reshape(len(y), -1), weights, axis)[0])
+    x, y, weights, _ = rows.sample(raw, config.sample)
+    sample = Rows(rows.mask(x_scaling.apply(x), weights), y.reshape(len(y), -1), weights)
+    ceiling = pilot.ceilings(kernel, x_scaling, sample, low, high).reshape(usual.scale.shape)
+    spread = scaling.standard(warping.logarithm(raw.y, ceiling), raw.weights, raw.axis).invertible()
+    return Logged(center=spread.center, scale=spread.scale, ceiling=ceiling)
+
+
+def variances(
+    problem: Problem, terms: Terms, data: Rows, variance: Array
+) -> tuple[Array, list[Array]]:
+    """The noise's and each term's. The linear term is ridge regression's, and the rest share what
+    that leaves.
+
+    From a smaller start it would miss a signal along a direction in which x hardly varies.
+    """
+    linear = jnp.zeros_like(variance)
+    if isinstance(problem.config.likelihood, Continuous | Classes):
+        found, scale = ridge.fit(data), scaling.standard(data.x, data.weights).scale
+        linear, left = found.prior * jnp.sum(scale**2), jnp.maximum(found.noise, 1e-6 * variance[0])
+        if isinstance(problem.config.likelihood, Classes):  # From probabilities to log odds.
+            linear = jnp.median(linear / found.noise, keepdims=True) * jnp.pi**2 / 3
+        else:
+            variance = jnp.minimum(left, variance)
+    each = [variance * (1 if name == SMOOTH else 0.1) for name in terms.names]
+    if terms.names[0] == LINEAR:
+        each[0] = jnp.maximum(each[0], linear)
+    return jnp.minimum(0.3, most_noise(terms, data)) * variance, each
+
+
+def most_noise(terms: Terms, data: Rows) -> Array | float:
+    """As a share of y's variance. A handful of rows cannot show noise, so they are reproduced."""
+    return jnp.minimum(10, (data.weights.sum() / 12) ** 4) if terms.automatic else 10.0
