@@ -56,6 +56,7 @@ def test_scikit_learns_checks(estimator):
 
 def test_error_bars_are_float64_and_calibrated():
     model = regressor().fit(X + 1e9, Y)
+    assert "100 rows" in jbrnn.summary(model.model_)
     mean, std = model.predict(NEW + 1e9, return_std=True)
     low, high = model.predict_interval(NEW + 1e9, 0.9)
     y = truth(NEW) + np.random.default_rng(0).normal(0, 0.1, len(NEW))

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jbrnn.brnn.marginal.base import OFF
 from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.core.status import Status
 from jbrnn.core.warping import Logged
@@ -30,7 +31,8 @@ def summary(model: Model) -> str:
     Returns:
         Lines of text.
     """
-    size = members(model)
+    with jax.enable_x64():  # So that it takes an estimator's model. All else is on the host.
+        size = members(model)
     m = by_member(jax.device_get(model))
     statuses = collections.Counter(Status(int(status)) for status in m.status)
     stops = (
@@ -99,7 +101,7 @@ def _repeated(m: Model) -> str:
 
 def _is_off(m: Model) -> bool:
     has_network = m._process is not None and not isinstance(m._network, Constant)
-    return has_network and not any(map(np.any, jax.tree.leaves(m.params)))
+    return has_network and all(np.all(a >= OFF / 2) for a in m.alpha.values())
 
 
 def _is_logged(m: Model) -> bool:

@@ -208,6 +208,15 @@ def test_ordered_classes_find_their_thresholds():
     np.testing.assert_allclose(np.diff(model.thresholds), [2, 0.5], 0.25)
 
 
+def test_ordered_classes_that_are_nearly_separable_are_stable_on_few_inducing_rows():
+    for seed in range(3):
+        x, latent = sample(seed, noise=0.03)
+        y = np.digitize(latent, [0, 0.8])
+        model = fit(x, y, kernel=kernels.Matern52(), likelihood=Ordinal(3), inducing=30)
+        assert -100 < model.log_evidence < 0
+        assert np.mean(jbrnn.predict(model, NEW) == np.digitize(truth(NEW), [0, 0.8])) > 0.8
+
+
 def test_students_noise_passes_outliers_by_in_float32_under_vmap():
     y = np.stack([Y + np.where(np.arange(100) % 25 == i, 1e3, 0) for i in range(2)]).astype("f4")
     settings = {"kernel": kernels.Matern52(ard=True), "likelihood": StudentT()}

@@ -122,17 +122,23 @@ class Inducing(Marginal):
         if len(noise.thresholds):
             assert isinstance(likelihood, Classes)
             sums = functools.partial(sites.threshold_sums, likelihood, noise=noise, tilted=False)
-            border = self._total(lambda part: sums(part.x.belief, part))
+            at = old._replace(params=reached, v=v, root=None)
+            border = self._total(
+                lambda part: sums(part.x.belief._replace(mean=self._belief(at, part).mean), part)
+            )
             thresholds = sites.next_thresholds(noise.thresholds, *border)
             params = params.at[self.unravel.size :].set(thresholds)
         squares, used = (a.reshape(len(old.gain), -1).sum(axis=1) for a in (v**2, gamma))
         gain = jnp.clip(squares / used, 1e-4, 1e2)
+        gain = (
+            old.gain if isinstance(likelihood, Classes) else gain
+        )  # Separable ones have no limit.
         objective = value - self.at(hyper).log_normalizer(hyper.alpha)
         state = old._replace(
             gain=jnp.where(moves & jnp.isfinite(gain), gain, old.gain),
             v=v,
             params=params.at[: self.unravel.size].set(reached[: self.unravel.size]),
-            root=None if old.root is None else self.factor.root,
+            root=None if old.root is None else (old.root + self.factor.root) / 2,  # Or it swings.
             objective=objective,
         )
         settled = abs(objective - old.objective) < 0.02 * self.tolerance
@@ -160,7 +166,7 @@ class Inducing(Marginal):
             coupling=spread.mT @ (spread @ cross) / gain,
             root=self.whitener / jnp.sqrt(gain),
             spread=spread / gain,
-            missed=missed * gain[:, 0, 0] * int(isinstance(self.config.likelihood, Continuous)),
+            missed=missed * gain[:, 0, 0],
             calibration=jnp.ones_like(hyper.beta),
             share=self.share,
             offset=self.offset,
@@ -258,7 +264,7 @@ class Inducing(Marginal):
         if state.root is None:
             return Belief(mean, 0 * mean)
         spread = by_output(linalg.triangle_times, state.root, self._features(part))
-        return Belief(mean, jnp.sum(spread**2, axis=1).T + state.gain[None] * self._missed(part))
+        return Belief(mean, jnp.sum(spread**2, axis=1).T)
 
     def _gram(self, precision: Callable[[Rows], Array]) -> Array:
         def term(part: Rows) -> Array:
