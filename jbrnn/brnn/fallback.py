@@ -36,21 +36,20 @@ def result(problem: Problem, last: Iterate) -> tuple[Array, Hyperparameters]:
     """The fit's weights and hyperparameters, or ridge's."""
     if not problem.falls_back:
         return last.result
+    problem, n = lax.stop_gradient((problem, problem.count))
+    reached = last.log.read(last.steps).log_evidence[-1] + n * problem.log_unit
+    margin, suspect = 10 + n / 20, last.gamma < 2 * problem.noise.beta.size
+    if problem.rows.x.shape[1] <= ridge.FEW_INPUTS:  # This spares most fits the eigenvalues.
+        suspect |= ridge.rough_bound(problem.rows) > reached + margin
 
     def compared() -> tuple[Array, Hyperparameters]:
-        linear, n = ridge.fit(fixed.rows), fixed.count
-        reached = history.log_evidence[-1] + n * fixed.log_unit
+        linear = ridge.fit(problem.rows)
         gain, gamma = linear.log_evidence.sum() - reached, linear.gamma.sum()
         is_weak = (last.gamma < gamma / 4) & ((gamma > 5) | (linear.signal.sum() > 2)) & (gain > -1)
-        found = trees.where(is_weak | (gain > 10 + n / 20), _as_network(fixed, linear), last.result)
-        return axes.varying_like(found, last.result, fixed.rows.axis)
+        found = trees.where(is_weak | (gain > margin), _as_network(problem, linear), last.result)
+        return axes.varying_like(found, last.result, problem.rows.axis)
 
-    fixed, history = lax.stop_gradient(problem), last.log.read(last.steps)
-    suspect = last.gamma < 2 * fixed.noise.beta.size
-    if fixed.rows.x.shape[1] <= ridge.FEW_INPUTS:  # A quick test spares most fits the eigenvalues.
-        squares = fixed.count * (history.rmse[-1] / fixed.y_scaling.scale) ** 2
-        suspect |= jnp.any(ridge.least_squares(fixed.rows) < 0.93 * squares)
-    wanted = suspect & (last.status == Status.CONVERGED) & (fixed.evidence.hold == 0)
+    wanted = suspect & (last.status == Status.CONVERGED) & (problem.evidence.hold == 0)
     return lax.cond(wanted, compared, lambda: last.result)
 
 

@@ -61,8 +61,8 @@ def fit(data: Rows) -> Ridge:
     return Ridge(prior, noise, gamma, highest, signal, solved, center_y - center_x @ solved)
 
 
-def least_squares(data: Rows) -> Array:
-    """The least sum of squares of a linear model, for each column of y. x is centred or nearly."""
+def rough_bound(data: Rows) -> Array:
+    """About the most that `fit`'s log evidences can add up to, from least squares alone."""
 
     def term(part: Rows) -> Array:
         both = jnp.hstack([part.x, jnp.ones_like(part.y[:, :1]), part.y])
@@ -71,7 +71,9 @@ def least_squares(data: Rows) -> Array:
     p, itemsize = data.x.shape[1] + 1, data.x.dtype.itemsize
     gram = rows.total(term, data, chunk=max(1024, device.chunk_rows(p * itemsize)))
     least = linalg.jitter(jnp.diagonal(gram)[:p] + 1)
-    return jnp.diagonal(gram)[p:] - linalg.quadratic_form(gram[:p, :p], least, gram[:p, p:])[0]
+    left = jnp.diagonal(gram)[p:] - linalg.quadratic_form(gram[:p, :p], least, gram[:p, p:])[0]
+    n, left = gram[p - 1, p - 1], jnp.maximum(left, jnp.finfo(left.dtype).tiny)
+    return -jnp.sum(n * (jnp.log(2 * jnp.pi * left / n) + 1) + p) / 2
 
 
 def outliers_follow_inputs(data: Rows) -> Array:
