@@ -22,7 +22,6 @@ CASES = {
     "kernel-7000": ("kin8nm", 7000, _ALONE),
     "auto-1000": ("kin8nm", 1000, _AUTOMATIC),
     "auto-7000": ("kin8nm", 7000, _AUTOMATIC),
-    "auto-100000": ("made-up", 100_000, _AUTOMATIC),
     "auto-463715": ("made-up", 463_715, _AUTOMATIC),
 }
 

@@ -6,6 +6,7 @@ lies along a direction in which x hardly varies. More epochs from ridge's soluti
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
@@ -19,6 +20,9 @@ from jbrnn.core.status import Status
 from jbrnn.likelihoods import Gaussian
 from jbrnn.networks.dense import Dense, Layers
 from jbrnn.priors import Prior
+
+_FEWEST = 20  # On fewer rows, ridge's evidence may favour passing through them all.
+_EXACT = 1e-3  # A fit with a smaller RMSE, as a share of y's deviation, has missed nothing.
 
 
 def applies(arguments: Arguments) -> bool:
@@ -37,7 +41,8 @@ def result(problem: Problem, last: Iterate) -> tuple[Array, Hyperparameters]:
     if not problem.falls_back:
         return last.result
     problem, n = lax.stop_gradient((problem, problem.count))
-    reached = last.log.read(last.steps).log_evidence[-1] + n * problem.log_unit
+    record, spread = trees.take(last.log.read(last.steps), -1), problem.spread.scale
+    reached = record.log_evidence + n * problem.log_unit
     margin, suspect = 10 + n / 20, last.gamma < 2 * problem.noise.beta.size
     if problem.rows.x.shape[1] <= ridge.FEW_INPUTS:  # This spares most fits the eigenvalues.
         suspect |= ridge.rough_bound(problem.rows) > reached + margin
@@ -49,6 +54,8 @@ def result(problem: Problem, last: Iterate) -> tuple[Array, Hyperparameters]:
         found = trees.where(is_weak | (gain > margin), _as_network(problem, linear), last.result)
         return axes.varying_like(found, last.result, problem.rows.axis)
 
+    has_room = (spread > 0) & (record.rmse > _EXACT * spread * problem.y_scaling.scale)
+    suspect &= has_room.all() & (n >= _FEWEST)
     wanted = suspect & (last.status == Status.CONVERGED) & (problem.evidence.hold == 0)
     return lax.cond(wanted, compared, lambda: last.result)
 
@@ -60,7 +67,9 @@ def _as_network(problem: Problem, linear: ridge.Ridge) -> tuple[Array, Hyperpara
     """
     network, varying = problem.config.network, jnp.sign(problem.x_scaling.scale)
     ratio = jnp.max(linear.prior / linear.noise) * varying.sum() * problem.count
-    gain, drawn = jnp.maximum(30, 4 * ratio**0.25), network.init(jax.random.key(0), varying)
+    gain, generator = jnp.maximum(30, 4 * ratio**0.25), np.random.default_rng(0)
+    shapes = jax.eval_shape(network.init, jax.random.key(0), varying)
+    drawn = jax.tree.map(lambda a: generator.uniform(-0.5, 0.5, a.shape).astype(a.dtype), shapes)
     later = (*drawn.weights[1:-1], *(gain * weights for weights in drawn.weights[1:][-1:]))
     drawn = Layers((0 * drawn.weights[0], *later), tuple(b / gain**2 for b in drawn.biases))
     at_zero, jacobian = network.linearize(drawn, 0 * varying[None])

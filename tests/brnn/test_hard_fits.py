@@ -13,7 +13,6 @@ from jbrnn.likelihoods import StudentT
 from jbrnn.sklearn import BRNNClassifier, BRNNRegressor
 from tests.cases import rmse, truth
 
-pytestmark = pytest.mark.usefixtures("optimized")
 KEY, N = jax.random.key(0), 250
 RNG = np.random.default_rng(0)
 X, NOISE = RNG.uniform(-1, 1, (1000, 3)), RNG.normal(size=1000)

@@ -160,7 +160,7 @@ def test_with_all_rows_as_inducing_rows_it_is_the_exact_model():
     np.testing.assert_allclose(models[1].variances["noise"], np.diag([0.02, 0.1]))
 
 
-@pytest.mark.parametrize("inducing", [False, 30])
+@pytest.mark.parametrize("inducing", [False, pytest.param(30, marks=pytest.mark.slow)])
 def test_classes_come_close_to_their_true_probabilities(inducing):
     def logits(x):
         return 3 * np.c_[np.sin(3 * x[:, 0]), x[:, 1], 0 * x[:, 0] - 0.3]

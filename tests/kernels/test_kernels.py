@@ -61,7 +61,7 @@ def test_columns_may_be_positions_a_slice_or_a_mask():
     assert [k.columns for k in terms.kernels] == [(0, 1, 2, 3, 4), (5,)]
 
 
-@pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.parametrize("outputs", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_slopes_are_those_of_automatic_differentiation(outputs):
     (terms, a), vectors = started(outputs), RNG.normal(size=(2, 12))
     mask = RNG.normal(size=(outputs, 12, 12))
