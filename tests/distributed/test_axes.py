@@ -107,7 +107,9 @@ def test_a_tall_fit_exchanges_nothing_as_long_as_its_rows():
     assert not re.search("all-gather|all-to-all|collective-permute", text)
     results = re.findall(r"= (.*) all-reduce\(", text)
     shapes = [shape for result in results for shape in re.findall(r"\[([\d,]+)\]", result)]
-    assert 16 < max(np.prod([*map(int, shape.split(","))]) for shape in shapes) < 2 * 17**2
+    *others, sample = sorted({np.prod([*map(int, shape.split(","))]) for shape in shapes})
+    assert sample == 256 * 5  # The rows whose residuals are compared, once at the end.
+    assert 16 < max(others) < 2 * 17**2
 
 
 def test_an_epoch_exchanges_its_sums_once_and_a_trial_its_loss_and_error():
