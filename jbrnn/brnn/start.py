@@ -110,11 +110,12 @@ def _x_scaling(arguments: Arguments, raw: Rows) -> Units:
     """Kernels take indicators and counts of alleles unscaled, and codes as they are."""
     x, _, weights, axis = raw
     standardize, terms = arguments.config.standardize, arguments.kernel
-    found: Units = SCALERS[standardize](x, weights, axis)
     if standardize == "robust":
-        found = warping.robust(x, weights, axis)
+        found: Units = warping.robust(x, weights, axis)
     elif terms is not None and standardize and standardize != "range":
         found = scaling.keeping_counts(x, weights, axis)[0]
+    else:
+        found = SCALERS[standardize](x, weights, axis)
     if terms is None or not terms.codes:
         return found
     codes = np.isin(np.arange(x.shape[1]), terms.codes)
@@ -153,9 +154,8 @@ def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) 
             logs = partition.totals(jnp.log(old.precision(alpha) / 2))
             alpha = jnp.exp(logs / partition.totals(jnp.ones_like(params)))
         hyper = Hyperparameters(alpha, start.noise.beta, start.occam)
-    elif arguments.alpha is not None or isinstance(
-        problem, Marginal
-    ):  # alpha means little apart from a known beta.
+    elif arguments.alpha is not None or isinstance(problem, Marginal):
+        # alpha means little apart from a known beta, and kernel terms have chosen theirs.
         hyper = hyper._replace(beta=problem.noise.beta)
     hyper = changed(problem, hyper, arguments.alpha, arguments.beta)
     if partition.improper:

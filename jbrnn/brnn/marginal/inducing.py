@@ -130,9 +130,8 @@ class Inducing(Marginal):
             params = params.at[self.unravel.size :].set(thresholds)
         squares, used = (a.reshape(len(old.gain), -1).sum(axis=1) for a in (v**2, gamma))
         gain = jnp.clip(squares / used, 1e-4, 1e2)
-        gain = (
-            old.gain if isinstance(likelihood, Classes) else gain
-        )  # Separable ones have no limit.
+        if isinstance(likelihood, Classes):  # Separable ones have no limit.
+            gain = old.gain
         objective = value - self.at(hyper).log_normalizer(hyper.alpha)
         state = old._replace(
             gain=jnp.where(moves & jnp.isfinite(gain), gain, old.gain),
