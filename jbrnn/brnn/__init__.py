@@ -7,6 +7,8 @@ from jbrnn.brnn.options import Options
 from jbrnn.brnn.posterior.components import Component, components
 from jbrnn.brnn.posterior.distributions import Predictive
 from jbrnn.brnn.posterior.draws import draw, draw_params
+from jbrnn.brnn.posterior.effects import Effects, effects
+from jbrnn.brnn.posterior.imputation import impute
 from jbrnn.brnn.posterior.prediction import predict, predictive
 from jbrnn.brnn.report import summary
 from jbrnn.brnn.selection.candidates import Selection, leave_one_out, select
@@ -16,6 +18,7 @@ from jbrnn.brnn.stepping import State, finish, init, step
 __all__ = [
     "Component",
     "CrossValidation",
+    "Effects",
     "History",
     "Model",
     "Options",
@@ -26,8 +29,10 @@ __all__ = [
     "cross_validate",
     "draw",
     "draw_params",
+    "effects",
     "finish",
     "fit",
+    "impute",
     "init",
     "leave_one_out",
     "objective",

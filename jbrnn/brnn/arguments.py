@@ -15,8 +15,8 @@ from jbrnn.brnn.config import Config
 from jbrnn.brnn.evidence import MacKay, Plateau
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.options import Options
-from jbrnn.core import checks, compiling, labels, parts, scaling, trees
-from jbrnn.core.checks import Data, Table
+from jbrnn.core import cells, checks, columns, compiling, labels, parts, scaling, trees
+from jbrnn.core.checks import Data, Table, Values
 from jbrnn.core.labels import Labels
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.core.warping import Logged, Units
@@ -27,6 +27,7 @@ from jbrnn.likelihoods import Gaussian, Likelihood, Noise
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm.implicit import refused
+from jbrnn.networks import fixed as effects
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.constant import Constant
@@ -60,6 +61,7 @@ class WarmStart:
     noise: Noise
     occam: Array
     scalings: tuple[Units, Units]
+    correlation: Array | None = None  # Of the noise, between the outputs.
     partition: Partition = static()
 
 
@@ -89,12 +91,15 @@ def parse(
     network: Network | None = None,
     kernel: Kernels | None = None,
     inducing: int | bool | str = "auto",
+    rank: int | str = "auto",
+    fixed: Any = None,
     likelihood: Likelihood | None = None,
     prior: priors.Prior | str | PyTree | None = None,
     alpha: Alpha | None = None,
     beta: float | Array | None = None,
     standardize: bool | str = True,
     weights: Data | None = None,
+    observed: Data | None = None,
     members: int = 1,
     start: Model | None = None,
     validation: Sequence[Data] | None = None,
@@ -114,28 +119,36 @@ def parse(
     chosen, warm = None if prior is None else priors.base.checked(prior), None
     built_in: dict[str, Any] = {"neurons": neurons, "activation": activation, "groups": groups}
     built_in["network"] = network
+    y, weights, observed = cells.split(observed, y, weights)
     if start is None:
         table, likelihood, layout = outcome(x, y, weights, likelihood, axis_name)
         shape = table.length, table.inputs, likelihood.outputs(table.outputs)
-        own_terms, built = terms.parse(kernel, shape, layout.columns, built_in)
-        if isinstance(built, Constant):
+        linear = _fixed_columns(fixed, table.inputs, layout)
+        own_terms, built = terms.parse(kernel, shape, layout.columns, built_in, linear)
+        if isinstance(effects.bare(built), Constant):
             if chosen is not None and not (own_terms and own_terms.automatic):
                 raise ValueError("prior is the network's, and there is none. Pass neurons too.")
             chosen = Broad()
         config = Config(built, likelihood, chosen or priors.Prior(), standardize, members, epochs)
     else:
         size, own = model.members(start, "start"), start._standardize
-        prior = start._prior if isinstance(start._network, Constant) else chosen or start._prior
-        others = any(given is not None for given in (*built_in.values(), kernel, likelihood))
-        if others or members not in (1, size) or standardize not in (True, own):
+        is_constant = isinstance(effects.bare(start._network), Constant)
+        prior = start._prior if is_constant else chosen or start._prior
+        others = any(given is not None for given in (*built_in.values(), kernel, fixed, likelihood))
+        if others or rank != "auto" or members not in (1, size) or standardize not in (True, own):
             raise ValueError(
-                "start brings its own network, likelihood, members and scaling, and any kernel. "
-                "Leave those arguments out."
+                "start brings its own network, likelihood, members and scaling, and any kernel "
+                "and fixed effects. Leave those arguments out."
             )
         layout, table = start._layout, rows_for(start, x, y, weights, axis_name)
         config = Config(start._network, start._likelihood, prior, own, size, epochs)
         own_terms = start._process.terms if start._process else None
         own_terms = trees.take(own_terms, 0) if size > 1 else own_terms
+        if own_terms and not own_terms.rank:
+            rank = 0
+        elif own_terms:
+            rank, inducing = own_terms.rank, False if inducing == "auto" else inducing
+        observed = layout.cells_in_order(observed, y)
         _require_positive(start, y, weights)
         learned = _if_held((start.alpha, start._fitted_beta, start._occam), options)
         warm = WarmStart(
@@ -144,26 +157,66 @@ def parse(
             noise=Noise(learned[1], start.thresholds),
             occam=learned[2],
             scalings=(start.x_scaling, start.y_scaling),
+            correlation=start._noise_correlation,
             partition=start._prior,
         )
     require_groups(config)
     given = hyperparameter("alpha", alpha, table.dtype), hyperparameter("beta", beta, table.dtype)
-    held_out = None if validation is None else _validation(validation, table, layout, axis_name)
+    held_out, its_cells = _validation(validation, table, layout, axis_name)
+    table = cells.marked(table, observed)
+    if observed is not None or its_cells is not None:
+        config = with_gaps(config)
+        table = table if observed is not None else cells.marked(table, np.bool_(True))
+        held_out = held_out and cells.marked(
+            held_out, np.bool_(True) if its_cells is None else its_cells
+        )
     (method, evidence), given = as_arrays(rules, table.dtype), _if_held(given, options)
     parsed = Arguments(key, table, config, method, evidence, held_out, warm, *given)
+    linear, host = effects.columns_of(config.network), None
+    if own_terms or linear:
+        host = _on_the_host(x, weights, layout, table)
+    if host and linear and start is None:
+        effects.require_estimable(host[0][np.ix_(host[1], linear)], linear, layout.columns)
     if own_terms is None:
         if not isinstance(inducing, str):
             raise ValueError("inducing rows belong to a kernel. Pass one, or leave out inducing.")
+        if rank != "auto":
+            raise ValueError("rank is that of kernel terms. Pass a kernel, or leave out rank.")
         return parsed, layout
     if own_terms.codes:
         own_terms.check_rows(checks.in_order("x", x, layout.columns, table.inputs), weights)
-    return _with_terms(parsed, own_terms, inducing), layout
+    found = terms.form(config, own_terms, table, host and (*host, observed), inducing, rank)
+    return _with_terms(parsed, *found), layout
 
 
-def _with_terms(parsed: Arguments, own: Terms, inducing: int | bool | str) -> Arguments:
-    table, config, method = parsed.table, parsed.config, parsed.method
-    sizes = terms.sizes(inducing, table.length, config.network.outputs, own, config.likelihood)
-    config = dataclasses.replace(config, sample=sizes[0], inducing=sizes[1])
+def with_gaps(config: Config) -> Config:
+    if not isinstance(config.likelihood, Continuous):
+        raise ValueError(
+            "observed can leave out single cells only with Gaussian or StudentT noise. For "
+            f"{config.likelihood}, leave out whole rows, or fit each column by itself."
+        )
+    return dataclasses.replace(config, has_gaps=True)
+
+
+def _fixed_columns(given: Any, inputs: int, layout: Layout) -> tuple[int, ...]:
+    if given is None or (not isinstance(given, slice) and not np.size(given)):
+        return ()
+    return tuple(dict.fromkeys(columns.positions("fixed", given, inputs, layout.columns)))
+
+
+def _on_the_host(
+    x: Data, weights: Data | None, layout: Layout, table: Table
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """x and which of its rows count, if the host has all of them."""
+    if isinstance(x, Array) or isinstance(weights, Array) or table.axis is not None:
+        return None
+    x = np.asarray(checks.as_numbers("x", checks.in_order("x", x, layout.columns, table.inputs)))
+    counted = np.ones(len(x), bool) if weights is None else np.asarray(weights) > 0
+    return x.reshape(len(x), -1), counted
+
+
+def _with_terms(parsed: Arguments, config: Config, own: Terms) -> Arguments:
+    table, method = parsed.table, parsed.method
     solver = lm.Primal() if config.inducing and type(method.solver) is lm.Solver else method.solver
     method = method._replace(solver=solver.replace(mixed_precision=False))
     is_number = isinstance(config.likelihood, Continuous)
@@ -201,7 +254,9 @@ def epoch_limit(epochs: int, name: str = "epochs") -> int:
 
 
 def require_groups(config: Config) -> None:
-    if isinstance(config.prior, priors.ByGroup) and not isinstance(config.network, Additive):
+    if isinstance(config.prior, priors.ByGroup) and not isinstance(
+        effects.bare(config.network), Additive
+    ):
         raise ValueError('prior="group" needs `groups` of inputs.')
 
 
@@ -262,6 +317,15 @@ def rows_for(
     return _like(fitted._layout, *shape, x, y, weights, axis_name=axis_name)
 
 
+def cells_for(
+    fitted: Model, x: Data, y: Data, weights: Data | None, observed: Data | None
+) -> tuple[Table, Data | None]:
+    """`rows_for`, with NaN in the empty cells, and the weights as the fit had them."""
+    y, weights, observed = cells.split(observed, y, weights)
+    table = rows_for(fitted, x, y, weights)
+    return cells.marked(table, fitted._layout.cells_in_order(observed, y)), weights
+
+
 def _like(
     layout: Layout,
     inputs: int,
@@ -283,11 +347,19 @@ def _like(
 
 
 def _validation(
-    validation: Sequence[Data], table: Table, layout: Layout, axis_name: Hashable | None
-) -> Table:
-    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
-        raise ValueError("validation must be (x, y) or (x, y, weights), of rows not trained on.")
+    validation: Sequence[Data] | None, table: Table, layout: Layout, axis_name: Hashable | None
+) -> tuple[Table | None, Values | None]:
+    if validation is None:
+        return None, None
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3, 4):
+        raise ValueError(
+            "validation must be (x, y) or (x, y, weights), of rows not trained on. A fourth entry "
+            "is their `observed`."
+        )
+    x, y, weights, observed = (*validation, None, None)[:4]
     try:
-        return _like(layout, table.inputs, table.outputs, *validation, axis_name=axis_name)
+        y, weights, observed = cells.split(observed, y, weights)
+        found = _like(layout, table.inputs, table.outputs, x, y, weights, axis_name=axis_name)
     except ValueError as error:
         raise ValueError(f"In validation: {error}") from None
+    return found, layout.cells_in_order(observed, y)

@@ -13,9 +13,10 @@ from jbrnn.core.trees import PyTree
 from jbrnn.likelihoods import Likelihood
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm import dual, primal
+from jbrnn.networks.fixed import Fixed
 from jbrnn.networks.network import Architecture
 from jbrnn.priors import Group, Prior
-from jbrnn.priors.partition import Partition
+from jbrnn.priors.partition import FIXED, Partition, Run
 
 
 @jax.tree_util.register_static
@@ -30,6 +31,9 @@ class Config:
     workers: str | None = None  # The mapped axis that the members are dealt out over.
     sample: int = 0  # How many rows any kernel terms are learned on,
     inducing: int = 0  # and how many inducing rows they have, unless they are exact.
+    units: int = 0  # Room for the rows that an exact kernel can tell apart, if those are fewer,
+    cells: int = 0  # and for all their cells, if correlated outputs are factorized together.
+    has_gaps: bool = False  # Whether y has empty cells.
 
     @property
     def by_output(self) -> bool:
@@ -39,6 +43,10 @@ class Config:
     def partition(self, params: PyTree, inputs: int) -> Partition:
         if isinstance(prior := self.prior, Partition):
             return prior
+        if isinstance(self.network, Fixed):
+            own = dataclasses.replace(self, network=self.network.network)
+            found, flat = own.partition(params.network, inputs), (params.effects.size,)
+            return dataclasses.replace(found, runs=(*found.runs, Run(FIXED, flat, ())))
         labels = jax.tree.leaves(self.network.labels(params, inputs if prior._by_input else None))
         layers = [Group(each.name, () if each.axis is None else (each.axis,)) for each in labels]
         if prior._by_input and not any(group.axes for group in layers):
@@ -80,15 +88,20 @@ class Config:
     def _kernel_cost(
         self, solver: lm.Solver, shape: tuple[int, int, int], inputs: int, itemsize: int
     ) -> int:
-        (n, q, m), size = shape, max(min(self.sample, shape[0]), self.inducing)
+        (n, q, m), held = shape, max(min(self.sample, shape[0]), self.inducing)
         if self.inducing and solver._is_dual(n, q, m):
             raise ValueError(
                 'Inducing rows need the primal form. Pass solver="primal", or inducing=False.'
             )
-        working = (3 + 3 * q) * size**2 + size * (4 * q * m + 3 * inputs) + 6 * min(m, n * q) ** 2
+        size, cells = min(self.units or held, held), min(self.cells, n * q)
+        kept = cells * q * size or q * size**2
+        working = 3 * size**2 + 3 * kept + 4 * cells**2 + held * (4 * q * m + 3 * inputs)
+        working += 6 * min(m, n * q) ** 2
+        remedy = "Use fewer inducing rows or neurons." if self.inducing else "Use inducing rows."
         device.require_memory(
-            (working + (self.members - 1) * q * size * (size + m)) * itemsize,
-            f"A kernel on {size:,} rows, beside {m:,} parameters,",
-            "Use fewer inducing rows or neurons." if self.inducing else "Use inducing rows.",
+            (working + (self.members - 1) * (kept + q * size * m)) * itemsize,
+            f"A kernel on {size:,} rows{f' of {q} correlated outputs' * bool(cells)}, beside "
+            f"{m:,} parameters,",
+            "Use fewer outputs, or rank=0 for independent ones." if cells else remedy,
         )
         return working * itemsize

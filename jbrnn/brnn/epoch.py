@@ -10,7 +10,7 @@ from jbrnn import lm
 from jbrnn.brnn import evidence
 from jbrnn.brnn.model import History
 from jbrnn.brnn.problem import Hyperparameters, Problem
-from jbrnn.core import device, rows, status, trees
+from jbrnn.core import cells, device, rows, status, trees
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.lm.loop import Log
@@ -97,11 +97,13 @@ def _validation_loss(problem: Problem, params: Array) -> Array:
     held_out = problem.validation
     assert held_out is not None
     count = rows.count(held_out.weights, held_out.axis)
-    normalizer = problem.config.likelihood.log_normalizer(problem.noise.beta, count)
+    counts = cells.counts(held_out) if problem.config.has_gaps else count
+    normalizer = problem.config.likelihood.log_normalizer(problem.noise.beta, counts)
+    normalizer -= jnp.sum(counts * jnp.log(problem.y_scaling.scale))
 
     def term(part: Rows) -> Array:
         f, noise = problem.outputs(params, part.x), problem.noise_at(params)
-        return problem.config.likelihood._loss(f, part.y, part.weights, noise)[0]
+        return problem.config.likelihood._loss(f, problem.targets(f, part), part.weights, noise)[0]
 
     loss = rows.total(term, held_out, chunk=device.chunk_rows(32))
-    return (loss - normalizer) / count + problem.validation_log_unit
+    return (loss - normalizer) / count + problem.validation_log_slope

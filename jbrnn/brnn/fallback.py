@@ -30,6 +30,7 @@ def applies(arguments: Arguments) -> bool:
     config, chosen = arguments.config, (arguments.start, arguments.alpha, arguments.beta)
     return (
         isinstance(config.network, Dense)
+        and not config.has_gaps
         and (config.likelihood, config.prior) == (Gaussian(), Prior())
         and (type(arguments.evidence), type(arguments.method.stopping)) == (MacKay, Plateau)
         and all(given is None for given in (*chosen, arguments.validation, arguments.kernel))

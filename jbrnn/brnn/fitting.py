@@ -1,6 +1,7 @@
 """The main entry point."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from jax import Array
 
@@ -31,12 +32,15 @@ def fit(
     network: Network | None = None,
     kernel: arguments.Kernels | None = None,
     inducing: int | bool | str = "auto",
+    rank: int | str = "auto",
+    fixed: Any = None,
     likelihood: Likelihood | None = None,
     prior: Prior | str | PyTree | None = None,
     alpha: arguments.Alpha | None = None,
     beta: float | Array | None = None,
     standardize: bool | str = True,
     weights: Data | None = None,
+    observed: Data | None = None,
     members: int = 1,
     start: Model | None = None,
     validation: Sequence[Data] | None = None,
@@ -63,7 +67,13 @@ def fit(
             Without `neurons`, `groups` or `network`, they are added to a constant. "auto" chooses
             both the terms and the network.
         inducing: How many rows stand for all in the kernel, or False for the exact kernel. "auto"
-            is exact for up to 5,120 rows, or 1,536 with `kernel="auto"`.
+            is exact for up to 5,120 distinct rows, 40,000 with thousands of markers or subjects,
+            or 1,536 with `kernel="auto"`.
+        rank: How many common factors the covariances between several outputs have, beside a
+            variance for each. 0 makes the outputs independent. "auto" leaves the covariances free
+            for up to 8 outputs, and else takes 4.
+        fixed: Columns of x with a linear effect and no penalty: positions, names, a slice or a
+            mask. By default the kernels and the built-in network leave them out.
         likelihood: A `jbrnn.likelihoods.Likelihood`. The default is Gaussian noise.
         prior: Which weights share an alpha: each "layer" (the default), all ("shared"), those of
             each "input" or each "group" of inputs, or those with the same name in a pytree.
@@ -73,9 +83,11 @@ def fit(
         standardize: True gives x and y mean 0 and variance 1, "range" maps them onto [-1, 1],
             "robust" also draws in x's long tails, and False takes them as they are.
         weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
+        observed: Booleans like y. False leaves that cell out, whatever it holds.
         members: How many fits from independent starts make up the model.
         start: A model to go on from, in its units and with its network, kernel and likelihood.
-        validation: (x, y) or (x, y, weights). The result is the epoch that predicts them best.
+        validation: (x, y), perhaps with weights and then observed. The result is the epoch that
+            predicts them best.
         solver: "primal" factorizes a matrix as wide as the parameters, and "dual" one as wide as
             the rows. They give the same fit, and "auto" takes the smaller. Or a `jbrnn.lm.Solver`.
         options: How to start, damp and stop.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn.process import Process
+from jbrnn.brnn.process import CoupledProcess, Process
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Names
 from jbrnn.core.labels import Labels
@@ -18,11 +18,13 @@ from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, pytree, shown, static
 from jbrnn.core.warping import Units
 from jbrnn.kernels import Kernel, Sum
+from jbrnn.kernels.covariances import joined
 from jbrnn.likelihoods import Likelihood, Noise
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm import Covariance
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
+from jbrnn.networks.fixed import bare
 from jbrnn.networks.network import Architecture
 from jbrnn.priors.partition import Partition
 
@@ -75,6 +77,13 @@ class Layout:
 
     def in_order(self, y: Data) -> Data:
         return checks.in_order("y", y, self.outputs, len(self.outputs)) if self.outputs else y
+
+    def cells_in_order(self, observed: Any, y: Data) -> Any:
+        """A mask that is like y, or None, with its columns as `in_order` has y's."""
+        names = checks.column_names(y)
+        if observed is None or not self.outputs or not set(self.outputs) <= set(names or ()):
+            return observed
+        return observed[:, np.array([(names or ()).index(name) for name in self.outputs])]
 
 
 @pytree
@@ -139,9 +148,9 @@ class Model:
     @property
     def neurons(self) -> tuple[int, ...] | dict[str, tuple[int, ...]] | None:
         """The built-in network's hidden layers, by group if it has groups."""
-        if isinstance(self._network, Additive):
-            return {part.name: part.network.neurons for part in self._network.parts}
-        return self._network.neurons if isinstance(self._network, Dense) else None
+        if isinstance(network := bare(self._network), Additive):
+            return {part.name: part.network.neurons for part in network.parts}
+        return network.neurons if isinstance(network, Dense) else None
 
     @property
     def variances(self) -> dict[str, Array]:
@@ -150,16 +159,41 @@ class Model:
         With several outputs each is a matrix, (outputs, outputs). For other likelihoods they are
         in the units of the outputs, such as log odds.
         """
-        found, is_number = {}, isinstance(self._likelihood, Continuous)
+        each, is_number = [], isinstance(self._likelihood, Continuous)
         if (process := self._process) is not None:
-            factor = process.calibration.reshape(*self.status.shape, -1) if is_number else 1
-            for name, own in process.terms.by_name().items():
-                found[name] = factor * process.terms.scales[..., own[0] : own[-1] + 1, :].sum(-2)
+            factor = process.calibration.reshape(*self.status.shape, 1, -1) if is_number else 1
+            each.append(joined(factor * process.terms.scales, process.terms.correlations))
         if is_number:
-            unit = self.y_scaling.scale.reshape(*self.status.shape, -1) ** 2
-            found["noise"] = 1 / (2 * self.beta.reshape(unit.shape))
-            found = {name: unit * value for name, value in found.items()}
-        return {name: _as_covariance(value) for name, value in found.items()}
+            noise = 1 / (2 * self.beta.reshape(*self.status.shape, -1))
+            each.append(joined(noise, self._noise_correlation)[..., None, :, :])
+        if not each:
+            return {}
+        stacked = (np if isinstance(self.beta, np.ndarray) else jnp).concatenate(each, axis=-3)
+        return {name: _squeezed(a[..., 0]) for name, a in self._by_name(stacked[..., None]).items()}
+
+    @property
+    def variance_errors(self) -> dict[str, Array] | None:
+        """The standard errors of `variances`, from the average information.
+
+        Only exact kernel terms of your own choice have them.
+        """
+        if self._process is None or self._process.errors is None:
+            return None
+        roots = self._by_name(self._process.errors)
+        return {name: _squeezed((a**2).sum(axis=-1) ** 0.5) for name, a in roots.items()}
+
+    def _by_name(self, values: Any) -> dict[str, Array]:
+        """From scaled values for each kernel and any noise, (terms, c, c, k), to y's units."""
+        named = self._process.terms.by_name() if self._process else {}
+        if isinstance(self._likelihood, Continuous):
+            named["noise"] = [values.shape[-4] - 1]
+            unit = self.y_scaling.scale.reshape(*self.status.shape, 1, -1, 1, 1)
+            values = unit * values * unit.swapaxes(-3, -2)
+        return {k: values[..., own[0] : own[-1] + 1, :, :, :].sum(-4) for k, own in named.items()}
+
+    @property
+    def _noise_correlation(self) -> Array | None:
+        return self._process.correlation if isinstance(self._process, CoupledProcess) else None
 
     @property
     def kernel(self) -> dict[str, Kernel] | None:
@@ -207,13 +241,8 @@ class Model:
         return f"Model({self._network}{terms}, {fields})"
 
 
-def _as_covariance(variances: Array) -> Array:
-    """From a last axis for the outputs to a scalar or a diagonal matrix."""
-    if (q := variances.shape[-1]) == 1:
-        return variances[..., 0]
-    return variances[..., None] * np.eye(q, dtype=variances.dtype).reshape(
-        *[1] * (variances.ndim - 1), q, q
-    )
+def _squeezed(matrices: Array) -> Array:
+    return matrices[..., 0, 0] if matrices.shape[-1] == 1 else matrices
 
 
 def members(model: Model, name: str = "model") -> int:

@@ -7,14 +7,17 @@ from jax import Array
 
 from jbrnn import lm
 from jbrnn.brnn.config import Config
-from jbrnn.core import rows
+from jbrnn.core import cells, columns, rows
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, Unravel, static
 from jbrnn.core.warping import Units
 from jbrnn.likelihoods import Likelihood, Noise
+from jbrnn.likelihoods.classes import Classes
 from jbrnn.lm.problem import Linear
-from jbrnn.priors.partition import Partition
+from jbrnn.networks import fixed
+from jbrnn.networks.constant import CONSTANT, Constant
+from jbrnn.priors.partition import FIXED, Partition
 
 if TYPE_CHECKING:
     from jbrnn.brnn.evidence import MacKay
@@ -32,6 +35,7 @@ class Problem(lm.Problem):
 
     validation: Rows | None
     count: Array  # n
+    counts: Array  # The same, or with empty cells the number in each column of y.
     x_scaling: Units
     y_scaling: Units
     spread: Scaling  # Of y in the fit's units. The scale is 0 where it is not known.
@@ -56,20 +60,51 @@ class Problem(lm.Problem):
     def observations(self) -> Array:
         """How many targets each beta has."""
         columns = min(self.config.network.outputs, self.rows.y.shape[1])
-        return self.count * (columns // self.noise.beta.size)
+        return self.counts * (columns // self.noise.beta.size)
 
     @property
     def log_unit(self) -> Array:
         """How much lower one row's log density is in y's own units than in scaled ones."""
-        return jnp.sum(jnp.log(self.y_scaling.scale))
+        return jnp.sum(self.counts / self.count * jnp.log(self.y_scaling.scale))
 
     @property
-    def validation_log_unit(self) -> Array:
-        return self.log_unit
+    def validation_log_slope(self) -> Array | float:
+        """What a transform of y adds to that, for a validation row."""
+        return 0.0
+
+    @property
+    def has_network(self) -> bool:
+        return not isinstance(fixed.bare(self.config.network), Constant)
+
+    @property
+    def has_constant(self) -> bool:
+        """Whether a constant with a flat prior stands in the network's place."""
+        return not self.has_network
+
+    def with_flat(self, alpha: Array) -> Array:
+        """With an all but flat prior for such a constant and for any fixed effects.
+
+        It is narrower for classes, of which one may have no rows, and for a network's dual form.
+        """
+        flat = 1e-8 if not self.has_network else 1e-2 if alpha.dtype == jnp.float32 else 1e-6
+        is_classes = isinstance(self.config.likelihood, Classes)
+        flat = (
+            max(flat, 1e-3) if is_classes else flat / jnp.maximum(self.spread.scale.max() ** 2, 1)
+        )
+        return self.partition.replaced(alpha, dict.fromkeys(self._flat_sizes, flat))
 
     def log_normalizer(self, alpha: Array) -> Array:
-        """The part of the log evidence that the weights do not move."""
-        return self.config.likelihood.log_normalizer(self.noise.beta, self.count)
+        """The part of the log evidence that the weights do not move.
+
+        A flat prior counts as having a density of 1, as in REML.
+        """
+        named = self.partition.by_name(alpha)
+        flat = sum(size * jnp.log(jnp.pi / named[name]) for name, size in self._flat_sizes.items())
+        return self.config.likelihood.log_normalizer(self.noise.beta, self.counts) + flat / 2
+
+    def targets(self, f: Array, part: Rows) -> Array:
+        """y, with the outputs themselves in its empty cells, which so add nothing to the loss."""
+        return cells.filled(part.y, f) if self.config.has_gaps else part.y
 
     @property
     def other_gamma(self) -> Array | float:
@@ -86,19 +121,32 @@ class Problem(lm.Problem):
         return self.config.network.apply(self.unravel(params), x)
 
     def rmse(self, loss: lm.Loss) -> Array:
-        return self.y_scaling.scale * jnp.sqrt(loss.aux.squared / self.count)
+        return self.y_scaling.scale * jnp.sqrt(loss.aux.squared / self.counts)
 
     def _loss(self, params: Array, part: Rows) -> lm.Loss:
         f = self.outputs(params, part.x)
-        return lm.Loss(
-            *self.config.likelihood._loss(f, part.y, part.weights, self.noise_at(params))
-        )
+        at = f, self.targets(f, part), part.weights, self.noise_at(params)
+        return lm.Loss(*self.config.likelihood._loss(*at))
 
     def _linear(self, params: Array, part: Rows) -> Linear:
         f, jacobian = self.config.network.linearize(self.unravel(params), part.x)
-        likelihood, at = self.config.likelihood, (f, part.y, part.weights, self.noise_at(params))
+        likelihood = self.config.likelihood
+        at = f, self.targets(f, part), part.weights, self.noise_at(params)
+        if self.config.has_gaps:
+            jacobian = jacobian.mix(lambda a: jnp.where(jnp.isnan(part.y)[:, :, None], 0, a))
         whiten, sides, border = likelihood._quadratic(*at)
         return Linear(jacobian.mix(whiten), sides, lm.Loss(*likelihood._loss(*at)), border)
+
+    @property
+    def _flat_sizes(self) -> dict[str, Array | int]:
+        """The groups with a flat prior, and how many of their weights the rows can move."""
+        network, sizes = self.config.network, dict[str, Array | int]()
+        if self.has_constant:
+            sizes[CONSTANT] = network.outputs
+        if own := fixed.columns_of(network):
+            varying = jnp.sign(columns.take(self.x_scaling.scale, own))
+            sizes[FIXED] = network.outputs * varying.sum()
+        return {} if self.partition.improper else sizes
 
     @property
     def _by_output(self) -> bool:
@@ -109,8 +157,13 @@ class Problem(lm.Problem):
         return self.partition.by_layer_or_input
 
 
-def scaled(raw: Rows, x_scaling: Units, y_scaling: Units, likelihood: Likelihood) -> Rows:
+def scaled(
+    raw: Rows, x_scaling: Units, y_scaling: Units, likelihood: Likelihood, has_gaps: bool = False
+) -> Rows:
     """Rows as the fit takes them, with zeros in those of weight 0."""
+    if has_gaps:  # A NaN would reach the scaling's derivative.
+        found = scaled(raw._replace(y=cells.filled(raw.y)), x_scaling, y_scaling, likelihood)
+        return found._replace(y=jnp.where(jnp.isnan(raw.y), jnp.nan, found.y))
     x, y = (
         rows.mask(scaling.apply(rows.mask(values, raw.weights)), raw.weights)
         for scaling, values in ((x_scaling, raw.x), (y_scaling, raw.y))

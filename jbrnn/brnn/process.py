@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import device, rows
+from jbrnn.core import device, linalg, rows
 from jbrnn.core.trees import PyTree, pytree
 from jbrnn.core.warping import Units, Warped
 from jbrnn.kernels.base import Inputs
-from jbrnn.kernels.terms import Terms
+from jbrnn.kernels.terms import Terms, times
 
 
 def inputs(units: Units, x: Array) -> Inputs:
@@ -19,18 +19,11 @@ def inputs(units: Units, x: Array) -> Inputs:
     return Inputs(x, units.affine(x) if isinstance(units, Warped) else x)
 
 
-def times(cross: Array, values: Array) -> Array:
-    """Each output's matrix, or the one for all, (c, n, M), times its values, (q, M, ...)."""
-    if len(cross) > 1:
-        return jnp.einsum("qnm,qm...->nq...", cross, values)
-    return jnp.einsum("nm,qm...->nq...", cross[0], values)
-
-
 class Conditional(NamedTuple):
     """The terms' sum at some rows, (n, q), given the network's weights."""
 
     mean: Array
-    variance: Array
+    covariance: Array  # (n, q, q)
     missed: Array  # More variance, which the inducing rows cannot lower.
     slopes: Array  # How the mean moves with the weights, (n, q, m).
 
@@ -53,6 +46,8 @@ class Process:
     noise: Array | None = None  # The sites' deviations, (q, M), in the exact form.
     spread: Array | None = None  # (q, M, M), with inducing rows.
     missed: Array | None = None  # The part of `Conditional.missed` that the noise has taken in.
+    # A root of the sampling covariance of the terms' matrices and any noise's, (terms, c, c, k).
+    errors: Array | None = None
 
     @staticmethod
     def mean_of(terms: Terms, z: Inputs, weights: Array) -> Callable[[Inputs], Array]:
@@ -62,7 +57,7 @@ class Process:
         )
 
         def mean(x: Inputs) -> Array:
-            return times(terms.matrix(terms.features(x), features), weights)
+            return terms.times(terms.each(terms.features(x), features), weights)
 
         return lambda x: rows.each(mean, x, chunk=chunk)
 
@@ -73,21 +68,13 @@ class Process:
 
     def at(self, units: Units, x: Array) -> Conditional:
         own, features = self._features(units, x), self._features(units, self.x)
-        cross = self.terms.matrix(own, features)
-        mean = times(cross, self.weights)
+        return self.given(self.terms.each(own, features), self.terms.diagonals(own))
 
-        def squares(root: Array) -> Array:
-            return jnp.sum(times(cross, root.mT) ** 2, axis=2)
-
-        left = jnp.maximum(self.terms.diagonal(own).T - squares(self.root), 0) + jnp.zeros_like(
-            mean
-        )
-        slopes = -times(cross, self.coupling)
-        if self.spread is None or self.missed is None:
-            return Conditional(mean, left, 0 * left, slopes)
-        return Conditional(
-            mean, squares(self.spread), jnp.maximum(left - self.missed[None], 0), slopes
-        )
+    def given(self, crosses: list[Array], diagonals: list[Array]) -> Conditional:
+        """For anything with these covariances with `x` in each term, and these of its own."""
+        mean, slopes = (self.terms.times(crosses, a) for a in (self.weights, -self.coupling))
+        covariance, missed = self._left(crosses, diagonals, jnp.zeros_like(mean))
+        return Conditional(mean, covariance, missed, slopes)
 
     def drawn(self, units: Units, x: Array) -> Callable[[Array, Array], Array]:
         """From a key and a change of the weights to a draw's departure from the mean, (n, q).
@@ -96,22 +83,76 @@ class Process:
         """
         own, features = self._features(units, x), self._features(units, self.x)
         both = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), features, own)
-        cross = self.terms.matrix(own, features)
+        crosses = self.terms.each(own, features)
 
         def departure(key: Array, change: Array) -> Array:
             first, second = jax.random.split(key)
             prior = self.terms.draw(first, both, features, len(self.weights))
             known, new = jnp.split(prior, [len(self.x)], axis=1)
             normals = jax.random.normal(second, known.shape, known.dtype)
-            weights = self.coupling @ change
-            if self.noise is not None:
-                known += self.noise * normals
-            if self.spread is not None:
-                weights -= (normals[:, None] @ self.spread)[:, 0]
-            weights += ((known[:, None] @ self.root.mT) @ self.root)[:, 0]
-            return new.T - times(cross, weights)
+            weights = self.coupling @ change + self._fitted(known, normals)
+            return new.T - self.terms.times(crosses, weights)
 
         return departure
 
+    def _left(
+        self, crosses: list[Array], diagonals: list[Array], zeros: Array
+    ) -> tuple[Array, Array]:
+        """A `Conditional`'s covariance and missed variance."""
+
+        def squares(root: Array) -> Array:
+            return jnp.sum(times(self.terms.total(crosses), root.mT) ** 2, axis=2)
+
+        left = jnp.maximum(self.terms.total(diagonals).T - squares(self.root), 0) + zeros
+        if self.spread is None or self.missed is None:
+            return linalg.diagonals(left), zeros
+        missed = jnp.maximum(left - self.missed[None], 0)
+        return linalg.diagonals(squares(self.spread) + zeros), missed
+
+    def _fitted(self, values: Array, normals: Array) -> Array:
+        """The weights that fit these values at `x`, (q, M), with noise from standard normals."""
+        if self.noise is not None:
+            values += self.noise * normals
+        weights = ((values[:, None] @ self.root.mT) @ self.root)[:, 0]
+        return weights if self.spread is None else weights - (normals[:, None] @ self.spread)[:, 0]
+
     def _features(self, units: Units, x: Array) -> PyTree:
         return self.terms.features(inputs(units, x))
+
+
+@pytree
+class CoupledProcess(Process):
+    """For correlated outputs. `noise` is (M, q, q), and `root` is (cells, q, M) for all together.
+
+    With `gains`, (q, M), that root is their diagonal times the Kronecker product of `mixing`,
+    (q, q), and the one matrix in `root`.
+    """
+
+    correlation: Array  # The noise's, (q, q).
+    mixing: Array | None = None
+    gains: Array | None = None
+
+    def _left(
+        self, crosses: list[Array], diagonals: list[Array], zeros: Array
+    ) -> tuple[Array, Array]:
+        matrices = self.terms.covariances
+        prior = jnp.tensordot(jnp.stack(diagonals, axis=1), matrices, 1)
+        if self.mixing is None or self.gains is None:
+            half = jnp.einsum(
+                "tnm,kbm,tab->nak",
+                jnp.stack(crosses),
+                self.root,
+                matrices,
+                optimize=[(0, 1), (0, 1)],
+            )
+            return prior - half @ half.mT, zeros
+        squares = (crosses[0] @ self.root[0].T) ** 2 @ self.gains.T**2
+        loadings = self.mixing @ matrices[0]
+        return prior - (loadings.T[None] * squares[:, None]) @ loadings, zeros
+
+    def _fitted(self, values: Array, normals: Array) -> Array:
+        values += jnp.einsum("mab,bm->am", self.noise, normals)
+        if self.mixing is None or self.gains is None:
+            return jnp.tensordot(jnp.tensordot(self.root, values), self.root, 1)
+        half = self.gains**2 * (self.mixing @ values @ self.root[0].T)
+        return self.mixing.T @ half @ self.root[0]

@@ -14,6 +14,8 @@ from jbrnn.core.warping import Logged
 from jbrnn.likelihoods import Gaussian
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.networks.constant import Constant
+from jbrnn.networks.fixed import bare
+from jbrnn.priors.partition import FIXED
 
 _SCALINGS = {True: "", False: "none", "range": "onto [-1, 1]", "robust": "robust"}
 _TOO_SMALL = (
@@ -43,6 +45,7 @@ def summary(model: Model) -> str:
         "network": f"{m._network}, {_many(m._occam.shape[1], 'parameter')}"
         + ", switched off since it adds nothing" * (is_off := _is_off(m)),
         "kernel terms": _terms(m),
+        "outputs": _outputs(m),
         "members": f"{size}, whose means follow" if size > 1 else "",
         "likelihood": "" if m._likelihood == Gaussian() else str(m._likelihood),
         "classes": str(m._layout.classes or ""),
@@ -54,8 +57,8 @@ def summary(model: Model) -> str:
         "solver": _solver(m),
         "gamma": f"{m.gamma.mean():.1f} effective parameters",
         "prior": "none, so the log evidence is the BIC's" * m._prior.improper,
-        "alpha": ", ".join(f"{name} {_alpha(a.mean(axis=0))}" for name, a in m.alpha.items())
-        * (not isinstance(m._network, Constant) and not is_off),
+        "alpha": ", ".join(f"{name} {_alpha(a.mean(axis=0))}" for name, a in _alphas(m).items())
+        * (not isinstance(bare(m._network), Constant) and not is_off),
         "relevance": _relevance(m),
         "thresholds": _figures(m.thresholds),
         "beta": _noise(m) if m._likelihood.learns_beta else "",
@@ -81,6 +84,14 @@ def _terms(m: Model) -> str:
     return listed and f"{listed} (variances)"
 
 
+def _outputs(m: Model) -> str:
+    if m._process is None or m._targets == 1:
+        return ""
+    if not (rank := m._process.terms.rank):
+        return "independent"
+    return "correlated" + f", through {_many(rank, 'common factor')}" * (rank < m._targets)
+
+
 def _solver(m: Model) -> str:
     if m._process is None:
         return m._covariance._name
@@ -99,9 +110,13 @@ def _repeated(m: Model) -> str:
     return f"{about}{count:,} are copies of others, and so say nothing of the noise"
 
 
+def _alphas(m: Model) -> dict[str, jax.Array]:
+    return {name: a for name, a in m.alpha.items() if name != FIXED}
+
+
 def _is_off(m: Model) -> bool:
-    has_network = m._process is not None and not isinstance(m._network, Constant)
-    return has_network and all(np.all(a >= OFF / 2) for a in m.alpha.values())
+    has_network = m._process is not None and not isinstance(bare(m._network), Constant)
+    return has_network and all(np.all(a >= OFF / 2) for a in _alphas(m).values())
 
 
 def _is_logged(m: Model) -> bool:

@@ -1,6 +1,8 @@
 """From a fit's arguments to its problem and its first iterate: afresh, or from another model."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +13,25 @@ from jax.flatten_util import ravel_pytree
 from jbrnn import lm
 from jbrnn.brnn import fallback, ridge
 from jbrnn.brnn.arguments import SCALERS, Arguments, WarmStart
+from jbrnn.brnn.config import Config
 from jbrnn.brnn.epoch import Best, Iterate
 from jbrnn.brnn.marginal import automatic
 from jbrnn.brnn.marginal import start as marginal
-from jbrnn.brnn.marginal.base import Marginal
+from jbrnn.brnn.marginal.base import OFF, Marginal
 from jbrnn.brnn.model import History
 from jbrnn.brnn.problem import Hyperparameters, Problem, scaled
-from jbrnn.core import axes, checks, rows, scaling, status, trees, warping
+from jbrnn.core import axes, cells, checks, rows, scaling, status, trees, warping
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaler, Scaling
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree, Unravel
 from jbrnn.core.warping import Units
-from jbrnn.likelihoods import Likelihood, StudentT
+from jbrnn.likelihoods import StudentT
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm.loop import Log
+from jbrnn.networks import fixed
+from jbrnn.priors.partition import FIXED
 
 
 def begin(arguments: Arguments) -> tuple[Problem, Iterate]:
@@ -57,8 +62,8 @@ def begin(arguments: Arguments) -> tuple[Problem, Iterate]:
 def _problem(arguments: Arguments) -> tuple[Problem, Array]:
     """Scales the rows, and finds any fault in them."""
     _, table, config, method, evidence, validation, start, *_ = arguments
-    raw, likelihood, scaler = table.rows(), config.likelihood, SCALERS[config.standardize]
-    fault, held_out = _fault(raw, likelihood), None
+    raw, likelihood = table.rows(), config.likelihood
+    fault, held_out = _fault(raw, config), None
     raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.
     is_whole, working_bytes = config.cost(method.solver, raw)
     raw = rows.gather(raw) if is_whole else raw
@@ -67,27 +72,33 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
     x_scaling, spread = _x_scaling(arguments, raw), scaling.identity(raw.y, raw.weights)
     y_scaling: Units = spread
     if config.standardize:
-        y_scaling = _y_scaling(likelihood, scaler, raw, x_scaling)
+        y_scaling = _y_scaling(config, raw, x_scaling)
         y_scaling = (
             y_scaling if start else automatic.y_scaling(arguments, raw, x_scaling, y_scaling)
         )
     else:
-        spread = lax.stop_gradient(likelihood._scaling(scaling.standard, raw))
+        spread = lax.stop_gradient(_spread(config, scaling.standard, raw))
     if not isinstance(likelihood, Continuous | Classes):
         spread = Scaling(*jnp.zeros(2, table.dtype))
     if start is not None:  # An input that was constant has no units yet.
         old, y_scaling = trees.take(start.scalings, 0) if config.members > 1 else start.scalings
         x_scaling = trees.where(old.scale > 0, old, x_scaling)
-    data = scaled(raw, x_scaling, y_scaling, likelihood)
+    data = scaled(raw, x_scaling, y_scaling, likelihood, config.has_gaps)
+    count = counts = rows.count(data.weights, data.axis)
+    if config.has_gaps:
+        counts = cells.counts(data)
+        lacking = (fault == Status.RUNNING) & ~jnp.all(counts > 1)
+        fault = jnp.where(lacking, Status.BAD_WEIGHTS.value, fault)
     if validation is not None:
         held_out = trees.cast(validation.rows(), table.dtype)
-        fault = jnp.where(fault == Status.RUNNING, _fault(held_out, likelihood), fault)
-        held_out = scaled(held_out, x_scaling, y_scaling, likelihood)
+        fault = jnp.where(fault == Status.RUNNING, _fault(held_out, config), fault)
+        held_out = scaled(held_out, x_scaling, y_scaling, likelihood, config.has_gaps)
     params = jax.eval_shape(config.network.init, arguments.key, x_scaling.scale)
     problem = Problem(
         rows=data,
         validation=held_out,
-        count=rows.count(data.weights, data.axis),
+        count=count,
+        counts=counts,
         x_scaling=x_scaling,
         y_scaling=y_scaling,
         spread=spread,
@@ -102,7 +113,7 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
         precision=jnp.zeros((), table.dtype),
     )
     if arguments.kernel is not None:
-        problem = marginal.with_terms(problem, arguments, share)
+        problem = marginal.with_terms(problem, arguments, raw, share)
     return problem, fault
 
 
@@ -111,7 +122,8 @@ def _x_scaling(arguments: Arguments, raw: Rows) -> Units:
     x, _, weights, axis = raw
     standardize, terms = arguments.config.standardize, arguments.kernel
     if standardize == "robust":
-        found: Units = warping.robust(x, weights, axis)
+        linear = np.isin(np.arange(x.shape[1]), fixed.columns_of(arguments.config.network))
+        found: Units = warping.robust(x, weights, axis, linear)
     elif terms is not None and standardize and standardize != "range":
         found = scaling.keeping_counts(x, weights, axis)[0]
     else:
@@ -128,11 +140,17 @@ def _x_scaling(arguments: Arguments, raw: Rows) -> Units:
     )
 
 
-def _y_scaling(likelihood: Likelihood, scaler: Scaler, raw: Rows, x_scaling: Units) -> Scaling:
+def _spread(config: Config, scaler: Scaler, raw: Rows) -> Scaling:
+    own = functools.partial(config.likelihood._scaling, scaler)
+    return cells.by_column(own, raw) if config.has_gaps else own(raw)
+
+
+def _y_scaling(config: Config, raw: Rows, x_scaling: Units) -> Scaling:
     """In robust units, Student's t would start by taking a real group for outliers, and stay."""
-    found, (x, y, weights, axis) = likelihood._scaling(scaler, raw).invertible(), raw
-    if not isinstance(likelihood, StudentT) or x.shape[1] > ridge.FEW_INPUTS:
+    found = _spread(config, SCALERS[config.standardize], raw).invertible()
+    if not isinstance(config.likelihood, StudentT) or raw.x.shape[1] > ridge.FEW_INPUTS:
         return found
+    x, y, weights, axis = raw = cells.with_means(raw) if config.has_gaps else raw
     x, y = (rows.mask(units.apply(a), weights) for units, a in ((x_scaling, x), (found, y)))
     are_real = ridge.outliers_follow_inputs(lax.stop_gradient(Rows(x, y, weights, axis)))
     return trees.where(are_real, scaling.standard(raw.y, weights, axis).invertible(), found)
@@ -142,8 +160,7 @@ def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) 
     partition, start = problem.partition, arguments.start
     params = ravel_pytree((drawn, problem.noise.thresholds))[0]
     alpha, beta = lax.stop_gradient(problem.evidence.first(problem, params))
-    if isinstance(problem, Marginal) and not problem.has_network:
-        alpha = jnp.zeros_like(alpha) + problem.constant_alpha
+    alpha = problem.with_flat(alpha if problem.has_network else jnp.full_like(alpha, OFF))
     hyper = Hyperparameters(alpha, beta, jnp.zeros(problem.unravel.size, params.dtype))
     state = lm.init(problem.at(hyper), params, method=problem.method)
     if start is not None:
@@ -178,6 +195,8 @@ def changed(problem: Problem, old: Hyperparameters, alpha: PyTree, beta: PyTree)
         raise ValueError('prior="none" has no alpha. Leave one of them out.')
     if beta is not None and not problem.config.likelihood.learns_beta:
         raise ValueError(f"{problem.config.likelihood} has no beta. Leave it out.")
+    if alpha is not None and not isinstance(alpha, Mapping):
+        alpha = {name: alpha for name in problem.partition.shapes if name != FIXED}
     if alpha is not None:
         alpha = problem.partition.replaced(old.alpha, alpha)
         old = old._replace(alpha=jnp.where(alpha > 0, alpha, jnp.nan))
@@ -188,9 +207,10 @@ def changed(problem: Problem, old: Hyperparameters, alpha: PyTree, beta: PyTree)
     return old
 
 
-def _fault(raw: Rows, likelihood: Likelihood) -> Array:
-    fault = checks.status_of(raw.x, raw.y, weights=raw.weights, axis=raw.axis)
-    if not isinstance(likelihood, Classes):
+def _fault(raw: Rows, config: Config) -> Array:
+    y = cells.filled(raw.y) if config.has_gaps else raw.y
+    fault = checks.status_of(raw.x, y, weights=raw.weights, axis=raw.axis)
+    if not isinstance(config.likelihood, Classes):
         return fault
     unknown = ~rows.every((raw.weights == 0) | (raw.y >= 0), raw.axis)
     return status.first([(fault != Status.RUNNING, fault), (unknown, Status.BAD_LABELS)], fault)

@@ -26,6 +26,7 @@ Names: TypeAlias = tuple[str, ...] | None
 
 _FEWEST = 1.9999  # Two rows, less the rounding of a sum of weights.
 LEAVE_OUT = "Fill it in, or leave the row out by giving it 0 in `weights`."
+_LEAVE_CELL_OUT = f"{LEAVE_OUT} To leave out single cells, see `observed`."
 _ENABLE_X64 = 'Enable x64 with jax.config.update("jax_enable_x64", True) and pass float64'
 
 
@@ -89,7 +90,7 @@ def table(x: Data, y: Data, weights: Data | None, axis_name: Hashable | None = N
     _check_values("x", x, names, weights, dtype)
     _check_values("y", y, y_names, weights, dtype)
     placed = None if weights is None else place(weights, dtype)
-    return Table(place(x, dtype), place(y, dtype), placed, axis)
+    return Table(_place_rows(x, dtype), place(y, dtype), placed, axis)
 
 
 def points(x: Data, weights: Data | None) -> tuple[Array, Array | None]:
@@ -134,6 +135,8 @@ def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
     if x.shape[1:] != (inputs,) and not (x.ndim == 1 and inputs == 1):
         hint = f" For a single row, pass {row_hint}." if x.shape == (inputs,) else ""
         raise ValueError(f"x must have shape (n, {inputs}) for this model, not {x.shape}.{hint}")
+    if isinstance(x, np.ndarray) and _are_bytes(x):
+        return jax.device_put(x).astype(dtype)
     if isinstance(x, np.ndarray):
         x = _cast(x, dtype)
         check_finite("x", x, names, f"Drop the row, or fill in a value that {dtype} can hold.")
@@ -202,6 +205,8 @@ def in_order(name: str, x: Data, names: Names, inputs: int) -> Data:
             f"Columns cannot be matched by the repeated names {repeated[:10]}. Give {name} the "
             "columns that the model was fitted on, in the same order."
         )
+    if isinstance(x, Named):
+        return Named(x.values[:, [given.index(name) for name in wanted]], wanted)
     labels = dict(zip(given, x.columns, strict=True))
     return x[[labels[name] for name in wanted]]
 
@@ -300,6 +305,15 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
 
 
+def _are_bytes(values: Values) -> bool:
+    return values.dtype in (np.int8, np.uint8)
+
+
+def _place_rows(x: Values, dtype: np.dtype) -> Array:
+    """Bytes, such as genotypes, travel as they are."""
+    return place(x, x.dtype if _are_bytes(x) else dtype)
+
+
 def _cast(values: Any, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):  # Rows of weight 0 may hold anything.
         return np.asarray(values, dtype)
@@ -319,17 +333,17 @@ def _check_shapes(x: Values, y: Values, weights: Values | None) -> None:
         hint = " If each sample is a column, transpose them." * (x.shape[-1] == y.shape[-1])
         raise ValueError(f"x and y must have the same number of rows: {shapes}.{hint}")
     if weights is not None:
-        _check_one_a_row(weights, len(x))
+        check_one_a_row(weights, len(x))
 
 
 def _check_points(x: Values, weights: Values | None) -> None:
     if x.ndim not in (1, 2) or x.size == 0:
         raise ValueError(f"x must have shape (n, d) or (n,), and not be empty; it has {x.shape}.")
     if weights is not None:
-        _check_one_a_row(weights, len(x))
+        check_one_a_row(weights, len(x))
 
 
-def _check_one_a_row(weights: Values, n: int) -> None:
+def check_one_a_row(weights: Values, n: int) -> None:
     if weights.shape != (n,):
         raise ValueError(f"weights must have shape ({n},), one a row, not {weights.shape}.")
 
@@ -337,13 +351,13 @@ def _check_one_a_row(weights: Values, n: int) -> None:
 def _check_values(
     name: str, values: Values, names: Names, weights: Values | None, dtype: np.dtype
 ) -> None:
-    if not isinstance(values, np.ndarray):
+    if not isinstance(values, np.ndarray) or _are_bytes(values):
         return
     if isinstance(weights, Array):  # Which rows count is not known, so bad ones get a status.
         counted = (abs(values) <= np.finfo(dtype).max).reshape(len(values), -1).all(axis=1)
     else:
         counted = None if weights is None else weights > 0
-        check_finite(name, values, names, LEAVE_OUT, counted)
+        check_finite(name, values, names, _LEAVE_CELL_OUT if name == "y" else LEAVE_OUT, counted)
     _check_precision(name, values, names, dtype, counted)
 
 
@@ -386,7 +400,7 @@ def _check_precision(
         resolved = high[column] - low[column] > 4 * info.eps * size[column] >= info.tiny
         exact = size[column] <= info.max and all(table[:, column].astype(dtype) == table[:, column])
         if not (resolved and exact):
-            where = f"{_column_name(column, names)} of " if name == "x" or len(low) > 1 else ""
+            where = f"{column_name(column, names)} of " if name == "x" or len(low) > 1 else ""
             raise ValueError(
                 f"float32 cannot hold the variation in {where}{name}, which runs from "
                 f"{low[column]} to {high[column]}. {_ENABLE_X64}, or centre and rescale it."
@@ -402,8 +416,8 @@ def _is_number(cell: Any) -> bool:
 
 
 def _place_name(index: tuple[Any, ...], names: Names) -> str:
-    return f"row {index[0]}" + (f", {_column_name(index[1], names)}" if len(index) > 1 else "")
+    return f"row {index[0]}" + (f", {column_name(index[1], names)}" if len(index) > 1 else "")
 
 
-def _column_name(column: Any, names: Names) -> str:
+def column_name(column: Any, names: Names) -> str:
     return f"column {column}" + (f" ({names[column]!r})" if names else "")

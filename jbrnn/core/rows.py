@@ -102,12 +102,12 @@ def most(
     return axes.most(found, axis)
 
 
-def fingerprints(values: Array) -> Array:
+def fingerprints(values: Array, seed: int = 0) -> Array:
     """A uint32 for each row, which equal rows share."""
     values = lax.stop_gradient(values.reshape(len(values), -1))
     bits = lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
     bits = bits.reshape(len(values), -1)
-    odd = np.random.default_rng(0).integers(2**32, size=(2, 1, bits.shape[1]), dtype=np.uint32) | 1
+    odd = np.random.default_rng(seed).integers(2**32, size=(2, 1, bits.shape[1]), dtype="u4") | 1
     bits = (bits ^ (bits >> 16)) * odd[0]
     return jnp.sum((bits ^ (bits >> 15)) * odd[1], axis=1, dtype=jnp.uint32)
 

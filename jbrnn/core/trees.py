@@ -63,7 +63,7 @@ def where(condition: Array, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def take(tree: T, index: Array | int | slice) -> T:
+def take(tree: T, index: Any) -> T:
     """Indexes every leaf's leading axis."""
     return jax.tree.map(lambda a: a[index], tree)
 

@@ -92,16 +92,18 @@ def log_slope(logs: Array, ceiling: Array) -> Array:
     return jnp.where(ceiling > 0, jnp.log(ceiling) + jnp.minimum(logs, 0), 0)
 
 
-def robust(values: Array, weights: Array, axis: Axis | None = None) -> Warped:
+def robust(
+    values: Array, weights: Array, axis: Axis | None = None, linear: checks.Data = False
+) -> Warped:
     """Standardises asinh(z / 2), for z = (x - median) / max(IQR / 1.35, sd / 4).
 
-    Indicators and counts of alleles are only centred.
+    Indicators and counts of alleles are only centred, and `linear` columns are not warped.
     """
     affine, discrete = scaling.keeping_counts(values, weights, axis)
     sample = rows.sample(Rows(values, weights, weights, axis), _SAMPLE)
     low, median, high = _quartiles(affine.apply(sample.x), sample.weights)
     spread = jnp.maximum((high - low) / 1.35, 1 / 4)
-    inner = Scaling(median, jnp.where(discrete, 0, 2 * spread))
+    inner = Scaling(median, jnp.where(discrete | linear, 0, 2 * spread))
 
     def moment(power: int, about: Array) -> Array:
         def term(part: Array) -> Array:

@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jbrnn.brnn import arguments, driver, model
@@ -12,10 +13,10 @@ from jbrnn.brnn.arguments import Arguments
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.selection import folds as folding
 from jbrnn.brnn.selection.folds import CrossValidation
-from jbrnn.core import device
+from jbrnn.core import cells, checks, device
 from jbrnn.core import progress as host
 from jbrnn.core.axes import Axis
-from jbrnn.core.checks import Data, Table
+from jbrnn.core.checks import Data, Named, Table
 from jbrnn.core.labels import Labels
 from jbrnn.core.progress import Progress
 from jbrnn.distributed import checkpoints, inspection
@@ -24,7 +25,7 @@ from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.resuming import NetworkRunner, identity
 from jbrnn.distributed.runner import require_host
 from jbrnn.distributed.shards import Copies
-from jbrnn.distributed.sources import Piece, Stream
+from jbrnn.distributed.sources import Piece, Source, Stream
 from jbrnn.likelihoods.classes import Classes
 
 
@@ -36,6 +37,7 @@ def fit(
     y: Data | None = None,
     *,
     weights: Data | None = None,
+    observed: Data | None = None,
     devices: Devices = None,
     over: str = "rows",
     checkpoint: checkpoints.Path = None,
@@ -48,6 +50,7 @@ def fit(
     Args:
         x, y, weights: This host's rows, of any number: (n, p), (n,) or (n, outputs), and (n,). Or x
             is a `Stream` of all three.
+        observed: As in `jbrnn.fit`, for arrays. If one host passes it, all do.
         devices: How many to use on each host, or which. The default is all.
         over: What the devices divide among them: the "rows", or an ensemble's "members". For
             members, every host passes all rows.
@@ -60,15 +63,17 @@ def fit(
     """
     require_host(key)
     processes = Processes.of(devices)
-    runner = NetworkRunner(
-        processes, Piece(x, y, weights), over, "members", checkpoint, checkpoint_seconds
-    )
+    checked, marked = processes.attempt(lambda: _pieces(Piece(x, y, weights), observed))
+    runner = NetworkRunner(processes, checked, over, "members", checkpoint, checkpoint_seconds)
     sample, axis = runner.read(*processes.attempt(lambda: _expected(settings, progress)))
-    parsed, layout = processes.attempt(lambda: _parse(key, sample, axis, runner.workers, settings))
+    parsed, layout = processes.attempt(
+        lambda: _parse(key, sample, axis, runner.workers, marked is not None, settings)
+    )
     processes.require_same(lambda: _work(parsed))
     shapes = {"x": parsed.table.x.shape[1:], "y": parsed.table.y.shape[1:], "weights": ()}
     names = inspection.named(layout, sample)
-    reader = Reader(runner.source, runner.lengths, names, shapes, parsed.table.dtype)
+    source = runner.source if marked is None else Source(*marked, targets=True)
+    reader = Reader(source, runner.lengths, names, shapes, parsed.table.dtype)
     compared = checkpoint is not None or not processes.alone
     rows = runner.place(reader, processes.attempt(lambda: identity(parsed) if compared else {}))
     (runner.sliced,) = processes.anywhere(
@@ -133,10 +138,34 @@ def _expected(settings: dict[str, Any], progress: Progress) -> tuple[Layout | No
     return None if likelihood.labels is None else Layout(classes=Labels.of(likelihood.labels)), True
 
 
+def _pieces(rows: Piece, observed: Data | None) -> tuple[Piece, Piece | None]:
+    """The rows to check, and if y has several columns, those to fit, with NaN in empty cells."""
+    if observed is None:
+        return rows, None
+    if isinstance(rows.x, Stream):
+        raise ValueError(
+            "A Stream has no `observed`. Give whole rows the weight 0, or pass arrays."
+        )
+    x, y, weights = rows.checked()
+    seen = np.asarray(cells.mask(observed, y))
+    checked = Piece(x, *cells.split(seen, y, weights)[:2])
+    if seen.size == len(seen):
+        return checked, None
+    names, values = checks.column_names(y), np.where(seen, checks.as_numbers("y", y), np.nan)
+    return checked, checked._replace(y=Named(values, names) if names else values)
+
+
 def _parse(
-    key: Array, sample: Piece, axis: Axis, workers: str | None, settings: dict[str, Any]
+    key: Array,
+    sample: Piece,
+    axis: Axis,
+    workers: str | None,
+    has_gaps: bool,
+    settings: dict[str, Any],
 ) -> tuple[Arguments, Layout]:
     x, y, weights = sample
+    if has_gaps:  # A mask on the device is taken as it is, though it leaves nothing out.
+        settings = settings | {"observed": jax.device_put(np.ones(np.shape(y), bool))}
     parsed, layout = arguments.parse(key, x, y, weights=weights, axis_name=axis, **settings)
     if workers and parsed.config.members == 1:
         raise ValueError('over="members" needs an ensemble. Pass members too.')
@@ -151,6 +180,7 @@ def _work(parsed: Arguments) -> dict[str, Any]:
     mixed = solver.mixed_precision
     return {
         "epochs": parsed.config.epochs,
+        "use of observed": parsed.config.has_gaps,
         "solver": type(solver).__name__,
         "mixed_precision": mixed,
     }

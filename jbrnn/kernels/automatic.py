@@ -1,7 +1,7 @@
 """The terms of `kernel="auto"`. docs/kernel-method.md gives the reasons."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from jbrnn.kernels.base import Kernel
 from jbrnn.kernels.effects import Linear
@@ -25,14 +25,21 @@ class Automatic:
     def columns_apart(self) -> set[int]:
         return {j for own in self.apart.values() for j in own}
 
-    def terms(self, rows: int, inputs: int) -> Terms:
-        rest = sorted(set(range(inputs)) - self.columns_apart)
-        named: dict[str, Kernel] = {}
-        if rest:
-            own, ard = rest if self.apart else None, len(rest) <= min(rows, MOST_LENGTHS)
-            named = {LINEAR: Linear(columns=own), SMOOTH: Matern52(columns=own, ard=ard)}
-        if 0 < len(rest) <= min(rows, MOST_LENGTHS):
-            pieces = min(32, max(2, _FEATURES // len(rest), min(6, 3 * _FEATURES // len(rest))))
-            named[STEPS] = Piecewise(columns=own, ard=True, pieces=pieces)
-        named |= {name: Linear(columns=list(own)) for name, own in self.apart.items()}
+    def terms(self, rows: int, inputs: int, fixed: Collection[int] = ()) -> Terms:
+        rest = sorted(set(range(inputs)).difference(fixed, self.columns_apart))
+        named = self.kernels(rows, rest, whole=len(rest) == inputs)
+        if not named:
+            raise ValueError("x has no column left for the automatic model. Leave out kernel.")
         return dataclasses.replace(Terms.of(named, inputs, None), automatic=True)
+
+    def kernels(self, rows: int, columns: list[int], *, whole: bool = False) -> dict[str, Kernel]:
+        """For these columns, which may be the `whole` of x, and for those apart."""
+        named: dict[str, Kernel] = {}
+        own, ard = None if whole else columns, len(columns) <= min(rows, MOST_LENGTHS)
+        if columns:
+            named = {LINEAR: Linear(columns=own), SMOOTH: Matern52(columns=own, ard=ard)}
+        if columns and ard:
+            d = len(columns)
+            pieces = min(32, max(2, _FEATURES // d, min(6, 3 * _FEATURES // d)))
+            named[STEPS] = Piecewise(columns=own, ard=True, pieces=pieces)
+        return named | {name: Linear(columns=list(own)) for name, own in self.apart.items()}

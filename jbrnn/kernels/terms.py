@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import jax
@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import checks, parts, trees
+from jbrnn.core import checks, linalg, parts, trees
 from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.kernels import covariances
 from jbrnn.kernels.base import Inputs, Kernel
 from jbrnn.kernels.effects import Given, Indexed
 
 BARE = "kernel"
-_RESERVED = ("noise", "network")
+_RESERVED = ("noise", "network", "fixed")
 
 
 @pytree
@@ -26,16 +27,20 @@ class Terms:
 
     kernels: tuple[Kernel, ...]
     variances: Array | None = None  # (terms, c), where c is 1 or the number of outputs.
+    correlations: Array | None = None  # Between the outputs, (terms, q, q).
     names: tuple[str, ...] = static()
     automatic: bool = static(default=False)
+    rank: int = static(default=0)  # Of the covariances' common part, or 0 for independent outputs.
 
     @classmethod
-    def of(cls, given: Any, inputs: int, columns: checks.Names) -> "Terms":
+    def of(
+        cls, given: Any, inputs: int, columns: checks.Names, fixed: Collection[int] = ()
+    ) -> "Terms":
         """Checks the `kernel` argument, and finds each kernel's columns."""
         named = given if isinstance(given, Mapping) else {BARE: given}
         if not named or not all(isinstance(n, str) and n not in _RESERVED for n in named):
             raise ValueError(
-                'A dict of kernels needs names other than "noise" and "network", as in '
+                'A dict of kernels needs names other than "noise", "network" and "fixed", as in '
                 '{"markers": kernels.Linear()}.'
             )
         names, kernels = [], []
@@ -45,9 +50,9 @@ class Terms:
                 names.append(name)
                 kernels.append(term._each(lambda factor: factor._placed(inputs, columns)))
         found = cls(kernels=tuple(kernels), names=tuple(names))
-        if not (codes := found.codes):
+        if not (apart := {*found.codes, *fixed}):
             return found
-        rest = tuple(j for j in range(inputs) if j not in codes)
+        rest = tuple(j for j in range(inputs) if j not in apart)
 
         def on_the_rest(factor: Kernel) -> Kernel:
             if factor.columns is None and not rest:
@@ -65,6 +70,15 @@ class Terms:
         """The columns that hold levels or subjects."""
         return tuple(sorted({j for k in self.factors if isinstance(k, Indexed) for j in k.columns}))
 
+    @property
+    def is_one_matrix(self) -> bool:
+        """Whether a fit learns only what multiplies a single matrix."""
+        return len(self.kernels) == 1 and not self.kernels[0]._size()
+
+    def columns(self, inputs: int) -> tuple[int, ...]:
+        """All that some kernel reads."""
+        return tuple(sorted({j for k in self.factors for j in k.columns or range(inputs)}))
+
     def check_rows(self, x: Any, weights: Any = None) -> None:
         """Checks the codes in rows of the host, which are in the model's order."""
         given = [factor for factor in self.factors if isinstance(factor, Given)]
@@ -76,11 +90,14 @@ class Terms:
         positions = itertools.groupby(range(len(self.names)), self.names.__getitem__)
         return {name: list(own) for name, own in positions}
 
-    def only(self, name: str) -> Self:
-        positions = self.by_name()[name]
-        own = slice(positions[0], positions[-1] + 1)
+    def only(self, *names: str) -> Self:
+        own = [i for i, name in enumerate(self.names) if name in names]
         return dataclasses.replace(
-            self, kernels=self.kernels[own], names=self.names[own], variances=self.scales[own]
+            self,
+            kernels=tuple(self.kernels[i] for i in own),
+            names=tuple(self.names[i] for i in own),
+            variances=self.scales[np.array(own)],
+            correlations=trees.take(self.correlations, np.array(own)),
         )
 
     @property
@@ -88,6 +105,11 @@ class Terms:
         """The variances, once a fit has given them."""
         assert self.variances is not None
         return self.variances
+
+    @property
+    def covariances(self) -> Array:
+        """(terms, c, c)"""
+        return covariances.joined(self.scales, self.correlations)
 
     def logs(self) -> Array:
         """The logarithms of all that is learned: the variances, and then each kernel's own."""
@@ -106,20 +128,34 @@ class Terms:
     def pairs(self, a: PyTree) -> PyTree:
         return tuple(kernel._pairs(own) for kernel, own in zip(self.kernels, a, strict=True))
 
-    def matrix(self, a: PyTree, b: PyTree, pairs: PyTree = None) -> Array:
-        """(c, n, m)"""
+    def each(self, a: PyTree, b: PyTree, pairs: PyTree = None) -> list[Array]:
+        """Each kernel's matrix, (n, m), before its variance."""
         each = zip(self.kernels, a, b, pairs or [None] * len(a), strict=True)
-        return self._total([kernel._matrix(*own) for kernel, *own in each])
+        return [kernel._matrix(*own) for kernel, *own in each]
 
-    def diagonal(self, a: PyTree) -> Array:
-        """(c, n)"""
-        return self._total([k._diagonal(own) for k, own in zip(self.kernels, a, strict=True)])
+    def diagonals(self, a: PyTree) -> list[Array]:
+        return [kernel._diagonal(own) for kernel, own in zip(self.kernels, a, strict=True)]
+
+    def matrix(self, a: PyTree, b: PyTree, pairs: PyTree = None) -> Array:
+        """Each output's, (c, n, m)."""
+        return self.total(self.each(a, b, pairs))
+
+    def times(self, matrices: list[Array], values: Array) -> Array:
+        """The terms' covariance, from `each`, times values (q, m, ...). It gives (n, q, ...)."""
+        if self.correlations is None:
+            return times(self.total(matrices), values)
+        pairs = zip(matrices, self.covariances, strict=True)
+        return functools.reduce(
+            jnp.add, (times(k[None], jnp.tensordot(b, values, 1)) for k, b in pairs)
+        )
 
     def draw(self, key: Array, a: PyTree, anchors: PyTree, outputs: int) -> Array:
         """A random function for each output, (q, n)."""
         keys = jax.random.split(key, (len(a), outputs))
         each = zip(self.kernels, keys, a, anchors, strict=True)
         drawn = jnp.stack([jax.vmap(kernel._draw, (0, None, None))(*own) for kernel, *own in each])
+        if self.correlations is not None:
+            drawn = linalg.square_root(self.correlations) @ drawn
         return jnp.sum(jnp.sqrt(self.scales)[:, :, None] * drawn, axis=0)
 
     def slopes(self, a: PyTree, pairs: PyTree, vectors: Array, mask: Array) -> tuple[Array, Array]:
@@ -140,6 +176,14 @@ class Terms:
         products, totals = zip(*by_variance, *by_own, strict=True)
         return jnp.concatenate(products, axis=2), jnp.concatenate(totals)
 
-    def _total(self, arrays: list[Array]) -> Array:
+    def total(self, arrays: list[Array]) -> Array:
+        """The sum of one array for each kernel, by each output's variances."""
         scales = self.scales.reshape(*self.scales.shape, *[1] * arrays[0].ndim)
         return functools.reduce(jnp.add, (s * a[None] for s, a in zip(scales, arrays, strict=True)))
+
+
+def times(cross: Array, values: Array) -> Array:
+    """Each output's matrix, or the one for all, (c, n, M), times its values, (q, M, ...)."""
+    if len(cross) > 1:
+        return jnp.einsum("qnm,qm...->nq...", cross, values)
+    return jnp.einsum("nm,qm...->nq...", cross[0], values)

@@ -48,7 +48,7 @@ class Gaussian(Continuous):
         return stats.norm.logpdf(y, f, jnp.broadcast_to(2 * noise.beta, f.shape) ** -0.5)
 
     def log_normalizer(self, beta: Array, n: Array) -> Array:
-        return n / 2 * jnp.sum(jnp.log(beta / jnp.pi))
+        return jnp.sum(n / 2 * jnp.log(beta / jnp.pi))
 
     def mixture(self) -> tuple[np.ndarray, np.ndarray]:
         return np.ones(1), np.zeros(1)
@@ -88,7 +88,7 @@ class StudentT(Continuous):
 
     def log_normalizer(self, beta: Array, n: Array) -> Array:
         constant = math.lgamma((self.nu + 1) / 2) - math.lgamma(self.nu / 2)
-        return n * jnp.sum(constant + jnp.log(2 * beta / (self.nu * jnp.pi)) / 2)
+        return jnp.sum(n * (constant + jnp.log(2 * beta / (self.nu * jnp.pi)) / 2))
 
     @property
     def variance(self) -> float:

@@ -138,6 +138,8 @@ class DualCovariance(Covariance):
     def _of_outputs(self, jacobian: Jacobian) -> Array:
         if self.jacobian.blocks[0].inputs is None:
             jacobian = jacobian.unfactored()
+        elif jacobian.blocks[0].inputs is None:  # A part of the outputs, which has no factors.
+            return super()._of_outputs(jacobian)
         scaled = [block.over(own) for block, own in jacobian.split(self.precision)]
         prior = _sum(map(Block.kernel_by_row, scaled, jacobian.blocks))
         cross = _sum(map(Block.kernel, scaled, self.jacobian.blocks))

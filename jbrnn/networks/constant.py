@@ -10,6 +10,8 @@ from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.networks.dense import Layers
 from jbrnn.networks.network import Label
 
+CONSTANT = "constant"
+
 
 @dataclasses.dataclass(frozen=True)
 class Constant:
@@ -31,7 +33,7 @@ class Constant:
         return self.apply(params, x), Jacobian((Block(slopes=unit),))
 
     def labels(self, params: Layers, inputs: int | None) -> Layers:
-        return Layers((), (Label("constant"),))
+        return Layers((), (Label(CONSTANT),))
 
     def occam(self, params: Layers, effective: Layers) -> Layers:
         return jax.tree.map(jnp.zeros_like, params)

@@ -14,6 +14,8 @@ from jbrnn.core import checks, trees
 from jbrnn.core.trees import PyTree
 from jbrnn.priors.base import BY_NAME, Flat, Group, Named, Prior
 
+FIXED = "fixed effects"  # The group whose prior is flat, whatever the others' is.
+
 
 class Run(NamedTuple):
     """Neighbours among the flat parameters that are in one group."""
@@ -93,7 +95,8 @@ class Partition:
     def update(self, *flat: Array) -> Array:
         """The prior's `update`, for all groups."""
         named = [self.by_name(values) for values in flat]
-        found = {name: self.prior.update(name, *(a[name] for a in named)) for name in self.shapes}
+        learned = (name for name in self.shapes if name != FIXED)
+        found = {name: self.prior.update(name, *(a[name] for a in named)) for name in learned}
         return self.replaced(flat[0], found, f"{type(self.prior).__name__}.update's alpha")
 
     def replaced(

@@ -14,6 +14,7 @@ from jbrnn.core.linalg import full_precision
 from jbrnn.likelihoods import Likelihood, Noise
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
+from jbrnn.networks.fixed import bare
 from jbrnn.networks.network import Architecture, General
 from jbrnn.storage.archive import Refusal, users_code
 
@@ -22,7 +23,7 @@ Fitted: TypeAlias = Model | Backprop  # The results that have a network.
 
 def flattened(model: Fitted) -> Fitted:
     """With a custom network's parameters as a tuple of arrays. Their containers are code too."""
-    if not isinstance(model._network, General):
+    if not isinstance(bare(model._network), General):
         return model
     return dataclasses.replace(model, params=tuple(jax.tree.leaves(model.params)))
 
@@ -31,7 +32,7 @@ def restored(model: Fitted) -> Fitted:
     """Undoes `flattened`, and tries the user's code on values that no damage can have touched."""
     network, dtype = model._network, model._dtype
     row = jax.ShapeDtypeStruct(model.x_scaling.scale.shape[-1:], dtype)
-    if isinstance(network, General):
+    if isinstance(bare(network), General):
         with users_code("network"):
             params = jax.eval_shape(network.init, jax.random.key(0), row)
         shapes = [a.shape for a in jax.tree.leaves(params)]
@@ -54,7 +55,7 @@ def restored(model: Fitted) -> Fitted:
 
 def own(network: Architecture | None) -> dict[str, Any]:
     """A user's code in a network, as the arguments that `load` needs."""
-    if isinstance(network, General):
+    if isinstance(network := bare(network), General):
         return {"network": network.network}
     built = network.parts[0].network if isinstance(network, Additive) else network
     activation = getattr(built, "activation", None)

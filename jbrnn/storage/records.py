@@ -19,7 +19,7 @@ from jbrnn.core import jacobian, labels, scaling, warping
 from jbrnn.core.parts import Part
 from jbrnn.kernels import terms
 from jbrnn.lm import dual, primal
-from jbrnn.networks import additive, constant, dense, network
+from jbrnn.networks import additive, constant, dense, fixed, network
 from jbrnn.priors import partition
 from jbrnn.storage.archive import Refusal, users_code
 
@@ -34,15 +34,14 @@ _MODEL = (
     "layout=_layout standardize?=_standardize range?=_range pattern?=_pattern"
 )
 _NORMAL, _LENGTHS = "mean std outside? layout=_layout", "columns variance? length ard"
+_PROCESS = "terms x weights coupling root calibration offset beta share noise spread missed errors?"
 _TABLE: dict[str, tuple[Any, str]] = {
     # A kind of its own, which a release without kernels refuses and does not read in part.
     "KernelModel": (brnn.Model, f"{_MODEL} process=_process"),
     "Model": (brnn.Model, f"{_MODEL} process?=_process"),
-    "Process": (
-        process.Process,
-        "terms x weights coupling root calibration offset beta share noise spread missed",
-    ),
-    "Terms": (terms.Terms, "kernels variances names automatic"),
+    "Process": (process.Process, _PROCESS),
+    "CoupledProcess": (process.CoupledProcess, f"{_PROCESS} correlation mixing gains"),
+    "Terms": (terms.Terms, "kernels variances correlations? names automatic rank?"),
     "LinearKernel": (kernels.Linear, "columns variance? center=_center norm=_norm"),
     "GaussianKernel": (kernels.Gaussian, _LENGTHS),
     "Matern52Kernel": (kernels.Matern52, _LENGTHS),
@@ -54,6 +53,8 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "Warped": (warping.Warped, "center scale inner outer"),
     "Logged": (warping.Logged, "center scale ceiling"),
     "Constant": (constant.Constant, "outputs"),
+    "Fixed": (fixed.Fixed, "network columns"),
+    "WithEffects": (fixed.WithEffects, "network effects"),
     "Broad": (priors.base.Broad, ""),
     "History": (brnn.History, "objective rmse log_evidence alpha beta gamma mu trials validation"),
     "Layout": (model.Layout, "columns y_is_column classes outputs"),

@@ -15,6 +15,7 @@ from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods import Gaussian
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.networks.fixed import Fixed
 
 
 def share(arguments: Arguments, raw: Rows) -> Array:
@@ -43,6 +44,8 @@ def y_scaling(arguments: Arguments, raw: Rows, x_scaling: Units, usual: Units) -
     terms, config = arguments.kernel, arguments.config
     kernel = None if terms is None or not terms.automatic else pilot.without_length(terms)
     if kernel is None or config.likelihood != Gaussian() or arguments.beta is not None:
+        return usual
+    if config.has_gaps or isinstance(config.network, Fixed):  # Fixed effects are linear in y.
         return usual
     low, high = rows.extremes(raw.y.reshape(len(raw.y), -1), raw.weights, raw.axis)
     if arguments.validation is not None:

@@ -24,9 +24,8 @@ from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.kernels.terms import Terms
-from jbrnn.likelihoods.classes import Classes
 from jbrnn.lm.problem import Linear
-from jbrnn.networks.constant import Constant
+from jbrnn.priors.partition import FIXED
 
 T = TypeVar("T")
 
@@ -78,10 +77,6 @@ class Marginal(Problem):
         """Scaled rows, and each output's weights on them, (q, M), as a `Process` has them."""
 
     @property
-    def has_network(self) -> bool:
-        return not isinstance(self.config.network, Constant)
-
-    @property
     def is_held(self) -> Array:
         return jnp.asarray(self.evidence.hold) > 0
 
@@ -108,11 +103,17 @@ class Marginal(Problem):
         return last.result
 
     def polished(self, params: Array, hyper: Hyperparameters) -> Array:
-        """With a constant at its exact optimum, which damped steps only approach."""
-        if self.has_network:
+        """With all that has a flat prior at its optimum, which damped steps only approach."""
+        if self.has_network and FIXED not in self.partition.shapes:
             return params
         linearization = self.method.solver.linearize(self.at(hyper), params)
-        return params - linearization.gradient / linearization.diagonal()
+        held = self.partition.precision(self.switched_off(hyper.alpha))
+        held = jnp.pad(jnp.where(held < OFF, 0, OFF * held), (0, len(params) - len(held)))
+        return params + linearization._solve(held)
+
+    def switched_off(self, alpha: Array) -> Array:
+        """The alphas under which only what has a flat prior is left."""
+        return self.with_flat(jnp.full_like(alpha, OFF))
 
     def outputs(self, params: Array, x: Array) -> Array:
         z, weights = self.kernel_mean(params)
@@ -128,6 +129,7 @@ class Marginal(Problem):
 
     def fitted(self, f: Array, data: Rows, noise: Any) -> lm.Loss:
         """The likelihood's loss at these outputs, with squared errors that are y's own."""
+        data = data._replace(y=self.targets(f, data))
         value, errors = self.config.likelihood._loss(f, data.y, data.weights, noise)
         if isinstance(units := self.y_scaling, warping.Logged):
             apart = (units.invert(f) - units.invert(data.y)) / units.scale.reshape(1, -1)
@@ -153,14 +155,6 @@ class Marginal(Problem):
         return self.count * (stopping.tolerance if isinstance(stopping, evidence.Plateau) else 1e-3)
 
     @property
-    def constant_alpha(self) -> Array | float:
-        """All but flat, with a bound for classes without rows. The automatic model has none."""
-        if self.terms.automatic:
-            return OFF
-        is_classes = isinstance(self.config.likelihood, Classes)
-        return 1e-3 if is_classes else 1e-8 / jnp.maximum(self.spread.scale.max() ** 2, 1)
-
-    @property
     def has_constant(self) -> bool:
         return not (self.has_network or self.terms.automatic)
 
@@ -169,13 +163,11 @@ class Marginal(Problem):
         return super().log_unit + self.log_slope[0]
 
     @property
-    def validation_log_unit(self) -> Array:
-        return super().log_unit + self.log_slope[1]
+    def validation_log_slope(self) -> Array:
+        return self.log_slope[1]
 
     def log_normalizer(self, alpha: Array) -> Array:
-        """A constant's prior counts as flat, with a density of 1, as in REML."""
-        flat = len(self.offset) * jnp.log(jnp.pi / alpha[0]) / 2 if self.has_constant else 0
-        return super().log_normalizer(alpha) - self.factor.log_det / 2 + flat
+        return super().log_normalizer(alpha) - self.factor.log_det / 2
 
     @property
     def other_gamma(self) -> Array:

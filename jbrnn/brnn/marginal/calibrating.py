@@ -8,7 +8,7 @@ from jax.scipy import stats
 
 from jbrnn.brnn.marginal import sites
 from jbrnn.brnn.marginal.sites import Belief
-from jbrnn.core import rows
+from jbrnn.core import cells, rows
 from jbrnn.core.rows import Rows
 from jbrnn.likelihoods import Gaussian, Likelihood, Noise
 from jbrnn.likelihoods.classes import Classes
@@ -26,8 +26,8 @@ def from_rows_left_out(
         return _sharpness(likelihood, without, data, noise), noise.beta
     if likelihood != Gaussian():
         return jnp.ones_like(noise.beta), noise.beta
-    variance, n = 1 / (2 * noise.beta.reshape(1, -1)), data.weights.sum()
-    squares, optimism = (data.y - without.mean) ** 2, _OPTIMISM * effective / (n * variance.size)
+    variance, n = 1 / (2 * noise.beta.reshape(1, -1)), cells.counts(data)
+    squares, optimism = cells.filled(data.y - without.mean) ** 2, _OPTIMISM * effective / n.sum()
     ratio = rows.sums(squares / (without.variance + variance), data.weights) / n
     factor = jnp.maximum(ratio, 1) * (1 + optimism)
     # An error in the lengths also reaches the rows that the kernel is sure of.
@@ -48,7 +48,8 @@ def score(
     if likelihood != Gaussian():
         return otherwise
     std = jnp.sqrt(without.variance + 1 / (2 * noise.beta.reshape(1, -1)))
-    return rows.sums(stats.norm.logpdf(data.y, without.mean, std), data.weights).sum()
+    logs = jnp.where(jnp.isnan(data.y), 0, stats.norm.logpdf(data.y, without.mean, std))
+    return rows.sums(logs, data.weights).sum()
 
 
 def _sharpness(likelihood: Classes, without: Belief, data: Rows, noise: Noise) -> Array:

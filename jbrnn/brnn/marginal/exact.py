@@ -4,7 +4,7 @@ With the sites' roots R, each output factorizes S = I + R K R, which stays well 
 has no precision. The steps then see the residuals and the Jacobian times W R, for S^-1 = W'W.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +14,25 @@ from jbrnn import lm
 from jbrnn.brnn import evidence
 from jbrnn.brnn.epoch import Iterate
 from jbrnn.brnn.marginal import calibrating, newton, sites
-from jbrnn.brnn.marginal.base import OFF, Marginal, Posterior, Revision, by_output
+from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision, by_output
 from jbrnn.brnn.marginal.newton import Newton
+from jbrnn.brnn.marginal.repeats import Repeats
 from jbrnn.brnn.marginal.sites import Belief, Sites, over
+from jbrnn.brnn.marginal.whitening import Blocks, Pooling, Whitening, mixed, reciprocal
 from jbrnn.brnn.problem import Hyperparameters
 from jbrnn.brnn.process import Process
 from jbrnn.core import linalg, trees
 from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
-from jbrnn.kernels import priors
+from jbrnn.kernels import covariances, priors
 from jbrnn.likelihoods import Gaussian
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm.problem import Linear
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
+from jbrnn.networks.fixed import Fixed, bare
 
 _MOST_ALONE = 20  # Rounds before the first epoch.
 # The log-likelihood that a network must add: odds of 20 to 1, and more for each weight per row,
@@ -50,7 +53,7 @@ class State(NamedTuple):
 
 class Factor(NamedTuple):
     sites: Sites
-    root: Array  # W, (q, n, n)
+    whitening: Whitening
     log_det: Array
     gamma: Array  # (q,)
 
@@ -58,10 +61,10 @@ class Factor(NamedTuple):
 class Linearized(NamedTuple):
     """The rows' fit, given the best weights of the network's linearization. All is by output."""
 
-    residuals: Array  # Whitened, (q, n).
-    jacobian: Array  # Whitened, (q, n, m).
+    residuals: Array  # Whitened, (q, size).
+    jacobian: Array  # Whitened, (q, size, m).
     solved: Array  # That times H^-1.
-    explained: Array  # What the weights take off S^-1, (q, n, n).
+    explained: Any  # What the weights take off S^-1, (q, U, U).
     log_evidence: Array
 
 
@@ -70,8 +73,9 @@ class Exact(Marginal):
 
     start: Array  # The logs of the terms' starting values, and then of any noise variances.
     bounds: Array  # On those, (2, size).
-    inputs: PyTree  # The rows' features.
+    inputs: PyTree  # The units' features.
     pairs: PyTree
+    repeats: Repeats | None  # Without them, each row is a unit.
     waits: bool = False  # Whether the network is left out until the first epoch.
     is_sample: bool = False  # It is then left out throughout.
 
@@ -92,7 +96,8 @@ class Exact(Marginal):
             zero,
             zero + int(not early),
         )
-        is_ours = isinstance(self.config.network, Dense | Additive) and not self.partition.improper
+        is_ours = isinstance(bare(self.config.network), Dense | Additive)
+        is_ours &= not self.partition.improper
         if self.terms.automatic and self.waits and is_ours and not self.is_sample:
             return state._replace(alone=(state, beta, self.noise.thresholds))
         return state
@@ -103,7 +108,7 @@ class Exact(Marginal):
         if hyper.kernel.alone is None or last.best is not None:
             return params, hyper
         state, beta, thresholds = hyper.kernel.alone
-        off = Hyperparameters(jnp.full_like(hyper.alpha, OFF), beta, 0 * hyper.occam, state)
+        off = Hyperparameters(self.switched_off(hyper.alpha), beta, 0 * hyper.occam, state)
         margin = _MARGIN + _CROWDING * self.unravel.size / self.count
         kept = (hyper.kernel.score > state.score + margin) | self.is_held
         on = hyper._replace(kernel=hyper.kernel._replace(alone=None))
@@ -124,14 +129,16 @@ class Exact(Marginal):
                 noise,
             )
         matrices = terms.matrix(self.inputs, self.inputs, self.pairs)
-        root, shares, log_det = by_output(factorized, matrices, own.root.T)
-        return self.replace(terms=terms, factor=Factor(own, root, log_det.sum(), shares.sum(1)))
+        pooling = Pooling.of(own.root, self.repeats)
+        root, shares, log_det = by_output(factorized, matrices, pooling.by_unit.T)
+        factor = Factor(own, Whitening(pooling, Blocks(root)), log_det.sum(), shares.sum(1))
+        return self.replace(terms=terms, factor=factor)
 
     def revision(self, params: Array, hyper: Hyperparameters) -> Revision:
         state, likelihood, held = hyper.kernel, self.config.likelihood, self.is_held
         found = self._linearized(params, hyper)
-        belief, scaled, leverages = self._belief(found)
-        step = self._step(state, hyper.beta, found, scaled, leverages)
+        belief, leverages = self._belief(found)
+        step = self._step(state, hyper.beta, found, leverages)
         # A model's own kernel waits for the sites, which start afresh.
         is_early = state.rounds < (0 if state.stand_in is None else 6 if self.is_warm else 2)
         step = trees.where(held | is_early, Newton.first(self.start)._replace(mu=step.mu), step)
@@ -169,138 +176,136 @@ class Exact(Marginal):
         return Revision(params, hyper._replace(beta=beta, kernel=new), settled)
 
     def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
-        likelihood, (own, root, *_), data = self.config.likelihood, self.factor, self.rows
+        likelihood, (pooling, root), data = self.config.likelihood, self.factor.whitening, self.rows
         linear, noise = self._linear(params, data), self.noise_at(params)
         found = self._given(linear, inverse.covariance, jnp.zeros_like(inverse.effective))
-        belief, _, leverages = self._belief(found)
+        belief, leverages = self._belief(found)
         calibration, beta = jnp.ones_like(hyper.beta), hyper.beta
         if self.terms.automatic:
-            without = sites.cavity(belief, own, data.weights)
+            without = sites.cavity(belief, self.factor.sites, data.weights)
             effective = hyper.kernel.newton.effective
             found_out = calibrating.from_rows_left_out(likelihood, without, data, noise, effective)
             calibration, beta = trees.where(~self.is_held, found_out, (calibration, beta))
         process = Process(
-            terms=self.terms,
-            x=data.x,
-            weights=self.kernel_mean(params)[1],
-            coupling=own.root.T[:, :, None] * (root.mT @ found.jacobian),
-            root=root * own.root.T[:, None],
-            noise=over(jnp.ones_like(own.root), own.root).T,
+            **self._of_process(params, hyper, found),
+            root=root.matrices * pooling.by_unit.T[:, None],
+            noise=reciprocal(pooling.by_unit).T,
             calibration=calibration,
-            share=self.share,
-            offset=self.offset,
-            beta=hyper.beta,
+            errors=None if self.terms.automatic else self._errors(found, leverages, hyper.beta),
         )
         return Posterior(process, self.fitted(belief.mean, data, noise), leverages.sum(), beta)
 
     def kernel_mean(self, params: Array, *, alone: bool = False) -> tuple[Array, Array]:
         f = self.network(params, self.rows.x)
         f = jnp.zeros_like(f) + self.offset[None] if alone else f
-        return self.rows.x, self.factor.sites.root.T * self._back(self._residuals(f))
+        x = self.rows.x if self.repeats is None else self.rows.x[self.repeats.firsts]
+        return x, self.factor.whitening.weights(self._residuals(f)[:, :, None])[:, :, 0]
+
+    def _of_process(self, params: Array, hyper: Hyperparameters, found: Linearized) -> dict:
+        (x, weights), coupling = self.kernel_mean(params), self.factor.whitening.weights(found[1])
+        own = {"terms": self.terms, "x": x, "weights": weights, "coupling": coupling}
+        return own | {"share": self.share, "offset": self.offset, "beta": hyper.beta}
 
     def _loss(self, params: Array, part: Rows) -> lm.Loss:
         f = self.network(params, part.x)
         return self._loss_of(self._residuals(f), params)
 
     def _linear(self, params: Array, part: Rows) -> Linear:
-        f, jacobian = self.network_linearized(params, part.x)
-        residuals, slopes = self._residuals(f), self._whitened(jacobian.dense().swapaxes(0, 1))
-        whitened = Jacobian((Block(slopes=slopes.swapaxes(0, 1)),))
+        (f, jacobian), whitening = self.network_linearized(params, part.x), self.factor.whitening
+        slopes = whitening.apply(mixed(whitening.pooling.by_row, jacobian.dense().swapaxes(0, 1)))
+        residuals, whitened = self._residuals(f), Jacobian((Block(slopes=slopes.swapaxes(0, 1)),))
         return self.bordered(whitened, residuals.T, self._loss_of(residuals, params))
 
     @property
     def _chunk(self) -> int:
         return len(self.rows.weights)
 
-    def _residuals(self, f: Array) -> Array:
-        return by_output(jnp.matmul, self.factor.root, self.factor.sites.whitened(f).T)
+    @property
+    def _constant(self) -> Array:
+        return self.factor.sites.constant.sum()
 
-    def _whitened(self, values: Array) -> Array:
-        """W R values, for (q, n, k)."""
-        values = self.factor.sites.root.T[:, :, None] * values
-        return by_output(linalg.triangle_times, self.factor.root, values)
+    def _standardized(self, f: Array) -> Array:
+        """The residuals after the noise's root, (q, n, 1)."""
+        return self.factor.sites.whitened(f).T[:, :, None]
+
+    def _residuals(self, f: Array) -> Array:
+        return self.factor.whitening.apply(self._standardized(f))[:, :, 0]
 
     def _back(self, residuals: Array) -> Array:
-        """W' residuals: the sites' own residuals at the posterior's mean, in their deviations."""
-        return by_output(jnp.matmul, residuals, self.factor.root)
+        """The sites' own residuals at the posterior's mean, in their deviations, (q, n)."""
+        return self.factor.whitening.back(residuals[:, :, None])[:, :, 0]
 
-    def _mean(self, scaled: Array) -> Array:
+    def _mean(self, residuals: Array) -> Array:
         own = self.factor.sites
-        return over(own.whitened(jnp.zeros_like(own.shift)) - scaled.T, own.root)
+        return over(own.whitened(jnp.zeros_like(own.shift)) - self._back(residuals).T, own.root)
 
     def _loss_of(self, residuals: Array, params: Array) -> lm.Loss:
-        mean = self._mean(self._back(residuals))
-        errors = self.fitted(mean, self.rows, self.noise_at(params)).aux
-        return lm.Loss(jnp.sum(residuals**2) / 2 + self.factor.sites.constant.sum(), errors)
+        errors = self.fitted(self._mean(residuals), self.rows, self.noise_at(params)).aux
+        return lm.Loss(jnp.sum(residuals**2) / 2 + self._constant, errors)
 
     def _linearized(self, params: Array, hyper: Hyperparameters) -> Linearized:
-        problem, m = self.at(hyper._replace(occam=0 * hyper.occam)), self.unravel.size
+        m, is_early = self.unravel.size, self.is_sample or hyper.kernel.due == 0
 
-        def beside_the_network() -> Linearized:
-            linearization, inverse, estimates = evidence.laplace(problem, params, hyper.alpha)
+        def beside_the_network(params: Array, alpha: Array) -> Linearized:
+            problem = self.at(hyper._replace(alpha=alpha, occam=0 * hyper.occam))
+            linearization, inverse, estimates = evidence.laplace(problem, params, alpha)
             step = -inverse.covariance.matvec(linearization.gradient[:m])
             found = self._given(problem._linear(params, self.rows), inverse.covariance, step)
             gain = -step @ linearization.gradient[:m] / 2
             return found._replace(log_evidence=estimates.log_evidence + gain)
 
         def alone(m: int) -> Linearized:
-            residuals = self._residuals(jnp.zeros_like(self.factor.sites.shift) + self.offset[None])
+            f = jnp.zeros_like(self.rows.weights)[:, None] + self.offset[None]
+            residuals = self._residuals(f)
             none = jnp.zeros_like(residuals, shape=(*residuals.shape, m))
             loss = self._loss_of(residuals, params).value + self.factor.log_det / 2
-            normalizer = self.config.likelihood.log_normalizer(hyper.beta, self.count)
-            return Linearized(
-                residuals, none, none, jnp.zeros_like(self.factor.root), normalizer - loss
-            )
+            normalizer = self.config.likelihood.log_normalizer(hyper.beta, self.counts)
+            return Linearized(residuals, none, none, self._explained(None, None), normalizer - loss)
 
         if not self.waits:
-            return beside_the_network()
+            return beside_the_network(params, hyper.alpha)
+        if isinstance(self.config.network, Fixed):  # Its effects never wait.
+            off = params.at[:m].set(0), self.switched_off(hyper.alpha)
+            return beside_the_network(*trees.where(is_early, off, (params, hyper.alpha)))
         if self.is_sample:
             return alone(0)
-        return lax.cond(hyper.kernel.due == 0, lambda: alone(m), beside_the_network)
+        return lax.cond(is_early, lambda: alone(m), lambda: beside_the_network(params, hyper.alpha))
 
     def _given(self, linear: Linear, covariance: lm.Covariance, step: Array) -> Linearized:
         jacobian = linear.jacobian.dense().swapaxes(0, 1)
         solved = jax.vmap(jax.vmap(covariance.matvec))(jacobian)
-
-        def explained(root: Array, jacobian: Array, solved: Array) -> Array:
-            return (jacobian.T @ root).T @ (solved.T @ root)
-
-        residuals = linear.sides[:, :, 0].T - jacobian @ step
-        taken = by_output(explained, self.factor.root, jacobian, solved)
+        residuals, taken = (
+            linear.sides[:, :, 0].T - jacobian @ step,
+            self._explained(jacobian, solved),
+        )
         return Linearized(residuals, jacobian, solved, taken, linear.loss.value)
 
-    def _belief(self, found: Linearized) -> tuple[Belief, Array, Array]:
-        """The rows' posterior, with `_back` of its residuals and its leverages, (q, n)."""
-        scaled, own = self._back(found.residuals), self.factor.sites
-        left = jnp.sum(self.factor.root**2, axis=1) - jnp.diagonal(found.explained, 0, 1, 2)
-        leverages = jnp.where(own.precision.T > 0, 1 - left, 0)
-        least = jnp.finfo(left.dtype).eps
-        variance = jnp.maximum(over(leverages.T, own.precision), least**2)
-        return Belief(self._mean(scaled), variance), scaled, leverages
+    def _explained(self, jacobian: Array | None, solved: Array | None) -> Array | None:
+        whitening = self.factor.whitening
+        if jacobian is None or solved is None:
+            return jnp.zeros_like(whitening.root.matrices)
+        left, right = whitening.by_unit(jacobian), whitening.by_unit(solved)
+        return by_output(lambda a, b: a @ b.T, left, right)
 
-    def _step(
-        self, state: State, beta: Array, found: Linearized, scaled: Array, leverages: Array
-    ) -> Newton:
-        """Minus the log evidence has the slope (tr(C^-1 dC) - a' dC a) / 2, for a = C^-1 z."""
-        root, likelihood = self.factor.sites.root.T, self.config.likelihood
-        inverse = by_output(lambda w: linalg.folded_gram(w, triangular=True), self.factor.root)
-        inverse = root[:, :, None] * (inverse - found.explained) * root[:, None]
-        if self.terms.scales.shape[1] == 1:
-            inverse = inverse.sum(axis=0, keepdims=True)
-        moved, traces = self.terms.slopes(self.inputs, self.pairs, root * scaled, inverse)
-        moved, logs = root[:, :, None] * moved, state.logs
-        if isinstance(likelihood, Continuous):
-            by_noise = scaled[:, :, None] * jnp.eye(len(root), dtype=root.dtype)[:, None]
-            moved = jnp.concatenate([moved, by_noise], axis=2)
-            traces = jnp.concatenate([traces, self.count - leverages.sum(axis=1)])
+    def _belief(self, found: Linearized) -> tuple[Belief, Array]:
+        """The rows' posterior, and their leverages, (q, n)."""
+        own, (pooling, root) = self.factor.sites, (whitening := self.factor.whitening)
+        leverages = 1 - jnp.sum(root.matrices**2, axis=1)
+        if pooling.shares is None:
+            leverages += jnp.diagonal(found.explained, 0, 1, 2)
+        else:
+            taken = jnp.sum(whitening.back(found.jacobian) * whitening.back(found.solved), axis=2)
+            leverages = pooling.shares.T**2 * pooling.repeated(leverages) + taken
+        leverages = jnp.where(own.precision.T > 0, leverages, 0)
+        least = jnp.finfo(leverages.dtype).eps
+        variance = jnp.maximum(over(leverages.T, own.precision), least**2)
+        return Belief(self._mean(found.residuals), variance), leverages
+
+    def _step(self, state: State, beta: Array, found: Linearized, leverages: Array) -> Newton:
+        (gradient, information), logs = self._derivatives(found, leverages), state.logs
+        if isinstance(self.config.likelihood, Continuous):
             logs = jnp.concatenate([logs, -jnp.log(2 * beta).ravel()])
-        gradient = (traces - jnp.einsum("qn,qnp->p", scaled, moved)) / 2
-        moved = by_output(linalg.triangle_times, self.factor.root, moved).reshape(-1, len(logs))
-        jacobian, solved = (a.reshape(len(moved), -1).T @ moved for a in found[1:3])
-        information = linalg.unfolded(moved.T @ moved - jacobian.T @ solved) / 2
-        noises, is_classes = len(logs) - len(state.logs), isinstance(likelihood, Classes)
-        prior = priors.precisions(self.terms, noises, classes=is_classes)
-        about_zero, about_start = trees.cast(prior, logs.dtype)
+        about_zero, about_start = self._priors
         gradient += about_zero @ logs + about_start @ (logs - self.start)
         low, high = self.bounds - logs[None]
         room = jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
@@ -309,9 +314,51 @@ class Exact(Marginal):
             state.newton, gradient, information, about_zero + about_start, room, least_mu
         )
 
+    def _derivatives(self, found: Linearized, leverages: Array) -> tuple[Array, Array]:
+        """Minus the log evidence has the slope (tr(C^-1 dC) - a' dC a) / 2, for a = C^-1 z."""
+        whitening, scaled = self.factor.whitening, self._back(found.residuals)
+        pooling, root = whitening.pooling, whitening.pooling.by_unit.T
+        inverse = by_output(lambda w: linalg.folded_gram(w, triangular=True), *whitening.root)
+        inverse = root[:, :, None] * (inverse - found.explained) * root[:, None]
+        if self.terms.scales.shape[1] == 1:
+            inverse = inverse.sum(axis=0, keepdims=True)
+        weights = whitening.weights(found.residuals[:, :, None])[:, :, 0]
+        moved, traces = self.terms.slopes(self.inputs, self.pairs, weights, inverse)
+        moved = mixed(pooling.by_row, pooling.repeated(moved))
+        if isinstance(self.config.likelihood, Continuous):
+            by_noise = scaled[:, :, None] * jnp.eye(len(root), dtype=root.dtype)[:, None]
+            moved = jnp.concatenate([moved, by_noise], axis=2)
+            traces = jnp.concatenate([traces, self.counts - leverages.sum(axis=1)])
+        gradient = (traces - jnp.einsum("qn,qnp->p", scaled, moved)) / 2
+        return gradient, self._information(moved, found)
+
+    def _information(self, moved: Array, found: Linearized) -> Array:
+        """The average information, from each parameter's dC a after the noise's root."""
+        moved = self.factor.whitening.apply(moved).reshape(-1, moved.shape[2])
+        jacobian, solved = (a.reshape(len(moved), -1).T @ moved for a in found[1:3])
+        return linalg.unfolded(moved.T @ moved - jacobian.T @ solved) / 2
+
+    def _errors(self, found: Linearized, leverages: Array, beta: Array) -> Array:
+        """A `Process`'s, from those of the variances' logarithms."""
+        root = newton.errors(self._derivatives(found, leverages)[1] + self._priors[0])
+        variances = self.terms.scales
+        own = root[:, : variances.size]
+        if isinstance(self.config.likelihood, Continuous):
+            variances = jnp.vstack([variances, 1 / (2 * beta.reshape(1, -1))])
+            own = jnp.hstack([own, root[:, -beta.size :]])
+        changes = variances[None] * own.reshape(len(own), *variances.shape)
+        return jnp.moveaxis(covariances.joined(changes, None), 0, 3)
+
+    @property
+    def _priors(self) -> tuple[Array, Array]:
+        noises = len(self.start) - len(self.terms.logs())
+        is_classes = isinstance(self.config.likelihood, Classes)
+        found = priors.precisions(self.terms, noises, classes=is_classes)
+        return jnp.asarray(found[0], self.start.dtype), jnp.asarray(found[1], self.start.dtype)
+
     def _is_settled(self, state: State, step: Newton, log_evidence: Array) -> Array:
         """Variances alone are wanted to several digits, and their steps converge fast."""
-        has_lengths = len(state.logs) > self.terms.scales.size
+        has_lengths = any(kernel._size() for kernel in self.terms.kernels)
         least = self.tolerance * (0.1 if self.has_network else 0.02 if has_lengths else 1e-3)
         settled = step.predicted < least
         if state.stand_in is not None:

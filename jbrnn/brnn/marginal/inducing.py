@@ -20,9 +20,10 @@ from jbrnn.brnn.marginal import sites
 from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision, by_output
 from jbrnn.brnn.marginal.sites import Belief, Sites
 from jbrnn.brnn.problem import Hyperparameters
-from jbrnn.brnn.process import Process, times
+from jbrnn.brnn.process import Process
 from jbrnn.core import device, linalg, rows, scaling
 from jbrnn.core.rows import Rows
+from jbrnn.kernels.terms import times
 from jbrnn.likelihoods import Gaussian, Noise
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
@@ -72,7 +73,7 @@ class Inducing(Marginal):
 
     def prepared(self, *, keep: bool) -> Self:
         problem = self.replace(cross=self._each(self._cross)) if keep else self
-        if self.config.likelihood != Gaussian():
+        if self.config.likelihood != Gaussian() or self.config.has_gaps:
             return problem
         return problem.replace(gram=problem._gram(lambda part: part.weights[None]))
 
@@ -286,7 +287,8 @@ class Inducing(Marginal):
     def _missed(self, part: Rows) -> Array:
         """The prior variance that the inducing rows do not account for, (n, c)."""
         kept = jnp.sum(self._features(part) ** 2, axis=1)
-        return jnp.maximum(self.terms.diagonal(self.features(part.x.x)) - kept, 0).T
+        whole = self.terms.total(self.terms.diagonals(self.features(part.x.x)))
+        return jnp.maximum(whole - kept, 0).T
 
     def _weights(self, v: Array) -> Array:
         return by_output(jnp.matmul, v, self.whitener)

@@ -53,3 +53,11 @@ def step(
     change = jnp.clip(change / jnp.maximum(1, abs(change).max() / _LONGEST), *room)
     predicted = -change @ (gradient + hessian @ change / 2)
     return Newton(mu, gradient, change, predicted, jnp.sum((root @ information) * root))
+
+
+def errors(information: Array) -> Array:
+    """A root of the inverse, as root' root. What the data leaves open gets a vast error."""
+    limits, diagonal = jnp.finfo(information.dtype), jnp.diagonal(information)
+    unit = jnp.maximum(diagonal, limits.tiny**0.5) ** -0.5
+    least = jnp.full_like(unit, limits.eps**0.7)
+    return linalg.invert(unit[:, None] * information * unit[None], least, least).root * unit[None]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special
 
-from jbrnn.core import linalg, quadrature, rows, scaling, trees
+from jbrnn.core import cells, linalg, quadrature, rows, scaling, trees
 from jbrnn.core.rows import Rows
 from jbrnn.likelihoods import Likelihood, Noise, StudentT
 from jbrnn.likelihoods.classes import Classes
@@ -49,12 +49,13 @@ def at(likelihood: Likelihood, belief: Belief, data: Rows, noise: Noise) -> Site
     """Exact for normal noise, variational for Student's t and classes, and otherwise Laplace's."""
     (f, variance), weights = belief, data.weights[:, None]
     if isinstance(likelihood, Continuous):
-        precision, constant = 2 * noise.beta.reshape(1, -1) + jnp.zeros_like(data.y), 0 * data.y
+        y, seen = cells.filled(data.y), (~jnp.isnan(data.y)).astype(f.dtype)
+        precision, constant = 2 * noise.beta.reshape(1, -1) * seen, 0 * y
         if isinstance(likelihood, StudentT):
-            nu, squares = likelihood.nu, precision * ((data.y - f) ** 2 + variance)
+            nu, squares = likelihood.nu, precision * ((y - f) ** 2 + variance)
             precision *= (trust := (nu + 1) / (nu + squares))
             constant = ((nu + 1) * jnp.log1p(squares / nu) - trust * squares) / 2
-        return Sites(weights * precision, weights * precision * data.y, (weights * constant).sum(1))
+        return Sites(weights * precision, weights * precision * y, (weights * constant).sum(1))
 
     def expansion(f: Array) -> tuple[Array, Array, Array]:
         whiten, sides, _ = likelihood._quadratic(f, data.y, data.weights, noise)

@@ -8,13 +8,15 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jbrnn.brnn.arguments import Arguments
-from jbrnn.brnn.marginal import automatic, pilot, sites
+from jbrnn.brnn.marginal import automatic, pilot, repeats, sites
 from jbrnn.brnn.marginal.base import Revision, by_output, fields
+from jbrnn.brnn.marginal.coupled import Coupled
 from jbrnn.brnn.marginal.exact import Exact
 from jbrnn.brnn.marginal.inducing import Inducing
+from jbrnn.brnn.marginal.repeats import Repeats
 from jbrnn.brnn.problem import Hyperparameters, Problem
 from jbrnn.brnn.process import Process, inputs
-from jbrnn.core import device, linalg, rows, scaling, trees, warping
+from jbrnn.core import cells, device, linalg, rows, scaling, trees, warping
 from jbrnn.core.rows import Rows
 from jbrnn.core.warping import Logged, Units
 from jbrnn.kernels.base import Kernel
@@ -27,7 +29,7 @@ from jbrnn.likelihoods.continuous import Continuous
 _LOGITS = 100.0  # The starting variance of a class's output. It falls faster than it rises.
 
 
-def with_terms(plain: Problem, arguments: Arguments, share: Array) -> Exact | Inducing:
+def with_terms(plain: Problem, arguments: Arguments, raw: Rows, share: Array) -> Exact | Inducing:
     config, terms, start = plain.config, arguments.kernel, arguments.start
     assert terms is not None
     start = trees.take(start, 0) if config.members > 1 else start
@@ -35,7 +37,8 @@ def with_terms(plain: Problem, arguments: Arguments, share: Array) -> Exact | In
     offset, variance = _spread(plain, sample)
     terms, noise = trees.cast(terms, sample.x.dtype), plain.noise
     if start is None:
-        terms, beta = _started(plain, terms, sample, variance)
+        whole = cells.with_means(sample) if config.has_gaps else sample
+        terms, beta = _started(plain, terms, whole, variance)
         noise = noise._replace(beta=beta, thresholds=noise.thresholds * jnp.sqrt(1 + variance[0]))
     else:
         noise = start.noise
@@ -49,11 +52,17 @@ def with_terms(plain: Problem, arguments: Arguments, share: Array) -> Exact | In
         "is_warm": start is not None,
         "factor": None,
     }
-    exact = _exact(shared, terms, sample, variance)
+    columns = terms.columns(raw.x.shape[1]) if config.units else ()
+    units = repeats.find(raw, columns, config.units) if 0 < config.units < len(raw.x) else None
+    exact = _exact(shared, terms, sample, variance, units)
+    if terms.rank:
+        return Coupled.of(exact, variance, start and start.correlation)
     return _inducing(exact, shared, start) if config.inducing else exact
 
 
-def _exact(shared: dict[str, Any], terms: Terms, data: Rows, variance: Array) -> Exact:
+def _exact(
+    shared: dict[str, Any], terms: Terms, data: Rows, variance: Array, units: Repeats | None
+) -> Exact:
     logs, size = terms.logs(), terms.scales.size
     rounding = max(1e-8, 30 * float(jnp.finfo(logs.dtype).eps))
     level = jnp.log(jnp.broadcast_to(variance[None], terms.scales.shape)).ravel()
@@ -64,8 +73,10 @@ def _exact(shared: dict[str, Any], terms: Terms, data: Rows, variance: Array) ->
         usual = shared["spread"].scale.ravel() ** 2  # Which leaves out any outliers.
         low.append(jnp.log(rounding * jnp.clip(usual, rounding * variance, variance)))
         high.append(jnp.log(automatic.most_noise(terms, data) * variance))
-    features, shared = terms.features(inputs(shared["x_scaling"], data.x)), shared.copy()
-    shared.update(rows=data, count=data.weights.sum())
+    x, count = data.x if units is None else data.x[units.firsts], data.weights.sum()
+    features, shared = terms.features(inputs(shared["x_scaling"], x)), shared.copy()
+    counts = cells.counts(data) if shared["config"].has_gaps else count
+    shared.update(rows=data, count=count, counts=counts)
     problem = Exact(
         **shared,
         terms=terms,
@@ -73,6 +84,7 @@ def _exact(shared: dict[str, Any], terms: Terms, data: Rows, variance: Array) ->
         bounds=jnp.stack([jnp.concatenate(low), jnp.concatenate(high)]),
         inputs=features,
         pairs=terms.pairs(features),
+        repeats=units,
         is_sample=bool(shared["config"].inducing),
     )
     return problem.replace(waits=(problem.has_network or problem.is_sample) and not problem.is_warm)
@@ -82,7 +94,7 @@ def _inducing(sample: Exact, shared: dict[str, Any], start: Any) -> Inducing:
     """Learns the kernel on the sample, whose fit is then the first state of all rows'."""
     config, partition, m = sample.config, sample.partition, sample.unravel.size
     params = jnp.pad(sample.noise.thresholds, (m, 0))
-    alpha = jnp.ones_like(partition.totals(params[:m]))
+    alpha = sample.with_flat(jnp.ones_like(partition.totals(params[:m])))
     if start is not None:
         params = ravel_pytree((start.params, start.noise.thresholds))[0]
         alpha = partition.flat(start.alpha) if start.partition == partition else alpha
@@ -117,7 +129,7 @@ def _spread(problem: Problem, data: Rows) -> tuple[Array, Array]:
     """The best constant outputs, (q,), and the variance to share out among the terms, (c,)."""
     likelihood, q = problem.config.likelihood, problem.config.network.outputs
     if isinstance(likelihood, Continuous):
-        center, scale = scaling.standard(data.y, data.weights)
+        center, scale = cells.by_column(lambda own: scaling.standard(own.y, own.weights), data)
         variance = jnp.where(scale > 0, scale, 1) ** 2
         if likelihood == Gaussian():
             return center, variance

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn.brnn.model import Model
-from jbrnn.brnn.process import inputs, times
+from jbrnn.brnn.process import inputs
 from jbrnn.core import device, rows, scaling, trees
 from jbrnn.core.rows import Rows
 from jbrnn.kernels.stationary import Stationary, squared_distances
@@ -65,7 +65,9 @@ def _kernel_slopes(member: Model, x: Array) -> Array:
 
     def total(x: Array, output: Array) -> Array:
         own = process.terms.features(inputs(units, x)._replace(reach=0.5))
-        return jnp.sum(times(process.terms.matrix(own, anchors), process.weights) @ output)
+        return jnp.sum(
+            process.terms.times(process.terms.each(own, anchors), process.weights) @ output
+        )
 
     anchors = process.terms.features(inputs(units, process.x))
     outputs = trees.varying_like(jnp.eye(len(process.weights), dtype=x.dtype), x)

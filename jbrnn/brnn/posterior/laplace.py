@@ -11,7 +11,7 @@ from jbrnn.brnn.marginal.base import Marginal
 from jbrnn.brnn.model import Model
 from jbrnn.brnn.posterior import centering, diagnostics
 from jbrnn.brnn.problem import Hyperparameters, Problem
-from jbrnn.core import scaling, status
+from jbrnn.core import cells, scaling, status
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.warping import Logged
@@ -43,14 +43,15 @@ def model(
     elif isinstance(config.likelihood, Classes) and not partition.improper:
         shift = centering.shift(problem, flat, partition.precision(hyper.alpha), inverse.covariance)
     refused = jnp.stack([last.status == refusal for refusal in _REFUSALS]).any()
+    whole = cells.with_means(data) if config.has_gaps else data
     errors = Errors(loss.aux.for_beta) if isinstance(problem.y_scaling, Logged) else loss.aux
-    is_flat = config.likelihood._is_flat(loss.value, errors, data, noise, problem.spread.center)
+    is_flat = config.likelihood._is_flat(loss.value, errors, whole, noise, problem.spread.center)
     no_signal = (gamma < free + 0.5) | ((last.status == Status.CONVERGED) & is_flat)
     if not config.standardize:  # A constant, such as a residual's 0, is then like any target.
-        no_signal &= jnp.any(scaling.unit_range(data.y, data.weights, data.axis).scale > 0)
-    used = evidence.gamma_by_beta(problem, inverse).max() if noise.beta.ndim else gamma
+        no_signal &= jnp.any(scaling.unit_range(whole.y, data.weights, data.axis).scale > 0)
+    used = evidence.gamma_by_beta(problem, inverse) if noise.beta.ndim else gamma
     # A kernel's evidence is exact, and may well favour a curve through all rows.
-    interpolates = (used > jnp.minimum(0.9 * n, n - 1)) & (process is None)
+    interpolates = jnp.any(used > jnp.minimum(0.9 * n, n - 1)) & (process is None)
     endings: list[status.Case] = [
         (refused | (last.status == Status.NUMERICAL_FAILURE), last.status),
         (~jnp.isfinite(found.log_evidence), Status.NUMERICAL_FAILURE),
@@ -90,5 +91,5 @@ def model(
     return dataclasses.replace(
         fitted,
         relevance=diagnostics.relevance(fitted, data) if diagnostics.ranks_inputs(fitted) else None,
-        _pattern=diagnostics.pattern(fitted, data),
+        _pattern=diagnostics.pattern(fitted, whole),
     )

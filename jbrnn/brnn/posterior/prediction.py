@@ -20,6 +20,7 @@ from jbrnn.brnn.posterior.distributions import (
     Predictive,
     Probabilities,
 )
+from jbrnn.brnn.process import CoupledProcess
 from jbrnn.core import checks, device, linalg, quadrature, rows, scaling, trees
 from jbrnn.core.checks import Data, Values
 from jbrnn.core.jacobian import Block, Jacobian
@@ -113,7 +114,7 @@ def as_fitted(member: Model, x: Array) -> tuple[Outputs, Array | None]:
         return Outputs(unless_finite(x, mean), member._covariance._of_outputs(jacobian)), None
     own = member._process.at(member.x_scaling, z)
     jacobian = Jacobian((Block(slopes=jacobian.dense() + own.slopes),))
-    covariance = member._covariance._of_outputs(jacobian) + linalg.diagonals(own.variance)
+    covariance = member._covariance._of_outputs(jacobian) + own.covariance
     return Outputs(
         unless_finite(x, mean + own.mean + member._process.offset[None]), covariance
     ), own.missed
@@ -130,6 +131,8 @@ def calibrated(member: Model, f: Outputs, missed: Array | None) -> Outputs:
 def row_width(model: Model) -> int:
     """About how many numbers `outputs_at` works with for each row."""
     m, rows = model._occam.shape[-1], model._process.x.shape[-2] if model._process else 0
+    if isinstance(process := model._process, CoupledProcess) and process.gains is None:
+        rows = len(process.terms.kernels) * process.root.shape[-3]
     return model._network.outputs * (model._covariance._row_width(m) + 2 * rows)
 
 

@@ -18,14 +18,16 @@ from jbrnn.brnn.posterior.distributions import Predictive
 from jbrnn.brnn.posterior.prediction import Outputs
 from jbrnn.brnn.problem import scaled
 from jbrnn.brnn.selection.scores import scores
-from jbrnn.core import checks, compiling, device, linalg, trees
+from jbrnn.core import cells, checks, compiling, device, linalg, trees
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.progress import Progress
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
+from jbrnn.kernels import covariances
 from jbrnn.likelihoods import Gaussian
 from jbrnn.likelihoods.classes import Classes
+from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.networks.building import Sizes
 from jbrnn.networks.network import Network
 
@@ -92,7 +94,9 @@ def select(
 
 
 @device.of_data
-def leave_one_out(model: Model, x: Data, y: Data, *, weights: Data | None = None) -> Predictive:
+def leave_one_out(
+    model: Model, x: Data, y: Data, *, weights: Data | None = None, observed: Data | None = None
+) -> Predictive:
     """What the model would predict for each of its training rows if that row were left out.
 
     It undoes each row's part in the last Gauss-Newton step, without fitting again: for one
@@ -100,19 +104,19 @@ def leave_one_out(model: Model, x: Data, y: Data, *, weights: Data | None = None
 
     Args:
         model: One fit's result.
-        x, y, weights: Its training rows: (n, p), (n,) or (n, outputs), and (n,).
+        x, y, weights, observed: Its training rows: (n, p), (n,) or (n, outputs), (n,), and like y.
 
     Returns:
         A `Predictive` for those n rows.
     """
     members(model)
-    table = arguments.rows_for(model, x, y, weights)
+    table, weights = arguments.cells_for(model, x, y, weights, observed)
     if not isinstance(weights, Array) and not isinstance(model._count, jax.core.Tracer):
         count = len(table.x) if weights is None else np.sum(np.asarray(weights, float))
         if not np.isclose(count, fitted := np.max(jax.device_get(model._count)), rtol=1e-4):
             raise ValueError(
                 f"The model was fitted on rows that count as {fitted:g}, and these count as "
-                f"{count:g}. Pass the fit's own x, y and weights."
+                f"{count:g}. Pass the fit's own x, y, weights and observed."
             )
     return dataclasses.replace(_left_out(model, table), _layout=model._layout)
 
@@ -136,6 +140,8 @@ def _without(member: Model, raw: Rows) -> Outputs:
         return _without_site(member, raw._replace(weights=raw.weights * member._process.share))
     (f, v), likelihood = prediction.outputs_at(member, raw.x), member._likelihood
     x, y, weights, _ = scaled(raw, member.x_scaling, member.y_scaling, likelihood)
+    empty = jnp.isnan(y) if isinstance(likelihood, Continuous) else jnp.zeros(f.shape, bool)
+    y = cells.filled(y, f) if isinstance(likelihood, Continuous) else y
 
     def loss(f: Array) -> Array:
         if member._shift is None:
@@ -144,7 +150,11 @@ def _without(member: Model, raw: Rows) -> Outputs:
 
     mode = member._network.apply(member.params, x)
     whiten = likelihood._quadratic(mode, y, weights, member._noise).whiten
-    return _downdated(Outputs(f, v), whiten, jax.grad(loss)(f))
+
+    def seen(values: Array) -> Array:
+        return whiten(jnp.where(empty[:, :, None], 0, values))
+
+    return _downdated(Outputs(f, v), seen, jax.grad(loss)(f))
 
 
 def _without_site(member: Model, raw: Rows) -> Outputs:
@@ -152,6 +162,10 @@ def _without_site(member: Model, raw: Rows) -> Outputs:
     (f, missed), likelihood = prediction.as_fitted(member, raw.x), member._likelihood
     assert missed is not None
     data = scaled(raw, member.x_scaling, member.y_scaling, likelihood)
+    if (correlation := member._noise_correlation) is not None:
+        root = covariances.noise_roots(correlation, member.beta, ~jnp.isnan(data.y), data.weights)
+        slope = root.mT @ (root @ cells.filled(f.mean - data.y)[:, :, None])
+        return _downdated(f, root.__matmul__, slope[:, :, 0])
     belief = sites.Belief(f.mean, jnp.diagonal(f.covariance, axis1=1, axis2=2))
     noise = member._noise._replace(beta=member._fitted_beta)
     if isinstance(likelihood, Classes) and member._process and member._process.spread is None:

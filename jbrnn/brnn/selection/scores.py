@@ -1,20 +1,25 @@
 """How well a predictive distribution fits some rows."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jbrnn.brnn.posterior.distributions import Predictive, Probabilities
 from jbrnn.brnn.posterior.prediction import likeliest
-from jbrnn.core import rows
 
 
 def scores(p: Predictive, y: Array, weights: Array) -> dict[str, Array]:
-    """Weighted means over the rows. With several outputs, all but the log loss are by output."""
+    """Weighted means over the rows. With several outputs, all but the log loss are by output.
+
+    An empty cell, which holds NaN, counts for nothing.
+    """
+    own = jnp.where(jnp.isnan(y), 0, jax.lax.broadcast_in_dim(weights, y.shape, (0,)))
 
     def mean(values: Array) -> Array:
-        return rows.mean(lambda part: part, values.astype(y.dtype), weights, None)
+        return jnp.sum(jnp.where(own > 0, own * values.astype(y.dtype), 0), 0) / own.sum(axis=0)
 
-    log_loss = -jnp.sum(mean(p._log_density(y)))
+    y = jnp.where(own > 0, y, 0)
+    log_loss = -jnp.sum(jnp.where(own > 0, own * p._log_density(y), 0)) / weights.sum()
     if isinstance(p, Probabilities):
         return {"log_loss": log_loss, "accuracy": mean(likeliest(p) == y.astype(jnp.int32))}
     unit = mean(abs(y - mean(y)[None]) + abs(y - p.mean))[None]  # Keeps the squares in range.

@@ -1,0 +1,259 @@
+"""The exact form for several traits, with a covariance between them for each term and the noise.
+
+`state.logs` holds the roots of those matrices, the noise's last, and then the logs of any lengths.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn import lm
+from jbrnn.brnn.marginal import newton
+from jbrnn.brnn.marginal.base import Posterior, Revision, fields
+from jbrnn.brnn.marginal.exact import Exact, Linearized, State
+from jbrnn.brnn.marginal.newton import Newton
+from jbrnn.brnn.marginal.traits import Cells, Spectral
+from jbrnn.brnn.marginal.whitening import Pooling, Whitening, mixed, reciprocal
+from jbrnn.brnn.problem import Hyperparameters
+from jbrnn.brnn.process import CoupledProcess
+from jbrnn.core import cells, linalg, scaling, trees
+from jbrnn.kernels import covariances, priors
+
+_UNIT = 0.2  # Of a root, as a share of its trait's deviation. A step moves it by at most 2 units.
+
+
+class Factor(NamedTuple):
+    whitening: Whitening
+    correlation: Array  # The noise's.
+    constant: Array  # What that adds to the loss.
+    log_det: Array
+    gamma: Array
+
+
+class Coupled(Exact):
+    deviations: Array = dataclasses.field(kw_only=True)  # The traits', (q,).
+    given: Array = dataclasses.field(kw_only=True)  # The correlations that a held fit keeps.
+    spectrum: tuple[Array, Array] | None = None
+
+    @classmethod
+    def of(cls, exact: Exact, variance: Array, noise: Array | None) -> "Coupled":
+        """Afresh, all matrices start near y's own correlations. `noise` is a model's."""
+        terms, unit = exact.terms, jnp.eye(len(variance), dtype=variance.dtype)
+        if terms.correlations is None or noise is None:
+            y = cells.filled(exact.rows.y - exact.offset[None])
+            products = (exact.rows.weights[:, None] * y).T @ y + unit * variance[None]
+            first = 0.8 * covariances.split(products)[1] + 0.2 * unit
+            given, first = (jnp.stack([a] * (len(terms.kernels) + 1)) for a in (unit, first))
+        else:
+            given = first = jnp.concatenate([terms.correlations, noise[None]])
+        shares = jnp.vstack([terms.scales, 1 / (2 * exact.noise.beta)]) / variance[None]
+        roots = jnp.sqrt(shares)[:, :, None] * covariances.roots_near(first, terms.rank) / _UNIT
+        lengths = slice(terms.scales.size, -len(variance))
+        free = jnp.array([[-jnp.inf], [jnp.inf]], roots.dtype) + 0 * roots.reshape(1, -1)
+        found = cls(
+            **fields(exact)
+            | {"start": jnp.r_[roots.ravel(), exact.start[lengths]]}
+            | {"bounds": jnp.hstack([free, exact.bounds[:, lengths]])},
+            deviations=jnp.sqrt(variance),
+            given=given,
+        )
+        if exact.config.cells:
+            return found
+        root = found._unit_roots
+        matrix = root[:, None] * found._kernels[0] * root[None]
+        return found.replace(spectrum=linalg.eigenpairs(matrix))
+
+    def first(self, params: Array, beta: Array) -> State:
+        roots, lengths = self._parts(self.start)
+        noise = jnp.sum((_UNIT * roots[-1]) ** 2, axis=1) * self.deviations**2
+        roots = roots.at[-1].divide(jnp.sqrt(2 * beta * noise)[:, None])
+        return super().first(params, beta)._replace(logs=jnp.r_[roots.ravel(), lengths])
+
+    def conditioned(self, hyper: Hyperparameters) -> Self:
+        roots, lengths = self._parts(hyper.kernel.logs)
+        variances, correlations = covariances.split(self._matrices(roots))
+        held = self.terms.scales, self.given
+        variances, correlations = trees.where(self.is_held, held, (variances[:-1], correlations))
+        terms = self.terms.at(jnp.r_[0 * variances.ravel(), lengths])
+        terms = dataclasses.replace(terms, variances=variances, correlations=correlations[:-1])
+        problem, weights = self.replace(terms=terms), self.rows.weights
+        seen = ~jnp.isnan(self.rows.y) if self.config.has_gaps else hyper.beta[None] > 0
+        own = covariances.precision_roots(correlations[-1], seen)
+        logs = jnp.log(jnp.where(seen, jnp.diagonal(own, 0, 1, 2), 1)).sum(axis=1)
+        own *= jnp.sqrt(2 * hyper.beta)[None, None]
+        pooling = Pooling.of(scaling.root(weights)[:, None, None] * own, self.repeats)
+        root: Cells | Spectral
+        if self.spectrum is None:
+            size = min(self.config.cells, math.prod(pooling.by_unit.shape[:2]))
+            root = Cells.of(pooling.by_unit, problem._kernels, terms.covariances, size)
+        else:
+            root = Spectral.of(self.spectrum, own[0], terms.covariances[0])
+        rest = correlations[-1], -jnp.sum(weights * logs), root.log_det, root.gamma
+        return problem.replace(factor=Factor(Whitening(pooling, root), *rest))
+
+    def revision(self, params: Array, hyper: Hyperparameters) -> Revision:
+        state, found = hyper.kernel, self._linearized(params, hyper)
+        step = self._step_in_roots(state, found)
+        step = trees.where(self.is_held, Newton.first(self.start), step)
+        logs = state.logs + step.step
+        noise = jnp.diagonal(self._matrices(self._parts(logs)[0])[-1])
+        new = state._replace(
+            logs=logs, newton=step, log_evidence=found.log_evidence, rounds=state.rounds + 1
+        )
+        beta = jnp.where(self.is_held, hyper.beta, 1 / (2 * noise))
+        settled = self._is_settled(state, step, found.log_evidence)
+        return Revision(
+            self.polished(params, hyper), hyper._replace(beta=beta, kernel=new), settled
+        )
+
+    def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
+        (pooling, root), linear = self.factor.whitening, self._linear(params, self.rows)
+        found = self._given(linear, inverse.covariance, jnp.zeros_like(inverse.effective))
+        roots, q = self._parts(hyper.kernel.logs)[0], len(hyper.beta)
+        if self.terms.rank < q:
+            changes = self._changes(roots)
+        else:  # By entry, so that a matrix of lower rank still has errors in all directions.
+            changes = jnp.asarray(covariances.entries(len(roots), q), roots.dtype)
+        information = self._information(self._moved(found, changes), found)
+        errors = newton.errors(information + self._prior(len(information)))
+        form: dict[str, Any] = (
+            {"root": root.expanded(pooling.by_unit)}
+            if (isinstance(root, Cells))
+            else {
+                "root": (root.vectors.T * self._unit_roots[None])[None],
+                "mixing": root.mixing,
+                "gains": root.gains,
+            }
+        )
+        process = CoupledProcess(
+            **self._of_process(params, hyper, found),
+            **form,
+            calibration=jnp.ones_like(hyper.beta),
+            correlation=self.factor.correlation,
+            noise=reciprocal(pooling.by_unit),
+            errors=changes @ errors[:, : changes.shape[3]].T,
+        )
+        loss = self.fitted(self._mean(found.residuals), self.rows, self.noise_at(params))
+        hat = self._leverages(found, root.sensitivity(self._kernels, self.terms.covariances).blocks)
+        return Posterior(process, loss, jnp.trace(hat, 0, 1, 2).sum(), hyper.beta)
+
+    def _standardized(self, f: Array) -> Array:
+        errors = (cells.filled(self.rows.y) - f).T[:, :, None]
+        return mixed(self.factor.whitening.pooling.by_row, errors)
+
+    def _mean(self, residuals: Array) -> Array:
+        whitening, beta = self.factor.whitening, self.noise.beta
+        own = whitening.back(residuals[:, :, None])
+        weighted = mixed(whitening.pooling.by_row, own, transposed=True)[:, :, 0].T
+        noise = weighted @ covariances.joined(1 / (2 * beta), self.factor.correlation)
+        counts = jnp.where(self.rows.weights > 0, self.rows.weights, 1)
+        return cells.filled(self.rows.y) - noise / counts[:, None]
+
+    def _explained(self, jacobian: Array | None, solved: Array | None) -> None:
+        return None
+
+    def _step_in_roots(self, state: State, found: Linearized) -> Newton:
+        roots = self._parts(state.logs)[0]
+        (slopes, by_length), changes = self._slopes(found), self._changes(roots)
+        gradient = jnp.r_[jnp.tensordot(slopes, changes, 3), by_length]
+        information = self._information(self._moved(found, changes), found)
+        # Where a matrix heads for a lower rank, the information in its root vanishes, and the
+        # curvature of L L' is all there is. Twice that keeps the noise from falling too far.
+        values, vectors = jax.lax.map(linalg.eigenpairs, slopes.at[-1].multiply(2))
+        rising = (vectors * values[:, None]) @ vectors.mT
+        bend = jax.hessian(lambda own: jnp.vdot(rising, self._matrices(own)))(roots)
+        information += jnp.pad(bend.reshape(roots.size, -1), (0, len(by_length)))
+        prior, (low, high) = self._prior(len(gradient)), self.bounds - state.logs[None]
+        room = jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
+        return newton.step(
+            state.newton, gradient + prior @ state.logs, information, prior, room, 1e-6
+        )
+
+    def _slopes(self, found: Linearized) -> tuple[Array, Array]:
+        """Of minus the log evidence: in each matrix, (terms + 1, q, q), and in the log lengths."""
+        whitening, kernels, matrices = self.factor.whitening, self._kernels, self.terms.covariances
+        traces, masks, blocks = whitening.root.sensitivity(kernels, matrices)
+        # The residuals take from the inverse just as one more of the network's weights would.
+        residuals = found.residuals[:, :, None]
+        left, right = (whitening.weights(jnp.dstack([a, residuals])) for a in found[1:3])
+        by_length = [left[0, 0, :0]]
+        traces -= jnp.stack([jnp.einsum("auk,uv,bvk->ab", left, k, right) for k in kernels])
+        each = zip(self.terms.kernels, self.inputs, self.pairs, masks, matrices, strict=True)
+        for kernel, own, pairs, mask, matrix in each:
+            mask -= jnp.einsum("ab,auk,bvk->uv", matrix, left, right)
+            by_length.append(
+                kernel._slopes(own, pairs, mask, jnp.ones_like(mask[:, :1])).sum((0, 1))
+            )
+        root, errors = self._roots_of_one_row, whitening.back(residuals)[:, :, 0].T
+        inner = linalg.diagonals(self.rows.weights[:, None] + 0 * errors)
+        inner -= self._leverages(found, blocks) + errors[:, :, None] * errors[:, None]
+        slopes = jnp.concatenate([traces, jnp.sum(root.mT @ inner @ root, axis=0, keepdims=True)])
+        return linalg.unfolded(slopes) / 2, jnp.concatenate(by_length) / 2
+
+    def _moved(self, found: Linearized, changes: Array) -> Array:
+        """dC a after the noise's root, (q, n, k), for these changes and then for each length."""
+        whitening, residuals = self.factor.whitening, found.residuals[:, :, None]
+        weights, pooling = whitening.weights(residuals)[:, :, 0], whitening.pooling
+        values = jnp.stack([weights @ kernel for kernel in self._kernels])
+        moved = [jnp.einsum("tabk,tbu->auk", changes[:-1], values)]
+        each = zip(self.terms.kernels, self.inputs, self.pairs, self.terms.covariances, strict=True)
+        for kernel, own, pairs, matrix in each:
+            moved.append(kernel._slopes(own, pairs, 1.0, weights.T @ matrix).swapaxes(0, 1))
+        found_by_row = mixed(pooling.by_row, pooling.repeated(jnp.dstack(moved)))
+        root = self._roots_of_one_row
+        errors = mixed(root, whitening.back(residuals), transposed=True)[:, :, 0]
+        by_noise = mixed(root, jnp.einsum("abk,bn->ank", changes[-1], errors))
+        return found_by_row.at[:, :, : changes.shape[3]].add(by_noise)
+
+    def _leverages(self, found: Linearized, blocks: Array) -> Array:
+        """Each row's block of the hat matrix, (n, q, q)."""
+        whitening = self.factor.whitening
+        if (shares := whitening.pooling.shares) is not None:
+            blocks = shares @ blocks[whitening.pooling.labels] @ shares.mT
+        left, right = (whitening.back(a).swapaxes(0, 1) for a in found[1:3])
+        return blocks + left @ right.mT
+
+    def _parts(self, logs: Array) -> tuple[Array, Array]:
+        q, rank = len(self.deviations), self.terms.rank
+        shape = len(self.given), q, rank + (rank < q)
+        roots, lengths = jnp.split(logs, [math.prod(shape)])
+        return roots.reshape(shape), lengths
+
+    def _matrices(self, roots: Array) -> Array:
+        """The noise's stays far enough from singular to be inverted."""
+        found = covariances.of(_UNIT * roots * self.deviations[None, :, None], self.terms.rank)
+        rounding = max(1e-8, 300 * float(jnp.finfo(roots.dtype).eps))
+        return found.at[-1].add(jnp.diag(rounding * self.deviations**2))
+
+    def _changes(self, roots: Array) -> Array:
+        """The matrices' derivatives in the roots, (terms + 1, q, q, roots)."""
+        found = jax.jacfwd(self._matrices)(roots)
+        return found.reshape(*found.shape[:3], roots.size)
+
+    def _prior(self, size: int) -> Array:
+        """The precision of the lengths' logs, which come last among this many parameters."""
+        own = priors.precisions(self.terms, 0, classes=False)[0]
+        own = own[self.terms.scales.size :, self.terms.scales.size :]
+        return jnp.pad(jnp.asarray(own, self.start.dtype), (size - len(own), 0))
+
+    @property
+    def _kernels(self) -> list[Array]:
+        return self.terms.each(self.inputs, self.inputs, self.pairs)
+
+    @property
+    def _roots_of_one_row(self) -> Array:
+        counts = jnp.where(self.rows.weights > 0, self.rows.weights, 1)
+        return self.factor.whitening.pooling.by_row / jnp.sqrt(counts)[:, None, None]
+
+    @property
+    def _unit_roots(self) -> Array:
+        """Of each unit's total weight."""
+        return Pooling.of(scaling.root(self.rows.weights)[:, None], self.repeats).by_unit[:, 0]
+
+    @property
+    def _constant(self) -> Array:
+        return self.factor.constant
