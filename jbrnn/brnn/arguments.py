@@ -163,20 +163,18 @@ def parse(
     require_groups(config)
     given = hyperparameter("alpha", alpha, table.dtype), hyperparameter("beta", beta, table.dtype)
     held_out, its_cells = _validation(validation, table, layout, axis_name)
-    table = cells.marked(table, observed)
     if observed is not None or its_cells is not None:
-        config = with_gaps(config)
-        table = table if observed is not None else cells.marked(table, np.bool_(True))
-        held_out = held_out and cells.marked(
-            held_out, np.bool_(True) if its_cells is None else its_cells
-        )
+        config, table = _with_gaps(config), cells.marked(table, observed)
+        held_out = held_out and cells.marked(held_out, its_cells)
     (method, evidence), given = as_arrays(rules, table.dtype), _if_held(given, options)
     parsed = Arguments(key, table, config, method, evidence, held_out, warm, *given)
     linear, host = effects.columns_of(config.network), None
     if own_terms or linear:
         host = _on_the_host(x, weights, layout, table)
     if host and linear and start is None:
-        effects.require_estimable(host[0][np.ix_(host[1], linear)], linear, layout.columns)
+        effects.require_estimable(
+            host[0][np.ix_(host[1], np.array(linear))], linear, layout.columns
+        )
     if own_terms is None:
         if not isinstance(inducing, str):
             raise ValueError("inducing rows belong to a kernel. Pass one, or leave out inducing.")
@@ -189,7 +187,7 @@ def parse(
     return _with_terms(parsed, *found), layout
 
 
-def with_gaps(config: Config) -> Config:
+def _with_gaps(config: Config) -> Config:
     if not isinstance(config.likelihood, Continuous):
         raise ValueError(
             "observed can leave out single cells only with Gaussian or StudentT noise. For "
@@ -323,7 +321,9 @@ def cells_for(
     """`rows_for`, with NaN in the empty cells, and the weights as the fit had them."""
     y, weights, observed = cells.split(observed, y, weights)
     table = rows_for(fitted, x, y, weights)
-    return cells.marked(table, fitted._layout.cells_in_order(observed, y)), weights
+    if observed is not None:
+        table = cells.marked(table, fitted._layout.cells_in_order(observed, y))
+    return table, weights
 
 
 def _like(

@@ -86,11 +86,9 @@ class Problem(lm.Problem):
 
         It is narrower for classes, of which one may have no rows, and for a network's dual form.
         """
-        flat = 1e-8 if not self.has_network else 1e-2 if alpha.dtype == jnp.float32 else 1e-6
-        is_classes = isinstance(self.config.likelihood, Classes)
-        flat = (
-            max(flat, 1e-3) if is_classes else flat / jnp.maximum(self.spread.scale.max() ** 2, 1)
-        )
+        least = 1e-8 if not self.has_network else 1e-2 if alpha.dtype == jnp.float32 else 1e-6
+        flat = least / jnp.maximum(self.spread.scale.max() ** 2, 1)
+        flat = jnp.maximum(flat, 1e-3) if isinstance(self.config.likelihood, Classes) else flat
         return self.partition.replaced(alpha, dict.fromkeys(self._flat_sizes, flat))
 
     def log_normalizer(self, alpha: Array) -> Array:

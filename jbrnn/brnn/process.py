@@ -1,5 +1,6 @@
 """The posterior of a model's kernel terms, as a Gaussian process given the network's weights."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -75,6 +76,11 @@ class Process:
         mean, slopes = (self.terms.times(crosses, a) for a in (self.weights, -self.coupling))
         covariance, missed = self._left(crosses, diagonals, jnp.zeros_like(mean))
         return Conditional(mean, covariance, missed, slopes)
+
+    def apart_from_rows(self, crosses: list[Array], diagonals: list[Array]) -> Conditional:
+        """`given`, for what is no row's, so that the noise has taken in none of its variance."""
+        own = dataclasses.replace(self, missed=jax.tree.map(jnp.zeros_like, self.missed))
+        return own.given(crosses, diagonals)
 
     def drawn(self, units: Units, x: Array) -> Callable[[Array, Array], Array]:
         """From a key and a change of the weights to a draw's departure from the mean, (n, q).

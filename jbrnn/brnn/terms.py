@@ -38,6 +38,7 @@ def parse(
     if isinstance(kernel, str):
         checks.choice("A kernel that is no jbrnn.kernels.Kernel", kernel, ("auto",))
         kernel = Automatic()
+    terms: Terms | None
     if isinstance(kernel, Automatic):
         terms, apart = kernel.terms(*shape[:2], fixed), kernel.columns_apart
     else:

@@ -5,6 +5,7 @@ import enum
 import functools
 import inspect
 import pathlib
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -21,6 +22,7 @@ def flag(help: str, *names: str, metavar: str = "", show_default: bool = False, 
 
 _reading = functools.partial(flag, rich_help_panel="Reading files")
 _columns = functools.partial(flag, rich_help_panel="Columns", metavar="COLUMN")
+_mixed = functools.partial(flag, rich_help_panel="A mixed model", metavar="COLUMN")
 _model = functools.partial(flag, rich_help_panel="The model")
 
 KERNELS: dict[str, kernels.Kernel] = {
@@ -55,7 +57,12 @@ Impute = Annotated[
 ]
 Inputs = Annotated[
     pathlib.Path,
-    typer.Argument(help="A table: text, .xlsx, .parquet, .arff, .RData, .mat, .npy, .tsp or .bed."),
+    typer.Argument(
+        help=(
+            "A table: text, .xlsx, .parquet, .arff, .RData, .mat, .npy or .tsp. "
+            "Or genotypes: .bed, .raw, .vcf or HapMap."
+        )
+    ),
 ]
 TargetsFile = Annotated[
     File, typer.Argument(help="The targets, if they are in a table of their own.")
@@ -97,6 +104,40 @@ class Roles:
     impute: Impute = None
 
 
+Pedigree = Annotated[File, _mixed("A table of animal, sire and dam.", metavar="FILE")]
+Ranking = Annotated[File, flag("Write the animals, best first, to a .csv.", metavar="FILE")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixed:
+    fixed: Annotated[Many, _mixed("Has a fixed effect: a slope, or one for each category.")] = None
+    random: Annotated[Many, _mixed("Has a random effect for each of its levels.")] = None
+    pedigree: Pedigree = None
+    relationship: Annotated[
+        File, _mixed("A square matrix with the animals' names.", metavar="FILE")
+    ] = None
+    maf: Annotated[
+        float,
+        _mixed("The least frequency of a marker's rarer allele.", metavar="P", min=0, max=0.5),
+    ] = 0
+    call_rate: Annotated[
+        float,
+        _mixed("The least share of animals with a call, for a marker.", metavar="P", min=0, max=1),
+    ] = 0
+
+    @property
+    def has_relatives(self) -> bool:
+        return bool(self.pedigree or self.relationship)
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.fixed or self.random or self.has_relatives)
+
+    def changed(self) -> list[str]:
+        """The flags that were given."""
+        return [f"--{name.replace('_', '-')}" for name, value in vars(self).items() if value]
+
+
 class Likelihood(enum.StrEnum):
     auto = enum.auto()
     gaussian = enum.auto()
@@ -128,7 +169,7 @@ class Settings:
         str | None,
         _model(
             "auto (the default, unless a flag describes the network), none, or terms such as "
-            f"linear,gaussian from {', '.join(KERNELS)}.",
+            f"linear,gaussian (the default for genotypes) from {', '.join(KERNELS)}.",
             metavar="NAMES",
         ),
     ] = None
@@ -166,6 +207,20 @@ class Settings:
         Preset | None, _model("r takes the steps of R's brnn.", metavar="r", case_sensitive=False)
     ] = None
 
+    @property
+    def terms(self) -> dict[str, kernels.Kernel] | str | None:
+        """What --kernel means for ordinary inputs."""
+        if self.kernel is None:
+            described = self.neurons, self.activation, self.prior, self.preset
+            return None if any(described) else "auto"
+        if (given := self.kernel.strip().lower()) in ("auto", "none"):
+            return None if given == "none" else given
+        if not set(names := re.split(r" *[,+] *", given)) <= set(KERNELS):
+            raise ValueError(
+                f"--kernel must be auto, none, or some of {','.join(KERNELS)}, not {self.kernel!r}."
+            )
+        return {name: KERNELS[name] for name in names}
+
     def changed(self, besides: set[str]) -> list[str]:
         """The flags that were given."""
         fields = (field for field in dataclasses.fields(self) if field.name not in besides)
@@ -180,7 +235,9 @@ Target = Annotated[
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of a command's dataclass arguments, as flags of their own."""
     own = inspect.signature(command).parameters.values()
-    groups = {p.name: p.annotation for p in own if p.annotation in (Reading, Roles, Settings)}
+    groups = {
+        p.name: p.annotation for p in own if p.annotation in (Reading, Roles, Mixed, Settings)
+    }
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)

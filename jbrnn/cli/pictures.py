@@ -12,6 +12,7 @@ import jbrnn
 from jbrnn import plot
 from jbrnn.brnn.model import by_member
 from jbrnn.brnn.posterior import prediction
+from jbrnn.cli.breeding import Effects
 from jbrnn.cli.predictions import Predictions
 from jbrnn.plot import canvas, fits
 from jbrnn.storage import atomic
@@ -46,6 +47,31 @@ def of_fit(
         below[1].set_ylabel("probability" if model.classes else canvas.text(targets.names[0]))
     else:
         below[1].set_axis_off()
+    _save(figure, path)
+
+
+def of_mixed_model(
+    path: pathlib.Path,
+    model: jbrnn.Model,
+    effects: Effects | None,
+    by_set: Mapping[str, Predictions],
+    targets: Targets,
+) -> None:
+    """The first target's predictions and variances, over some targets' marker effects."""
+    traits = targets.names[:4] if effects else ()
+    figure = Figure((12, 4.5 + 2.4 * len(traits)), layout="constrained")
+    grid = figure.add_gridspec(1 + len(traits), 2, height_ratios=(4.5, *[2.4] * len(traits)))
+    _against_observed(figure.add_subplot(grid[0, 0]), by_set, targets)
+    variances = {name: np.ravel(a)[0] for name, a in model.variances.items()}
+    ax = figure.add_subplot(grid[0, 1])
+    ax.barh(list(map(canvas.text, variances)), list(variances.values()))
+    ax.set_xlabel(f"variance in {canvas.text(targets.names[0])}")
+    ax.invert_yaxis()
+    for j, name in enumerate(traits):
+        assert effects is not None
+        place = {key: effects.names.get(key[:-1]) for key in ("chromosomes", "positions")}
+        ax = plot.genome(effects.mean[:, j], **place, ax=figure.add_subplot(grid[1 + j, :]))
+        ax.set_ylabel(f"effect on {canvas.text(name)}")
     _save(figure, path)
 
 

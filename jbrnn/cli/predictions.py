@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 import jbrnn
+from jbrnn.cli import writing
 from jbrnn.tables import unknown
 from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.messages import note
@@ -28,8 +29,26 @@ class Predictions(NamedTuple):
     def of(
         cls, model: jbrnn.Model, encoder: Encoder, x: np.ndarray, y: np.ndarray, level: float
     ) -> "Predictions":
-        p = unknown.predictive(encoder, model, x)
-        mean = np.array(p.mean).reshape(len(x), -1)
+        return cls._of(unknown.predictive(encoder, model, x), model, y, level)
+
+    @classmethod
+    def imputed(
+        cls,
+        model: jbrnn.Model,
+        x: np.ndarray,
+        y: np.ndarray,
+        seen: np.ndarray,
+        weights: np.ndarray,
+        level: float,
+    ) -> "Predictions":
+        """For the training rows' cells that the fit has not `seen`."""
+        return cls._of(jbrnn.impute(model, x, y, observed=seen, weights=weights), model, y, level)
+
+    @classmethod
+    def _of(
+        cls, p: jbrnn.Predictive, model: jbrnn.Model, y: np.ndarray, level: float
+    ) -> "Predictions":
+        mean = np.array(p.mean).reshape(len(y), -1)
         outside = None if p.outside is None else np.array(p.outside)
         if not model.classes:
             spread = (np.array(a).reshape(mean.shape) for a in (p.std, *p.interval(level)))
@@ -50,19 +69,26 @@ class Predictions(NamedTuple):
     def at(self, rows: np.ndarray) -> "Predictions":
         return jax.tree.map(lambda a: a[rows], self)
 
+    def with_cells(self, cells: np.ndarray, other: "Predictions") -> "Predictions":
+        """With the other's answers in these cells."""
+        own = jax.tree.map(lambda a, b: np.where(cells, b, a), self[1:5], other[1:5])
+        return self._replace(predicted=own[0], sd=own[1], lower=own[2], upper=own[3])
+
     def scores(self, weights: np.ndarray | None = None) -> dict[str, Any]:
-        """Over the rows that have their targets. Several targets give a list of each score."""
-        known = np.flatnonzero(~np.isnan(self.observed).any(axis=1))
+        """Over the cells that have a target. Several targets give a list of each score."""
+        known = np.flatnonzero(~np.isnan(self.observed).all(axis=1))
         if not len(known):
             return {}
         y, guess, _, lower, upper, probs, _ = self.at(known)
+        seen = ~np.isnan(y)
+        counts = seen * (1.0 if weights is None else weights[known, None])
 
         def mean(values: np.ndarray) -> np.ndarray:
-            return np.average(values, axis=0, weights=None if weights is None else weights[known])
+            return np.sum(counts * np.where(seen, values, 0), axis=0) / counts.sum(axis=0)
 
         with np.errstate(all="ignore"):  # A constant has no correlation.
             if probs is None:
-                a, b = ((v - mean(v)) / np.ptp(v, axis=0) for v in (y, guess))
+                a, b = ((v - mean(v)) / (np.fmax.reduce(v) - np.fmin.reduce(v)) for v in (y, guess))
                 found = {
                     "rmse": np.sqrt(mean((y - guess) ** 2)),
                     "correlation": mean(a * b) / np.sqrt(mean(a**2) * mean(b**2)),
@@ -70,9 +96,10 @@ class Predictions(NamedTuple):
             else:
                 own = np.take_along_axis(probs, y.astype(int), axis=1)
                 found = {"accuracy": mean(y == guess), "log_loss": -mean(np.log(own))}
-        if lower is not None and upper is not None:
-            found["coverage"] = mean((lower <= y) & (y <= upper))
-        return {"rows": len(known)} | {name: a.squeeze().tolist() for name, a in found.items()}
+            if lower is not None and upper is not None:
+                found["coverage"] = mean((lower <= y) & (y <= upper))
+        rows = len(known) if seen.all() else seen.sum(axis=0).tolist()
+        return {"rows": rows} | {name: a.squeeze().tolist() for name, a in found.items()}
 
     def columns(self, targets: Targets) -> dict[str, np.ndarray]:
         """If any row lies outside the training rows, a last column marks it."""
@@ -96,8 +123,7 @@ class Predictions(NamedTuple):
             return named | {
                 f"p_{one}": a for one, a in zip(targets.classes, self.probs.T, strict=True)
             }
-        prefixes = [""] if len(targets.names) == 1 else [f"{name}_" for name in targets.names]
-        return {p + name: a[:, j] for j, p in enumerate(prefixes) for name, a in fields.items()}
+        return writing.by_target(fields, targets.names)
 
 
 def check_level(level: float) -> None:

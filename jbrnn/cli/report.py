@@ -10,6 +10,7 @@ import numpy as np
 
 import jbrnn
 from jbrnn.brnn.terms import OTHER_INPUTS
+from jbrnn.cli.herds import Herd
 from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.messages import listed
 from jbrnn.tables.table import Table
@@ -24,7 +25,7 @@ _TITLES = {
 }
 _OF_COLUMNS = (
     *("inputs", "categories", "identifiers", "targets"),
-    *("dates", "booleans", "units", "indicators", "ignored"),
+    *("dates", "booleans", "units", "indicators", "ignored", "fixed"),
 )
 _FORMATS = {"rows": ",", "accuracy": ".1%", "coverage": ".1%", "rmse": ".5g"}
 
@@ -40,14 +41,35 @@ class Report:
         self.facts |= facts
         self.parts += filter(None, [text])
 
-    def data(self, table: Table, encoder: Encoder, rows: np.ndarray, matched: str = "") -> None:
+    def data(
+        self,
+        table: Table,
+        encoder: Encoder,
+        rows: np.ndarray,
+        matched: str = "",
+        herd: Herd | None = None,
+    ) -> None:
         """How the table was understood. `rows` are those that are fitted."""
-        filled = int(encoder.gaps(table, rows).sum())
+        facts = {**herd.facts} if herd else {}
+        markers = list(herd.source.inputs) if herd and herd.reference else []
+        filled = int(encoder.gaps(table, rows).sum()) + facts.get("missing_calls", 0)
+        inputs = [name for name in encoder.inputs if name not in encoder.fixed]
+        animals = (
+            f"{facts['animals']:,}, {facts['recorded']:,} of them with records"
+            if encoder.animals
+            else ""
+        )
         units = ", ".join(f"{name!r} in {unit}" for name, unit in [*encoder.units.items()][:8])
         lines = {
             "rows": f"{len(table):,}"
             + f", {len(rows):,} of them fitted" * (len(rows) < len(table)),
-            "inputs": listed(encoder.inputs, 6) if table.named else f"{len(encoder.inputs):,}",
+            "animals": animals,
+            "markers": f"{len(markers):,}, of {facts['genotyped']:,} animals" if markers else "",
+            "inputs": listed(inputs, 6) if table.named else f"{len(inputs):,}",
+            "fixed": listed(encoder.fixed),
+            "random": ", ".join(
+                f"{name!r} with {len(own):,} levels" for name, own in encoder.levels.items()
+            ),
             "categories in": listed(encoder.categories, 6),
             "dates, as days": listed(encoder.dates),
             "true as 1 in": listed(encoder.booleans),
@@ -63,7 +85,9 @@ class Report:
         self.add(
             _block(table.path + ", without a header" * (not table.named), lines),
             data={"rows": len(table), "fitted": len(rows), "imputed": filled}
-            | {name: getattr(encoder, name) for name in _OF_COLUMNS},
+            | {name: getattr(encoder, name) for name in _OF_COLUMNS}
+            | {"inputs": [*markers, *encoder.inputs], "random": list(encoder.levels)}
+            | facts,
         )
 
     def model(self, model: jbrnn.Model) -> None:
@@ -79,23 +103,20 @@ class Report:
         }
         self.add(jbrnn.summary(model), model=facts | numbers | {"features": model.columns})
 
-    def scores(self, by_set: Mapping[str, Mapping[str, Any]], targets: Sequence[str]) -> None:
+    def scores(
+        self, by_set: Mapping[str, Mapping[str, Any]], targets: Sequence[str], title: str = ""
+    ) -> None:
         """A line for each set of rows and each target."""
         if not (by_set := {name: scores for name, scores in by_set.items() if scores}):
             return
         keys = list(next(iter(by_set.values())))
-        cells = [["", *(_TITLES[key] for key in keys)]]
+        cells = [[title, *(_TITLES[key] for key in keys)]]
         for name, scores in by_set.items():
             for j, target in enumerate(targets):
                 own = (np.broadcast_to(scores[key], len(targets))[j] for key in keys)
                 shown = (format(a, _FORMATS.get(k, ".4f")) for a, k in zip(own, keys, strict=True))
                 cells.append([name + f" {target!r}" * (len(targets) > 1), *shown])
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = (
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-            for row in cells
-        )
-        self.add("\n".join(lines))
+        self.add(aligned(cells))
 
     def wrote(self, **files: object) -> None:
         paths = {what: str(path) for what, path in files.items() if path}
@@ -111,6 +132,14 @@ def statuses(status: Any) -> Any:
     """Their names, in the array's shape."""
     name = np.vectorize(lambda code: jbrnn.Status(code).name.lower(), otypes=[object])
     return name(np.array(status)).tolist()
+
+
+def aligned(cells: Sequence[Sequence[str]]) -> str:
+    """A table whose first column is of names."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
+    )
 
 
 def _block(title: str, lines: Mapping[str, str]) -> str:

@@ -1,14 +1,19 @@
 """New rows for a model that is already set up, with their targets if they have any."""
 
+import dataclasses
 import pathlib
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jbrnn.cli import training
+from jbrnn.cli import herds, training
+from jbrnn.cli.herds import Herd
+from jbrnn.genetics.pedigrees import Parents
 from jbrnn.tables import alignment, identifiers, matching, reading, targets
 from jbrnn.tables.encoder import Encoder
-from jbrnn.tables.table import Dialect
+from jbrnn.tables.genotypes import Genotypes
+from jbrnn.tables.table import Dialect, Table
 from jbrnn.tables.targets import Targets
 
 
@@ -16,6 +21,11 @@ class Rows(NamedTuple):
     x: np.ndarray
     y: np.ndarray  # NaN where it is not known.
     names: dict[str, np.ndarray]
+    animals: Sequence[str] = ()  # Those that x's last column numbers,
+    prepare: Any = None  # and what makes a model take them.
+
+    def taken_by(self, model: Any) -> Any:
+        return self.prepare(model) if self.prepare else model
 
 
 def read(
@@ -23,13 +33,37 @@ def read(
     own_file: pathlib.Path | None,
     dialect: Dialect,
     encoder: Encoder,
+    herd: Herd | None,
     wanted: Targets | None,
     ids: list[str] | None = None,
+    parents: Parents | None = None,
 ) -> Rows:
+    """It does not need the model itself, so it can come before the fit."""
     dialect = dialect.with_missing(encoder.missing)
-    expected = [*encoder.header, *encoder.targets, *(ids or ())]
-    table = alignment.aligned(reading.table(data, dialect, expected), encoder)
-    rows, used = np.arange(len(table)), {*encoder.inputs, *(wanted.names if wanted else ())}
+    expected = [
+        *(herd.source.header if herd else ()),
+        *encoder.header,
+        *encoder.targets,
+        *(ids or ()),
+    ]
+    source, prepare = reading.source(data, dialect, expected), None
+    animals: Sequence[str] = ()
+    header = source.table(rows=1) if isinstance(source, Genotypes) else source
+    traits = wanted.names if wanted and len(wanted.classes or ()) <= 2 else None
+    other = training.read_targets(own_file if wanted else None, dialect, expected, header, traits)
+    if herd:
+        assert wanted is not None
+        other = other and _with_targets(other, wanted, [*encoder.fixed, *encoder.levels])
+        source, animals, prepare = herds.for_new(
+            source, other, encoder, herd, ids or (), parents or {}
+        )
+        other = own_file = None
+    table = alignment.aligned(source.table() if isinstance(source, Genotypes) else source, encoder)
+    table = table.with_gaps_in([name for name in encoder.levels if name not in table.positions])
+    rows, used = (
+        np.arange(len(table)),
+        {*encoder.inputs, *encoder.codes, *(wanted.names if wanted else ())},
+    )
     carried = [
         table.find(name, "--id") for name in ids or () if not own_file or name in table.names
     ]
@@ -37,15 +71,27 @@ def read(
     names = identifiers.carried(table, carried or identifiers.find(table, used), rows)
     x = encoder.encode(table, rows)
     y = np.full((len(x), len(wanted.names) if wanted else 0), np.nan)
-    if wanted is None:
-        return Rows(x, y, names)
-    other = training.read_targets(own_file, dialect, expected, beside=table)
-    found = matching.match(table, other, ids or carried, wanted.names)
-    if set(wanted.names) <= set(found.table.names).difference(() if other else encoder.inputs):
-        y = wanted.read(found)
-    elif other:
-        chosen = targets.choose(found, (), own_file=True, besides=())
-        if len(chosen) != len(wanted.names):
-            raise ValueError(f"{other.path} has {len(chosen)} targets, not {len(wanted.names)}.")
-        y = wanted.read(found, chosen)
-    return Rows(x, y, names)
+    if wanted is not None:
+        found = matching.match(table, other, ids or carried, wanted.names)
+        if set(wanted.names) <= set(found.table.names).difference(() if other else encoder.inputs):
+            y = wanted.read(found)
+        elif other:
+            y = wanted.read(found, _chosen(found, wanted, ()))
+    return Rows(x, y, names, animals if encoder.animals else (), prepare)
+
+
+def _chosen(found: matching.Match, wanted: Targets, besides: Sequence[str]) -> list[str]:
+    chosen = targets.choose(found, (), own_file=True, besides=besides)
+    if len(chosen) != len(wanted.names):
+        raise ValueError(f"{found.table.path} has {len(chosen)} targets, not {len(wanted.names)}.")
+    return chosen
+
+
+def _with_targets(records: Table, wanted: Targets, effects: Sequence[str]) -> Table:
+    """Under the model's names. Records of fixed or random effects need none of the targets."""
+    absent = [name for name in wanted.names if name not in records.positions]
+    if len(absent) < len(wanted.names) or {*effects} & {*records.names}:
+        return records.with_gaps_in(absent)
+    found = matching.Match(records, np.arange(len(records)), identifiers.find(records))
+    names = dict(zip(_chosen(found, wanted, ()), wanted.names, strict=True))
+    return dataclasses.replace(records, names=tuple(names.get(a, a) for a in records.names))

@@ -1,29 +1,27 @@
-"""From files and flags to rows to fit on, and to a fit."""
+"""From files and flags to rows to fit on."""
 
 import dataclasses
-import functools
 import pathlib
-import re
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-import jbrnn
-from jbrnn.cli.flags import KERNELS, Roles, Settings
-from jbrnn.core import device
-from jbrnn.core.checks import Named
-from jbrnn.core.progress import Progress
-from jbrnn.kernels import Kernel
+from jbrnn.cli import herds
+from jbrnn.cli.flags import Mixed, Roles, Settings
+from jbrnn.cli.herds import Herd, Wanted
+from jbrnn.cli.saved import Saved
+from jbrnn.genetics.herds import ADDITIVE, GAUSSIAN, PEDIGREE, RELATIONSHIP, matrices_of
 from jbrnn.likelihoods import Likelihood
-from jbrnn.tables import alignment, grouping, learning, matching, meaning, reading, targets
+from jbrnn.tables import alignment, learning, matching, meaning, plink, reading, targets
 from jbrnn.tables.encoder import Encoder, Impute
+from jbrnn.tables.genotypes import Genotypes
 from jbrnn.tables.matching import Match
 from jbrnn.tables.messages import note
 from jbrnn.tables.table import Dialect, Table
 from jbrnn.tables.targets import Targets
+
+_OF_MARKERS = {"linear": ADDITIVE, "gaussian": GAUSSIAN}
 
 
 class Training(NamedTuple):
@@ -35,6 +33,15 @@ class Training(NamedTuple):
     y: np.ndarray  # For every row of the table, like the weights.
     weights: np.ndarray
     rows: np.ndarray  # Those to fit on.
+    herd: Herd | None
+
+
+class _Tables(NamedTuple):
+    table: Table
+    found: Match
+    wanted: Wanted
+    animals: Sequence[str] = ()
+    herd: Herd | None = None
 
 
 def read(
@@ -42,72 +49,210 @@ def read(
     own_file: pathlib.Path | None,
     dialect: Dialect,
     roles: Roles,
+    mixed: Mixed,
     settings: Settings,
     named: Sequence[str],
     *,
     besides: Sequence[str] = (),
-    earlier: tuple[Encoder, Targets] | None = None,
+    earlier: Saved | None = None,
 ) -> Training:
-    """`named` is --target, `besides` more columns that are no inputs, and `earlier` a model's."""
-    counts = roles.weights or (earlier[0].weights if earlier else None)
+    """`named` is --target, `besides` more columns that are no inputs, and `earlier` a model."""
+    counts = roles.weights or (earlier.encoder.weights if earlier else None)
     special = [*besides, *filter(None, [counts])]
-    expected = [*named, *special, *(roles.id or ()), *(earlier[0].header if earlier else ())]
-    dialect = dialect.with_missing(earlier[0].missing) if earlier else dialect
-    table = reading.table(data, dialect, expected)
-    table = alignment.aligned(table, earlier[0]) if earlier else table
-    other = read_targets(own_file, dialect, expected, beside=table)
-    found = matching.match(table, other, roles.id or (), [*named, *special])
-    if earlier and not named and set(earlier[1].names) <= set(found.table.names):
-        named = earlier[1].names
-    names = targets.choose(found, named, own_file=own_file is not None, besides=special)
-    if earlier and len(names) != len(earlier[1].names):
-        raise ValueError(f"The model has {len(earlier[1].names)} targets, not {len(names)}.")
+    asked = Wanted(
+        roles,
+        mixed,
+        named,
+        special,
+        _marker_terms(settings, mixed),
+        settings.terms != "auto" or bool(settings.kernel),
+    )
+    asked = _as_before(asked, earlier) if earlier else asked
+    is_ordered = settings.likelihood in ("ordinal", "classes") or settings.order is not None
+    table, found, asked, animals, herd = _tables(
+        data, own_file, dialect, asked, earlier, is_ordered
+    )
+    before, apart = earlier and earlier.targets, found.table is not table
+    named, (fixed, random) = asked.targets, (asked.mixed.fixed or [], asked.mixed.random or [])
+    if before and not named and set(before.names) <= set(found.table.names):
+        named = before.names
+    names = targets.choose(found, named, own_file=apart, besides=special)
+    if before and len(names) != len(before.names):
+        raise ValueError(f"The model has {len(before.names)} targets, not {len(names)}.")
+    if twice := ({*names} & {*fixed, *random}) | ({*fixed} & {*random}):
+        raise ValueError(f"{min(twice)!r} can be only one of --target, --fixed and --random.")
     wanted, likelihood = (
-        (earlier[1], None)
-        if earlier
+        (before, None)
+        if before
         else targets.learn(found, names, settings.likelihood, settings.order, settings.nu)
     )
     y = wanted.read(found, names)
-    known = targets.known_rows(y, found.table)
+    known = ~np.isnan(y).all(axis=1)
     if counts and not roles.weights and counts not in (*table.names, *found.table.names):
         note(f"{table.path} lacks the model's --weights, {counts!r}, so each row counts once.")
         counts = None
+    counts = asked.roles.weights or counts
     counts = counts and _source(table, found, counts).find(counts, "--weights")
     weights = row_weights(table, found, counts, known)
     if len(rows := np.flatnonzero(known & (weights > 0))) < 2:
         raise ValueError(f"A fit needs 2 rows with a target, and {table.path} has {len(rows)}.")
+    if (few := np.sum(~np.isnan(y[rows]), axis=0) < 2).any():
+        raise ValueError(f"{found.table.path}: {names[few.argmax()]!r} has fewer than 2 values.")
     if earlier:
-        encoder = earlier[0].with_impute(roles.impute)
+        encoder = earlier.encoder.with_impute(roles.impute)
     else:
-        own = [table.find(name, "") for name in special if _source(table, found, name) is table]
-        encoder = encoder_of(table, roles, [*own, *(() if own_file else names)], other)
+        own = [
+            table.find(name, "") for name in asked.special if _source(table, found, name) is table
+        ]
+        own += [*random, *(() if apart else names)]
+        encoder = encoder_of(
+            table, asked.roles, own, found.table if apart else None, fixed, bool(random or animals)
+        )
         encoder = dataclasses.replace(
             encoder, targets=names, units={**encoder.units, **wanted.units}
         )
-    encoder = dataclasses.replace(encoder, weights=counts)
+    levels = {
+        name: learning.levels(table, name, rows, encoder.levels.get(name, ())) for name in random
+    }
+    encoder = dataclasses.replace(encoder, weights=counts, levels=levels, animals=animals)
     if wanted.classes is None and settings.likelihood == "auto" and len(np.unique(y[rows])) == 2:
         note("The target has two values. --likelihood classes gives probabilities.")
-    return Training(table, found, encoder, wanted, likelihood, y, weights, rows)
+    if animals:
+        herds.note_repeats(table, rows, encoder)
+    return Training(table, found, encoder, wanted, likelihood, y, weights, rows, herd)
+
+
+def _tables(
+    data: pathlib.Path,
+    own_file: pathlib.Path | None,
+    dialect: Dialect,
+    asked: Wanted,
+    earlier: Saved | None,
+    is_ordered: bool,
+) -> _Tables:
+    """The table of inputs and that of targets: as they are, or joined for a mixed model."""
+    layout = earlier and (earlier.herd.source if earlier.herd else earlier.encoder)
+    expected = [*asked.used, *(layout.header if layout else ())]
+    dialect = dialect.with_missing(earlier.encoder.missing) if earlier else dialect
+    source = reading.source(data, dialect, expected)
+    if earlier and not earlier.herd:
+        source = alignment.aligned(
+            source.table() if isinstance(source, Genotypes) else source, earlier.encoder
+        )
+    header = source.table(rows=1) if isinstance(source, Genotypes) else source
+    other = read_targets(own_file, dialect, expected, header, None if is_ordered else asked.targets)
+    flags, asked = asked, _by_name(asked, header, other)
+    found = None if earlier and not earlier.herd else herds.as_genotypes(source, asked)
+    if found:
+        found, asked = herds.filtered(found, asked, is_file=found is source)
+    elif asked.mixed.maf or asked.mixed.call_rate:
+        raise ValueError(f"--maf and --call-rate are for genotypes, and {header.path} has none.")
+    are_terms = found and asked.terms is not None and (other or asked.targets or found is source)
+    if isinstance(source, Genotypes) and not are_terms:
+        assert found is not None
+        source = found.table()
+    if are_terms or asked.mixed.has_relatives or (other and asked.mixed.has_effects):
+        joined = herds.join(found if found and are_terms else source, other, asked, dialect, header)
+        table = alignment.aligned(joined.table, earlier.encoder) if earlier else joined.table
+        return _Tables(table, Match(table, np.arange(len(table)), (), joined.how), *joined[1:4])
+    assert isinstance(source, Table)
+    match = matching.match(source, other, flags.roles.id or (), [*flags.targets, *flags.special])
+    return _Tables(source, match, asked)
+
+
+def _marker_terms(settings: Settings, mixed: Mixed) -> tuple[str, ...] | None:
+    """Those of genotypes, or None if the markers are to be inputs like any others."""
+    terms = settings.terms
+    if settings.neurons or settings.activation or settings.prior or settings.preset:
+        return None
+    if settings.kernel is None:
+        return tuple(_OF_MARKERS.values())
+    if terms is None:
+        return () if mixed.has_relatives or mixed.random else None
+    is_ours = isinstance(terms, dict) and set(terms) <= set(_OF_MARKERS)
+    return tuple(_OF_MARKERS[name] for name in terms) if is_ours else None
+
+
+def _as_before(asked: Wanted, earlier: Saved) -> Wanted:
+    """With the model's own terms. It needs their files again."""
+    encoder, own = earlier.encoder, list(matrices_of(earlier.model))
+    for term, path in (PEDIGREE, asked.mixed.pedigree), (RELATIONSHIP, asked.mixed.relationship):
+        if (term in own) != bool(path):
+            raise ValueError(
+                f"--resume: the model {'needs its' if term in own else 'has no'} --{term}."
+            )
+    mixed = dataclasses.replace(asked.mixed, fixed=list(encoder.fixed), random=list(encoder.levels))
+    terms = tuple(name for name in own if name in _OF_MARKERS.values()) or None
+    named = asked.targets or (encoder.targets if earlier.herd else ())
+    return asked._replace(
+        targets=named, mixed=mixed, terms=terms, is_chosen=bool(terms or encoder.free)
+    )
+
+
+def _by_name(asked: Wanted, table: Table, other: Table | None) -> Wanted:
+    """A position is in the first table, or for targets and effects in that of the records."""
+
+    def found(given: Sequence[str] | None, flag: str, first: Table) -> list[str]:
+        tables = [first, table, *filter(None, [other])]
+        names = (
+            a
+            for one in given or ()
+            for a in _parts(next((t for t in tables if one in t.positions), first), one)
+        )
+        return [
+            *dict.fromkeys(
+                next((t for t in tables if a in t.positions), first).find(a, flag) for a in names
+            )
+        ]
+
+    roles, mixed, records = asked.roles, asked.mixed, other or table
+    own: dict = {
+        a: found(getattr(roles, a), f"--{a}", table) for a in ("id", "drop", "categorical")
+    }
+    own["weights"] = roles.weights and found([roles.weights], "--weights", table)[0]
+    effects: dict = {a: found(getattr(mixed, a), f"--{a}", records) for a in ("fixed", "random")}
+    return asked._replace(
+        roles=dataclasses.replace(roles, **own),
+        mixed=dataclasses.replace(mixed, **effects),
+        targets=[records.find(name, "--target") for name in asked.targets],
+        special=[own["weights"] if name == roles.weights else name for name in asked.special],
+    )
 
 
 def read_targets(
-    path: pathlib.Path | None, dialect: Dialect, expected: Sequence[str], beside: Table
+    path: pathlib.Path | None,
+    dialect: Dialect,
+    expected: Sequence[str],
+    beside: Table,
+    traits: Sequence[str] | None,
 ) -> Table | None:
-    """Beside PLINK's genotypes, -9 is a gap in a table that is laid out as PLINK's are."""
+    """Beside genotypes, a table that is laid out as PLINK's are has PLINK's marks for gaps.
+
+    `traits` may be of cases and controls. If they are not named, any column may be.
+    """
     if path is None:
         return None
     table = reading.table(path, dialect, expected)
-    if not beside.alleles or not (table.values == -9).any():
+    if not beside.alleles:
         return table
-    if table.named and "IID" not in table.names:
+    if (table.values == -9).any() and table.named and "IID" not in table.names:
         note(f"{path}: -9 is taken as a number. For a gap, --missing=-9.")
+    elif (table.values == -9).any():
+        note(f"{path}: -9 is taken as a gap, as in PLINK.")
+        table = reading.table(path, dialect.with_missing(["-9"]), expected)
+    if traits is None:
         return table
-    note(f"{path}: -9 is taken as a gap, as in PLINK.")
-    return reading.table(path, dialect.with_missing(["-9"]), expected)
+    named = [name for name in traits if name in table.positions]
+    return plink.with_unknown_cases(table, named or table.names[2:])
 
 
 def encoder_of(
-    table: Table, roles: Roles, others: Sequence[str], beside: Table | None = None
+    table: Table,
+    roles: Roles,
+    others: Sequence[str],
+    beside: Table | None = None,
+    fixed: Sequence[str] = (),
+    has_terms: bool = False,
 ) -> Encoder:
     def named(given: Sequence[str] | None, flag: str) -> list[str]:
         split = (part for one in given or () for part in _parts(table, one))
@@ -121,7 +266,15 @@ def encoder_of(
     ids, categorical = named(ids, "--id"), named(roles.categorical, "--categorical")
     others = [*others, *named(roles.drop, "--drop")]
     impute: Impute = "auto" if roles.impute is None else roles.impute
-    return learning.kinds(table, named=ids, others=others, categorical=categorical, impute=impute)
+    return learning.kinds(
+        table,
+        named=ids,
+        others=others,
+        categorical=categorical,
+        fixed=fixed,
+        has_terms=has_terms,
+        impute=impute,
+    )
 
 
 def row_weights(table: Table, found: Match, name: str | None, needed: np.ndarray) -> np.ndarray:
@@ -139,145 +292,6 @@ def row_weights(table: Table, found: Match, name: str | None, needed: np.ndarray
 def beside_or_own(table: Table, found: Match, name: str) -> Match:
     """Where a column that is neither input nor target is: the targets' table, or the inputs'."""
     return Match(table, np.arange(len(table))) if _source(table, found, name) is table else found
-
-
-def fit(
-    data: Training,
-    encoder: Encoder,
-    x: np.ndarray,
-    rows: np.ndarray,
-    weights: np.ndarray,
-    settings: Settings,
-    seed: int,
-    progress: Progress,
-    start: jbrnn.Model | None = None,
-    devices: int = 1,
-) -> jbrnn.Model:
-    """Fits x, which holds these rows' features. Devices share any members, or else the rows."""
-    key, named, y = jax.random.key(seed), Named(x, encoder.features), data.y[rows]
-    outcome: Named | np.ndarray = (
-        y[:, 0] if y.shape[1] == 1 else Named(y, tuple(data.targets.names))
-    )
-    if data.targets.classes:
-        labels = np.array(start.classes) if start else data.targets.labels
-        outcome = labels[y[:, 0].astype(int)]
-    if settings.preset:
-        return _as_in_r(key, named, outcome, data.likelihood, settings, progress)
-    patience = settings.patience or jbrnn.Options.patience
-    members = settings.members if start is None else np.size(start.status)
-    over = "members" if members >= devices else "rows"
-    shared = functools.partial(jbrnn.distributed.fit, devices=devices, over=over)
-    sizes, kernel = _sizes(settings.neurons), None if start else _kernel(settings)
-    network: dict = {"neurons": sizes, "inducing": _inducing(settings.inducing)}
-    if kernel is not None:
-        network |= grouping.automatic_model(encoder) if kernel == "auto" else {"kernel": kernel}
-    elif start is None:
-        network |= grouping.automatic(encoder, sizes, len(rows))
-    return (shared if devices > 1 else jbrnn.fit)(
-        key,
-        named,
-        outcome,
-        activation=settings.activation,
-        likelihood=data.likelihood,
-        prior=settings.prior and settings.prior.value,
-        weights=weights,
-        members=settings.members,
-        start=start,
-        options=jbrnn.Options(epochs=settings.epochs, patience=patience),
-        progress=progress,
-        **network,
-    )
-
-
-def check(settings: Settings, roles: Roles, *, resumed: bool = False) -> None:
-    """Refuses flags that contradict each other, before any file is read."""
-    _sizes(settings.neurons), _inducing(settings.inducing)
-    if (kernel := _kernel(settings)) is None and settings.inducing:
-        raise ValueError("--inducing goes with a kernel. Pass --kernel too.")
-    if (
-        isinstance(kernel, dict)
-        and not settings.neurons
-        and (settings.activation or settings.prior)
-    ):
-        raise ValueError("--activation and --prior are a network's. Pass --neurons too.")
-    if settings.nu != Settings.nu and settings.likelihood != "student":
-        raise ValueError("--nu goes with --likelihood student.")
-    if resumed:
-        given = settings.changed({"epochs", "patience", "prior", "inducing"})
-        if given := given + [f"--{n}" for n in ("drop", "categorical") if getattr(roles, n)]:
-            raise ValueError(f"--resume keeps the model as it was set up. Leave out {given[0]}.")
-    if settings.preset:
-        given = settings.changed({"preset", "neurons", "epochs", "likelihood", "order"})
-        given = [name for name in given if name != "--kernel" or kernel]
-        if given := given + ["--weights"] * bool(roles.weights):
-            raise ValueError(f"R's brnn has nothing like {given[0]}. Leave out that or --preset.")
-
-
-def device_count(wanted: str | None) -> int:
-    """Checks --devices."""
-    if wanted is None:
-        return 1
-    present = jax.local_device_count()
-    if wanted == "all":
-        return present
-    if not wanted.isdecimal() or not 1 <= int(wanted) <= present:
-        cpu = " On a CPU, JAX_NUM_CPU_DEVICES sets that." * device.on_cpu()
-        raise ValueError(
-            f"--devices must be all, or from 1 to the {present} that JAX sees, not {wanted!r}.{cpu}"
-        )
-    return int(wanted)
-
-
-def wanted_bar(progress: bool | None) -> bool:
-    return sys.stderr.isatty() if progress is None else progress
-
-
-def _as_in_r(
-    key: jax.Array,
-    x: Named,
-    y: Named | np.ndarray,
-    likelihood: Likelihood | None,
-    settings: Settings,
-    progress: Progress,
-) -> jbrnn.Model:
-    sizes = _sizes(settings.neurons or "2")
-    ordered = isinstance(likelihood, jbrnn.likelihoods.Ordinal)
-    plain = likelihood == jbrnn.likelihoods.Gaussian() and not isinstance(y, Named)
-    if sizes is None or len(sizes) != 1 or not (plain or ordered):
-        raise ValueError("--preset r fits one hidden layer to one number, or to ordered classes.")
-    shared: dict = {"neurons": sizes[0], "epochs": settings.epochs, "progress": progress}
-    if isinstance(likelihood, jbrnn.likelihoods.Ordinal):
-        return jbrnn.compat.brnn_ordinal(key, x, y, likelihood=likelihood, **shared)
-    return jbrnn.compat.brnn(key, x, y, **shared)
-
-
-def _kernel(settings: Settings) -> dict[str, Kernel] | str | None:
-    if settings.kernel is None:
-        described = settings.neurons, settings.activation, settings.prior, settings.preset
-        return None if any(described) else "auto"
-    if (given := settings.kernel.strip().lower()) in ("auto", "none"):
-        return None if given == "none" else given
-    if not set(names := re.split(r" *[,+] *", given)) <= set(KERNELS):
-        raise ValueError(
-            f"--kernel must be auto, none, or some of {','.join(KERNELS)}, not {settings.kernel!r}."
-        )
-    return {name: KERNELS[name] for name in names}
-
-
-def _inducing(given: str | None) -> int | bool | str:
-    if given in (None, "all"):
-        return "auto" if given is None else False
-    if not re.fullmatch(r"[1-9]\d*", given or ""):
-        raise ValueError(f"--inducing must be a number of rows, or all, not {given!r}.")
-    return int(given or "")
-
-
-def _sizes(neurons: str | None) -> tuple[int, ...] | None:
-    if neurons is None or neurons == "0":
-        return () if neurons else None
-    if not re.fullmatch(r"[1-9]\d*( ?, ?[1-9]\d*)*", neurons):
-        raise ValueError(f"--neurons must be like 4, or 8,8, or 0 for none, not {neurons!r}.")
-    return tuple(map(int, neurons.split(",")))
 
 
 def _parts(table: Table, given: str) -> list[str]:

@@ -7,7 +7,7 @@ import os
 import pathlib
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import IO
 
 import numpy as np
@@ -62,6 +62,12 @@ def table(path: pathlib.Path | None, *parts: Mapping[str, np.ndarray]) -> None:
         text = io.TextIOWrapper(stream, "utf-8" if plain else "utf-8-sig", newline="")
         _write(text, columns, "\t" if path.suffix.lower() == ".tsv" else ",")
         text.detach()
+
+
+def by_target(columns: Mapping[str, np.ndarray], targets: Sequence[str]) -> dict[str, np.ndarray]:
+    """From arrays (n, targets). With several, each column has its target's name in front."""
+    prefixes = [""] if len(targets) == 1 else [f"{name}_" for name in targets]
+    return {p + name: a[:, j] for j, p in enumerate(prefixes) for name, a in columns.items()}
 
 
 def as_text(cell: str) -> str:

@@ -41,7 +41,7 @@ def split(observed: Data | None, y: Data, weights: Data | None) -> tuple[Data, D
         values = checks.as_numbers("y", y)
         is_plain = isinstance(values, Array) or np.isfinite(values).all()
         return y if is_plain else jax.device_put(values), weights, found
-    some = found.reshape(len(found), -1).any(axis=1)
+    some = np.count_nonzero(found.reshape(len(found), -1), axis=1) > 0
     if isinstance(given, Array):
         weights, counted = _of_rows_with_a_cell(given, jax.device_put(found)), some
     else:
@@ -53,9 +53,8 @@ def split(observed: Data | None, y: Data, weights: Data | None) -> tuple[Data, D
 
 def marked(table: Table, observed: Values | None) -> Table:
     """With NaN in the empty cells."""
-    if observed is None:
-        return table
-    return table._replace(y=_marked(table.y, jax.device_put(observed)))
+    seen = jax.device_put(np.array(True) if observed is None else observed)
+    return table._replace(y=_marked(table.y, seen))
 
 
 def filled(y: Array, values: Array | float = 0.0) -> Array:

@@ -69,6 +69,9 @@ class Named:
     values: np.ndarray
     columns: tuple[str, ...]
 
+    def __len__(self) -> int:
+        return len(self.values)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype, copy=copy)
 

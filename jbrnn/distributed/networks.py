@@ -165,7 +165,7 @@ def _parse(
 ) -> tuple[Arguments, Layout]:
     x, y, weights = sample
     if has_gaps:  # A mask on the device is taken as it is, though it leaves nothing out.
-        settings = settings | {"observed": jax.device_put(np.ones(np.shape(y), bool))}
+        settings = settings | {"observed": jax.device_put(np.ones_like(np.asarray(y), bool))}
     parsed, layout = arguments.parse(key, x, y, weights=weights, axis_name=axis, **settings)
     if workers and parsed.config.members == 1:
         raise ValueError('over="members" needs an ensemble. Pass members too.')

@@ -204,7 +204,7 @@ def _length(name: str, data: Data) -> int:
     if hasattr(data, "toarray"):
         checks.as_numbers(name, data)
     try:
-        return len(data.values if isinstance(data, Named) else data)
+        return len(data)
     except TypeError:
         raise ValueError(
             f"{name} must be an array of rows, not a {type(data).__name__}. For batches, pass "

@@ -18,7 +18,7 @@ from jbrnn.kernels.base import Inputs, Kernel
 from jbrnn.kernels.effects import Given, Indexed
 
 BARE = "kernel"
-_RESERVED = ("noise", "network", "fixed")
+RESERVED = ("noise", "network", "fixed")
 
 
 @pytree
@@ -38,7 +38,7 @@ class Terms:
     ) -> "Terms":
         """Checks the `kernel` argument, and finds each kernel's columns."""
         named = given if isinstance(given, Mapping) else {BARE: given}
-        if not named or not all(isinstance(n, str) and n not in _RESERVED for n in named):
+        if not named or not all(isinstance(n, str) and n not in RESERVED for n in named):
             raise ValueError(
                 'A dict of kernels needs names other than "noise", "network" and "fixed", as in '
                 '{"markers": kernels.Linear()}.'

@@ -17,6 +17,7 @@ from jbrnn.brnn import model, process
 from jbrnn.brnn.posterior import distributions
 from jbrnn.core import jacobian, labels, scaling, warping
 from jbrnn.core.parts import Part
+from jbrnn.genetics import herds, markers
 from jbrnn.kernels import terms
 from jbrnn.lm import dual, primal
 from jbrnn.networks import additive, constant, dense, fixed, network
@@ -50,6 +51,9 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "FactorKernel": (kernels.Factor, "columns variance?"),
     "GivenKernel": (kernels.Given, "columns variance? matrix"),
     "ProductKernel": (kernels.Product, "columns? variance? parts"),
+    "GenomicModel": (herds.GenomicModel, "model reference"),
+    "Reference": (markers.Reference, "calls center norm base squares similarity names offset"),
+    "CentredGaussianKernel": (markers.CentredGaussian, "columns variance? base norm mean"),
     "Warped": (warping.Warped, "center scale inner outer"),
     "Logged": (warping.Logged, "center scale ceiling"),
     "Constant": (constant.Constant, "outputs"),

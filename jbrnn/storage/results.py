@@ -15,6 +15,7 @@ from jbrnn.baselines.results import Baseline
 from jbrnn.brnn import CrossValidation, Model, Predictive, Selection
 from jbrnn.brnn.posterior import prediction
 from jbrnn.brnn.posterior.distributions import Compound
+from jbrnn.genetics.herds import GenomicModel
 from jbrnn.networks.network import Network
 from jbrnn.storage import archive, code, records
 from jbrnn.storage.archive import File, Refusal
@@ -22,7 +23,16 @@ from jbrnn.storage.code import Fitted
 from jbrnn.upscale import blocks
 from jbrnn.xcm import Clusters
 
-Result = Model | Clusters | Selection | CrossValidation | Predictive | Baseline | upscale.Filters
+Result = (
+    Model
+    | Clusters
+    | Selection
+    | CrossValidation
+    | Predictive
+    | Baseline
+    | upscale.Filters
+    | GenomicModel
+)
 
 
 def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) -> None:
@@ -88,6 +98,17 @@ def load(
     >>> float(load(io.BytesIO(file.getvalue())).inertia)
     4.5
     """
+    result = read(path, dtype, network, activation)
+    return result.on_markers() if isinstance(result, GenomicModel) else result
+
+
+def read(
+    path: File,
+    dtype: DTypeLike | None = None,
+    network: Network | None = None,
+    activation: Callable[[Array], Array] | None = None,
+) -> Any:
+    """`load`, but the command's model of genotypes stays as it was saved."""
     if dtype is not None and (dtype := np.dtype(dtype)) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, not {dtype}.")
     if network is not None and not isinstance(network, Network):
@@ -113,7 +134,8 @@ def load(
         array = file.array(name)
         if name == "scores" and file.manifest["result"]["kind"] == "Selection":
             return array  # They are the host's.
-        return jax.device_put(_cast(array, working(array.dtype)) if _is_float(array) else array)
+        array = _cast(array, working(array.dtype)) if _is_float(array) else array
+        return array if name in ("reference/calls", "reference/center") else jax.device_put(array)
 
     with archive.reading(path) as file:
         if "checkpoint" in file.manifest:
@@ -148,7 +170,7 @@ def notes(path: File) -> dict[str, Any]:
 
 
 def _model_in(result: Any) -> Fitted | None:
-    model = result.model if isinstance(result, Selection) else result
+    model = result.model if isinstance(result, Selection | GenomicModel) else result
     return model if isinstance(model, Fitted) else None
 
 

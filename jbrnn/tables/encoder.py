@@ -17,7 +17,12 @@ from jbrnn.tables.table import Table, codes_of, numbered
 Impute: TypeAlias = bool | Literal["auto"]
 Source: TypeAlias = tuple[str, str | None]  # An input, and None, a category, or "" for its gaps.
 
-_OPTIONAL = ("dates", "units", "booleans", "indicators", "ignored", "averages", "missing")
+ANIMAL = "the animal's number"  # A column that a table of records gets.
+
+_OPTIONAL = (
+    *("dates", "units", "booleans", "indicators", "ignored", "averages", "missing"),
+    *("fixed", "levels", "animals"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +47,9 @@ class Encoder:
     ignored: Sequence[str] = ()  # The inputs that keep their place, and are always 0.
     averages: bool = False  # Whether a gap among categories is predicted as an unknown one.
     missing: Sequence[str] = ()  # The user's own marks for gaps, which hold for new tables too.
+    fixed: Sequence[str] = ()  # Among the inputs. The first category of each has no feature.
+    levels: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # Of --random.
+    animals: Sequence[str] = ()  # Those that ANIMAL numbers.
 
     @classmethod
     def of_numbers(
@@ -61,9 +69,30 @@ class Encoder:
         """What each feature stands for."""
         return [
             *((name, None) for name in self.numeric),
-            *((name, one) for name, own in self.categories.items() for one in own),
+            *(
+                (name, one)
+                for name, own in self.categories.items()
+                for one in own[name in self.fixed :]
+            ),
             *((name, "") for name in self.indicators),
+            *((name, None) for name in self.codes),
         ]
+
+    @property
+    def codes(self) -> list[str]:
+        """The columns whose one feature numbers a level or an animal. They come last."""
+        return [*self.levels, *[ANIMAL] * bool(self.animals)]
+
+    @property
+    def free(self) -> list[int]:
+        """The features that are neither codes nor fixed effects."""
+        own = self.sources[: len(self.sources) - len(self.codes)]
+        return [j for j, (name, _) in enumerate(own) if name not in self.fixed]
+
+    @property
+    def markers(self) -> dict[str, str]:
+        """The alleles of each input, or "" if it has none."""
+        return dict(zip(self.inputs, self.alleles or [""] * len(self.inputs), strict=True))
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -81,7 +110,7 @@ class Encoder:
     @functools.cached_property
     def positions(self) -> dict[str, list[int]]:
         """The features of each input."""
-        found: dict[str, list[int]] = {name: [] for name in self.inputs}
+        found: dict[str, list[int]] = {name: [] for name in (*self.inputs, *self.codes)}
         for j, (name, _) in enumerate(self.sources):
             found[name].append(j)
         return found
@@ -106,9 +135,21 @@ class Encoder:
         parts = [self._numbers(table, rows)]
         for name, known in self.categories.items():
             codes = codes_of(table.labels(name)[rows], known)[:, None]
-            parts.append(np.where(np.isnan(codes), np.nan, codes == np.arange(len(known))))
+            parts.append(
+                np.where(
+                    np.isnan(codes), np.nan, codes == np.arange(name in self.fixed, len(known))
+                )
+            )
         if self.indicators:
             parts.append(table.gaps(self.indicators)[rows])
+        for name, known in self.levels.items():
+            # A gap is a level of its own. That of a new row must be none of the training rows'.
+            codes = codes_of(table.labels(name)[rows], known)
+            parts.append(
+                np.where(np.isnan(codes), -1 - rows if self.means is None else -0.5, codes)[:, None]
+            )
+        if self.animals:
+            parts.append(table.column(ANIMAL)[rows, None])
         return np.hstack(parts) if len(parts) > 1 else parts[0]
 
     def finished(self, x: np.ndarray) -> np.ndarray:
@@ -156,7 +197,10 @@ class Encoder:
             place = table.place(rows[row], self.numeric[j])
             raise ValueError(f"{place} is infinite. Correct or empty it.")
         if self.alleles and table.alleles:
-            flipped = alignment.flipped(table, self.inputs, self.alleles)
+            every, given = self.markers, [table.alleles[j] for j in places]
+            flipped = alignment.flipped(
+                table.path, {name: every[name] for name in self.numeric}, given
+            )
             x[:, flipped] = 2 - x[:, flipped]
         return x
 

@@ -24,7 +24,7 @@ def automatic(encoder: Encoder, neurons: Any, rows: int) -> dict[str, Any]:
         return {}
     apart = {j for own in groups.values() for j in own}
     sizes: dict[str, Any] = dict.fromkeys(groups, ())
-    if rest := [j for j in range(len(encoder.sources)) if j not in apart]:
+    if rest := [j for j in encoder.free if j not in apart]:
         groups[OTHER_INPUTS] = rest
         sizes[OTHER_INPUTS] = default_neurons(rows, len(rest)) if neurons is None else neurons
     return {"groups": groups, "neurons": sizes}
@@ -33,6 +33,12 @@ def automatic(encoder: Encoder, neurons: Any, rows: int) -> dict[str, Any]:
 def automatic_model(encoder: Encoder) -> dict[str, Any]:
     """The arguments of a default fit. A column of many categories is a linear kernel term."""
     return {"kernel": Automatic(_many_categories(encoder)), "standardize": "robust"}
+
+
+def automatic_terms(encoder: Encoder, rows: int) -> dict[str, Kernel]:
+    """The automatic model's kernels alone, to stand beside random effects."""
+    automatic = Automatic(_many_categories(encoder))
+    return automatic.kernels(rows, sorted(set(encoder.free) - automatic.columns_apart))
 
 
 def by_features(encoder: Encoder, groups: Groups) -> Groups:
@@ -64,4 +70,8 @@ def kernel_by_features(encoder: Encoder, given: Any) -> Any:
 
 def _many_categories(encoder: Encoder) -> dict[str, list[int]]:
     many = (name for name, own in encoder.categories.items() if len(own) > MOST_IN_A_NETWORK)
-    return {f"categories of {name}": encoder.positions[name] for name in many}
+    return {
+        f"categories of {name}": encoder.positions[name]
+        for name in many
+        if name not in encoder.fixed
+    }

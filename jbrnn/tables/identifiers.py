@@ -29,7 +29,7 @@ _AXES = re.compile(
 def find(table: Table, besides: Collection[str] = ()) -> list[str]:
     """By their titles, or as text that never repeats. Dates that never repeat are among them."""
     if table.alleles:
-        return list(table.names[:2])
+        return [name for name in ("FID", "IID") if name in table.positions]
     return [name for name in table.names if name not in besides and _names_rows(table, name)]
 
 

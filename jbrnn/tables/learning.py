@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from jbrnn.tables import dates, identifiers, meaning, plink
+from jbrnn.networks import fixed as effects
+from jbrnn.tables import dates, identifiers, meaning
 from jbrnn.tables.encoder import Encoder, Impute
 from jbrnn.tables.messages import listed, note
 from jbrnn.tables.table import Table, note_look_alikes
@@ -22,28 +23,33 @@ def kinds(
     named: Sequence[str] = (),
     others: Collection[str] = (),
     categorical: Collection[str] = (),
+    fixed: Sequence[str] = (),
+    has_terms: bool = False,
     impute: Impute,
     find_identifiers: bool = True,
 ) -> Encoder:
     """Takes every column as an input that is neither an identifier nor among the others.
 
-    `named` are identifiers for certain. The encoder has no categories and no means yet.
+    `named` are identifiers for certain. The encoder has no categories and no means yet. A model
+    that `has_terms` besides needs no input.
     """
-    found = identifiers.find(table, [*others, *categorical]) if find_identifiers else []
+    found = identifiers.find(table, [*others, *categorical, *fixed]) if find_identifiers else []
     times = {name for name in found if table.is_text(name) and dates.found_in(table, name)}
-    left_out = {*named, *set(found) - times, *others, *(plink.FROM_FAM if table.alleles else ())}
-    if not (inputs := [name for name in table.names if name not in left_out]):
+    alleles = dict(zip(table.names, table.alleles or (), strict=False))
+    left_out = {*named, *set(found) - times, *others, *(a for a in alleles if not alleles[a])}
+    inputs = [name for name in table.names if name not in left_out or name in fixed]
+    if not inputs and not has_terms:
         raise ValueError(
             f"{table.path} has no column left for the inputs, among {listed(table.names)}."
             + table.advice(" If that is not how it should be read, see --sep.")
         )
     encoder = Encoder(table.names, table.named, inputs, list(dict.fromkeys([*named, *found])))
-    encoder = dataclasses.replace(encoder, missing=table.missing)
+    encoder = dataclasses.replace(encoder, missing=table.missing, fixed=fixed)
     if table.alleles:
-        if categorical:
-            raise ValueError("--categorical does not apply to PLINK's markers.")
-        alleles = [table.alleles[table.positions[name]] for name in inputs]
-        return dataclasses.replace(encoder, alleles=alleles, impute=bool(impute))
+        if any(alleles[name] for name in categorical):
+            raise ValueError("--categorical does not apply to markers.")
+        encoder = dataclasses.replace(encoder, alleles=[alleles[name] for name in inputs])
+        inputs, impute = [name for name in inputs if not alleles[name]], bool(impute)
     identifiers.note_a_count(table, inputs)
     asked = meaning.Meaning(is_category=True)
     meant = {name: asked if name in categorical else meaning.of(table, name) for name in inputs}
@@ -69,7 +75,8 @@ def learn(
     raw = encoder.raw(table, rows)
     review(encoder, table, rows)
     encoder = encoder.with_means(raw, weights)
-    return encoder, encoder.finished(raw)
+    require_estimable(encoder, table, x := encoder.finished(raw))
+    return encoder, x
 
 
 def from_rows(
@@ -89,7 +96,7 @@ def from_rows(
     empty = [encoder.inputs[j] for j in holed if missing[weights > 0, j].all()]
     least = max(_COMMON_SHARE * total, _COMMON_ROWS)
     common = [encoder.inputs[j] for j in holed if least <= weights @ missing[:, j]]
-    common = [name for name in common if name not in empty]
+    common = [name for name in common if name not in empty and name not in encoder.fixed]
     return dataclasses.replace(
         encoder,
         categories={name: own for name, own in categories.items() if name not in empty},
@@ -134,6 +141,47 @@ def widened(x: np.ndarray, own: Encoder, wider: Encoder) -> np.ndarray:
         return x
     places = {source: j for j, source in enumerate(own.sources)}
     return np.pad(x, ((0, 0), (0, 1)))[:, [places.get(source, -1) for source in wider.sources]]
+
+
+def levels(table: Table, name: str, rows: np.ndarray, known: Sequence[str]) -> list[str]:
+    """Those of a random effect, after any that a model has already."""
+    cells = table.labels(name)[rows].tolist()
+    if len(found := sorted(set(cells) - {""})) < 2:
+        raise ValueError(f"--random: {name!r} needs 2 levels or more among the rows with a target.")
+    note_look_alikes(table, name, found)
+    if gaps := cells.count(""):
+        note(f"{table.path}: {gaps:,} rows have no {name!r}. Each counts as a level of its own.")
+    return [*dict.fromkeys([*known, *found])]
+
+
+def dependent(encoder: Encoder, x: np.ndarray) -> dict[int, list[int]]:
+    """The features of fixed effects that follow from others in these rows, each with those."""
+    own = np.array(fixed_features(encoder), int)
+    return {own[j]: own[others].tolist() for j, others in effects.dependent(x[:, own]).items()}
+
+
+def fixed_features(encoder: Encoder) -> list[int]:
+    return [j for name in encoder.fixed for j in encoder.positions[name]]
+
+
+def require_estimable(encoder: Encoder, table: Table, x: np.ndarray) -> None:
+    """Checks the fixed effects among the training rows' features."""
+    for j, others in dependent(encoder, x).items():
+        name, feature = encoder.sources[j][0], encoder.features[j]
+        rest = dict.fromkeys(encoder.sources[i][0] for i in others)
+        raise ValueError(
+            f"{table.path}: the fixed effects are confounded. {feature!r} follows from "
+            f"{listed(rest)}. Leave {name!r} or another out of --fixed, or make it --random."
+        )
+    if (count := len(fixed_features(encoder))) and count + 2 > len(x):
+        raise ValueError(f"{table.path}: {count:,} fixed effects are too many for {len(x):,} rows.")
+    for name in set(encoder.fixed).intersection(encoder.numeric).difference(encoder.dates):
+        values = np.unique(table.column(name)[~np.isnan(table.column(name))])
+        if 2 < len(values) <= min(30, len(x) / 5) and not np.any(values % 1):
+            note(
+                f"--fixed: {name!r} has one slope. If its numbers name levels, add --categorical "
+                f"{name}."
+            )
 
 
 def _categories(cells: np.ndarray, weights: np.ndarray) -> list[str]:

@@ -1,5 +1,6 @@
 """How large a table may be. Each limit is checked before the table is held."""
 
+import functools
 import math
 
 from jbrnn.core import device
@@ -9,6 +10,20 @@ MOST_LINE = 2**26  # Characters
 MOST_WORKBOOK_BYTES = 2**30  # Unpacked
 
 _BYTES_A_CELL = 24  # The table, the inputs picked from it, and their copy on the device.
+
+
+def require_bytes(path: str, genotypes: int) -> None:
+    """Refuses genotypes that do not fit twice over, at a byte each."""
+    if genotypes > 2**28 and 2 * genotypes > (room := _memory()):
+        raise ValueError(
+            f"{path} has {genotypes:,} genotypes or more, which need over {room / 1e9:,.1f} GB of "
+            "memory. Use fewer markers or samples."
+        )
+
+
+@functools.cache
+def _memory() -> float:
+    return device.host_memory() or math.inf
 
 
 def require_room(path: str, cells: float, text: float = 0) -> None:

@@ -27,19 +27,21 @@ class Match(NamedTuple):
         return found
 
 
+class Keys(NamedTuple):
+    """The columns that two tables are matched by."""
+
+    ours: list[str]
+    theirs: list[str]
+    all: list[str]  # Those of the second table that name its rows.
+
+
 def match(x: Table, y: Table | None, given: Sequence[str], besides: Collection[str]) -> Match:
     """By identifier if both have one, and otherwise by position. `given` is --id."""
     if y is None:
         return Match(x, np.arange(len(x)))
-    ours = [name for name in given if name in x.positions] or identifiers.find(x)
-    theirs = [name for name in given if name in y.positions] or identifiers.find(y, besides)
-    if x.alleles:
-        pair = _plink_keys(x, y, given)
-        family = y.names[:1] if not y.named and y.positions[pair[1][-1]] == 1 else ()
-        return Match(y, _by_identifier(x, y, *pair), [*theirs, *family, *pair[1]], listed(pair[1]))
-    if pairs := [pair for pair in itertools.product(ours, theirs) if _tells(x, y, *pair)]:
-        a, b = max(pairs, key=lambda pair: _shared(x, y, *pair))
-        return Match(y, _by_identifier(x, y, [a], [b]), theirs, repr(b))
+    if pair := keys(x, y, given, besides):
+        return Match(y, _by_identifier(x, y, pair), pair.all, listed(pair.theirs))
+    theirs = _identifiers(y, given, besides)
     _refuse_a_key(x, y, besides=[*besides, *theirs])
     if len(x) != len(y):
         raise ValueError(
@@ -47,6 +49,44 @@ def match(x: Table, y: Table | None, given: Sequence[str], besides: Collection[s
             "position, so write NA for a missing target, or give both an identifier column."
         )
     return Match(y, np.arange(len(x)), theirs, "position")
+
+
+def keys(
+    x: Table, y: Table, given: Sequence[str], besides: Collection[str], *, repeats: bool = False
+) -> Keys | None:
+    """With `repeats`, the second table may name an animal in several rows."""
+    ours, theirs = _identifiers(x, given, ()), _identifiers(y, given, besides)
+    if x.alleles:
+        pair = _plink_keys(x, y, given)
+        family = y.names[:1] if not y.named and y.positions[pair[1][-1]] == 1 else ()
+        return Keys(*pair, [*theirs, *family, *pair[1]])
+    more = [name for name in y.names[:50] if repeats and (name in ours or y.is_text(name))]
+    pairs = [pair for pair in itertools.product(ours, theirs) if _tells(x, y, *pair)]
+    pairs += [
+        pair
+        for pair in itertools.product(ours, more)
+        if _shared(x, y, *pair) and _tells(x, y, *pair)
+    ]
+    if not pairs:
+        return None
+    a, b = max(pairs, key=lambda pair: _shared(x, y, *pair))
+    return Keys([a], [b], [*theirs, b])
+
+
+def names_of(table: Table, columns: Sequence[str]) -> list[str]:
+    return [" ".join(cells).strip() for cells in zip(*map(table.labels, columns), strict=True)]
+
+
+def unrelated(x: Table, y: Table, pair: Keys) -> ValueError:
+    ours, theirs = names_of(x, pair.ours)[:3], names_of(y, pair.theirs)[:3]
+    return ValueError(
+        f"{x.path} and {y.path} share no identifier: {pair.ours[-1]!r} has {listed(ours)} and "
+        f"{pair.theirs[-1]!r} has {listed(theirs)}. Name the column with --id."
+    )
+
+
+def _identifiers(table: Table, given: Sequence[str], besides: Collection[str]) -> list[str]:
+    return [name for name in given if name in table.positions] or identifiers.find(table, besides)
 
 
 def _tells(x: Table, y: Table, ours: str, theirs: str) -> bool:
@@ -78,25 +118,19 @@ def _plink_keys(x: Table, y: Table, given: Sequence[str]) -> tuple[list[str], li
     by_title = {name.upper(): name for name in y.names}
     named = [name for name in given if name in y.positions]
     # Without a header, PLINK's tables begin with the family and then the individual.
-    leading = y.names[1::-1] if len(y.names) > 2 else y.names
+    leading = (*y.names[1::-1], *y.names[2 : 50 * y.named]) if len(y.names) > 2 else y.names
     guessed = max(leading, key=lambda name: _shared(x, y, "IID", name))
     own = named[-1] if named else by_title.get("IID", guessed)
     family = by_title.get("FID", y.names[0])
-    if len(set(x.labels("IID"))) < len(x) and family != own:
+    if len(set(x.labels("IID"))) < len(x) and family != own and "FID" in x.positions:
         return ["FID", "IID"], [family, own]
     return ["IID"], [own]
 
 
-def _by_identifier(x: Table, y: Table, ours: list[str], theirs: list[str]) -> np.ndarray:
-    wanted, present = (
-        [" ".join(cells).strip() for cells in zip(*map(table.labels, names), strict=True)]
-        for table, names in ((x, ours), (y, theirs))
-    )
+def _by_identifier(x: Table, y: Table, pair: Keys) -> np.ndarray:
+    wanted, present = names_of(x, pair.ours), names_of(y, pair.theirs)
     if not set(wanted) & set(present) - {""}:
-        raise ValueError(
-            f"{x.path} and {y.path} share no identifier: {ours[-1]!r} has {listed(wanted[:3])} and "
-            f"{theirs[-1]!r} has {listed(present[:3])}. Name the column with --id."
-        )
+        raise unrelated(x, y, pair)
     if wanted == present and (not x.alleles or len(set(wanted)) == len(wanted)):
         return np.arange(len(x))
     for table, names in (y, present), *([(x, wanted)] if x.alleles else []):

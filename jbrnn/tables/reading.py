@@ -3,12 +3,24 @@
 import dataclasses
 import os
 import pathlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import pandas as pd
 
 from jbrnn.core import extras
-from jbrnn.tables import dates, delimited, formats, frames, plink, text, workbooks, workspaces
+from jbrnn.tables import (
+    dates,
+    delimited,
+    formats,
+    frames,
+    hapmap,
+    plink,
+    text,
+    vcf,
+    workbooks,
+    workspaces,
+)
+from jbrnn.tables.genotypes import Genotypes
 from jbrnn.tables.table import Dialect, Table
 
 _READERS = {
@@ -19,12 +31,12 @@ _READERS = {
     ".npy": formats.npy,
     ".arff": formats.arff,
     ".tsp": formats.tsplib,
-    ".bed": plink.read,
 }
+_GENOTYPES = {".bed": plink.bed, **dict.fromkeys((".vcf", ".bcf", ".bgz"), vcf.read)}
 _OTHERS = {
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".zst"), "is an archive. Unpack it first."),
     **dict.fromkeys((".json", ".sav", ".dta", ".sas7bdat", ".h5"), "is not read. Save it as CSV."),
-    **dict.fromkeys((".ped", ".vcf", ".pgen"), "is not read. Convert it with plink --make-bed."),
+    **dict.fromkeys((".ped", ".pgen"), "is not read. Convert it with plink --make-bed."),
     ".npz": "is a model or a set of arrays, not a table. The model comes first in predict.",
 }
 
@@ -69,6 +81,14 @@ def read(
 
 def table(path: str | os.PathLike[str], dialect: Dialect, expected: Collection[str] = ()) -> Table:
     """`expected` is any names that the header should have, which help to find it."""
+    found = source(path, dialect, expected)
+    return found.table() if isinstance(found, Genotypes) else found
+
+
+def source(
+    path: str | os.PathLike[str], dialect: Dialect, expected: Collection[str]
+) -> Table | Genotypes:
+    """`table`, but a file of genotypes stays in bytes."""
     if dialect.decimal not in (None, ".", ","):
         raise ValueError(f"--decimal must be . or , and not {dialect.decimal!r}.")
     if dialect.dates not in (None, *dates.ORDERS):
@@ -86,9 +106,19 @@ def table(path: str | os.PathLike[str], dialect: Dialect, expected: Collection[s
     names = {name for name in expected if not name.isdecimal()}
     dialect = dataclasses.replace(dialect, sheet=part or dialect.sheet)
     with extras.needing("tables", f"Reading {file}"):
-        found = _READERS.get(ending, delimited.read)(str(file), dialect, names)
+        found = _reader(str(file), ending)(str(file), dialect, names)
+    if isinstance(found, Genotypes):
+        return found
     order, marks = dialect.dates or found.date_order, dialect.missing or ()
     return dataclasses.replace(found, path=str(path), date_order=order, missing=marks)
+
+
+def _reader(path: str, ending: str) -> Callable[..., Table | Genotypes]:
+    if found := _READERS.get(ending) or _GENOTYPES.get(ending):
+        return found
+    if hapmap.HEADER.match(start := text.start(path)):
+        return hapmap.read
+    return plink.raw if ending == ".raw" and plink.RAW_HEADER.match(start) else delimited.read
 
 
 def located(path: str | os.PathLike[str]) -> tuple[pathlib.Path, str]:

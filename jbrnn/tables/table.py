@@ -54,9 +54,10 @@ class Table:
     missing: Sequence[str] = ()  # The user's own marks for gaps.
     is_file: bool = True
     alleles: tuple[str, ...] | None = None  # For a marker, the one counted and the other: "A/G".
+    places: Callable[[int, str], str] | None = None  # Where a cell is, if tables were joined.
 
     def __post_init__(self) -> None:
-        if not self.values.size:
+        if not len(self.values) or not (self.names or self.places):
             raise ValueError(f"{self.path} has no rows of data.")
         if len(self.positions) < len(self.names):
             name = collections.Counter(self.names).most_common(1)[0][0]
@@ -123,7 +124,46 @@ class Table:
             missing[:, j] = self.text(names[j]) == ""
         return missing
 
+    def some(self, names: Sequence[str], rows: np.ndarray) -> "Table":
+        """These columns of these rows, with gaps for a row of -1."""
+        own, absent = [self.positions[name] for name in names], rows < 0
+        values, index = self.values[np.ix_(rows, np.array(own, int))], pa.array(rows, mask=absent)
+        values[absent] = np.nan
+        cells = [None if (column := self.cells[j]) is None else column.take(index) for j in own]
+        words = self.words[own].copy()
+        for j in np.flatnonzero(words).tolist():
+            words[j] = np.sum(np.isnan(values[:, j]) & (self.text(names[j])[rows] != "") & ~absent)
+        return dataclasses.replace(
+            self,
+            names=tuple(names),
+            values=values,
+            words=words,
+            cells=cells,
+            row_names=self.row_names and own[:1] == [0],
+            factors={i for i, j in enumerate(own) if j in self.factors},
+            line=lambda row: self.line(rows[row]),
+            alleles=self.alleles and tuple(self.alleles[j] for j in own),
+            places=lambda row, name: self.place(rows[row], name),
+        )
+
+    def with_gaps_in(self, names: Sequence[str]) -> "Table":
+        """With more columns, which are empty."""
+        return (
+            dataclasses.replace(
+                self,
+                names=(*self.names, *names),
+                values=np.pad(self.values, ((0, 0), (0, len(names))), constant_values=np.nan),
+                words=np.pad(self.words, (0, len(names))),
+                cells=[*self.cells, *[None] * len(names)],
+                alleles=self.alleles and (*self.alleles, *[""] * len(names)),
+            )
+            if names
+            else self
+        )
+
     def place(self, row: int, name: str) -> str:
+        if self.places:
+            return self.places(row, name)
         column = repr(name) if self.named else self.positions[name] + 1
         return f"{self.path}, {self.unit} {self.line(row)}, column {column}"
 

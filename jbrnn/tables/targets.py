@@ -12,7 +12,7 @@ from jbrnn.likelihoods import Likelihood
 from jbrnn.tables import meaning, plink
 from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.matching import Match
-from jbrnn.tables.messages import listed, note
+from jbrnn.tables.messages import listed
 from jbrnn.tables.table import Table, codes_of, label, note_look_alikes
 
 
@@ -75,7 +75,9 @@ def choose(
     if given:
         return list(dict.fromkeys(table.find(name, "--target") for name in given))
     if table.alleles:
-        return [plink.FROM_FAM[2]]
+        if own := [name for name in plink.PHENOTYPES if name in table.positions]:
+            return own
+        raise ValueError(f"{table.path} has no traits. Give a table of records after it.")
     free = [name for name in table.names if name not in (*found.keys, *besides)]
     if own_file and len(table.names) == 1:
         return list(table.names)
@@ -126,14 +128,6 @@ def learn(
     plain = likelihoods.Bernoulli if len(classes) == 2 else likelihoods.Categorical
     chosen = likelihoods.Ordinal if kind == "ordinal" else plain
     return targets, chosen(k=len(classes), labels=targets.labels.tolist())
-
-
-def known_rows(y: np.ndarray, table: Table) -> np.ndarray:
-    """Which rows have all their targets."""
-    missing = np.isnan(y)
-    if partly := int(np.sum(missing.any(axis=1) & ~missing.all(axis=1))):
-        note(f"{table.path}: {partly:,} rows lack some of the targets, and are not trained on.")
-    return ~missing.any(axis=1)
 
 
 def _sorted(present: set[str], table: Table, name: str, *, ordered: bool) -> list[str]:

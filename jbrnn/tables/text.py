@@ -4,6 +4,7 @@ import bz2
 import codecs
 import contextlib
 import gzip
+import io
 import lzma
 import os
 import pathlib
@@ -71,6 +72,23 @@ def utf8(path: str, encoding: str | None) -> bytes:
             "another kind of file, give it its ending, such as .xlsx, .parquet or .gz."
         )
     return data
+
+
+def start(path: str) -> str:
+    """The first ASCII characters, whatever the encoding."""
+    suffix = pathlib.PurePath(path).suffix.lower()
+    with _opened(path, suffix) as (_, stream), blaming(path, "packed as its ending says"):
+        return stream.read(400).decode("ascii", "ignore").replace("\0", "")
+
+
+def lines(path: str, encoding: str | None) -> Iterator[str]:
+    """Read one at a time, for a file that is too large to hold as text."""
+    suffix = pathlib.PurePath(path).suffix.lower()
+    with blaming(path, "text, packed as its ending says"):
+        with _opened(path, suffix) as (_, stream):
+            encoding = encoding or _detected(stream.read(_BLOCK))
+        with _opened(path, suffix) as (_, stream), io.TextIOWrapper(stream, encoding) as decoded:
+            yield from (line.removeprefix("\ufeff") for line in decoded)
 
 
 def too_long(path: str) -> ValueError:

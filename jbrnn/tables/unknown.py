@@ -5,6 +5,7 @@ has seen no row and may give anything.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -40,18 +41,23 @@ def mean(encoder: Encoder, model: jbrnn.Model, x: np.ndarray) -> np.ndarray:
 def _features(encoder: Encoder, x: np.ndarray) -> np.ndarray:
     """Like x: the indicators that hold means. Gaps with an indicator of their own were learned."""
     unknown = np.zeros(x.shape, bool)
-    for name, known in encoder.categories.items() if encoder.averages or not encoder.impute else ():
+    for name, known in _averaged(encoder).items() if encoder.averages or not encoder.impute else ():
         own, for_gaps = np.split(np.array(encoder.positions[name], int), [len(known)])
         between = (x[:, own] % 1).any(axis=1) & ~x[:, for_gaps].any(axis=1)
         unknown[:, own] = between[:, None]
     return unknown
 
 
+def _averaged(encoder: Encoder) -> dict[str, Sequence[str]]:
+    """A fixed effect is linear, so its means will do."""
+    return {name: own for name, own in encoder.categories.items() if name not in encoder.fixed}
+
+
 def _draws(encoder: Encoder) -> np.ndarray:
     """(DRAWS, features): a Latin hypercube of categories, shifted to have exactly their means."""
     means, generator = np.array(encoder.means), np.random.default_rng(0)
     draws = np.zeros((DRAWS, len(means)))
-    for name, known in encoder.categories.items():
+    for name, known in _averaged(encoder).items():
         own = encoder.positions[name][: len(known)]
         codes = np.searchsorted(np.cumsum(means[own]), (generator.permutation(DRAWS) + 0.5) / DRAWS)
         draws[:, own] = codes[:, None] == np.arange(len(own))

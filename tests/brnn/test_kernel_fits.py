@@ -259,4 +259,4 @@ def test_what_cannot_work_says_what_does(settings, words):
 
 def test_an_exact_kernel_that_cannot_fit_is_refused_at_once():
     with pytest.raises(ValueError, match=r"1,000,000 rows.*Use inducing rows"):
-        fit(np.zeros(10**6), np.zeros(10**6), kernel=kernels.Linear(), inducing=False)
+        fit(np.arange(10**6), np.zeros(10**6), kernel=kernels.Linear(), inducing=False)

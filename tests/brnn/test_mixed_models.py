@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from numpy.polynomial.hermite_e import hermegauss
+from scipy import optimize, special
 
 import jbrnn
 from jbrnn import Status, kernels
@@ -28,7 +30,11 @@ def herd(animals, records, traits, gaps=0.0, terms=("markers", "cage")):
     markers, age = rng.binomial(2, 0.3, (animals, 30))[own], rng.normal(50, 10, records)
     x = np.c_[age, own % 2, own % 13, markers]
     matrices = {"markers": genomic(markers), "cage": 1.0 * (x[:, 2:3] == x[:, 2])}
-    mix = rng.normal(size=(3, traits, traits)) / 2 + np.eye(traits)
+    mix = (
+        rng.normal(size=(3, traits, traits)) / 5
+        + np.eye(traits)
+        + (traits > 1) * np.eye(traits)[:, :1]
+    )
     y = (
         markers @ rng.normal(0, 0.3, (30, traits)) @ mix[0]
         + rng.normal(size=(records, traits)) @ mix[1]
@@ -238,9 +244,18 @@ def test_classes_have_a_liability_with_fixed_and_random_effects(likelihood):
     noise = rng.normal(size=1500) if likelihood.ordered else rng.logistic(size=1500)
     y = np.digitize(0.8 * x[:, 0] + own[animal] + noise, [-1, 1] if likelihood.ordered else [0])
     model = jbrnn.fit(KEY, x, y, kernel=kernels.Factor(column=1), fixed=[0], likelihood=likelihood)
+    cdf, (nodes, shares) = special.ndtr if likelihood.ordered else special.expit, hermegauss(30)
+
+    def exact(point):
+        """Minus the log-likelihood, with each animal's effect integrated out."""
+        ends, f = np.r_[-np.inf, point[2:], np.inf], point[0] * x[:, :1] + point[1] * nodes
+        each = cdf(ends[y + 1, None] - f) - cdf(ends[y, None] - f)
+        return -np.log(each.reshape(10, 150, -1).prod(axis=0) @ shares).sum()
+
+    slope, std = optimize.minimize(exact, [1, 1, *([-1, 1] if likelihood.ordered else [0])]).x[:2]
     assert model.status == Status.CONVERGED
-    assert abs(model.variances["kernel"] - own.var()) < 2 * model.variance_errors["kernel"] < 0.5
-    assert abs(jbrnn.effects(model).mean[0] - 0.8) < 2.5 * jbrnn.effects(model).std[0] < 0.2
+    assert model.variances["kernel"] == pytest.approx(std**2, 0.03)
+    assert jbrnn.effects(model).mean[0] == pytest.approx(slope, 0.02)
 
 
 @slow

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import jbrnn
-from jbrnn.cli import training, writing
+from jbrnn.cli import fitting, writing
 from tests.cases import X, Y, fit, rmse, sample, truth
 
 KEY = jax.random.key(0)
@@ -176,7 +176,7 @@ def test_ctrl_c_saves_the_fit_beside_the_old_model_and_resume_goes_on(run, monke
 
     pathlib.Path("m.npz").write_text("old")
     with monkeypatch.context() as patch:
-        patch.setattr(training, "wanted_bar", lambda wanted: press)
+        patch.setattr(fitting, "wanted_bar", lambda wanted: press)
         stopped = run("fit train.csv --target y --neurons 4 --out m.npz")
     assert (stopped.status, pathlib.Path("m.npz").read_text()) == (130, "old")
     assert "--resume m.interrupted.npz" in stopped.err
@@ -187,7 +187,7 @@ def test_ctrl_c_saves_the_fit_beside_the_old_model_and_resume_goes_on(run, monke
 
 def test_ctrl_c_in_cv_reports_the_folds_that_are_done(run, monkeypatch):
     line = "cv train.csv --target y --folds 3 --neurons 0 --json"
-    whole, real, fitted = run(line).json, training.fit, []
+    whole, real, fitted = run(line).json, fitting.fit, []
 
     def once(*arguments, **named):
         if fitted:
@@ -195,7 +195,7 @@ def test_ctrl_c_in_cv_reports_the_folds_that_are_done(run, monkeypatch):
         fitted.append(real(*arguments, **named))
         return fitted[0]
 
-    monkeypatch.setattr(training, "fit", once)
+    monkeypatch.setattr(fitting, "fit", once)
     stopped = run(line)
     assert (stopped.status, json.loads(stopped.out)["folds"]) == (130, {"1": whole["folds"]["1"]})
 

@@ -15,15 +15,13 @@ from jbrnn import lm
 from jbrnn.brnn.marginal import newton
 from jbrnn.brnn.marginal.base import Posterior, Revision, fields
 from jbrnn.brnn.marginal.exact import Exact, Linearized, State
-from jbrnn.brnn.marginal.newton import Newton
+from jbrnn.brnn.marginal.newton import ROOT_UNIT, Newton
 from jbrnn.brnn.marginal.traits import Cells, Spectral
 from jbrnn.brnn.marginal.whitening import Pooling, Whitening, mixed, reciprocal
 from jbrnn.brnn.problem import Hyperparameters
 from jbrnn.brnn.process import CoupledProcess
 from jbrnn.core import cells, linalg, scaling, trees
 from jbrnn.kernels import covariances, priors
-
-_UNIT = 0.2  # Of a root, as a share of its trait's deviation. A step moves it by at most 2 units.
 
 
 class Factor(NamedTuple):
@@ -51,16 +49,13 @@ class Coupled(Exact):
         else:
             given = first = jnp.concatenate([terms.correlations, noise[None]])
         shares = jnp.vstack([terms.scales, 1 / (2 * exact.noise.beta)]) / variance[None]
-        roots = jnp.sqrt(shares)[:, :, None] * covariances.roots_near(first, terms.rank) / _UNIT
+        roots = jnp.sqrt(shares)[:, :, None] * covariances.roots_near(first, terms.rank) / ROOT_UNIT
         lengths = slice(terms.scales.size, -len(variance))
         free = jnp.array([[-jnp.inf], [jnp.inf]], roots.dtype) + 0 * roots.reshape(1, -1)
-        found = cls(
-            **fields(exact)
-            | {"start": jnp.r_[roots.ravel(), exact.start[lengths]]}
-            | {"bounds": jnp.hstack([free, exact.bounds[:, lengths]])},
-            deviations=jnp.sqrt(variance),
-            given=given,
-        )
+        own = fields(exact)
+        own["start"] = jnp.r_[roots.ravel(), exact.start[lengths]]
+        own["bounds"] = jnp.hstack([free, exact.bounds[:, lengths]])
+        found = cls(**own, deviations=jnp.sqrt(variance), given=given)
         if exact.config.cells:
             return found
         root = found._unit_roots
@@ -69,7 +64,7 @@ class Coupled(Exact):
 
     def first(self, params: Array, beta: Array) -> State:
         roots, lengths = self._parts(self.start)
-        noise = jnp.sum((_UNIT * roots[-1]) ** 2, axis=1) * self.deviations**2
+        noise = jnp.sum((ROOT_UNIT * roots[-1]) ** 2, axis=1) * self.deviations**2
         roots = roots.at[-1].divide(jnp.sqrt(2 * beta * noise)[:, None])
         return super().first(params, beta)._replace(logs=jnp.r_[roots.ravel(), lengths])
 
@@ -225,7 +220,7 @@ class Coupled(Exact):
 
     def _matrices(self, roots: Array) -> Array:
         """The noise's stays far enough from singular to be inverted."""
-        found = covariances.of(_UNIT * roots * self.deviations[None, :, None], self.terms.rank)
+        found = covariances.of(ROOT_UNIT * roots * self.deviations[None, :, None], self.terms.rank)
         rounding = max(1e-8, 300 * float(jnp.finfo(roots.dtype).eps))
         return found.at[-1].add(jnp.diag(rounding * self.deviations**2))
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbrnn import lm
@@ -138,11 +139,11 @@ class Exact(Marginal):
         state, likelihood, held = hyper.kernel, self.config.likelihood, self.is_held
         found = self._linearized(params, hyper)
         belief, leverages = self._belief(found)
-        step = self._step(state, hyper.beta, found, leverages)
+        step, change = self._step(state, hyper.beta, found, leverages)
         # A model's own kernel waits for the sites, which start afresh.
         is_early = state.rounds < (0 if state.stand_in is None else 6 if self.is_warm else 2)
         step = trees.where(held | is_early, Newton.first(self.start)._replace(mu=step.mu), step)
-        logs, noise_logs = jnp.split(step.step, [len(state.logs)])
+        logs, noise_logs = jnp.split(jnp.where(held | is_early, 0, change), [len(state.logs)])
         noise, beta = self.noise_at(params)._replace(beta=hyper.beta), hyper.beta
         if isinstance(likelihood, Continuous):
             beta *= jnp.exp(-noise_logs).reshape(beta.shape)
@@ -244,7 +245,7 @@ class Exact(Marginal):
         return lm.Loss(jnp.sum(residuals**2) / 2 + self._constant, errors)
 
     def _linearized(self, params: Array, hyper: Hyperparameters) -> Linearized:
-        m, is_early = self.unravel.size, self.is_sample or hyper.kernel.due == 0
+        m, is_early = self.unravel.size, (hyper.kernel.due == 0) | self.is_sample
 
         def beside_the_network(params: Array, alpha: Array) -> Linearized:
             problem = self.at(hyper._replace(alpha=alpha, occam=0 * hyper.occam))
@@ -301,7 +302,10 @@ class Exact(Marginal):
         variance = jnp.maximum(over(leverages.T, own.precision), least**2)
         return Belief(self._mean(found.residuals), variance), leverages
 
-    def _step(self, state: State, beta: Array, found: Linearized, leverages: Array) -> Newton:
+    def _step(
+        self, state: State, beta: Array, found: Linearized, leverages: Array
+    ) -> tuple[Newton, Array]:
+        """With the change that it makes to the logs."""
         (gradient, information), logs = self._derivatives(found, leverages), state.logs
         if isinstance(self.config.likelihood, Continuous):
             logs = jnp.concatenate([logs, -jnp.log(2 * beta).ravel()])
@@ -310,9 +314,18 @@ class Exact(Marginal):
         low, high = self.bounds - logs[None]
         room = jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
         least_mu = 1e-6 if state.stand_in is None else 0.2  # Sites lag behind long steps.
-        return newton.step(
-            state.newton, gradient, information, about_zero + about_start, room, least_mu
-        )
+        given = state.newton, gradient, information, about_zero + about_start, room, least_mu
+        if self.terms.automatic:
+            return (step := newton.step(*given)), step.step
+        return newton.step_in_roots(*given, self._shares(beta))
+
+    def _shares(self, beta: Array) -> Array:
+        """Of the whole variance, for each term that has nothing else to learn, and otherwise 0."""
+        scales, is_number = self.terms.scales, isinstance(self.config.likelihood, Continuous)
+        total = scales.sum(axis=0) + (1 / (2 * beta.ravel()) if is_number else 0)
+        is_plain = np.array([[not kernel._size()] for kernel in self.terms.kernels])
+        shares = jnp.where(is_plain, scales / total[None], 0).ravel()
+        return jnp.pad(shares, (0, len(self.start) - len(shares)))
 
     def _derivatives(self, found: Linearized, leverages: Array) -> tuple[Array, Array]:
         """Minus the log evidence has the slope (tr(C^-1 dC) - a' dC a) / 2, for a = C^-1 z."""

@@ -13,6 +13,7 @@ from jbrnn import lm
 from jbrnn.core import linalg
 
 _LONGEST = 2.0
+ROOT_UNIT = 0.2  # What the root of a variance is measured in, as a share of the whole deviation.
 
 
 class Newton(NamedTuple):
@@ -53,6 +54,28 @@ def step(
     change = jnp.clip(change / jnp.maximum(1, abs(change).max() / _LONGEST), *room)
     predicted = -change @ (gradient + hessian @ change / 2)
     return Newton(mu, gradient, change, predicted, jnp.sum((root @ information) * root))
+
+
+def step_in_roots(
+    last: Newton,
+    gradient: Array,
+    information: Array,
+    prior: Array,
+    room: Array,
+    least_mu: float,
+    shares: Array,
+) -> tuple[Newton, Array]:
+    """`step` for logs, but in the root of each variance that has a share. Also the logs' change.
+
+    A variance of 0 is infinitely far in its log, and one near 0 has no slope there to return by.
+    """
+    is_root = shares > 0
+    roots = jnp.where(is_root, jnp.sqrt(shares) / ROOT_UNIT, 2)
+    gradient, information = 2 * gradient / roots, 4 * information / jnp.outer(roots, roots)
+    information += jnp.diag(jnp.where(is_root, jnp.maximum(gradient, 0) / roots, 0))
+    room = jnp.where(is_root[None], roots[None] * jnp.maximum(jnp.expm1(room / 2), -0.95), room)
+    found = step(last, gradient, information, prior, room, least_mu)
+    return found, jnp.where(is_root, 2 * jnp.log1p(found.step / roots), found.step)
 
 
 def errors(information: Array) -> Array:

@@ -28,9 +28,9 @@ def count(
         return 0, 0
     chosen = np.flatnonzero(counted)
     # A few columns nearly always show that all rows of a wide table differ.
-    labels = _labels(x[np.ix_(chosen, own[:: -(-len(own) // 128)])])
+    labels = _labels(x[np.ix_(chosen, np.array(own[:: -(-len(own) // 128)]))])
     if len(own) > 128 and labels.max() < 0.9 * len(chosen):
-        labels = _labels(x[np.ix_(chosen, own)])
+        labels = _labels(x[np.ix_(chosen, np.array(own))])
     units = _rounded(labels.max() + 1) if labels.max() < 0.8 * len(chosen) else 0
     if observed is None:
         return units, 0

@@ -56,7 +56,7 @@ def with_terms(plain: Problem, arguments: Arguments, raw: Rows, share: Array) ->
     units = repeats.find(raw, columns, config.units) if 0 < config.units < len(raw.x) else None
     exact = _exact(shared, terms, sample, variance, units)
     if terms.rank:
-        return Coupled.of(exact, variance, start and start.correlation)
+        return Coupled.of(exact, variance, start.correlation if start else None)
     return _inducing(exact, shared, start) if config.inducing else exact
 
 

@@ -20,7 +20,7 @@ class Cells(NamedTuple):
     """One dense matrix, with a row for each of N observed cells."""
 
     matrix: Array  # W, (N, N)
-    index: Array  # Each cell's place among the U q of all units, or U q for a spare row.
+    flat: Array  # Each cell's place among the U q of all units, or U q for a spare row.
     places: Array  # The reverse, (U, q), with N for an empty cell.
     vectors: Array  # Each cell's row of R, (N, q).
     log_det: Array
@@ -41,7 +41,7 @@ class Cells(NamedTuple):
 
     def times(self, values: Array) -> Array:
         flat = values.swapaxes(0, 1).reshape(self.places.size, -1)
-        return linalg.triangle_times(self.matrix, _rows(flat, self.index))[None]
+        return linalg.triangle_times(self.matrix, _rows(flat, self.flat))[None]
 
     def transpose_times(self, values: Array) -> Array:
         return _rows((values[0].T @ self.matrix).T, self.places.T)
@@ -55,7 +55,7 @@ class Cells(NamedTuple):
 
         blocks = inverse.at[places[:, :, None], places[:, None]].get(mode="fill", fill_value=0)
         return Sensitivity(
-            jnp.stack([r.T @ ((inverse * _by_cell(k, self.index, q)) @ r) for k in kernels]),
+            jnp.stack([r.T @ ((inverse * _by_cell(k, self.flat, q)) @ r) for k in kernels]),
             [by_unit(by_unit(inverse * (r @ b @ r.T))) for b in covariances],
             linalg.diagonals((places < len(r)).astype(r.dtype)) - blocks,
         )

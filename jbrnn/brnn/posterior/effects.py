@@ -1,6 +1,5 @@
 """What one unit of each input adds to the outputs, through the parts of a model that are linear."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -105,6 +104,7 @@ def _through_terms(member: Model, index: Array) -> Conditional:
         cross, diagonal = zeros[:, None] * anchors[None, :, 0], zeros
         if isinstance(kernel, Linear):
             assert kernel._center is not None
+            assert kernel._norm is not None
             own = np.array(kernel.columns or range(p))
             center = jnp.zeros_like(anchors[0]).at[own].set(kernel._center)
             diagonal = (
@@ -113,9 +113,7 @@ def _through_terms(member: Model, index: Array) -> Conditional:
             cross = diagonal[:, None] * (anchors[:, index] - center[None, index]).T
         crosses.append(cross)
         diagonals.append(diagonal)
-    if process.missed is not None:  # What the noise has taken in belongs to rows.
-        process = dataclasses.replace(process, missed=0 * process.missed)
-    return process.given(crosses, diagonals)
+    return process.apart_from_rows(crosses, diagonals)
 
 
 def _linear_columns(model: Model) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 from jbrnn import Status, distributed, xcm
-from jbrnn.cli import flags, report, saved, training, writing
+from jbrnn.cli import fitting, flags, report, saved, training, writing
 from jbrnn.cli.flags import File, flag
 from jbrnn.core.checks import Named
 from jbrnn.tables import identifiers, learning, matching
@@ -50,7 +50,7 @@ def cluster(
     outputs = {"--out": (out, writing.TABLES), "--centers": (centers, writing.TABLES)}
     more = {"--model": (model, writing.MODELS), "--plot": (plot, writing.PICTURES)}
     writing.check(outputs | more, [data])
-    count = training.device_count(devices)
+    count = fitting.device_count(devices)
     named = [*(roles.id or ()), *(roles.drop or ()), *filter(None, [roles.weights])]
     table, told = read(data, reading.dialect, named), report.Report()
     if k > len(table):

@@ -9,12 +9,23 @@ import numpy as np
 import typer
 
 import jbrnn
-from jbrnn.cli import INTERRUPTED, flags, predictions, saved, scoring, training, writing
+from jbrnn.cli import (
+    INTERRUPTED,
+    breeding,
+    fitting,
+    flags,
+    predictions,
+    saved,
+    scoring,
+    training,
+    writing,
+)
 from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.report import Report
+from jbrnn.cli.saved import Saved
+from jbrnn.genetics.markers import ADDITIVE
 from jbrnn.tables import identifiers, learning
-from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.messages import note
 from jbrnn.tables.reading import located
 from jbrnn.tables.targets import Targets
@@ -33,6 +44,10 @@ def fit(
     write: Annotated[
         File, flag("Write every row's prediction, to a .csv.", "--predictions", metavar="FILE")
     ] = None,
+    ranking: flags.Ranking = None,
+    effects: Annotated[
+        File, flag("Write each marker's or input's effect, to a .csv.", metavar="FILE")
+    ] = None,
     resume: Annotated[File, flag("Go on from a saved model.", metavar="FILE")] = None,
     plot: flags.Plot = None,
     level: flags.Level = 0.95,
@@ -41,6 +56,7 @@ def fit(
     as_json: flags.Json = False,
     progress: flags.Progress = None,
     roles: flags.Roles,
+    mixed: flags.Mixed,
     settings: flags.Settings,
     reading: flags.Reading,
 ) -> None:
@@ -49,91 +65,124 @@ def fit(
     \b
     jbrnn fit train.csv --target y --test test.csv --out model.npz
     jbrnn fit X.csv y.csv --neurons 4
-    jbrnn fit genotypes.bed traits.csv --target yield --predictions values.csv
+    jbrnn fit genotypes.bed traits.csv --target yield --fixed herd --ranking best.csv
     """
     outputs = {"--out": (out, writing.MODELS), "--predictions": (write, writing.TABLES)}
+    more = {"--ranking": (ranking, writing.TABLES), "--effects": (effects, writing.TABLES)}
     picture = {"--plot": (plot, writing.PICTURES)}
-    writing.check(outputs | picture, [data, targets, test, test_targets])
-    training.check(settings, roles, resumed=resume is not None)
+    writing.check(
+        outputs | more | picture,
+        [data, targets, test, test_targets, mixed.pedigree, mixed.relationship],
+    )
+    fitting.check(settings, roles, mixed, resumed=resume is not None)
     predictions.check_level(level)
-    if (count := training.device_count(devices)) > 1 and settings.preset:
+    if (count := fitting.device_count(devices)) > 1 and settings.preset:
         raise ValueError("R's brnn runs on one device. Leave out --devices or --preset.")
     if (test_targets or test_sheet) and not test:
         raise ValueError("--test-targets and --test-sheet go with --test.")
-    start, earlier = _resumed(resume) if resume else (None, None)
+    earlier = _resumed(resume) if resume else None
     given = training.read(
-        data, targets, reading.dialect, roles, settings, target or (), earlier=earlier
+        data, targets, reading.dialect, roles, mixed, settings, target or (), earlier=earlier
     )
     table, rows, weights, report = given.table, given.rows, given.weights[given.rows], Report()
-    encoder = given.encoder
+    encoder, herd, traits = given.encoder, given.herd, given.targets.names
+    breeding.check(herd, ranking=ranking, effects=effects)
     if resume:
         x = encoder.encode(table, rows)
     else:
         encoder, x = learning.learn(encoder, table, rows, weights)
-    report.data(table, encoder, rows, given.found.how)
+    report.data(table, encoder, rows, given.found.how, herd)
 
     def own(rows: np.ndarray, x: np.ndarray) -> scoring.Rows:
-        return scoring.Rows(x, given.y[rows], identifiers.carried(table, encoder.identifiers, rows))
+        names = identifiers.carried(table, encoder.identifiers, rows)
+        return scoring.Rows(x, given.y[rows], names, encoder.animals)
 
     # Everything is read before the fit, so that a mistake in it costs no time.
     sets, rest = {"train": own(rows, x)}, np.setdiff1d(np.arange(len(table)), rows)
     if len(rest) and write:
-        sets["new"] = own(rest, encoder.encode(table, rest))
+        # An animal without a record has no fixed effects either, and takes their means.
+        sets["new"] = own(rest, encoder.with_impute(True if herd else None).encode(table, rest))
     if test:
-        beside = test_targets or (targets if given.found.keys and table.alleles else None)
+        beside = test_targets or (targets if _has_records(given) else None)
         dialect = dataclasses.replace(reading.dialect, sheet=test_sheet or reading.sheet)
-        sets["test"] = scoring.read(test, beside, dialect, encoder, given.targets)
+        sets["test"] = scoring.read(test, beside, dialect, encoder, herd, given.targets)
         (file, part), (first, its_part) = located(test), located(data)
         if file.samefile(first) and part == its_part and not (test_sheet or test_targets):
             note("--test is the training table. For another sheet of it, pass --test-sheet.")
 
-    watch = training.wanted_bar(progress) or (lambda epochs, evidence: None)
-    model = training.fit(given, encoder, x, rows, weights, settings, seed, watch, start, count)
+    watch = fitting.wanted_bar(progress) or (lambda epochs, evidence: None)
+    model = fitting.fit(
+        given, encoder, x, rows, weights, settings, seed, watch, earlier and earlier.model, count
+    )
     if jbrnn.Status.INTERRUPTED in np.array(model.status):
-        _keep(model, encoder, out, resume)
+        _keep(Saved(model, encoder, herd), out, resume)
     if jbrnn.Status.NUMERICAL_FAILURE in np.array(model.status):
         raise ValueError("The fit failed: its objective is not finite. Look for extreme values.")
     if out:
-        saved.save(out, model, encoder)
+        saved.save(out, model, encoder, herd)
+    models = {name: part.taken_by(model) for name, part in sets.items()}
     found = {
-        name: Predictions.of(model, encoder, part.x, part.y, level) for name, part in sets.items()
+        name: Predictions.of(models[name], encoder, *part[:2], level) for name, part in sets.items()
     }
+    if write and (empty := np.isnan(y := given.y[rows])).any():
+        found["train"] = found["train"].with_cells(
+            empty, Predictions.imputed(model, x, y, ~empty, weights, level)
+        )
     scores = {"train": found["train"].scores(weights)}
     if test:
         scores["test"] = found["test"].scores()
     report.model(model)
-    report.scores(scores, given.targets.names)
+    breeding.add_estimates(report, model, encoder, traits)
+    report.scores(scores, traits)
     report.add("", **scores)
+    values = breeding.values(model, len(encoder.animals), traits) if write or ranking else {}
+    if ranking:
+        breeding.write_ranking(ranking, encoder, encoder.animals, values)
     if write:
-        _write(write, sets, found, given.targets, np.argsort(np.r_[rows, rest]))
-    elif np.isnan(given.y).any() or (test and not scores["test"]):
+        by_set = dict.fromkeys(sets, values)
+        if test:
+            by_set["test"] = breeding.values(models["test"], len(sets["test"].animals), traits)
+        _write(write, sets, found, by_set, given.targets, np.argsort(np.r_[rows, rest]))
+    elif (np.isnan(given.y).any() and not ranking) or (test and not scores["test"]):
         report.add("Some rows have no target. --predictions writes what the model says of them.")
+    has_genome = plot and herd and ADDITIVE in herd.matrices
+    each = breeding.effects(model, encoder, herd) if effects or has_genome else None
+    if effects and each:
+        breeding.write_effects(effects, each, traits)
     if plot:
         from jbrnn.cli import pictures
 
         shown = {name: part for name, part in found.items() if name != "new"}
-        pictures.of_fit(plot, model, x, encoder, shown, given.targets)
-    report.wrote(model=out, predictions=write, picture=plot)
+        if encoder.codes:
+            pictures.of_mixed_model(plot, model, each if has_genome else None, shown, given.targets)
+        else:
+            pictures.of_fit(plot, model, x, encoder, shown, given.targets)
+    report.wrote(model=out, predictions=write, ranking=ranking, effects=effects, picture=plot)
     typer.echo(report.text(as_json))
 
 
-def _resumed(path: pathlib.Path) -> tuple[jbrnn.Model, tuple[Encoder, Targets]]:
-    model, encoder = saved.load(path)
-    if not isinstance(model, jbrnn.Model):
+def _resumed(path: pathlib.Path) -> Saved:
+    if not isinstance((found := saved.load(path)).model, jbrnn.Model):
         raise ValueError(f"--resume: {path} holds clusters, not a network.")
-    return model, (encoder, Targets.of(model, encoder))
+    return found
 
 
-def _keep(model: jbrnn.Model, encoder: Encoder, out: File, resume: File) -> None:
+def _has_records(given: training.Training) -> bool:
+    """Whether the table of targets names genotyped animals, and so may serve those of --test."""
+    has_alleles = given.herd.source.alleles if given.herd else None
+    return bool(has_alleles or given.table.alleles) and given.found.how not in ("", "position")
+
+
+def _keep(kept: Saved, out: File, resume: File) -> None:
     """Saves an interrupted fit. It replaces no file but the one that it went on from."""
     path = out or pathlib.Path("model.npz")
     if not out or (out.exists() and not (resume and out.samefile(resume))):
         marks = (f"interrupted{i if i > 1 else ''}" for i in itertools.count(1))
         names = (path.with_name(f"{path.stem}.{mark}.npz") for mark in marks)
         path = next(name for name in names if not name.exists())
-    saved.save(path, model, encoder)
+    saved.save(path, *kept)
     typer.echo(
-        f"Interrupted after {model.epochs.max()} epochs. The fit so far is in {path}, and "
+        f"Interrupted after {kept.model.epochs.max()} epochs. The fit so far is in {path}, and "
         f"--resume {path} goes on from it. Nothing else was written.",
         err=True,
     )
@@ -144,6 +193,7 @@ def _write(
     path: pathlib.Path,
     sets: dict[str, scoring.Rows],
     found: dict[str, Predictions],
+    values: dict[str, dict[str, np.ndarray]],
     targets: Targets,
     order: np.ndarray,
 ) -> None:
@@ -158,4 +208,6 @@ def _write(
     }
     which = {"set": np.repeat(np.array(list(sets), object), sizes)[order]}
     answers = Predictions.joined(list(found.values())).at(order)
-    writing.table(path, names, which | answers.columns(targets))
+    each = [breeding.by_row(values[name], part.x) for name, part in sets.items()]
+    genetic = {name: np.concatenate([own[name] for own in each])[order] for name in each[0]}
+    writing.table(path, names, which | answers.columns(targets) | genetic)

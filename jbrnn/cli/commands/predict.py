@@ -7,11 +7,12 @@ import numpy as np
 import typer
 
 import jbrnn
-from jbrnn.cli import flags, predictions, saved, scoring, writing
+from jbrnn.cli import breeding, flags, predictions, saved, scoring, writing
 from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.report import Report
-from jbrnn.tables.targets import Targets
+from jbrnn.genetics.herds import PEDIGREE
+from jbrnn.tables import relatives
 
 
 @flags.grouped
@@ -22,6 +23,10 @@ def predict(
     *,
     out: Annotated[File, flag("Write to a .csv, not to the screen.", metavar="FILE")] = None,
     id: Annotated[flags.Many, flag("A column to carry to the output.", metavar="COLUMN")] = None,
+    pedigree: Annotated[
+        File, flag("The parents of animals that the model lacks.", metavar="FILE")
+    ] = None,
+    ranking: flags.Ranking = None,
     impute: flags.Impute = None,
     plot: flags.Plot = None,
     level: flags.Level = 0.95,
@@ -34,19 +39,29 @@ def predict(
     jbrnn predict model.npz new.csv --out predictions.csv
     """
     outputs = {"--out": (out, writing.TABLES), "--plot": (plot, writing.PICTURES)}
-    writing.check(outputs, [model, data, targets])
+    outputs["--ranking"] = ranking, writing.TABLES
+    writing.check(outputs, [model, data, targets, pedigree])
     predictions.check_level(level)
-    (result, encoder), report = saved.load(model), Report()
-    encoder = encoder.with_impute(impute)
-    wanted = Targets.of(result, encoder) if isinstance(result, jbrnn.Model) else None
-    rows = scoring.read(data, targets, reading.dialect, encoder, wanted, id)
+    loaded, report = saved.load(model), Report()
+    encoder, herd, wanted = loaded.encoder.with_impute(impute), loaded.herd, loaded.targets
+    breeding.check(herd, ranking=ranking)
+    if pedigree and not (herd and PEDIGREE in herd.matrices):
+        raise ValueError(f"--pedigree adds to a model's own pedigree, and {model} has none.")
+    parents = (
+        relatives.pedigree(pedigree, reading.dialect, set(encoder.animals)) if pedigree else None
+    )
+    rows = scoring.read(data, targets, reading.dialect, encoder, herd, wanted, id, parents)
+    result = rows.taken_by(loaded.model)
     report.add(rows=len(rows.x))
     if plot:
         from jbrnn.cli import pictures
     if isinstance(result, jbrnn.Model):
         assert wanted is not None
         found = Predictions.of(result, encoder, rows.x, rows.y, level)
-        columns = found.columns(wanted)
+        values = breeding.values(result, len(rows.animals), wanted.names)
+        columns = found.columns(wanted) | breeding.by_row(values, rows.x)
+        if ranking:
+            breeding.write_ranking(ranking, encoder, rows.animals, values)
         report.scores({"test": found.scores()}, wanted.names)
         report.add(test=found.scores())
         if plot:
@@ -60,6 +75,6 @@ def predict(
         report.add(identifiers=names, predictions={n: a.tolist() for n, a in columns.items()})
     else:
         writing.table(out, rows.names, columns)
-    report.wrote(predictions=out, picture=plot)
+    report.wrote(predictions=out, ranking=ranking, picture=plot)
     if text := report.text(as_json):
         typer.echo(text, err=not (out or as_json))

@@ -1,0 +1,6 @@
+"""Relationship matrices, and what a breeder reads off a mixed model."""
+
+from jbrnn.genetics.estimates import Estimate, Values, correlations, heritability, values
+from jbrnn.genetics.pedigrees import pedigree
+
+__all__ = ["Estimate", "Values", "correlations", "heritability", "pedigree", "values"]

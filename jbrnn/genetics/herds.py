@@ -1,0 +1,208 @@
+"""A model whose genetic terms are `Given` matrices, with the animal's number as x's last column."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.brnn import Model
+from jbrnn.brnn.model import by_member
+from jbrnn.brnn.posterior import components
+from jbrnn.core import trees
+from jbrnn.core.linalg import full_precision
+from jbrnn.core.scaling import Scaling
+from jbrnn.core.trees import PyTree
+from jbrnn.genetics import markers, pedigrees
+from jbrnn.genetics.markers import ADDITIVE, GAUSSIAN, CentredGaussian, Reference
+from jbrnn.genetics.pedigrees import Parents
+from jbrnn.kernels import Given, Kernel, Linear
+from jbrnn.kernels.base import FIXED
+
+PEDIGREE, RELATIONSHIP = "pedigree", "relationship"
+TERMS = ADDITIVE, GAUSSIAN, PEDIGREE, RELATIONSHIP
+
+
+class Relatives(Given):
+    """For predictions alone: `matrix` is between new subjects and a model's own, (k, N)."""
+
+    diagonal: Any = dataclasses.field(default=None, metadata=FIXED, repr=False)
+
+    def _check_subjects(self, x: np.ndarray, counted: np.ndarray | bool) -> None:
+        return None
+
+    def _diagonal(self, a: Array) -> Array:
+        return self.diagonal[self._subjects(a)]
+
+    def _subjects(self, a: Array) -> Array:
+        return a[:, 0].astype(jnp.int32)
+
+
+class GenomicModel(NamedTuple):
+    """As it is saved. The `reference` has the genotypes of the first animals."""
+
+    model: Model
+    reference: Reference
+
+    def on_markers(self) -> Model:
+        """With the markers' columns in place of the animal's number, if no term needs that."""
+        model, reference = self.model, jax.device_get(self.reference)
+        assert model._process is not None
+        if not set(matrices_of(model)) <= {ADDITIVE, GAUSSIAN}:
+            return model
+        z = np.nan_to_num(markers.unpacked(reference.calls).T - reference.center[None])
+        first, dtype = model.x_scaling.scale.shape[-1] - 1, model._dtype
+        own, mean = range(first, first + z.shape[1]), reference.base @ reference.similarity
+        base = z[reference.base > 0] / reference.norm
+        kernels = {
+            ADDITIVE: Linear(columns=own, _center=0 * z[0], _norm=reference.norm),
+            GAUSSIAN: CentredGaussian(base, reference.norm, mean, columns=own),
+        }
+
+        def widened(old: Any, new: np.ndarray) -> Array:
+            new = np.broadcast_to(new.astype(dtype), (*old.shape[:-1], new.shape[-1]))
+            return jax.device_put(np.concatenate([np.asarray(old)[..., :-1], new], axis=-1))
+
+        units = Scaling(reference.center + reference.offset, np.ones_like(reference.center))
+        x = widened(model._process.x, z[np.asarray(model._process.x)[..., -1].astype(int)])
+        model = with_kernels(model, trees.cast(kernels, dtype))
+        assert model._process is not None
+        return dataclasses.replace(
+            model,
+            x_scaling=jax.tree.map(widened, model.x_scaling, units),
+            _range=jax.tree.map(widened, model._range, Scaling(1 - reference.center, units.scale)),
+            _process=dataclasses.replace(model._process, x=x),
+            _layout=dataclasses.replace(
+                model._layout, columns=(*(model.columns or ())[:-1], *reference.names)
+            ),
+        )
+
+
+def matrices(
+    animals: Sequence[str],
+    of_markers: Mapping[str, Array],
+    parents: Parents | None,
+    relationship: tuple[Sequence[str], np.ndarray] | None,
+) -> dict[str, Array]:
+    """Each term's matrix for all the animals, of which the genotyped come first."""
+    related = None if parents is None else jnp.asarray(pedigrees.matrix(animals, parents))
+    found = {
+        name: pedigrees.extended(own, np.arange(len(own)), related, len(animals))
+        for name, own in of_markers.items()
+    }
+    if related is not None:
+        found[PEDIGREE] = related
+    if relationship is not None:
+        places = {name: i for i, name in enumerate(animals)}
+        have, own = (
+            np.array([places[name] for name in relationship[0]]),
+            jnp.asarray(relationship[1]),
+        )
+        found[RELATIONSHIP] = pedigrees.extended(own, have, related, len(animals))
+    return found
+
+
+def matrices_of(model: Model) -> dict[str, Array]:
+    terms = model._process and model._process.terms
+    pairs = zip(terms.names, terms.kernels, strict=True) if terms else ()
+    first = (0,) * model.status.ndim
+    return {name: kernel.matrix[first] for name, kernel in pairs if isinstance(kernel, Given)}
+
+
+def with_kernels(model: Model, kernels: Mapping[str, Kernel]) -> Model:
+    """With these in place of its terms of the same names, for every member."""
+    assert model._process is not None
+
+    def for_all(kernel: Kernel) -> Kernel:
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, model.status.shape + a.shape), kernel)
+
+    terms = model._process.terms
+    pairs = zip(terms.names, terms.kernels, strict=True)
+    own = tuple(for_all(kernels[name]) if name in kernels else old for name, old in pairs)
+    process = dataclasses.replace(model._process, terms=dataclasses.replace(terms, kernels=own))
+    return dataclasses.replace(model, _process=process)
+
+
+def for_new(
+    animals: Sequence[str],
+    reference: Reference | None,
+    new: Sequence[str],
+    calls: np.ndarray | None,
+    parents: Parents,
+    model: Model,
+) -> Model:
+    """The model whose animals are `new`. Any `calls` are theirs, and `parents` add to the pedigree.
+
+    An animal that a term knows nothing of is unrelated to all others in it.
+    """
+    own, size, known = matrices_of(model), len(animals), set(animals)
+    related, everyone = own.get(PEDIGREE), [*animals, *(a for a in parents if a not in known)]
+    if len(everyone) > size:
+        wider = jnp.asarray(pedigrees.matrix(everyone, parents, np.asarray(related)))
+        own = {k: pedigrees.extended(a, np.arange(size), wider, len(wider)) for k, a in own.items()}
+    places = {name: i for i, name in enumerate(everyone)}
+    rows = np.array([places.get(name, len(everyone)) for name in new])
+    found = {name: _rows_of(a, rows) for name, a in own.items()}
+    found = {name: (cross[:, :size], diagonal) for name, (cross, diagonal) in found.items()}
+    if calls is not None and reference is not None:
+        shares = _shares(related, reference, size)
+        for name, (cross, diagonal) in reference.with_new(calls).items():
+            found[name] = _for_all(cross, shares, size), diagonal
+    column = (model.x_scaling.scale.shape[-1] - 1,)
+    return with_kernels(
+        model, {k: Relatives(a, diagonal=d, columns=column) for k, (a, d) in found.items()}
+    )
+
+
+def marker_effects(model: Model, reference: Reference) -> tuple[np.ndarray, np.ndarray]:
+    """What one more of each marker's counted allele adds in the additive term, and its error."""
+    own, member = matrices_of(model), trees.take(by_member(model), 0)
+    assert member._process is not None
+    shares = _shares(own.get(PEDIGREE), reference, len(own[ADDITIVE]))
+    found = [
+        _effects(member, shares, reference.norm, *block)
+        for block in markers.blocks(reference.calls, reference.center)
+    ]
+    mean, variance = (
+        np.concatenate(parts)[: len(reference.calls)] for parts in zip(*found, strict=True)
+    )
+    return mean, np.sqrt(variance)
+
+
+def _shares(related: Array | None, reference: Reference, size: int) -> Array | None:
+    """How the genotyped animals' values carry over to all, if a pedigree says."""
+    if related is None or (count := reference.calls.shape[1]) == size:
+        return None
+    return pedigrees.regression(related, np.arange(count))
+
+
+@full_precision
+def _for_all(cross: Array, shares: Array | None, size: int) -> Array:
+    """From covariances with the genotyped animals to those with all."""
+    return (
+        jnp.pad(cross, ((0, 0), (0, size - cross.shape[1]))) if shares is None else cross @ shares.T
+    )
+
+
+@jax.jit
+def _rows_of(matrix: Array, rows: Array) -> tuple[Array, Array]:
+    diagonal = jnp.diagonal(matrix)
+    own = jnp.append(diagonal, diagonal.mean())[rows]
+    return matrix.at[rows].get(mode="fill", fill_value=0), own
+
+
+@jax.jit
+@full_precision
+def _effects(
+    member: Model, shares: Array | None, norm: Array, calls: Array, center: Array
+) -> PyTree:
+    assert member._process is not None
+    process = dataclasses.replace(member._process, terms=member._process.terms.only(ADDITIVE))
+    cross = _for_all(
+        markers.centred(calls, center) / norm**2, shares, len(matrices_of(member)[ADDITIVE])
+    )
+    cross = cross[:, process.x[:, -1].astype(jnp.int32)]
+    return components.in_units(member, process.apart_from_rows([cross], [0 * center + norm**-2]))

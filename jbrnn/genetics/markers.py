@@ -1,0 +1,178 @@
+"""Kernels from genotypes that stay in one byte each. Only a block of markers is ever in floats.
+
+Calls are (markers, animals), in hundredths of an allele, so that dosages fit too.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.core import columns, device, linalg
+from jbrnn.core.linalg import full_precision
+from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.kernels.base import FIXED, Inputs, Kernel
+from jbrnn.kernels.stationary import squared_distances
+
+STEPS, MISSING = 100, 255
+ADDITIVE, GAUSSIAN = "additive", "gaussian"
+_BLOCK = 2048
+
+
+def packed(counts: np.ndarray) -> np.ndarray:
+    """From counts of 0 to 2, with NaN for a missing call."""
+    return np.where(np.isnan(counts), MISSING, np.rint(counts * STEPS)).astype(np.uint8)
+
+
+def unpacked(calls: np.ndarray) -> np.ndarray:
+    return np.where(calls == MISSING, np.nan, calls / STEPS)
+
+
+def totals(
+    calls: np.ndarray, animals: np.ndarray | slice = slice(None)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each marker's sum of counts over these animals, and how many of them have a call."""
+    sums, called = np.zeros((2, len(calls)))
+    for start in range(0, len(calls), _BLOCK):
+        block, own = calls[start : start + _BLOCK, animals], slice(start, start + _BLOCK)
+        missing = np.count_nonzero(block == MISSING, axis=1)
+        sums[own] = (block.sum(axis=1, dtype=np.int64) - MISSING * missing) / STEPS
+        called[own] = block.shape[1] - missing
+    return sums, called
+
+
+@pytree
+class Reference:
+    """The genotyped animals. Both kernels are centred on the base, where their diagonal averages 1.
+
+    For counts z, less `center` and over `norm`, the additive kernel is z z'. The Gaussian one is
+    exp(-|a - b|^2) before its centring. Uncentred, its variance would count a constant as genetic.
+    """
+
+    calls: np.ndarray
+    center: np.ndarray  # Each marker's mean count, which a missing call takes.
+    norm: Array
+    base: Array  # Each animal's share in the base: equal for those with records, and else 0.
+    squares: Array  # Each animal's |z|^2,
+    similarity: Array  # and its mean Gaussian kernel with the base.
+    names: tuple[str, ...] = static()
+    offset: float = static(default=0.0)  # What the source's numbers are above the counts.
+
+    @classmethod
+    def of(
+        cls, calls: np.ndarray, base: np.ndarray, names: tuple[str, ...], offset: float
+    ) -> tuple["Reference", dict[str, Array]]:
+        """With the animals' two kernels. `base` is a mask."""
+        n = calls.shape[1]
+        device.require_memory(32 * n * n, f"A kernel on {n:,} animals", "Use fewer of them.")
+        (sums, called), (all_sums, all_called) = totals(calls, base), totals(calls)
+        center = np.where(
+            called > 0, sums / np.maximum(called, 1), all_sums / np.maximum(all_called, 1)
+        )
+        gram = jnp.zeros((n, n))
+        for block in blocks(calls, center):
+            gram = _add_gram(gram, *block)
+        shares = jnp.asarray(base / base.sum())
+        *found, kernels = _summaries(gram, shares)
+        if not found[0] > 0:
+            raise ValueError("No marker varies among the animals that have records.")
+        own = dict(zip(("norm", "squares", "similarity"), found, strict=True))
+        return cls(
+            calls=calls, center=center, base=shares, names=names, offset=offset, **own
+        ), kernels
+
+    def with_new(self, calls: np.ndarray) -> dict[str, tuple[Array, Array]]:
+        """Each kernel between new animals and these, (k, n), and the new ones' diagonal."""
+        sums = jnp.zeros((calls.shape[1], self.calls.shape[1])), jnp.zeros(calls.shape[1])
+        each = zip(blocks(calls, self.center), blocks(self.calls, self.center), strict=True)
+        for (new, center), (own, _) in each:
+            sums = _add_products(sums, new, own, center)
+        return _kernels(*sums, self.norm, self.base, self.squares, self.similarity)
+
+
+class CentredGaussian(Kernel):
+    """A `Reference`'s Gaussian kernel, on columns of centred counts."""
+
+    base: Array = dataclasses.field(repr=False, metadata=FIXED)  # Its animals' z.
+    norm: Array = dataclasses.field(repr=False, metadata=FIXED)
+    mean: Array = dataclasses.field(
+        repr=False, metadata=FIXED
+    )  # Between them, before the centring.
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return self._matrix(self._with_similarity(a[None]), self._with_similarity(b[None]))[0, 0]
+
+    def _features(self, x: Inputs) -> Array:
+        return self._with_similarity(columns.take(x.affine, self.columns))
+
+    def _matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
+        plain = jnp.exp(-squared_distances(a[:, 1:], b[:, 1:]))
+        return _centred(plain, a[:, :1], b[:, :1].T, self.mean)
+
+    def _diagonal(self, a: Array) -> Array:
+        return _centred(1.0, a[:, 0], a[:, 0], self.mean)
+
+    def _with_similarity(self, x: Array) -> Array:
+        z = x / self.norm
+        return jnp.column_stack([jnp.exp(-squared_distances(z, self.base)).mean(axis=1), z])
+
+
+def blocks(calls: np.ndarray, center: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """All of one size. The last is filled up with missing calls."""
+    size = -(-len(calls) // -(-len(calls) // _BLOCK))
+    for start in range(0, len(calls), size):
+        own, spare = slice(start, start + size), max(0, start + size - len(calls))
+        block = np.pad(calls[own], ((0, spare), (0, 0)), constant_values=MISSING)
+        yield block, np.pad(center[own], (0, spare))
+
+
+def centred(calls: Array, center: Array) -> Array:
+    return jnp.where(calls == MISSING, 0, calls.astype(center.dtype) / STEPS - center[:, None])
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+@full_precision
+def _add_gram(total: Array, calls: Array, center: Array) -> Array:
+    return total + linalg.folded_gram(centred(calls, center))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+@full_precision
+def _add_products(
+    sums: tuple[Array, Array], a: Array, b: Array, center: Array
+) -> tuple[Array, Array]:
+    a, b = centred(a, center), centred(b, center)
+    return sums[0] + a.T @ b, sums[1] + jnp.sum(a**2, axis=0)
+
+
+@jax.jit
+@full_precision
+def _summaries(folded: Array, base: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
+    gram, diagonal = linalg.unfolded(folded), jnp.diagonal(folded)
+    norm, squares = jnp.sqrt(base @ diagonal), diagonal / (base @ diagonal)
+    similarity = jnp.exp(2 * gram / norm**2 - squares[:, None] - squares[None]) @ base
+    found = _kernels(gram, diagonal, norm, base, squares, similarity)
+    return norm, squares, similarity, {name: pair[0] for name, pair in found.items()}
+
+
+@jax.jit
+@full_precision
+def _kernels(
+    products: Array, own: Array, norm: Array, base: Array, squares: Array, similarity: Array
+) -> dict[str, tuple[Array, Array]]:
+    products, own, mean = products / norm**2, own / norm**2, base @ similarity
+    plain = jnp.exp(2 * products - own[:, None] - squares[None])
+    near = plain @ base
+    gaussian = (
+        _centred(plain, near[:, None], similarity[None], mean),
+        _centred(1.0, near, near, mean),
+    )
+    return {ADDITIVE: (products, own), GAUSSIAN: gaussian}
+
+
+def _centred(plain: Array | float, a: Array, b: Array, mean: Array) -> Array:
+    return (plain - a - b + mean) / (1 - mean)

@@ -1,0 +1,307 @@
+"""A breeder's job from the files, against a dense REML."""
+
+import pathlib
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jbrnn
+from tests import herds
+from tests.herds import COUNTS, MARKERS, NAMES, RECORDS
+from tests.reml import Dense, genomic
+
+FILLED = np.where(np.isnan(COUNTS), np.nanmean(COUNTS[:50], axis=0), COUNTS)
+G, BASE = genomic(FILLED, slice(50)), np.arange(60) < 50
+JOB = "records.csv --target milk --fixed sex --random pen"
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def _files(run):
+    RECORDS.sample(frac=1, random_state=0).to_csv("records.csv", index=False)
+    herds.pedigree()[::-1].to_csv("pedigree.csv", index=False)
+    herds.bed()
+
+
+def gaussian():
+    plain = np.exp(2 * G - G.diagonal()[:, None] - G.diagonal())
+    centring = np.eye(60) - BASE / 50
+    return (found := centring @ plain @ centring.T) / found.diagonal()[:50].mean()
+
+
+def reference(genetic, records=RECORDS, traits=("milk",), random=("pen",)):
+    """With a row for each record, and then for each of the 60 animals."""
+    rows = pd.concat([records, pd.DataFrame({"animal": NAMES})])
+    own = rows.animal.map(NAMES.index).to_numpy()
+    kernels = {name: matrix[np.ix_(own, own)] for name, matrix in genetic.items()}
+    kernels |= {a: 1.0 * np.equal.outer(*[rows[a].to_numpy(str)] * 2) for a in random}
+    return Dense(rows[list(traits)].to_numpy(), np.c_[np.ones(len(own)), own % 2], kernels)
+
+
+def check(model, written, dense, terms, prefixes=("",)):
+    """The report's variances are REML's, and the file has BLUPs and their reliabilities."""
+    variances = {name: np.array(a) for name, a in model["variances"].items()}
+    assert set(variances) == set(dense.kernels)
+    assert dense.projection(variances)[3] == pytest.approx(
+        dense.projection(dense.fit())[3], abs=2e-3
+    )
+    each = {name: np.diag(np.atleast_2d(a)) for name, a in variances.items()}
+    np.testing.assert_allclose(
+        model["heritability"], sum(each[a] for a in terms) / sum(each.values())
+    )
+    value, pev = (a[-60:].reshape(60, -1) for a in dense.blup(variances, *terms))
+    prior = np.diag(dense.covariance(variances, terms)).reshape(dense.n, -1)[-60:]
+    written = written.groupby(written.filter(["IID", "animal"]).iloc[:, 0]).first().loc[NAMES]
+    for j, prefix in enumerate(prefixes):
+        np.testing.assert_allclose(written[f"{prefix}genetic_value"], value[:, j], atol=1e-5)
+        np.testing.assert_allclose(
+            written[f"{prefix}reliability"], 1 - pev[:, j] / prior[:, j], atol=1e-5
+        )
+        ranked = written.sort_values(f"{prefix}rank")
+        assert ranked[f"{prefix}rank"].tolist() == list(range(1, 61))
+        assert ranked[f"{prefix}genetic_value"].is_monotonic_decreasing
+
+
+def test_the_default_is_an_additive_and_a_gaussian_term(run):
+    files = "--predictions p.csv --effects e.csv --ranking r.csv --plot p.png"
+    model, dense = (
+        run(f"fit herd.bed {JOB} {files} --json").json["model"],
+        reference({"additive": G, "gaussian": gaussian()}),
+    )
+    check(model, written := pd.read_csv("p.csv"), dense, ["additive", "gaussian"])
+    assert written["set"].tolist() == ["train"] * 50 + ["new"] * 10
+    assert pd.read_csv("r.csv").IID.tolist() == written.sort_values("rank").IID.tolist()
+    effects, (_, fixed, spread, _) = pd.read_csv("e.csv"), dense.projection(model["variances"])
+    assert effects.iloc[21, :4].tolist() == ["m21", 2, 200, "G"]
+    np.testing.assert_allclose(
+        (FILLED - FILLED[:50].mean(axis=0)) @ effects.effect, written.additive_value, atol=1e-9
+    )
+    assert model["fixed"]["sex=m"] == pytest.approx(
+        {"effect": fixed[1], "sd": spread[1, 1] ** 0.5}, 1e-5
+    )
+    covariance, entries = dense.sampling_covariance(model["variances"])
+    slope = (
+        np.array([name in ("additive", "gaussian") for name, *_ in entries]) - model["heritability"]
+    )
+    expected = np.sqrt(slope @ covariance @ slope) / sum(model["variances"].values())
+    assert model["heritability_error"] == pytest.approx(expected, 1e-3)
+    assert pathlib.Path("p.png").stat().st_size > 10_000
+
+
+def test_one_herd_gives_one_result_in_every_format(run):
+    def values(line):
+        assert (outcome := run(line)).status == 0, outcome.err
+        return pd.read_csv("p.csv")[["predicted", "sd", "genetic_value", "reliability", "rank"]]
+
+    expected = values(f"fit herd.bed {JOB} --predictions p.csv --out bed.npz")
+    files = [herds.raw(), herds.vcf(), herds.hapmap(), herds.table()]
+    for path in (*files, herds.table("signed.csv", -1)):
+        np.testing.assert_allclose(values(f"fit {path} {JOB} --predictions p.csv"), expected, 1e-6)
+    for path in files:
+        np.testing.assert_allclose(
+            values(f"predict bed.npz {path} records.csv --out p.csv"), expected, 1e-6
+        )
+    pd.read_csv("herd.csv").merge(RECORDS.drop(columns="fat"), how="left").to_csv(
+        "all.csv", index=False
+    )
+    np.testing.assert_allclose(
+        values(f"fit {JOB.replace('records', 'all')} --predictions p.csv"), expected, 1e-6
+    )
+
+
+def test_a_few_absent_markers_take_their_mean_and_many_are_an_error(run):
+    run(f"fit herd.bed {JOB} --out m.npz")
+    outcome = run(f"predict m.npz {herds.bed('few', markers=slice(2, None))} --out few.csv")
+    assert "lacks 2 of the model's 40 markers: 'm0', 'm1'. They take their mean" in outcome.err
+    pd.read_csv(herds.table()).assign(m0=np.nan, m1=np.nan).to_csv("gaps.csv", index=False)
+    run("predict m.npz gaps.csv --out same.csv")
+    np.testing.assert_allclose(*(pd.read_csv(a).genetic_value for a in ("few.csv", "same.csv")))
+    outcome = run(f"predict m.npz {herds.bed('many', markers=slice(20))}")
+    assert (outcome.status, "lacks 20 of the model's 40 markers" in outcome.err) == (1, True)
+
+
+def test_filters_leave_markers_out(run):
+    share = np.nanmean(COUNTS, axis=0) / 2
+    kept = (np.minimum(share, 1 - share) >= 0.3) & ~np.isnan(COUNTS).any(axis=0)
+    found = run(f"fit herd.bed {JOB} --maf 0.3 --call-rate 0.99 --json").json
+    assert found["data"]["inputs"] == [*np.array(MARKERS)[kept], "sex"]
+    assert 5 < kept.sum() < 35
+
+
+def test_a_pedigree_carries_the_markers_to_animals_without_a_genotype(run):
+    have, a = np.r_[5:40, 52:56], herds.kinship()
+    own = COUNTS[have]
+    own = genomic(np.where(np.isnan(own), np.nanmean(own[:35], axis=0), own), slice(35))
+    own += 1e-8 * np.eye(39)  # So that H has the inverse by which it is usually given.
+    inverse = np.linalg.inv(a)
+    inverse[np.ix_(have, have)] += np.linalg.inv(own) - np.linalg.inv(a[np.ix_(have, have)])
+    line = f"fit {herds.bed('some', have)} {JOB} --kernel linear --predictions p.csv --json"
+    model = run(f"{line} --pedigree pedigree.csv").json["model"]
+    dense = reference({"additive": np.linalg.inv(inverse), "pedigree": a})
+    check(model, whole := pd.read_csv("p.csv"), dense, ["additive", "pedigree"])
+    herds.pedigree()[:58].to_csv("older.csv", index=False)
+    run(f"{line} --pedigree older.csv --out m.npz")
+    pathlib.Path("calves.csv").write_text("animal\ncow59\ncow58\ncow3\n")
+    assert "'cow59' is in none of the model's files" in run("predict m.npz calves.csv").err
+    for data in ("calves.csv --pedigree pedigree.csv", "some.bed"):
+        run(f"predict m.npz {data} --out new.csv")
+        new = pd.read_csv("new.csv").rename(columns={"animal": "IID"}).set_index("IID")
+        columns = ["genetic_value", "reliability"]
+        np.testing.assert_allclose(
+            new[columns], whole.set_index("IID").loc[new.index, columns], atol=1e-6
+        )
+
+
+@pytest.mark.parametrize("term", ["pedigree", "relationship"])
+def test_repeated_records_of_two_traits_with_gaps(run, term):
+    rng = np.random.default_rng(0)
+    records = pd.concat([RECORDS, RECORDS[:40]], ignore_index=True)
+    records[["milk", "fat"]] += np.where(
+        np.arange(90)[:, None] % [9, 5] == 1, np.nan, rng.normal(size=(90, 2))
+    )
+    records.to_csv("records.csv", index=False)
+    pd.DataFrame(herds.kinship(), NAMES, NAMES).to_csv("relationship.csv")
+    line = "fit records.csv --target milk --target fat --fixed sex --random animal"
+    line += f" --{term} {term}.csv"
+    model = (outcome := run(f"{line} --predictions p.csv --json")).json["model"]
+    dense = reference({term: herds.kinship()}, records, ["milk", "fat"], ["animal"])
+    check(model, written := pd.read_csv("p.csv"), dense, [term], ["milk_", "fat_"])
+    (a, b), (_, c) = model["variances"][term]
+    assert model["genetic_correlations"][0][1] == pytest.approx(b / np.sqrt(a * c))
+    empty = records.fat.isna() & records.milk.notna()
+    expected = dense.conditional(model["variances"])[0][:90, 1]
+    np.testing.assert_allclose(written.fat_predicted[:90][empty], expected[empty], 1e-6)
+    assert "'pen' are not in the model" in outcome.err
+
+
+def test_folds_keep_an_animals_records_together_and_also_know_its_other_traits(run):
+    pd.concat([RECORDS, RECORDS.assign(milk=RECORDS.milk + np.sin(range(50)), fat=RECORDS.fat + np.cos(range(50)))[:4]]).to_csv(
+        "records.csv", index=False
+    )
+    line = "herd.bed records.csv --target milk --target fat --fixed sex --kernel linear"
+    found, written = run(f"cv {line} --folds 2 --out p.csv --json").json, pd.read_csv("p.csv")
+    assert written.groupby("IID").fold.nunique().max() == 1
+    records = written.rename(
+        columns={"IID": "animal", "milk_observed": "milk", "fat_observed": "fat"}
+    )
+    first = (written.fold == 1).to_numpy()
+    for hidden, column, scores in (
+        (np.c_[first, first], "milk_predicted", found),
+        (np.c_[first, ~first], "milk_predicted_with_others", found["other_traits_known"]),
+    ):
+        own = records.copy()
+        own[["milk", "fat"]] = own[["milk", "fat"]].mask(hidden)
+        dense = reference({"additive": G}, own, ["milk", "fat"], ())
+        expected = dense.conditional(dense.fit())[0][:54, 0][first]
+        np.testing.assert_allclose(written[column][first], expected, atol=0.03)
+        ability = np.corrcoef(written[column][first], records.milk[first])[0, 1]
+        assert scores["folds"]["1"]["correlation"][0] == pytest.approx(ability)
+
+
+def test_a_model_of_genotypes_takes_markers_in_python_and_can_be_resumed(run):
+    first = run(
+        "fit herd.bed records.csv --target milk --out m.npz --predictions p.csv --json"
+    ).json
+    model, written = jbrnn.load("m.npz"), pd.read_csv("p.csv")
+    p = jbrnn.predictive(model, pd.DataFrame(FILLED, columns=MARKERS))
+    np.testing.assert_allclose([p.mean, p.std], written[["predicted", "sd"]].T, 1e-7)
+    jbrnn.save("again.npz", model, notes=jbrnn.storage.notes("m.npz"))
+    found = run(f"predict again.npz {herds.vcf()} --json").json["predictions"]["predicted"]
+    np.testing.assert_allclose(found, written.predicted, 1e-7)
+    again = run("fit herd.bed records.csv --resume m.npz --test herd.vcf --json").json
+    assert again["model"]["epochs"] < first["model"]["epochs"]
+    assert again["test"]["rmse"] == pytest.approx(first["train"]["rmse"], 0.01)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "noise"), [("classes", np.pi**2 / 3), ("ordinal", 1)])
+def test_classes_have_a_heritability_on_the_liabilitys_scale(run, kind, noise):
+    grades = np.digitize(RECORDS.milk, [31] if kind == "classes" else [30, 32])
+    RECORDS.assign(milk=grades).to_csv("records.csv", index=False)
+    model = run(
+        f"fit herd.bed {JOB} --kernel linear --likelihood {kind} --ranking r.csv --json"
+    ).json["model"]
+    total = sum(model["variances"].values()) + noise
+    assert model["heritability"] == pytest.approx(model["variances"]["additive"] / total)
+    values = pd.read_csv("r.csv").set_index("IID").genetic_value[NAMES[:50]]
+    assert np.corrcoef(values, grades)[0, 1] > 0.4
+
+
+@slow
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--neurons 2",
+        "--kernel matern52",
+        "--members 2",
+        "--devices 2",
+        "--inducing 20",
+        "--likelihood student",
+    ],
+)
+def test_other_models_of_the_markers_take_the_same_files(run, flags):
+    line = f"herd.bed {JOB} --pedigree pedigree.csv {flags}"
+    assert (
+        run(f"fit {line} --out m.npz --predictions p.csv --plot p.png --json").json["train"][
+            "correlation"
+        ]
+        > 0.6
+    )
+    found = run(f"predict m.npz {herds.raw()} records.csv --json").json["predictions"]
+    for name in ("predicted", "genetic_value"):
+        np.testing.assert_allclose(found[name], pd.read_csv("p.csv")[name], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--neurons 0", pytest.param("--random pen", marks=slow), pytest.param("", marks=slow)]
+)
+def test_an_ordinary_table_takes_fixed_effects_and_rows_that_lack_a_target(run, flags):
+    table = RECORDS.assign(age=FILLED[:50, 0] + 0.1, fat=RECORDS.fat.mask(RECORDS.index % 3 == 0))
+    table.to_csv("t.csv", index=False)
+    found = run(
+        f"fit t.csv --target milk --target fat --fixed sex {flags} --effects e.csv --out m.npz "
+        "--json"
+    ).json
+    assert found["train"]["rows"] == [50, 33]
+    effect = pd.read_csv("e.csv").set_index("input").loc["sex=m"]
+    assert abs(effect.fat_effect - 2) < 2.5 * effect.fat_sd < 2
+    np.testing.assert_allclose(
+        run("predict m.npz t.csv --json").json["test"]["rmse"], found["train"]["rmse"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "line", "words"),
+    [
+        (
+            {"animal": ["stray", *NAMES[1:50]]},
+            "herd.bed records.csv --pedigree pedigree.csv",
+            "line 2: the animal 'stray' is in no other file",
+        ),
+        (
+            {"animal": ["stray", *NAMES[1:50]]},
+            "records.csv --pedigree pedigree.csv",
+            "'stray' is in no other file: not in pedigree.csv",
+        ),
+        ({"animal": range(50)}, "records.csv --pedigree pedigree.csv", "with --id"),
+        ({"barn": RECORDS.pen > "pen3"}, "herd.bed records.csv --fixed pen,barn", "confounded"),
+        ({}, "herd.bed records.csv --fixed sexe", "Did you mean 'sex'"),
+        ({}, "herd.bed records.csv --fixed sex --random sex", "only one of"),
+        ({"pen": "one"}, "herd.bed records.csv --random pen", "2 levels or more"),
+        ({}, "herd.bed records.csv --kernel gaussian --effects e.csv", "Add linear"),
+        ({}, "records.csv --maf 0.1", "are for genotypes"),
+        ({}, "records.csv --ranking r.csv", "needs genetic terms"),
+        ({}, "herd.bed records.csv --no-impute", "sample 4, column 'm1' has no value"),
+        (
+            {},
+            "herd.bed records.csv --pedigree pedigree.csv --ranking pedigree.csv",
+            "is also an input",
+        ),
+    ],
+)
+def test_a_mistake_is_one_line(run, change, line, words):
+    RECORDS.assign(**change).to_csv("records.csv", index=False)
+    outcome = run(f"fit {line} --target milk")
+    assert (outcome.status, outcome.err.count("\n")) == (1, 1)
+    assert words in outcome.err

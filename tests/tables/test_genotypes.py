@@ -1,0 +1,202 @@
+"""Genotypes, pedigrees and relationship matrices, as people save them."""
+
+import gzip
+import pathlib
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jbrnn
+from jbrnn.genetics import pedigrees
+from jbrnn.tables import reading, relatives
+from jbrnn.tables.table import Dialect
+from tests import herds
+from tests.herds import COUNTS, MARKERS, NAMES
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def changed(path, old, new, count=1):
+    file = pathlib.Path(path)
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new, count))
+    return path
+
+
+def packed(path):
+    pathlib.Path(f"{path}.gz").write_bytes(gzip.compress(pathlib.Path(path).read_bytes()))
+    return f"{path}.gz"
+
+
+def from_windows(path, encoding="utf-8"):
+    file = pathlib.Path(path)
+    file.write_bytes(file.read_text().replace("\n", "\r\n").encode(encoding))
+    return path
+
+
+def five_columns():
+    changed(herds.bed().replace("bed", "bim"), "\t0\t", "\t", -1)
+    return "herd.bed"
+
+
+FORMS = {
+    "bed": herds.bed,
+    "bim of five columns": five_columns,
+    "raw": herds.raw,
+    "raw, packed, with tabs": lambda: packed(changed(herds.raw(), " ", "\t", -1)),
+    "raw from Windows": lambda: from_windows(herds.raw(), "utf-16"),
+    "vcf": herds.vcf,
+    "vcf, packed": lambda: packed(herds.vcf()),
+    "vcf from Windows": lambda: from_windows(herds.vcf()),
+    "dosages before calls": lambda: herds.vcf(
+        words=("0/1:0", "0/0:1.0", "1/1:.", "./.:."), form="GT:DS"
+    ),
+    "dosages alone": lambda: herds.vcf(words=("0", "1", "2", "."), form="DS"),
+    "undeclared dosages": lambda: changed(
+        herds.vcf(words=("0", "1.0", "2", "."), form="DS"), "ID=DS", "ID=XY"
+    ),
+    "haploid and half calls": lambda: herds.vcf(words=("0", "0/1", "1", "./1")),
+    "hapmap": herds.hapmap,
+    "hapmap in IUPAC's letters": lambda: herds.hapmap(words=("A", "R", "G", "N")),
+    "hapmap from a spreadsheet": lambda: from_windows(
+        herds.hapmap("h.csv", ("A/A", "A/G", "G/G", "--"), ";"), "utf-8-sig"
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_format_gives_the_herds_counts(form):
+    frame = jbrnn.tables.read(path := FORMS[form]())
+    assert frame.IID.tolist() == NAMES
+    np.testing.assert_array_equal(
+        frame.iloc[:, -len(MARKERS) :], 2 - COUNTS if "raw" in form else COUNTS
+    )
+    assert reading.source(path, Dialect(), ()).calls.nbytes == COUNTS.size
+
+
+def test_dosages_keep_two_decimals():
+    frame = jbrnn.tables.read(herds.vcf(words=("0.07", "1.333", "1.99", "."), form="DS"))
+    assert set(frame.m0) == {0.07, 1.33, 1.99}
+
+
+def test_markers_that_cannot_count_are_left_out_with_a_note():
+    changed(herds.bed().replace("bed", "bim"), "\t200\t", "\t-200\t")
+    changed(herds.vcf(), "m1\tA\tG", "m1\tA\tG,T")
+    changed(herds.hapmap(), "m1\tA/G", "m1\tA/C")
+    for path in ("herd.bed", "herd.vcf", "herd.hmp.txt"):
+        with pytest.warns(UserWarning, match="left out the markers .* 'm1'"):
+            assert list(jbrnn.tables.read(path))[-39:] == ["m0", *MARKERS[2:]]
+
+
+@pytest.mark.parametrize("write", [herds.bed, herds.raw])
+def test_0_is_a_gap_only_among_cases_and_controls(write):
+    def read(*values):
+        return jbrnn.tables.read(write(phenotypes=np.resize(values, 60))).filter(
+            regex="(?i)phenotype"
+        )
+
+    with pytest.warns(UserWarning, match="0 is a gap"):
+        np.testing.assert_array_equal(read(0, 1, 2, -9)[:4].squeeze(), [np.nan, 1, 2, np.nan])
+    np.testing.assert_array_equal(read(0, 1, 3, -9)[:4].squeeze(), [0, 1, 3, np.nan])
+    np.testing.assert_array_equal(read(0, 1)[:2].squeeze(), [0, 1])
+
+
+def cut_short(path):
+    (file := pathlib.Path(path)).write_bytes(file.read_bytes()[:-41])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (lambda: cut_short(herds.vcf()), "after 39 variants"),
+        (lambda: cut_short(packed(herds.vcf())), "damaged"),
+        (lambda: changed(herds.vcf(), "#CHROM", "CHROM"), "not a VCF file"),
+        (lambda: herds.vcf(words=("0", "1", "7", "."), form="DS"), "at 1:100: 7 is no count"),
+        (lambda: cut_short(herds.raw()), "line 61 has 26 cells"),
+        (lambda: changed(herds.raw(), " NA", " x"), "line 5 has a genotype that is no number"),
+        (lambda: cut_short(herds.hapmap()), "line 41 has 58 cells"),
+        (lambda: changed(herds.hapmap(), "\tNN", "\tQQ"), "line 3: 'QQ' is no call"),
+    ],
+)
+def test_damaged_genotypes_are_refused_with_the_place(write, words):
+    with pytest.raises(ValueError, match=words):
+        jbrnn.tables.read(write())
+
+
+@pytest.mark.parametrize(
+    ("unknown", "columns", "settings"),
+    [
+        ("0", {}, {}),
+        ("", {"animal": "Line", "sire": "Vater", "dam": "Mutter"}, {"sep": ";"}),
+        ("NA", {}, {"index": True}),
+        ("0", {}, {"header": False, "sep": " "}),
+        (".", {}, {"header": False, "sep": "\t"}),
+        ("*", {"sire": "Father"}, {"columns": ["dam", "animal", "Father"]}),
+    ],
+)
+def test_a_pedigree_in_any_order_gives_the_relationship_matrix(unknown, columns, settings):
+    frame = herds.pedigree(unknown).rename(columns=columns)[2:].sample(frac=1, random_state=0)
+    frame.to_csv("p.csv", **{"index": False} | settings)
+    parents = relatives.pedigree("p.csv", Dialect(), ())
+    assert sorted(parents) == sorted(NAMES)
+    np.testing.assert_allclose(pedigrees.matrix(NAMES, parents), herds.kinship())
+
+
+def test_selfing_and_one_known_parent():
+    names, matrix = jbrnn.genetics.pedigree([2, 3, 4], [1, 2, 3], [1, 2, np.nan])
+    assert (names, matrix.diagonal().tolist()) == ([2, 3, 4, 1], [1.5, 1.75, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ("a,b,0\nb,c,0\nc,0,a", "loop: '.' is a parent of"),
+        ("a,a,0\nb,a,0", "loop: 'a' is a parent of 'a'"),
+        ("a,b,c\nd,0,0\na,b,d", "'a' twice, with different parents"),
+        ("a,b,c\n,b,c", "line 3, column 1 has parents, but names no animal"),
+    ],
+)
+def test_a_pedigree_that_cannot_be(rows, words):
+    pathlib.Path("p.csv").write_text(f"id,sire,dam\n{rows}\n")
+    with pytest.raises(ValueError, match=words):
+        relatives.pedigree("p.csv", Dialect(), ())
+
+
+@pytest.mark.parametrize("names", [NAMES, [str(100 + i) for i in range(60)]])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"index": False}, {"header": False}, {"index_label": False, "sep": " "}, {"columns": 0}],
+)
+def test_a_relationship_matrix_is_read_by_its_names(names, settings):
+    settings = {"columns": names[::-1]} if "columns" in settings else settings
+    pd.DataFrame(herds.kinship(), names, names).to_csv("a.csv", **settings)
+    found = relatives.relationship("a.csv", Dialect())
+    assert found[0] == names
+    np.testing.assert_allclose(found[1], herds.kinship())
+
+
+def test_a_matrix_is_mended_for_rounding_and_for_nothing_else():
+    def read(matrix, **settings):
+        pd.DataFrame(matrix, NAMES, NAMES).to_csv("a.csv", **settings)
+        return relatives.relationship("a.csv", Dialect())[1]
+
+    singular = np.corrcoef(np.nan_to_num(COUNTS))
+    with pytest.warns(UserWarning, match="added .* to the diagonal"):
+        assert -1e-12 < np.linalg.eigvalsh(read(singular.round(3)))[0] < 1e-12
+    for matrix, settings, words in (
+        (np.tril(singular), {}, "not symmetric: it has 0 for 'cow"),
+        (
+            singular - 0.2 * np.eye(60),
+            {},
+            "not positive semi-definite: its least eigenvalue is -0.2",
+        ),
+        (np.where(np.eye(60, k=1), np.nan, singular), {}, "line 2, column 'cow1' has no value"),
+        (singular, {"header": False, "index": False}, "with the animals' names"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            read(matrix, **settings)
