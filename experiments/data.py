@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import scipy.io
 from PIL import Image
 from sklearn import datasets
@@ -92,6 +93,45 @@ def mice() -> Table:
     r = _r_objects("mice.RData")
     y = _floats(r["mice.pheno"]["Obesity.EndNormalBW"])
     return Table(_floats(r["mice.X"]), y, _random_folds(len(y), 5))
+
+
+class Herd(NamedTuple):
+    markers: np.ndarray  # Counts of alleles, in a byte each.
+    records: pd.DataFrame  # With the traits, and each animal's "fold".
+    traits: list[str]
+    pedigree: np.ndarray | None = None  # The relationship matrix.
+
+
+def wheat_lines() -> Herd:
+    r = _r_objects("wheat.RData")
+    records = pd.DataFrame(_floats(r["wheat.Y"]), columns=(traits := [f"yield{j}" for j in "1245"]))
+    records["fold"] = np.array(r["wheat.sets"], int)
+    return Herd(np.array(r["wheat.X"], np.int8, order="C"), records, traits, _floats(r["wheat.A"]))
+
+
+def caged_mice() -> Herd:
+    r = _r_objects("mice.RData")
+    names = {"Obesity.EndNormalBW": "weight", "GENDER": "sex", "cage": "cage"}
+    records = r["mice.pheno"][list(names)].rename(columns=names).reset_index(drop=True)
+    records["fold"] = np.arange(len(records)) % 5
+    return Herd(np.array(r["mice.X"], np.int8, order="C"), records, ["weight"])
+
+
+def made_up_herd(animals: int, markers: int) -> tuple[Herd, np.ndarray]:
+    """Families of 50 full sibs, with a heritability of a half. Also their true genetic values."""
+    generator, counts = np.random.default_rng(0), np.empty((animals, markers), np.int8)
+    for start in range(0, animals, 50):
+        family = counts[start : start + 50]
+        parents = generator.integers(2, size=(4, 1, markers), dtype=np.int8)
+        sides = generator.integers(2, size=(2, len(family), markers), dtype=bool)
+        family[:] = np.where(sides[0], *parents[:2]) + np.where(sides[1], *parents[2:])
+    merit = counts[:, :: max(1, markers // 1000)].astype(float)
+    merit = (merit - merit.mean(axis=0)) @ generator.normal(size=merit.shape[1])
+    merit /= merit.std()
+    records = pd.DataFrame(
+        {"y": merit + generator.normal(size=animals), "fold": np.arange(animals) % 2}
+    )
+    return Herd(counts, records, ["y"]), merit
 
 
 def leaf_spot() -> Table:

@@ -1,4 +1,4 @@
-"""What jbrnn is measured against: R's brnn, where it is installed, and linear regression."""
+"""What jbrnn is measured against: R's packages, where they are installed, and linear regression."""
 
 import functools
 import os
@@ -21,8 +21,8 @@ class RFits(NamedTuple):
 
 
 @functools.cache
-def has_r() -> bool:
-    probe = ["Rscript", "-e", "library(brnn)"]
+def has_r(package: str = "brnn") -> bool:
+    probe = ["Rscript", "-e", f"library({package})"]
     return (
         bool(shutil.which("Rscript")) and not subprocess.run(probe, capture_output=True).returncode
     )
@@ -48,6 +48,26 @@ def r_brnn(
         subprocess.run(list(command), env=environment, check=True, stdout=subprocess.DEVNULL)
         results = np.fromfile(pathlib.Path(folder, "results")).reshape(seeds, -1)
     return RFits(*results.T[:3], results[:, 3:])
+
+
+def r_mixed(
+    method: str, y: np.ndarray, *more: int, **inputs: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The seconds that rrBLUP or BGLR took, and the rest of what mixed.R writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, values in (inputs | {"y": y}).items():
+            np.asarray(values, np.float64).tofile(pathlib.Path(folder, name))
+        command = [
+            "Rscript",
+            pathlib.Path(__file__).with_name("mixed.R"),
+            folder,
+            len(y),
+            method,
+            *more,
+        ]
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+        results = np.fromfile(pathlib.Path(folder, "results"))
+    return results[0], results[1:]
 
 
 def least_squares(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> np.ndarray:

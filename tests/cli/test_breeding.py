@@ -35,7 +35,7 @@ def reference(genetic, records=RECORDS, traits=("milk",), random=("pen",)):
     rows = pd.concat([records, pd.DataFrame({"animal": NAMES})])
     own = rows.animal.map(NAMES.index).to_numpy()
     kernels = {name: matrix[np.ix_(own, own)] for name, matrix in genetic.items()}
-    kernels |= {a: 1.0 * np.equal.outer(*[rows[a].to_numpy(str)] * 2) for a in random}
+    kernels |= {a: 1.0 * np.equal.outer(*[rows[a].fillna("").to_numpy()] * 2) for a in random}
     return Dense(rows[list(traits)].to_numpy(), np.c_[np.ones(len(own)), own % 2], kernels)
 
 
@@ -176,9 +176,14 @@ def test_repeated_records_of_two_traits_with_gaps(run, term):
 
 
 def test_folds_keep_an_animals_records_together_and_also_know_its_other_traits(run):
-    pd.concat([RECORDS, RECORDS.assign(milk=RECORDS.milk + np.sin(range(50)), fat=RECORDS.fat + np.cos(range(50)))[:4]]).to_csv(
-        "records.csv", index=False
-    )
+    pd.concat(
+        [
+            RECORDS,
+            RECORDS.assign(
+                milk=RECORDS.milk + np.sin(range(50)), fat=RECORDS.fat + np.cos(range(50))
+            )[:4],
+        ]
+    ).to_csv("records.csv", index=False)
     line = "herd.bed records.csv --target milk --target fat --fixed sex --kernel linear"
     found, written = run(f"cv {line} --folds 2 --out p.csv --json").json, pd.read_csv("p.csv")
     assert written.groupby("IID").fold.nunique().max() == 1

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jbrnn import lm
 from jbrnn.brnn.marginal import newton
 from jbrnn.brnn.marginal.base import Posterior, Revision, fields
 from jbrnn.brnn.marginal.exact import Exact, Linearized, State
-from jbrnn.brnn.marginal.newton import ROOT_UNIT, Newton
+from jbrnn.brnn.marginal.newton import UNIT, Newton, Roots
 from jbrnn.brnn.marginal.traits import Cells, Spectral
 from jbrnn.brnn.marginal.whitening import Pooling, Whitening, mixed, reciprocal
 from jbrnn.brnn.problem import Hyperparameters
@@ -33,7 +34,8 @@ class Factor(NamedTuple):
 
 
 class Coupled(Exact):
-    deviations: Array = dataclasses.field(kw_only=True)  # The traits', (q,).
+    units: Array = dataclasses.field(kw_only=True)  # Each matrix's scale, (terms + 1, q).
+    least: Array = dataclasses.field(kw_only=True)  # What keeps the noise's from being singular.
     given: Array = dataclasses.field(kw_only=True)  # The correlations that a held fit keeps.
     spectrum: tuple[Array, Array] | None = None
 
@@ -48,14 +50,19 @@ class Coupled(Exact):
             given, first = (jnp.stack([a] * (len(terms.kernels) + 1)) for a in (unit, first))
         else:
             given = first = jnp.concatenate([terms.correlations, noise[None]])
-        shares = jnp.vstack([terms.scales, 1 / (2 * exact.noise.beta)]) / variance[None]
-        roots = jnp.sqrt(shares)[:, :, None] * covariances.roots_near(first, terms.rank) / ROOT_UNIT
+        own, rounding = (
+            1 / (2 * exact.noise.beta[None]),
+            max(1e-8, 300 * float(jnp.finfo(unit.dtype).eps)),
+        )
+        units = jnp.vstack([terms.scales + own, own])
+        shares = jnp.vstack([terms.scales, own]) / units
+        roots = jnp.sqrt(shares)[:, :, None] * covariances.roots_near(first, terms.rank) / UNIT
         lengths = slice(terms.scales.size, -len(variance))
         free = jnp.array([[-jnp.inf], [jnp.inf]], roots.dtype) + 0 * roots.reshape(1, -1)
-        own = fields(exact)
-        own["start"] = jnp.r_[roots.ravel(), exact.start[lengths]]
-        own["bounds"] = jnp.hstack([free, exact.bounds[:, lengths]])
-        found = cls(**own, deviations=jnp.sqrt(variance), given=given)
+        known = fields(exact)
+        known["start"] = jnp.r_[roots.ravel(), exact.start[lengths]]
+        known["bounds"] = jnp.hstack([free, exact.bounds[:, lengths]])
+        found = cls(**known, units=jnp.sqrt(units), least=rounding * variance, given=given)
         if exact.config.cells:
             return found
         root = found._unit_roots
@@ -64,9 +71,12 @@ class Coupled(Exact):
 
     def first(self, params: Array, beta: Array) -> State:
         roots, lengths = self._parts(self.start)
-        noise = jnp.sum((ROOT_UNIT * roots[-1]) ** 2, axis=1) * self.deviations**2
+        noise = jnp.sum((UNIT * roots[-1]) ** 2, axis=1) * self.units[-1] ** 2
         roots = roots.at[-1].divide(jnp.sqrt(2 * beta * noise)[:, None])
-        return super().first(params, beta)._replace(logs=jnp.r_[roots.ravel(), lengths])
+        first = Newton.first(self._values(logs := jnp.r_[roots.ravel(), lengths]))
+        return (
+            super().first(params, beta)._replace(logs=logs, newton=first._replace(mu=first.mu / 10))
+        )
 
     def conditioned(self, hyper: Hyperparameters) -> Self:
         roots, lengths = self._parts(hyper.kernel.logs)
@@ -92,9 +102,9 @@ class Coupled(Exact):
 
     def revision(self, params: Array, hyper: Hyperparameters) -> Revision:
         state, found = hyper.kernel, self._linearized(params, hyper)
-        step = self._step_in_roots(state, found)
-        step = trees.where(self.is_held, Newton.first(self.start), step)
-        logs = state.logs + step.step
+        still = jax.tree.map(jnp.zeros_like, (state.newton, state.logs))
+        step, change = trees.where(self.is_held, still, self._step_in_roots(state, found))
+        logs = state.logs + change
         noise = jnp.diagonal(self._matrices(self._parts(logs)[0])[-1])
         new = state._replace(
             logs=logs, newton=step, log_evidence=found.log_evidence, rounds=state.rounds + 1
@@ -108,11 +118,7 @@ class Coupled(Exact):
     def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
         (pooling, root), linear = self.factor.whitening, self._linear(params, self.rows)
         found = self._given(linear, inverse.covariance, jnp.zeros_like(inverse.effective))
-        roots, q = self._parts(hyper.kernel.logs)[0], len(hyper.beta)
-        if self.terms.rank < q:
-            changes = self._changes(roots)
-        else:  # By entry, so that a matrix of lower rank still has errors in all directions.
-            changes = jnp.asarray(covariances.entries(len(roots), q), roots.dtype)
+        changes = self._changes(self._parts(hyper.kernel.logs)[0])
         information = self._information(self._moved(found, changes), found)
         errors = newton.errors(information + self._prior(len(information)))
         form: dict[str, Any] = (
@@ -151,22 +157,35 @@ class Coupled(Exact):
     def _explained(self, jacobian: Array | None, solved: Array | None) -> None:
         return None
 
-    def _step_in_roots(self, state: State, found: Linearized) -> Newton:
-        roots = self._parts(state.logs)[0]
+    def _step_in_roots(self, state: State, found: Linearized) -> tuple[Newton, Array]:
+        roots, lengths = self._parts(state.logs)
         (slopes, by_length), changes = self._slopes(found), self._changes(roots)
         gradient = jnp.r_[jnp.tensordot(slopes, changes, 3), by_length]
-        information = self._information(self._moved(found, changes), found)
-        # Where a matrix heads for a lower rank, the information in its root vanishes, and the
-        # curvature of L L' is all there is. Twice that keeps the noise from falling too far.
-        values, vectors = jax.lax.map(linalg.eigenpairs, slopes.at[-1].multiply(2))
-        rising = (vectors * values[:, None]) @ vectors.mT
-        bend = jax.hessian(lambda own: jnp.vdot(rising, self._matrices(own)))(roots)
-        information += jnp.pad(bend.reshape(roots.size, -1), (0, len(by_length)))
-        prior, (low, high) = self._prior(len(gradient)), self.bounds - state.logs[None]
+        prior = self._prior(len(gradient))
+        gradient += prior @ self._values(state.logs)
+        hessian = self._information(self._moved(found, changes), found) + prior
+        # The noise's own log-determinant has this curvature besides, so it never turns singular.
+        own, noise = changes[-1], self._matrices(roots)[-1]
+        inverse = linalg.solve_each(noise[None], jnp.diag(jnp.ones_like(noise[0]))[None])[0]
+        barrier = jnp.einsum("ab,bci,cd,daj->ij", _rising(slopes[-1]), own, inverse, own)
+        hessian += jnp.pad(linalg.unfolded(barrier), (0, len(lengths)))
+        low, high = self.bounds - state.logs[None]
         room = jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
-        return newton.step(
-            state.newton, gradient + prior @ state.logs, information, prior, room, 1e-6
-        )
+
+        def bend(slopes: Array) -> Array:
+            rising = jax.lax.map(_rising, slopes)
+            found = jax.hessian(lambda at: jnp.vdot(rising, self._matrices(at)))(roots)
+            return jnp.pad(found.reshape(roots.size, -1), (0, len(lengths)))
+
+        if not self._is_free:
+            step = newton.step(
+                state.newton, gradient, hessian + bend(slopes), 0 * prior, room, 1e-6
+            )
+            return step, step.step
+        duals = changes / jnp.sum(changes**2, axis=(0, 1, 2), keepdims=True)
+        given = Roots(state.logs, self._values, lambda slope: bend(duals @ slope[: duals.shape[3]]))
+        room = room.at[:, roots.size :].set(room[:, roots.size :].clip(-1, 1))
+        return newton.bounded_step(state.newton, gradient, hessian, given, room, 1e-6)
 
     def _slopes(self, found: Linearized) -> tuple[Array, Array]:
         """Of minus the log evidence: in each matrix, (terms + 1, q, q), and in the log lengths."""
@@ -213,19 +232,28 @@ class Coupled(Exact):
         return blocks + left @ right.mT
 
     def _parts(self, logs: Array) -> tuple[Array, Array]:
-        q, rank = len(self.deviations), self.terms.rank
+        q, rank = len(self.least), self.terms.rank
         shape = len(self.given), q, rank + (rank < q)
         roots, lengths = jnp.split(logs, [math.prod(shape)])
         return roots.reshape(shape), lengths
 
     def _matrices(self, roots: Array) -> Array:
-        """The noise's stays far enough from singular to be inverted."""
-        found = covariances.of(ROOT_UNIT * roots * self.deviations[None, :, None], self.terms.rank)
-        rounding = max(1e-8, 300 * float(jnp.finfo(roots.dtype).eps))
-        return found.at[-1].add(jnp.diag(rounding * self.deviations**2))
+        found = covariances.of(UNIT * roots * self.units[:, :, None], self.terms.rank)
+        return found.at[-1].add(jnp.diag(self.least))
+
+    def _values(self, logs: Array) -> Array:
+        """What a step's quadratic model is in: free matrices' entries, or else the roots."""
+        if not self._is_free:
+            return logs
+        (roots, lengths), (a, b) = self._parts(logs), np.triu_indices(len(self.least))
+        unit = UNIT * self.units[:, a] * self.units[:, b]
+        return jnp.r_[jnp.ravel(self._matrices(roots)[:, a, b] / unit), lengths]
 
     def _changes(self, roots: Array) -> Array:
-        """The matrices' derivatives in the roots, (terms + 1, q, q, roots)."""
+        """The matrices' derivatives in those values, (terms + 1, q, q, k)."""
+        if self._is_free:
+            unit = UNIT * self.units[:, :, None, None] * self.units[:, None, :, None]
+            return unit * covariances.entries(*roots.shape[:2]).astype(roots.dtype)
         found = jax.jacfwd(self._matrices)(roots)
         return found.reshape(*found.shape[:3], roots.size)
 
@@ -234,6 +262,10 @@ class Coupled(Exact):
         own = priors.precisions(self.terms, 0, classes=False)[0]
         own = own[self.terms.scales.size :, self.terms.scales.size :]
         return jnp.pad(jnp.asarray(own, self.start.dtype), (size - len(own), 0))
+
+    @property
+    def _is_free(self) -> bool:
+        return self.terms.rank == len(self.least)
 
     @property
     def _kernels(self) -> list[Array]:
@@ -252,3 +284,9 @@ class Coupled(Exact):
     @property
     def _constant(self) -> Array:
         return self.factor.constant
+
+
+def _rising(slopes: Array) -> Array:
+    """A symmetric matrix without its negative eigenvalues."""
+    values, vectors = linalg.eigenpairs(slopes)
+    return (vectors * values[None]) @ vectors.T

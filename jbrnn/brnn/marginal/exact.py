@@ -314,18 +314,24 @@ class Exact(Marginal):
         low, high = self.bounds - logs[None]
         room = jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
         least_mu = 1e-6 if state.stand_in is None else 0.2  # Sites lag behind long steps.
-        given = state.newton, gradient, information, about_zero + about_start, room, least_mu
-        if self.terms.automatic:
-            return (step := newton.step(*given)), step.step
-        return newton.step_in_roots(*given, self._shares(beta))
-
-    def _shares(self, beta: Array) -> Array:
-        """Of the whole variance, for each term that has nothing else to learn, and otherwise 0."""
+        prior, is_plain = about_zero + about_start, self._is_plain
+        if self.terms.automatic or not is_plain.any():
+            step = newton.step(state.newton, gradient, information, prior, room, least_mu)
+            return step, step.step
         scales, is_number = self.terms.scales, isinstance(self.config.likelihood, Continuous)
-        total = scales.sum(axis=0) + (1 / (2 * beta.ravel()) if is_number else 0)
-        is_plain = np.array([[not kernel._size()] for kernel in self.terms.kernels])
-        shares = jnp.where(is_plain, scales / total[None], 0).ravel()
-        return jnp.pad(shares, (0, len(self.start) - len(shares)))
+        shares = scales / (scales.sum(axis=0) + (1 / (2 * beta.ravel()) if is_number else 0))[None]
+        shares = jnp.pad(shares.ravel(), (0, len(logs) - shares.size))
+        is_plain = np.pad(is_plain.repeat(scales.shape[1]), (0, len(logs) - scales.size))
+        if state.stand_in is not None:  # This lets a variance fall only as the sites can follow.
+            information += jnp.diag(jnp.where(is_plain, jnp.maximum(gradient, 0), 0))
+        return newton.step_in_shares(
+            state.newton, gradient, information + prior, room, least_mu, shares, is_plain
+        )
+
+    @property
+    def _is_plain(self) -> np.ndarray:
+        """Which terms have nothing to learn but a variance."""
+        return np.array([not kernel._size() for kernel in self.terms.kernels])
 
     def _derivatives(self, found: Linearized, leverages: Array) -> tuple[Array, Array]:
         """Minus the log evidence has the slope (tr(C^-1 dC) - a' dC a) / 2, for a = C^-1 z."""
@@ -371,7 +377,7 @@ class Exact(Marginal):
 
     def _is_settled(self, state: State, step: Newton, log_evidence: Array) -> Array:
         """Variances alone are wanted to several digits, and their steps converge fast."""
-        has_lengths = any(kernel._size() for kernel in self.terms.kernels)
+        has_lengths = not self._is_plain.all()
         least = self.tolerance * (0.1 if self.has_network else 0.02 if has_lengths else 1e-3)
         settled = step.predicted < least
         if state.stand_in is not None:

@@ -1,19 +1,23 @@
-"""Damped Newton steps on the logarithms of the variances and lengths.
+"""Damped Newton steps on the variances and lengths.
 
 The Hessian is the average information. A step is judged by the slopes at its two ends and never
 taken back, so each costs one factorization, and the sites and the weights may move meanwhile.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jbrnn import lm
-from jbrnn.core import linalg
+from jbrnn.core import linalg, trees
 
 _LONGEST = 2.0
-ROOT_UNIT = 0.2  # What the root of a variance is measured in, as a share of the whole deviation.
+_INNER = 12  # Steps on the quadratic model of a bounded step.
+UNIT = 0.2  # Of a variance and of its root, as a share of the whole.
 
 
 class Newton(NamedTuple):
@@ -35,14 +39,7 @@ def step(
     last: Newton, gradient: Array, information: Array, prior: Array, room: Array, least_mu: float
 ) -> Newton:
     """Downhill. `prior` is the prior's precision, and `room`, (2, size), bounds the step."""
-    decrease = -(last.gradient + gradient) @ last.step / 2
-    trial = lm.Trial(last.mu, 0 * decrease, decrease, last.predicted, jnp.ones((), jnp.int32))
-    mu = jnp.where(last.predicted > 0, lm.Nielsen().update(trial, decrease > 0), last.mu)
-    # A step that overshot has measured the curvature that the average information lacks.
-    lacking = 2 * (last.predicted - decrease) / jnp.maximum(last.step @ last.step, 1e-12)
-    mu = jnp.maximum(
-        jnp.where(decrease < last.predicted / 2, jnp.maximum(mu, lacking), mu), least_mu
-    )
+    mu = _damping(last, gradient, least_mu)
     free = jnp.where(gradient > 0, room[0] < -1e-3, room[1] > 1e-3)
     slope, information = jnp.where(free, gradient, 0), jnp.where(free[None], information, 0)
     information = jnp.where(free[:, None], information, 0)
@@ -56,26 +53,67 @@ def step(
     return Newton(mu, gradient, change, predicted, jnp.sum((root @ information) * root))
 
 
-def step_in_roots(
+class Roots(NamedTuple):
+    """Variances, or matrices of them, as the squares of parameters that are free to take any value.
+
+    `values` gives the variances and then any logs. For a slope in those, `bend` is the Hessian of
+    slope @ values, with only the slope's rising part.
+    """
+
+    point: Array
+    values: Callable[[Array], Array]
+    bend: Callable[[Array], Array]
+
+
+def bounded_step(
+    last: Newton, gradient: Array, hessian: Array, roots: Roots, room: Array, least_mu: float
+) -> tuple[Newton, Array]:
+    """A step in the variances themselves, and the change of their roots, which `room` bounds.
+
+    A variance of 0, or a matrix of lower rank, is many steps away in a log or a root. So the
+    quadratic model is in the variances, and its minimum is found in the roots, which costs little.
+    """
+    mu, start = _damping(last, gradient, least_mu), roots.values(roots.point)
+    damped, zero = hessian + mu * jnp.diag(jnp.ones_like(gradient)), Newton.first(roots.point)
+
+    def improve(_: Array, change: Array) -> Array:
+        at = roots.point + change
+        slope, along = gradient + damped @ (roots.values(at) - start), jax.jacfwd(roots.values)(at)
+        curvature, left = along.T @ damped @ along + roots.bend(slope), room - change[None]
+        return (
+            change
+            + step(zero._replace(mu=0 * mu), slope @ along, curvature, 0 * mu, left, 1e-6).step
+        )
+
+    change = lax.fori_loop(0, _INNER, improve, trees.varying_like(zero.step, gradient))
+    moved = roots.values(roots.point + change) - start
+    predicted = -moved @ (gradient + hessian @ moved / 2)
+    return Newton(mu, gradient, moved, predicted, last.effective), change
+
+
+def step_in_shares(
     last: Newton,
     gradient: Array,
-    information: Array,
-    prior: Array,
+    hessian: Array,
     room: Array,
     least_mu: float,
     shares: Array,
+    chosen: np.ndarray,
 ) -> tuple[Newton, Array]:
-    """`step` for logs, but in the root of each variance that has a share. Also the logs' change.
-
-    A variance of 0 is infinitely far in its log, and one near 0 has no slope there to return by.
-    """
-    is_root = shares > 0
-    roots = jnp.where(is_root, jnp.sqrt(shares) / ROOT_UNIT, 2)
-    gradient, information = 2 * gradient / roots, 4 * information / jnp.outer(roots, roots)
-    information += jnp.diag(jnp.where(is_root, jnp.maximum(gradient, 0) / roots, 0))
-    room = jnp.where(is_root[None], roots[None] * jnp.maximum(jnp.expm1(room / 2), -0.95), room)
-    found = step(last, gradient, information, prior, room, least_mu)
-    return found, jnp.where(is_root, 2 * jnp.log1p(found.step / roots), found.step)
+    """`bounded_step` from logs to logs, of which the `chosen` are variances with these shares."""
+    unit, point = jnp.where(chosen, shares / UNIT, 1), jnp.where(chosen, jnp.sqrt(shares) / UNIT, 0)
+    roots = Roots(
+        point,
+        lambda at: jnp.where(chosen, UNIT * at**2, at),
+        lambda slope: jnp.diag(jnp.where(chosen, 2 * UNIT * jnp.maximum(slope, 0), 0)),
+    )
+    room = jnp.where(
+        chosen[None], point[None] * jnp.expm1(room / 2), room.clip(-_LONGEST, _LONGEST)
+    )
+    found, change = bounded_step(
+        last, gradient / unit, hessian / jnp.outer(unit, unit), roots, room, least_mu
+    )
+    return found, jnp.where(chosen, 2 * jnp.log1p(jnp.maximum(change / point, -0.9999)), change)
 
 
 def errors(information: Array) -> Array:
@@ -84,3 +122,15 @@ def errors(information: Array) -> Array:
     unit = jnp.maximum(diagonal, limits.tiny**0.5) ** -0.5
     least = jnp.full_like(unit, limits.eps**0.7)
     return linalg.invert(unit[:, None] * information * unit[None], least, least).root * unit[None]
+
+
+def _damping(last: Newton, gradient: Array, least: float) -> Array:
+    """From how the last step turned out. The slopes are at its two ends."""
+    decrease = -(last.gradient + gradient) @ last.step / 2
+    trial = lm.Trial(last.mu, 0 * decrease, decrease, last.predicted, jnp.ones((), jnp.int32))
+    mu = jnp.where(last.predicted > 0, lm.Nielsen().update(trial, decrease > 0), last.mu)
+    # A step that overshot has measured the curvature that the average information lacks.
+    lacking = 2 * (last.predicted - decrease) / jnp.maximum(last.step @ last.step, 1e-12)
+    return jnp.maximum(
+        jnp.where(decrease < last.predicted / 2, jnp.maximum(mu, lacking), mu), least
+    )

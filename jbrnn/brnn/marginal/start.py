@@ -55,6 +55,11 @@ def with_terms(plain: Problem, arguments: Arguments, raw: Rows, share: Array) ->
     columns = terms.columns(raw.x.shape[1]) if config.units else ()
     units = repeats.find(raw, columns, config.units) if 0 < config.units < len(raw.x) else None
     exact = _exact(shared, terms, sample, variance, units)
+    if terms.rank and start is None and any(kernel._size() for kernel in terms.kernels):
+        # Lengths can take many rounds, and independent outputs make each of them cheaper.
+        learned = _learned(exact.replace(is_sample=True, waits=True), None)[0]
+        logs = jnp.r_[learned.terms.logs(), -jnp.log(2 * learned.noise.beta)]
+        exact = exact.replace(terms=learned.terms, noise=learned.noise, start=logs)
     if terms.rank:
         return Coupled.of(exact, variance, start.correlation if start else None)
     return _inducing(exact, shared, start) if config.inducing else exact
@@ -90,9 +95,9 @@ def _exact(
     return problem.replace(waits=(problem.has_network or problem.is_sample) and not problem.is_warm)
 
 
-def _inducing(sample: Exact, shared: dict[str, Any], start: Any) -> Inducing:
-    """Learns the kernel on the sample, whose fit is then the first state of all rows'."""
-    config, partition, m = sample.config, sample.partition, sample.unravel.size
+def _learned(sample: Exact, start: Any) -> tuple[Exact, Array]:
+    """The problem once its kernel has settled without a network, and the parameters."""
+    partition, m = sample.partition, sample.unravel.size
     params = jnp.pad(sample.noise.thresholds, (m, 0))
     alpha = sample.with_flat(jnp.ones_like(partition.totals(params[:m])))
     if start is not None:
@@ -106,7 +111,12 @@ def _inducing(sample: Exact, shared: dict[str, Any], start: Any) -> Inducing:
         lambda last: sample.conditioned(last.hyper).revision(last.params, last.hyper),
         trees.varying_like(Revision(params, hyper, jnp.zeros((), bool)), sample.inputs),
     )
-    sample = sample.conditioned(hyper).at(hyper)
+    return sample.conditioned(hyper).at(hyper), params
+
+
+def _inducing(sample: Exact, shared: dict[str, Any], start: Any) -> Inducing:
+    """Learns the kernel on the sample, whose fit is then the first state of all rows'."""
+    (sample, params), config = _learned(sample, start), sample.config
     z, terms = rows.sample(shared["rows"], config.inducing).x, sample.terms
     features = terms.features(own := inputs(sample.x_scaling, z))
 
