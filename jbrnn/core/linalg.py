@@ -132,6 +132,17 @@ def folded_gram(matrix: Array, *, triangular: bool = False) -> Array:
     return jnp.concatenate([panel(a, b) for a, b in _panels(n)])
 
 
+def wide_gram(matrix: Array) -> Array:
+    """matrix matrix'. Of a wide matrix's, only the blocks up to the diagonal are computed."""
+    if matrix.shape[1] < len(matrix):
+        return matrix @ matrix.T
+    parts = list(enumerate(matrix[a:b] for a, b in _panels(len(matrix))))
+    lower = {(i, j): a @ b.T for i, a in parts for j, b in parts[: i + 1]}
+    return jnp.block(
+        [[lower[i, j] if j <= i else lower[j, i].T for j, _ in parts] for i, _ in parts]
+    )
+
+
 def unfolded(folded: Array) -> Array:
     return (folded + folded.mT) / 2
 

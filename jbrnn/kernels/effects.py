@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import checks, columns, rows
+from jbrnn.core import checks, columns, linalg, rows
 from jbrnn.core.trees import PyTree
 from jbrnn.kernels.base import FIXED, Inputs, Kernel, normal_by_row
 
@@ -48,7 +48,7 @@ class Linear(Kernel):
         )
 
     def _pairs(self, a: Array) -> Array:
-        return a @ a.T
+        return linalg.wide_gram(a)
 
     def _matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
         return a @ b.T if pairs is None else pairs
