@@ -8,7 +8,7 @@ import pytest
 
 from tests.cases import ROOT
 
-TABLE = re.findall(r"^\| (\d) \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+TABLE = re.findall(r"^\| (\d+) \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
 LAYERS = {part: int(layer) for layer, parts in TABLE for part in re.findall(r"`(\w+)", parts)}
 # Only these may import `jbrnn` whole, or an optional package.
 HOST_SIDE = {"tables", "sklearn", "plot", "cli"}

@@ -15,6 +15,7 @@ from jbrnn.cli.herds import Herd
 from jbrnn.genetics import estimates, herds
 from jbrnn.tables import alignment, learning
 from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.targets import Targets
 
 _MOST_SHOWN = 8  # Traits, and three times as many fixed effects. The JSON has all.
 
@@ -126,7 +127,9 @@ def effects(model: jbrnn.Model, encoder: Encoder, herd: Herd | None) -> Effects:
     return Effects(columns, *herds.marker_effects(model, herd.reference))
 
 
-def write_effects(path: pathlib.Path, found: Effects, traits: Sequence[str]) -> None:
+def write_effects(path: pathlib.Path, found: Effects, targets: Targets) -> None:
+    """Classes in no order have an effect each."""
+    traits = targets.classes if targets.classes and found.mean.shape[1] > 1 else targets.names
     writing.table(
         path, found.names, writing.by_target({"effect": found.mean, "sd": found.std}, traits)
     )

@@ -72,7 +72,7 @@ def test_files_that_do_not_belong_together(run):
     traits([name.upper() for name in NAMES]).to_csv("other.csv", index=False)
     assert "share no identifier" in run("fit herd.bed other.csv").err
     pd.concat([traits(), traits()[:1]]).to_csv("twice.csv", index=False)
-    assert "'cow0' twice, at lines 2 and 102" in run("fit herd.bed twice.csv").err
+    assert "'cow0' twice, at lines 2 and 102" in run("fit herd.bed twice.csv --neurons 4").err
     (bed := pathlib.Path("herd.bed")).write_bytes(bed.read_bytes()[:-1])
     assert "cut short" in run("fit herd.bed").err
     pathlib.Path("herd.bim").unlink()

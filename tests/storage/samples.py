@@ -12,6 +12,8 @@ import pandas as pd
 
 import jbrnn
 from jbrnn import baselines, kernels, upscale
+from jbrnn.genetics.herds import GenomicModel
+from jbrnn.genetics.markers import Reference, packed
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
 from jbrnn.storage import archive
 from tests.cases import sample
@@ -34,6 +36,8 @@ def answers(result):
     """What a user sees of a result."""
     if isinstance(result, jbrnn.xcm.Clusters):
         return [jbrnn.xcm.predict(result, X), result.centers, result.inertia]
+    if isinstance(result, GenomicModel):
+        return answers(result.on_markers())
     if isinstance(result, jbrnn.Selection):
         return [result.scores, *answers(result.model)]
     if isinstance(result, jbrnn.CrossValidation):
@@ -84,6 +88,15 @@ def results():
         "given": kernels.Given(np.eye(3) + 1, column=3),
     }
     yield "inducing", fit(CODED, Y, kernel=terms, inducing=5)
+    seen = np.arange(24).reshape(12, 2) % 5 > 0
+    yield "traits", fit(CODED, both, kernel=kernels.Factor(column=3), fixed=[0], observed=seen)
+    yield "spectral", fit(X, both, kernel=kernels.Linear(), rank=1)
+    reference, own = Reference.of(
+        packed(X.T.round() + 1), np.arange(12) < 10, ("a", "b", "c"), -1.0
+    )
+    terms = {name: kernels.Given(matrix, column=0) for name, matrix in own.items()}
+    yield "genomic", (saved := GenomicModel(fit(np.arange(10), Y[:10], kernel=terms), reference))
+    yield "markers", saved.on_markers()
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)
     yield "backprop-custom", baselines.backprop(key, X, Y, network=CODE["network"], epochs=8)

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jbrnn
-from jbrnn.storage import archive, records
+from jbrnn.storage import archive, records, results
 from tests.cases import NEW, X, fit
 from tests.parts import Gamma, Poisson
 from tests.storage.samples import CODE, FOLDER, answers
@@ -69,7 +69,7 @@ def test_every_formats_samples_give_the_answers_that_they_gave(path):
 def test_the_current_formats_samples_have_every_kind_and_are_written_alike():
     paths, text = sorted(FOLDER.glob(f"format{archive.VERSION}/*.npz")), ""
     for path in paths:
-        again = dumped(jbrnn.load(path, **CODE), notes=jbrnn.storage.notes(path))
+        again = dumped(results.read(path, **CODE), notes=jbrnn.storage.notes(path))
         old, new = (zipfile.ZipFile(f).read("jbrnn.json") for f in (path, io.BytesIO(again)))
         assert json.loads(new) == json.loads(old)
         text += old.decode()

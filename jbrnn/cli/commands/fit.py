@@ -148,7 +148,7 @@ def fit(
     has_genome = plot and herd and ADDITIVE in herd.matrices
     each = breeding.effects(model, encoder, herd) if effects or has_genome else None
     if effects and each:
-        breeding.write_effects(effects, each, traits)
+        breeding.write_effects(effects, each, given.targets)
     if plot:
         from jbrnn.cli import pictures
 
