@@ -56,10 +56,10 @@ class GenomicModel(NamedTuple):
         z = np.nan_to_num(markers.unpacked(reference.calls).T - reference.center[None])
         first, dtype = model.x_scaling.scale.shape[-1] - 1, model._dtype
         own, mean = range(first, first + z.shape[1]), reference.base @ reference.similarity
-        base = z[reference.base > 0] / reference.norm
+        base = z[reference.base > 0] / (length := reference.norm / reference.decay**0.5)
         kernels = {
             ADDITIVE: Linear(columns=own, _center=0 * z[0], _norm=reference.norm),
-            GAUSSIAN: CentredGaussian(base, reference.norm, mean, columns=own),
+            GAUSSIAN: CentredGaussian(base, length, mean, columns=own),
         }
 
         def widened(old: Any, new: np.ndarray) -> Array:

@@ -21,6 +21,7 @@ from jbrnn.kernels.stationary import squared_distances
 STEPS, MISSING = 100, 255
 ADDITIVE, GAUSSIAN = "additive", "gaussian"
 _BLOCK = 2048
+_DECAY = 1.5  # So the Gaussian kernel is 0.05 for two animals at the usual distance.
 
 
 def packed(counts: np.ndarray) -> np.ndarray:
@@ -50,7 +51,7 @@ class Reference:
     """The genotyped animals. Both kernels are centred on the base, where their diagonal averages 1.
 
     For counts z, less `center` and over `norm`, the additive kernel is z z'. The Gaussian one is
-    exp(-|a - b|^2) before its centring. Uncentred, its variance would count a constant as genetic.
+    exp(-decay |a - b|^2) before its centring, without which a constant would count as genetic.
     """
 
     calls: np.ndarray
@@ -61,6 +62,7 @@ class Reference:
     similarity: Array  # and its mean Gaussian kernel with the base.
     names: tuple[str, ...] = static()
     offset: float = static(default=0.0)  # What the source's numbers are above the counts.
+    decay: float = static(default=_DECAY)
 
     @classmethod
     def of(
@@ -91,13 +93,13 @@ class Reference:
         each = zip(blocks(calls, self.center), blocks(self.calls, self.center), strict=True)
         for (new, center), (own, _) in each:
             sums = _add_products(sums, new, own, center)
-        return _kernels(*sums, self.norm, self.base, self.squares, self.similarity)
+        return _kernels(*sums, self.norm, self.base, self.squares, self.similarity, self.decay)
 
 
 class CentredGaussian(Kernel):
     """A `Reference`'s Gaussian kernel, on columns of centred counts."""
 
-    base: Array = dataclasses.field(repr=False, metadata=FIXED)  # Its animals' z.
+    base: Array = dataclasses.field(repr=False, metadata=FIXED)  # Its animals, over the norm.
     norm: Array = dataclasses.field(repr=False, metadata=FIXED)
     mean: Array = dataclasses.field(
         repr=False, metadata=FIXED
@@ -154,18 +156,24 @@ def _add_products(
 def _summaries(folded: Array, base: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
     gram, diagonal = linalg.unfolded(folded), jnp.diagonal(folded)
     norm, squares = jnp.sqrt(base @ diagonal), diagonal / (base @ diagonal)
-    similarity = jnp.exp(2 * gram / norm**2 - squares[:, None] - squares[None]) @ base
-    found = _kernels(gram, diagonal, norm, base, squares, similarity)
+    similarity = jnp.exp(_DECAY * (2 * gram / norm**2 - squares[:, None] - squares[None])) @ base
+    found = _kernels(gram, diagonal, norm, base, squares, similarity, _DECAY)
     return norm, squares, similarity, {name: pair[0] for name, pair in found.items()}
 
 
 @jax.jit
 @full_precision
 def _kernels(
-    products: Array, own: Array, norm: Array, base: Array, squares: Array, similarity: Array
+    products: Array,
+    own: Array,
+    norm: Array,
+    base: Array,
+    squares: Array,
+    similarity: Array,
+    decay: float,
 ) -> dict[str, tuple[Array, Array]]:
     products, own, mean = products / norm**2, own / norm**2, base @ similarity
-    plain = jnp.exp(2 * products - own[:, None] - squares[None])
+    plain = jnp.exp(decay * (2 * products - own[:, None] - squares[None]))
     near = plain @ base
     gaussian = (
         _centred(plain, near[:, None], similarity[None], mean),

@@ -52,7 +52,10 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "GivenKernel": (kernels.Given, "columns variance? matrix"),
     "ProductKernel": (kernels.Product, "columns? variance? parts"),
     "GenomicModel": (herds.GenomicModel, "model reference"),
-    "Reference": (markers.Reference, "calls center norm base squares similarity names offset"),
+    "Reference": (
+        markers.Reference,
+        "calls center norm base squares similarity names offset decay",
+    ),
     "CentredGaussianKernel": (markers.CentredGaussian, "columns variance? base norm mean"),
     "Warped": (warping.Warped, "center scale inner outer"),
     "Logged": (warping.Logged, "center scale ceiling"),

@@ -25,7 +25,7 @@ def _files(run):
 
 
 def gaussian():
-    plain = np.exp(2 * G - G.diagonal()[:, None] - G.diagonal())
+    plain = np.exp(1.5 * (2 * G - G.diagonal()[:, None] - G.diagonal()))
     centring = np.eye(60) - BASE / 50
     return (found := centring @ plain @ centring.T) / found.diagonal()[:50].mean()
 
@@ -310,3 +310,10 @@ def test_a_mistake_is_one_line(run, change, line, words):
     outcome = run(f"fit {line} --target milk")
     assert (outcome.status, outcome.err.count("\n")) == (1, 1)
     assert words in outcome.err
+
+
+def test_a_saved_sample_predicts_what_it_predicted(run):
+    samples = pathlib.Path(__file__).parent / "samples"
+    found = run(f"predict {samples}/herd.npz {samples}/herd.csv --json").json["predictions"]
+    expected = pd.read_csv(samples / "herd-predicted.csv", index_col="IID")
+    np.testing.assert_allclose(pd.DataFrame(found), expected, 1e-6)

@@ -268,6 +268,11 @@ class Coupled(Exact):
         return self.terms.rank == len(self.least)
 
     @property
+    def _least_gain(self) -> Array:
+        """Common factors that the data does not need creep on for many rounds."""
+        return super()._least_gain if self._is_free else 0.01 * len(self.least) * self.tolerance
+
+    @property
     def _kernels(self) -> list[Array]:
         return self.terms.each(self.inputs, self.inputs, self.pairs)
 

@@ -376,14 +376,19 @@ class Exact(Marginal):
         return jnp.asarray(found[0], self.start.dtype), jnp.asarray(found[1], self.start.dtype)
 
     def _is_settled(self, state: State, step: Newton, log_evidence: Array) -> Array:
-        """Variances alone are wanted to several digits, and their steps converge fast."""
-        has_lengths = not self._is_plain.all()
-        least = self.tolerance * (0.1 if self.has_network else 0.02 if has_lengths else 1e-3)
+        least = self._least_gain
         settled = step.predicted < least
         if state.stand_in is not None:
             settled &= abs(log_evidence - state.log_evidence) < least
         rounds = _MOST_ALONE * (1 if self.has_network else 2)
         return settled | ((state.due == 0) & (state.rounds + 1 >= rounds))
+
+    @property
+    def _least_gain(self) -> Array:
+        """Variances alone are wanted to several digits, and their steps converge fast."""
+        return self.tolerance * (
+            0.1 if self.has_network else 1e-3 if self._is_plain.all() else 0.02
+        )
 
     def _next_stand_in(self, old: PyTree, belief: Belief, noise: PyTree) -> PyTree:
         likelihood = self.config.likelihood
