@@ -74,7 +74,12 @@ def summary(model: Model) -> str:
             *advice[: len(statuses) - (Status.CONVERGED in statuses)],
             textwrap.fill(_TOO_SMALL, 88),
         ]
-    return "\n".join(["Bayesian regularized network", *table, *advice])
+    is_mixed = (
+        m._process and not m._process.terms.automatic and isinstance(bare(m._network), Constant)
+    )
+    return "\n".join(
+        ["Mixed model" if is_mixed else "Bayesian regularized network", *table, *advice]
+    )
 
 
 def _terms(m: Model) -> str:

@@ -156,7 +156,7 @@ def join(
     )
     reference, kernels, facts = None, dict[str, Array](), dict[str, Any]()
     if found and wanted.terms:
-        reference, kernels, facts = _reference(found, recorded, wanted)
+        reference, kernels, facts = _reference(found, herd.animals, recorded, wanted)
         means = (reference.center + found.offset).tolist()
         layout = dataclasses.replace(
             layout, alleles=found.alleles, means=means, impute=wanted.roles.impute is not False
@@ -172,6 +172,11 @@ def join(
         note(f"{table.path}: {listed(idle, 4)} are not in the model. See --fixed and --random.")
     ids = [*dict.fromkeys([*(identifiers.find(x) if x.alleles else ()), *names.columns])]
     roles = dataclasses.replace(wanted.roles, id=ids, drop=unused)
+    if parents:
+        facts |= {
+            "in_pedigree": len(parents),
+            "founders": list(parents.values()).count((None, None)),
+        }
     facts |= {"animals": len(herd.animals), "recorded": len(recorded)}
     described = Herd(layout, reference, matrices, found.markers if found else (), facts)
     return Joined(
@@ -193,7 +198,7 @@ def for_new(
 ) -> tuple[Table, Sequence[str], Callable[[jbrnn.Model], jbrnn.Model] | None]:
     """New rows, their animals, and what makes the model take those."""
     terms = set(herd.matrices)
-    found = _as_the_models(source, herd, needed=terms <= {herds.ADDITIVE, herds.GAUSSIAN})
+    found = _as_the_models(source, herd, needed=not encoder.identifiers)
     x = found.samples if found else source.table() if isinstance(source, Genotypes) else source
     if not found and not herd.reference and not (x.named and herd.source.named):
         x = alignment.aligned(x, herd.source)
@@ -221,7 +226,14 @@ def for_new(
         herds.for_new, encoder.animals, herd.reference, new.animals, calls, parents
     )
     absent = [name for name in encoder.fixed if name not in new.table.positions]
-    return new.table.with_gaps_in(absent), new.animals, prepare if terms else None
+    table = new.table.with_gaps_in(absent)
+    if (gaps := table.gaps(encoder.fixed)).any():
+        lacking = listed(np.array(encoder.fixed)[gaps.any(axis=0)])
+        note(
+            f"{gaps.any(axis=1).sum():,} rows have no record of {lacking}, and take the training "
+            "rows' means."
+        )
+    return table, new.animals, prepare if terms else None
 
 
 def _beside(x: Table, other: Table | None, found: Genotypes | None) -> Table:
@@ -246,7 +258,7 @@ def _inputs(x: Table, wanted: Wanted, names: records.Names, other: Table | None)
 
 
 def _reference(
-    found: Genotypes, recorded: np.ndarray, wanted: Wanted
+    found: Genotypes, animals: Sequence[str], recorded: np.ndarray, wanted: Wanted
 ) -> tuple[Reference, dict[str, Array], dict[str, Any]]:
     base = np.isin(np.arange(found.calls.shape[1]), recorded)
     if wanted.roles.impute is False:
@@ -255,6 +267,13 @@ def _reference(
         found.calls, base if base.sum() > 1 else base | True, found.names, found.offset
     )
     missing = int(len(found.calls) * base.sum() - markers.totals(found.calls, base)[1].sum())
+    gaps = sum(
+        np.count_nonzero(block == markers.MISSING, axis=0)
+        for block in np.array_split(found.calls, 1 + len(found.calls) // 2048)
+    )
+    if len(sparse := np.flatnonzero(2 * gaps > len(found.calls))):
+        names = listed((animals[i] for i in sparse.tolist()), 4)
+        note(f"{found.samples.path}: {names} lack over half of their calls, which take the mean.")
     facts = {"genotyped": len(base), "missing_calls": missing}
     return reference, {name: kernels[name] for name in wanted.terms or ()}, facts
 
@@ -288,4 +307,31 @@ def _as_the_models(source: Table | Genotypes, herd: Herd, *, needed: bool) -> Ge
                 alignment.marker_places(source.path, (), None, wanted)
             return None
         source = Genotypes.of_table(source, names, herd.reference.offset)
-    return alignment.with_markers(source, wanted)
+    found = alignment.with_markers(source, wanted)
+    if not (source.alleles and herd.source.alleles):
+        _check_frequencies(
+            found, herd.reference, is_foreign=bool(source.alleles or herd.source.alleles)
+        )
+    return found
+
+
+def _check_frequencies(found: Genotypes, reference: Reference, *, is_foreign: bool) -> None:
+    """A plain table names no alleles, but a rare one that has become common was swapped."""
+    (sums, called), path = markers.totals(found.calls), found.samples.path
+    old, new = reference.center - 1, sums / np.maximum(called, 1) - 1
+    telling = (abs(old) > 0.3) & (called > 0)
+    swapped = (
+        telling
+        & (old * new < 0)
+        & (abs(new - old) > 4 * np.sqrt((1 - old**2) / np.maximum(called, 1)))
+    )
+    if swapped.sum() > max(1, 0.05 * telling.sum()):
+        message = f"{path} seems to count the other allele than the model does, at {swapped.sum():,} markers or more, such as {found.names[swapped.argmax()]!r}. Use one format for both files."
+        if is_foreign:
+            raise ValueError(message)
+        note(message)
+    elif is_foreign:
+        note(
+            f"{path}: a plain table names no alleles, so each marker is taken to count the same "
+            "one."
+        )

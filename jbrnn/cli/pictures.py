@@ -65,6 +65,7 @@ def of_mixed_model(
     variances = {name: np.ravel(a)[0] for name, a in model.variances.items()}
     ax = figure.add_subplot(grid[0, 1])
     ax.barh(list(map(canvas.text, variances)), list(variances.values()))
+    ax.locator_params(axis="x", nbins=5)
     ax.set_xlabel(f"variance in {canvas.text(targets.names[0])}")
     ax.invert_yaxis()
     for j, name in enumerate(traits):

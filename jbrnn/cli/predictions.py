@@ -24,6 +24,7 @@ class Predictions(NamedTuple):
     upper: np.ndarray | None
     probs: np.ndarray | None
     outside: np.ndarray | None = None  # (n,)
+    genetic: np.ndarray | None = None  # The part of `predicted` that the genetic terms give.
 
     @classmethod
     def of(
@@ -79,20 +80,25 @@ class Predictions(NamedTuple):
         known = np.flatnonzero(~np.isnan(self.observed).all(axis=1))
         if not len(known):
             return {}
-        y, guess, _, lower, upper, probs, _ = self.at(known)
+        y, guess, _, lower, upper, probs, _, genetic = self.at(known)
         seen = ~np.isnan(y)
         counts = seen * (1.0 if weights is None else weights[known, None])
 
         def mean(values: np.ndarray) -> np.ndarray:
             return np.sum(counts * np.where(seen, values, 0), axis=0) / counts.sum(axis=0)
 
+        def correlation(*pair: np.ndarray) -> np.ndarray:
+            a, b = ((v - mean(v)) / (np.fmax.reduce(v) - np.fmin.reduce(v)) for v in pair)
+            return mean(a * b) / np.sqrt(mean(a**2) * mean(b**2))
+
         with np.errstate(all="ignore"):  # A constant has no correlation.
             if probs is None:
-                a, b = ((v - mean(v)) / (np.fmax.reduce(v) - np.fmin.reduce(v)) for v in (y, guess))
                 found = {
                     "rmse": np.sqrt(mean((y - guess) ** 2)),
-                    "correlation": mean(a * b) / np.sqrt(mean(a**2) * mean(b**2)),
+                    "correlation": correlation(y, guess),
                 }
+                if genetic is not None:
+                    found["adjusted_correlation"] = correlation(y - guess + genetic, genetic)
             else:
                 own = np.take_along_axis(probs, y.astype(int), axis=1)
                 found = {"accuracy": mean(y == guess), "log_loss": -mean(np.log(own))}

@@ -19,6 +19,7 @@ _TITLES = {
     "rows": "rows",
     "rmse": "RMSE",
     "correlation": "correlation",
+    "adjusted_correlation": "adjusted",
     "accuracy": "accuracy",
     "log_loss": "log loss",
     "coverage": "in interval",
@@ -65,6 +66,9 @@ class Report:
             + f", {len(rows):,} of them fitted" * (len(rows) < len(table)),
             "animals": animals,
             "markers": f"{len(markers):,}, of {facts['genotyped']:,} animals" if markers else "",
+            "pedigree": f"{facts['in_pedigree']:,} animals, {facts['founders']:,} of them founders"
+            if "founders" in facts
+            else "",
             "inputs": listed(inputs, 6) if table.named else f"{len(inputs):,}",
             "fixed": listed(encoder.fixed),
             "random": ", ".join(

@@ -37,8 +37,12 @@ def read(
     wanted: Targets | None,
     ids: list[str] | None = None,
     parents: Parents | None = None,
+    records: pathlib.Path | None = None,
 ) -> Rows:
-    """It does not need the model itself, so it can come before the fit."""
+    """It does not need the model itself, so it can come before the fit.
+
+    Genotypes without a file of targets of their own take those of the training `records`.
+    """
     dialect = dialect.with_missing(encoder.missing)
     expected = [
         *(herd.source.header if herd else ()),
@@ -49,6 +53,9 @@ def read(
     source, prepare = reading.source(data, dialect, expected), None
     animals: Sequence[str] = ()
     header = source.table(rows=1) if isinstance(source, Genotypes) else source
+    own_file = own_file or (
+        records if header.alleles or not {*encoder.targets} & {*header.names} else None
+    )
     traits = wanted.names if wanted and len(wanted.classes or ()) <= 2 else None
     other = training.read_targets(own_file if wanted else None, dialect, expected, header, traits)
     if herd:
@@ -69,7 +76,7 @@ def read(
     ]
     carried += [name for name in encoder.identifiers if name in table.positions]
     names = identifiers.carried(table, carried or identifiers.find(table, used), rows)
-    x = encoder.encode(table, rows)
+    x = encoder.with_impute(True if herd and not encoder.free else None).encode(table, rows)
     y = np.full((len(x), len(wanted.names) if wanted else 0), np.nan)
     if wanted is not None:
         found = matching.match(table, other, ids or carried, wanted.names)

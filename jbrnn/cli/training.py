@@ -117,6 +117,8 @@ def read(
     encoder = dataclasses.replace(encoder, weights=counts, levels=levels, animals=animals)
     if wanted.classes is None and settings.likelihood == "auto" and len(np.unique(y[rows])) == 2:
         note("The target has two values. --likelihood classes gives probabilities.")
+    if wanted.classes is None:
+        targets.note_marks(found.table, names, y)
     if animals:
         herds.note_repeats(table, rows, encoder)
     return Training(table, found, encoder, wanted, likelihood, y, weights, rows, herd)
@@ -233,6 +235,8 @@ def read_targets(
     if path is None:
         return None
     table = reading.table(path, dialect, expected)
+    if table.alleles and not beside.alleles and not {*(traits or ())} <= {*table.names}:
+        raise ValueError(f"{path} holds genotypes, which come before the table of records.")
     if not beside.alleles:
         return table
     if (table.values == -9).any() and table.named and "IID" not in table.names:

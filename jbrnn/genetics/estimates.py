@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -105,7 +104,7 @@ def _checked(model: Model, terms: str | Sequence[str], *more: str) -> tuple[str,
 def _heritability(model: Model, names: tuple[str, ...]) -> Estimate:
     if not has_liability(model):
         raise ValueError(f"{model._likelihood} has no scale of noise, and so no heritability.")
-    noise = math.pi**2 / 3 if isinstance(model._likelihood, Bernoulli) else 1.0
+    noise = getattr(model._likelihood, "_liability_noise", 0.0)
 
     def share(variances: dict[str, Array]) -> Array:
         own = {name: jnp.diagonal(a) for name, a in variances.items()}

@@ -22,7 +22,8 @@ def pedigree(
 
     Args:
         animals, sires, dams: A name in each for every animal, (n,), in any order. An unknown parent
-            is None or NaN. A parent that is not among the animals is a founder.
+            is None or NaN, or 0 or "" unless an animal is called so. A parent that is not among the
+            animals is a founder.
 
     Returns:
         The names of the animals and then of those other parents, and A in that order, (N, N).
@@ -44,10 +45,19 @@ def parents_of(animals: Iterable[Any], sires: Iterable[Any], dams: Iterable[Any]
     if len({*map(len, columns)}) > 1 or None in columns[0]:
         raise ValueError("A pedigree needs an animal, a sire and a dam in every row.")
     found: dict[Any, tuple[Any, Any]] = {}
+    listed = {_plainly(name): name for name in columns[0]}
+    marks = {a for column in columns[1:] for a in column if not _plainly(a)}.difference(columns[0])
+    columns[1:] = [[None if a in marks else a for a in column] for column in columns[1:]]
     for animal, sire, dam in zip(*columns, strict=True):
         if found.setdefault(animal, (sire, dam)) != (sire, dam):
             raise ValueError(f"The pedigree has {animal!r} twice, with different parents.")
-    unlisted = (a for pair in found.values() for a in pair if a is not None and a not in found)
+    unlisted = [a for pair in found.values() for a in pair if a is not None and a not in found]
+    for parent in unlisted:
+        if (animal := listed.get(_plainly(parent))) is not None:
+            raise ValueError(
+                f"The pedigree has the parent {parent!r} and the animal {animal!r}. If they are "
+                "one, write them alike. If not, give the parent a row."
+            )
     found |= dict.fromkeys(unlisted, (None, None))
     _oldest_first(found)
     return found
@@ -102,6 +112,11 @@ def extended(own: Array, have: np.ndarray, related: Array | None, size: int) -> 
 def _single_step(own: Array, have: Array, related: Array) -> Array:
     shares = regression(related, have)
     return linalg.unfolded(related + shares @ (own - related[have][:, have]) @ shares.T)
+
+
+def _plainly(name: Any) -> str:
+    """Without what spreadsheets change in a name."""
+    return str(name).strip().removesuffix(".0").lstrip("0").casefold()
 
 
 def _oldest_first(parents: Parents) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -22,6 +23,7 @@ class Classes(Likelihood):
     k: int | None = None
     labels: Sequence[Any] | None = dataclasses.field(default=None, kw_only=True)
     ordered: ClassVar[bool] = False
+    _liability_noise: ClassVar[float] = math.pi**2 / 3  # Its variance: here the logistic's.
 
     def __post_init__(self) -> None:
         k = self.k
@@ -110,6 +112,7 @@ class Ordinal(Classes):
     """k ordered classes: which thresholds the output, plus standard normal noise, falls between."""
 
     ordered = True
+    _liability_noise = 1.0
 
     def _targets(self, data: Rows) -> Array:
         """A class without rows gets half a row, spread over all, to keep its thresholds apart."""

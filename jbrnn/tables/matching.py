@@ -47,6 +47,8 @@ def match(x: Table, y: Table | None, given: Sequence[str], besides: Collection[s
         raise ValueError(
             f"{x.path} has {len(x):,} rows and {y.path} has {len(y):,}. They are matched by "
             "position, so write NA for a missing target, or give both an identifier column."
+            + " If a first line of numbers names the columns, pass --header."
+            * (abs(len(x) - len(y)) == 1 and not (x.named and y.named))
         )
     return Match(y, np.arange(len(x)), theirs, "position")
 
@@ -60,13 +62,18 @@ def keys(
         pair = _plink_keys(x, y, given)
         family = y.names[:1] if not y.named and y.positions[pair[1][-1]] == 1 else ()
         return Keys(*pair, [*theirs, *family, *pair[1]])
-    more = [name for name in y.names[:50] if repeats and (name in ours or y.is_text(name))]
     pairs = [pair for pair in itertools.product(ours, theirs) if _tells(x, y, *pair)]
-    pairs += [
-        pair
-        for pair in itertools.product(ours, more)
-        if _shared(x, y, *pair) and _tells(x, y, *pair)
-    ]
+    if repeats:
+        more = [
+            name
+            for name in y.names[:50]
+            if name in ours or y.is_text(name) or identifiers.TITLE.fullmatch(name)
+        ]
+        pairs += [
+            pair
+            for pair in itertools.product(ours, [*theirs, *more])
+            if _names_animals(x, y, *pair, theirs)
+        ]
     if not pairs:
         return None
     a, b = max(pairs, key=lambda pair: _shared(x, y, *pair))
@@ -81,7 +88,8 @@ def unrelated(x: Table, y: Table, pair: Keys) -> ValueError:
     ours, theirs = names_of(x, pair.ours)[:3], names_of(y, pair.theirs)[:3]
     return ValueError(
         f"{x.path} and {y.path} share no identifier: {pair.ours[-1]!r} has {listed(ours)} and "
-        f"{pair.theirs[-1]!r} has {listed(theirs)}. Name the column with --id."
+        f"{pair.theirs[-1]!r} has {listed(theirs)}. Names must agree exactly, with any "
+        "zeros or family in front. If that is the wrong column, name the right one with --id."
     )
 
 
@@ -94,6 +102,25 @@ def _tells(x: Table, y: Table, ours: str, theirs: str) -> bool:
     if identifiers.counts_rows(x, ours) or identifiers.counts_rows(y, theirs):
         return len(x) == len(y) == _shared(x, y, ours, theirs)
     return True
+
+
+def _names_animals(
+    x: Table, y: Table, ours: str, theirs: str, identifying: Collection[str]
+) -> bool:
+    """Animals are often numbered in a row, and R writes their names as it writes row numbers."""
+    if _numbers_rows(y, theirs):
+        return False
+    if 2 * _shared(x, y, ours, theirs) > len(set(y.labels(theirs))):
+        return True
+    return (
+        theirs in identifying
+        and not _numbers_rows(x, ours)
+        and not identifiers.counts_rows(y, theirs)
+    )
+
+
+def _numbers_rows(table: Table, name: str) -> bool:
+    return identifiers.counts_rows(table, name) and table.text(name)[0] in ("0", "1")
 
 
 def _refuse_a_key(x: Table, y: Table, besides: Collection[str]) -> None:
@@ -118,7 +145,7 @@ def _plink_keys(x: Table, y: Table, given: Sequence[str]) -> tuple[list[str], li
     by_title = {name.upper(): name for name in y.names}
     named = [name for name in given if name in y.positions]
     # Without a header, PLINK's tables begin with the family and then the individual.
-    leading = (*y.names[1::-1], *y.names[2 : 50 * y.named]) if len(y.names) > 2 else y.names
+    leading = y.names[:50] if y.named else y.names[1::-1] if len(y.names) > 2 else y.names
     guessed = max(leading, key=lambda name: _shared(x, y, "IID", name))
     own = named[-1] if named else by_title.get("IID", guessed)
     family = by_title.get("FID", y.names[0])

@@ -29,7 +29,8 @@ def pedigree(path: os.PathLike[str], dialect: Dialect, known: Collection[str]) -
     table, columns, first = _pedigree_table(path, _plain(dialect), known)
     animals, *pairs = (table.labels(name)[first:].tolist() for name in columns)
     used = {cell.lower() for cells in pairs for cell in cells} & _UNKNOWN
-    unknown = _UNKNOWN - ({"0"} if "0" in animals and used - {"0"} else set())
+    unknown = _UNKNOWN | {cell for cells in pairs for cell in cells if not cell.strip("0")}
+    unknown -= {"0"} if "0" in animals and used - {"0"} else set()
     sires, dams = ([None if cell.lower() in unknown else cell for cell in cells] for cells in pairs)
     rows = [(i, *row) for i, row in enumerate(zip(animals, sires, dams, strict=True), first)]
     for i, animal, sire, dam in rows:

@@ -12,7 +12,7 @@ from jbrnn.likelihoods import Likelihood
 from jbrnn.tables import meaning, plink
 from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.matching import Match
-from jbrnn.tables.messages import listed
+from jbrnn.tables.messages import listed, note
 from jbrnn.tables.table import Table, codes_of, label, note_look_alikes
 
 
@@ -128,6 +128,21 @@ def learn(
     plain = likelihoods.Bernoulli if len(classes) == 2 else likelihoods.Categorical
     chosen = likelihoods.Ordinal if kind == "ordinal" else plain
     return targets, chosen(k=len(classes), labels=targets.labels.tolist())
+
+
+def note_marks(table: Table, names: Sequence[str], y: np.ndarray) -> None:
+    """Of a number that marks gaps by custom, among values that are otherwise never negative."""
+    for name, column in zip(names, y.T, strict=True):
+        if len(negative := np.unique(column[column < 0])) == 1 and negative[0] in (
+            -99,
+            -999,
+            -9999,
+        ):
+            mark = f"{negative[0]:g}"
+            note(
+                f"{table.path}: {mark} in {name!r} is taken as a number. For a gap, "
+                f"--missing={mark}."
+            )
 
 
 def _sorted(present: set[str], table: Table, name: str, *, ordered: bool) -> list[str]:

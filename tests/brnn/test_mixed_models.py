@@ -252,7 +252,17 @@ def test_classes_have_a_liability_with_fixed_and_random_effects(likelihood):
         each = cdf(ends[y + 1, None] - f) - cdf(ends[y, None] - f)
         return -np.log(each.reshape(10, 150, -1).prod(axis=0) @ shares).sum()
 
-    slope, std = optimize.minimize(exact, [1, 1, *([-1, 1] if likelihood.ordered else [0])]).x[:2]
+    best = optimize.minimize(exact, [1, 1, *([-1, 1] if likelihood.ordered else [0])]).x
+    (slope, std), steps = best[:2], 1e-3 * np.eye(len(best))
+    hessian = [
+        [
+            exact(best + a + b) - exact(best + a - b) - exact(best - a + b) + exact(best - a - b)
+            for a in steps
+        ]
+        for b in steps
+    ]
+    error = 2 * std * np.sqrt(4e-6 * np.linalg.inv(hessian)[1, 1])
+    assert model.variance_errors["kernel"] == pytest.approx(error, 0.15)
     assert model.status == Status.CONVERGED
     assert model.variances["kernel"] == pytest.approx(std**2, 0.03)
     assert jbrnn.effects(model).mean[0] == pytest.approx(slope, 0.02)

@@ -121,6 +121,36 @@ def test_a_few_absent_markers_take_their_mean_and_many_are_an_error(run):
     assert (outcome.status, "lacks 20 of the model's 40 markers" in outcome.err) == (1, True)
 
 
+def test_a_plain_table_that_counts_other_alleles_is_refused(run):
+    run(f"fit herd.bed {JOB} --out m.npz")
+    pd.DataFrame(2 - COUNTS, NAMES, MARKERS).to_csv("swapped.csv")
+    assert "seems to count the other allele" in run("predict m.npz swapped.csv").err
+    assert "taken to count the same one" in run(f"predict m.npz {herds.table()}").err
+
+
+@pytest.mark.parametrize("first", [1, 1001])
+def test_animals_that_are_numbered_in_a_row_are_matched_by_their_numbers(run, first):
+    expected = run(f"fit herd.bed {JOB} --json").json["model"]["variances"]
+    pd.DataFrame(COUNTS, range(first, first + 60), MARKERS).to_csv("g.csv")  # As R writes names.
+    RECORDS.assign(animal=range(first, first + 50)).rename(columns={"animal": "id"})[::-1].to_csv(
+        "records.csv", index=False
+    )
+    assert run(f"fit g.csv {JOB} --json").json["model"]["variances"] == pytest.approx(
+        expected, abs=1e-6
+    )
+
+
+def test_test_records_find_their_animals_in_the_training_genotypes(run):
+    RECORDS.assign(milk=RECORDS.milk + 100)[5:9].to_csv("later.csv", index=False)
+    assert run(f"fit herd.bed {JOB} --test later.csv --json").json["test"]["rmse"] == pytest.approx(
+        100, abs=3
+    )
+    RECORDS.assign(milk=RECORDS.milk.mask(RECORDS.index == 4, -999)).to_csv(
+        "records.csv", index=False
+    )
+    assert "--missing=-999" in run(f"fit herd.bed {JOB}").err
+
+
 def test_filters_leave_markers_out(run):
     share = np.nanmean(COUNTS, axis=0) / 2
     kept = (np.minimum(share, 1 - share) >= 0.3) & ~np.isnan(COUNTS).any(axis=0)
@@ -185,7 +215,7 @@ def test_folds_keep_an_animals_records_together_and_also_know_its_other_traits(r
         ]
     ).to_csv("records.csv", index=False)
     line = "herd.bed records.csv --target milk --target fat --fixed sex --kernel linear"
-    found, written = run(f"cv {line} --folds 2 --out p.csv --json").json, pd.read_csv("p.csv")
+    found, written = run(f"cv {line} --folds 3 --out p.csv --json").json, pd.read_csv("p.csv")
     assert written.groupby("IID").fold.nunique().max() == 1
     records = written.rename(
         columns={"IID": "animal", "milk_observed": "milk", "fat_observed": "fat"}
@@ -193,7 +223,11 @@ def test_folds_keep_an_animals_records_together_and_also_know_its_other_traits(r
     first = (written.fold == 1).to_numpy()
     for hidden, column, scores in (
         (np.c_[first, first], "milk_predicted", found),
-        (np.c_[first, ~first], "milk_predicted_with_others", found["other_traits_known"]),
+        (
+            np.c_[first, written.fold == 2],
+            "milk_predicted_with_others",
+            found["other_traits_known"],
+        ),
     ):
         own = records.copy()
         own[["milk", "fat"]] = own[["milk", "fat"]].mask(hidden)
@@ -202,6 +236,12 @@ def test_folds_keep_an_animals_records_together_and_also_know_its_other_traits(r
         np.testing.assert_allclose(written[column][first], expected, atol=0.03)
         ability = np.corrcoef(written[column][first], records.milk[first])[0, 1]
         assert scores["folds"]["1"]["correlation"][0] == pytest.approx(ability)
+        if scores is found:
+            genetic = dense.blup(dense.fit(), "additive")[0][:54, 0][first]
+            adjusted = np.corrcoef(genetic, records.milk[first] - expected + genetic)[0, 1]
+            assert found["folds"]["1"]["adjusted_correlation"][0] == pytest.approx(
+                adjusted, abs=0.01
+            )
 
 
 def test_a_model_of_genotypes_takes_markers_in_python_and_can_be_resumed(run):
@@ -240,7 +280,7 @@ def test_classes_have_a_heritability_on_the_liabilitys_scale(run, kind, noise):
         "--neurons 2",
         "--kernel matern52",
         "--members 2",
-        "--devices 2",
+        "--devices all",
         "--inducing 20",
         "--likelihood student",
     ],
@@ -295,6 +335,12 @@ def test_an_ordinary_table_takes_fixed_effects_and_rows_that_lack_a_target(run, 
         ({}, "herd.bed records.csv --fixed sex --random sex", "only one of"),
         ({"pen": "one"}, "herd.bed records.csv --random pen", "2 levels or more"),
         ({}, "herd.bed records.csv --kernel gaussian --effects e.csv", "Add linear"),
+        ({}, "records.csv herd.bed", "genotypes, which come before"),
+        (
+            {"animal": range(50)},
+            "herd.bed records.csv",
+            "'animal' has '0', '1', '2'. Names must agree",
+        ),
         ({}, "records.csv --maf 0.1", "are for genotypes"),
         ({}, "records.csv --ranking r.csv", "needs genetic terms"),
         ({}, "herd.bed records.csv --no-impute", "sample 4, column 'm1' has no value"),

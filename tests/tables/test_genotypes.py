@@ -133,6 +133,7 @@ def test_damaged_genotypes_are_refused_with_the_place(write, words):
     [
         ("0", {}, {}),
         ("", {"animal": "Line", "sire": "Vater", "dam": "Mutter"}, {"sep": ";"}),
+        ("0000", {}, {}),
         ("NA", {}, {"index": True}),
         ("0", {}, {"header": False, "sep": " "}),
         (".", {}, {"header": False, "sep": "\t"}),
@@ -148,7 +149,7 @@ def test_a_pedigree_in_any_order_gives_the_relationship_matrix(unknown, columns,
 
 
 def test_selfing_and_one_known_parent():
-    names, matrix = jbrnn.genetics.pedigree([2, 3, 4], [1, 2, 3], [1, 2, np.nan])
+    names, matrix = jbrnn.genetics.pedigree([2, 3, 4, 1], [1, 2, 3, 0], [1, 2, np.nan, 0])
     assert (names, matrix.diagonal().tolist()) == ([2, 3, 4, 1], [1.5, 1.75, 1, 1])
 
 
@@ -156,6 +157,7 @@ def test_selfing_and_one_known_parent():
     ("rows", "words"),
     [
         ("a,b,0\nb,c,0\nc,0,a", "loop: '.' is a parent of"),
+        ("007,0,0\n008,7,0", "the parent '7' and the animal '007'"),
         ("a,a,0\nb,a,0", "loop: 'a' is a parent of 'a'"),
         ("a,b,c\nd,0,0\na,b,d", "'a' twice, with different parents"),
         ("a,b,c\n,b,c", "line 3, column 1 has parents, but names no animal"),

@@ -24,6 +24,8 @@ from jbrnn.brnn.process import CoupledProcess
 from jbrnn.core import cells, linalg, scaling, trees
 from jbrnn.kernels import covariances, priors
 
+_LEAST = 1e-3  # A root of 0 has no slope, and could never grow again.
+
 
 class Factor(NamedTuple):
     whitening: Whitening
@@ -181,11 +183,20 @@ class Coupled(Exact):
             step = newton.step(
                 state.newton, gradient, hessian + bend(slopes), 0 * prior, room, 1e-6
             )
-            return step, step.step
+            is_root, moved = np.arange(len(gradient)) < roots.size, state.logs + step.step
+            return step, jnp.where(
+                is_root & (abs(moved) < _LEAST**2), _LEAST**2, moved
+            ) - state.logs
         duals = changes / jnp.sum(changes**2, axis=(0, 1, 2), keepdims=True)
-        given = Roots(state.logs, self._values, lambda slope: bend(duals @ slope[: duals.shape[3]]))
+        values, vectors = jax.lax.map(linalg.eigenpairs, roots @ roots.mT)
+        point = jnp.r_[jnp.ravel(vectors * jnp.sqrt(values + _LEAST**2)[:, None]), lengths]
+        given = Roots(point, self._values, lambda slope: bend(duals @ slope[: duals.shape[3]]))
         room = room.at[:, roots.size :].set(room[:, roots.size :].clip(-1, 1))
-        return newton.bounded_step(state.newton, gradient, hessian, given, room, 1e-6)
+        start = self._values(state.logs)
+        step, change = newton.bounded_step(
+            state.newton, start, gradient, hessian, given, room, 1e-6
+        )
+        return step, point + change - state.logs
 
     def _slopes(self, found: Linearized) -> tuple[Array, Array]:
         """Of minus the log evidence: in each matrix, (terms + 1, q, q), and in the log lengths."""

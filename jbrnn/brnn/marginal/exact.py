@@ -306,7 +306,8 @@ class Exact(Marginal):
         self, state: State, beta: Array, found: Linearized, leverages: Array
     ) -> tuple[Newton, Array]:
         """With the change that it makes to the logs."""
-        (gradient, information), logs = self._derivatives(found, leverages), state.logs
+        (gradient, moved), logs = self._derivatives(found, leverages), state.logs
+        information = self._information(moved, found)
         if isinstance(self.config.likelihood, Continuous):
             logs = jnp.concatenate([logs, -jnp.log(2 * beta).ravel()])
         about_zero, about_start = self._priors
@@ -334,7 +335,10 @@ class Exact(Marginal):
         return np.array([not kernel._size() for kernel in self.terms.kernels])
 
     def _derivatives(self, found: Linearized, leverages: Array) -> tuple[Array, Array]:
-        """Minus the log evidence has the slope (tr(C^-1 dC) - a' dC a) / 2, for a = C^-1 z."""
+        """Minus the log evidence has the slope (tr(C^-1 dC) - a' dC a) / 2, for a = C^-1 z.
+
+        This gives that, and each dC a after the noise's root.
+        """
         whitening, scaled = self.factor.whitening, self._back(found.residuals)
         pooling, root = whitening.pooling, whitening.pooling.by_unit.T
         inverse = by_output(lambda w: linalg.folded_gram(w, triangular=True), *whitening.root)
@@ -349,7 +353,7 @@ class Exact(Marginal):
             moved = jnp.concatenate([moved, by_noise], axis=2)
             traces = jnp.concatenate([traces, self.counts - leverages.sum(axis=1)])
         gradient = (traces - jnp.einsum("qn,qnp->p", scaled, moved)) / 2
-        return gradient, self._information(moved, found)
+        return gradient, moved
 
     def _information(self, moved: Array, found: Linearized) -> Array:
         """The average information, from each parameter's dC a after the noise's root."""
@@ -358,11 +362,23 @@ class Exact(Marginal):
         return linalg.unfolded(moved.T @ moved - jacobian.T @ solved) / 2
 
     def _errors(self, found: Linearized, leverages: Array, beta: Array) -> Array:
-        """A `Process`'s, from those of the variances' logarithms."""
-        root = newton.errors(self._derivatives(found, leverages)[1] + self._priors[0])
-        variances = self.terms.scales
-        own = root[:, : variances.size]
-        if isinstance(self.config.likelihood, Continuous):
+        """A `Process`'s, from those of the variances' logarithms.
+
+        Classes do not show their liability's scale. So its noise counts as estimated too, and
+        the variances as ratios to it.
+        """
+        moved, prior, variances = (
+            self._derivatives(found, leverages)[1],
+            self._priors[0],
+            self.terms.scales,
+        )
+        if isinstance(likelihood := self.config.likelihood, Classes):
+            precision = over(self.factor.sites.precision, self.rows.weights[:, None]).T
+            by_noise = likelihood._liability_noise * precision * self._back(found.residuals)
+            moved, prior = jnp.dstack([moved, by_noise]), jnp.pad(prior, (0, 1))
+        root = newton.errors(self._information(moved, found) + prior)
+        own = root[:, : variances.size] - (root[:, -1:] if isinstance(likelihood, Classes) else 0)
+        if isinstance(likelihood, Continuous):
             variances = jnp.vstack([variances, 1 / (2 * beta.reshape(1, -1))])
             own = jnp.hstack([own, root[:, -beta.size :]])
         changes = variances[None] * own.reshape(len(own), *variances.shape)

@@ -60,20 +60,26 @@ class Roots(NamedTuple):
     slope @ values, with only the slope's rising part.
     """
 
-    point: Array
+    point: Array  # Where to search from. No root may be 0 there, since it would have no slope.
     values: Callable[[Array], Array]
     bend: Callable[[Array], Array]
 
 
 def bounded_step(
-    last: Newton, gradient: Array, hessian: Array, roots: Roots, room: Array, least_mu: float
+    last: Newton,
+    start: Array,
+    gradient: Array,
+    hessian: Array,
+    roots: Roots,
+    room: Array,
+    least_mu: float,
 ) -> tuple[Newton, Array]:
-    """A step in the variances themselves, and the change of their roots, which `room` bounds.
+    """A step from `start` in the variances, and the change of their roots, within `room`.
 
     A variance of 0, or a matrix of lower rank, is many steps away in a log or a root. So the
     quadratic model is in the variances, and its minimum is found in the roots, which costs little.
     """
-    mu, start = _damping(last, gradient, least_mu), roots.values(roots.point)
+    mu = _damping(last, gradient, least_mu)
     damped, zero = hessian + mu * jnp.diag(jnp.ones_like(gradient)), Newton.first(roots.point)
 
     def improve(_: Array, change: Array) -> Array:
@@ -111,7 +117,13 @@ def step_in_shares(
         chosen[None], point[None] * jnp.expm1(room / 2), room.clip(-_LONGEST, _LONGEST)
     )
     found, change = bounded_step(
-        last, gradient / unit, hessian / jnp.outer(unit, unit), roots, room, least_mu
+        last,
+        roots.values(point),
+        gradient / unit,
+        hessian / jnp.outer(unit, unit),
+        roots,
+        room,
+        least_mu,
     )
     return found, jnp.where(chosen, 2 * jnp.log1p(jnp.maximum(change / point, -0.9999)), change)
 

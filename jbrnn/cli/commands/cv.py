@@ -17,6 +17,7 @@ from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.training import Training
 from jbrnn.core.progress import Bar
+from jbrnn.genetics.herds import matrices_of
 from jbrnn.tables import identifiers, learning
 from jbrnn.tables.encoder import ANIMAL, Encoder
 
@@ -158,6 +159,9 @@ def _left_out(
     found = Predictions.of(
         model, shared.with_means(x[train], counts), x[full], given.y[rows[full]], level
     )
+    if shared.animals and (shared.fixed or shared.levels) and not model.classes:
+        values = jbrnn.genetics.values(model, x[full], list(matrices_of(model))).value
+        found = found._replace(genetic=np.reshape(np.array(values), found.predicted.shape))
     return found.at(np.arange(len(test))), np.array(model.status)
 
 

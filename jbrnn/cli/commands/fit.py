@@ -103,9 +103,11 @@ def fit(
         # An animal without a record has no fixed effects either, and takes their means.
         sets["new"] = own(rest, encoder.with_impute(True if herd else None).encode(table, rest))
     if test:
-        beside = test_targets or (targets if _has_records(given) else None)
+        beside = targets if _has_records(given) else None
         dialect = dataclasses.replace(reading.dialect, sheet=test_sheet or reading.sheet)
-        sets["test"] = scoring.read(test, beside, dialect, encoder, herd, given.targets)
+        sets["test"] = scoring.read(
+            test, test_targets, dialect, encoder, herd, given.targets, records=beside
+        )
         (file, part), (first, its_part) = located(test), located(data)
         if file.samefile(first) and part == its_part and not (test_sheet or test_targets):
             note("--test is the training table. For another sheet of it, pass --test-sheet.")
