@@ -10,21 +10,19 @@ import numpy as np
 from jax import Array
 
 from jbrnn import lm, priors
-from jbrnn.brnn import model, terms
+from jbrnn.brnn import data, model, terms
 from jbrnn.brnn.config import Config
 from jbrnn.brnn.evidence import MacKay, Plateau
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.options import Options
-from jbrnn.core import cells, checks, columns, compiling, labels, parts, scaling, trees
-from jbrnn.core.checks import Data, Table, Values
-from jbrnn.core.labels import Labels
+from jbrnn.core import cells, checks, columns, compiling, parts, scaling, trees
+from jbrnn.core.checks import Data, Table
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.core.warping import Logged, Units
 from jbrnn.kernels import Kernel
 from jbrnn.kernels.automatic import Automatic
 from jbrnn.kernels.terms import Terms
-from jbrnn.likelihoods import Gaussian, Likelihood, Noise
-from jbrnn.likelihoods.classes import Classes
+from jbrnn.likelihoods import Likelihood, Noise
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm.implicit import refused
 from jbrnn.networks import fixed as effects
@@ -121,7 +119,7 @@ def parse(
     built_in["network"] = network
     y, weights, observed = cells.split(observed, y, weights)
     if start is None:
-        table, likelihood, layout = outcome(x, y, weights, likelihood, axis_name)
+        table, likelihood, layout = data.outcome(x, y, weights, likelihood, axis_name)
         shape = table.length, table.inputs, likelihood.outputs(table.outputs)
         linear = _fixed_columns(fixed, table.inputs, layout)
         own_terms, built = terms.parse(kernel, shape, layout.columns, built_in, linear)
@@ -140,7 +138,7 @@ def parse(
                 "start brings its own network, likelihood, members and scaling, and any kernel "
                 "and fixed effects. Leave those arguments out."
             )
-        layout, table = start._layout, rows_for(start, x, y, weights, axis_name)
+        layout, table = start._layout, data.rows_for(start, x, y, weights, axis_name)
         config = Config(start._network, start._likelihood, prior, own, size, epochs)
         own_terms = start._process.terms if start._process else None
         own_terms = trees.take(own_terms, 0) if size > 1 else own_terms
@@ -162,7 +160,7 @@ def parse(
         )
     require_groups(config)
     given = hyperparameter("alpha", alpha, table.dtype), hyperparameter("beta", beta, table.dtype)
-    held_out, its_cells = _validation(validation, table, layout, axis_name)
+    held_out, its_cells = data.validation(validation, table, layout, axis_name)
     if observed is not None or its_cells is not None:
         config, table = _with_gaps(config), cells.marked(table, observed)
         held_out = held_out and cells.marked(held_out, its_cells)
@@ -170,7 +168,7 @@ def parse(
     parsed = Arguments(key, table, config, method, evidence, held_out, warm, *given)
     linear, host = effects.columns_of(config.network), None
     if own_terms or linear:
-        host = _on_the_host(x, weights, layout, table)
+        host = data.on_the_host(x, weights, layout, table)
     if host and linear and start is None:
         effects.require_estimable(
             host[0][np.ix_(host[1], np.array(linear))], linear, layout.columns
@@ -200,17 +198,6 @@ def _fixed_columns(given: Any, inputs: int, layout: Layout) -> tuple[int, ...]:
     if given is None or (not isinstance(given, slice) and not np.size(given)):
         return ()
     return tuple(dict.fromkeys(columns.positions("fixed", given, inputs, layout.columns)))
-
-
-def _on_the_host(
-    x: Data, weights: Data | None, layout: Layout, table: Table
-) -> tuple[np.ndarray, np.ndarray] | None:
-    """x and which of its rows count, if the host has all of them."""
-    if isinstance(x, Array) or isinstance(weights, Array) or table.axis is not None:
-        return None
-    x = np.asarray(checks.as_numbers("x", checks.in_order("x", x, layout.columns, table.inputs)))
-    counted = np.ones(len(x), bool) if weights is None else np.asarray(weights) > 0
-    return x.reshape(len(x), -1), counted
 
 
 def _with_terms(parsed: Arguments, config: Config, own: Terms) -> Arguments:
@@ -282,84 +269,3 @@ def _if_held(values: PyTree, options: Options) -> PyTree:
     if isinstance(options.hold, Array) or options.hold:
         return values
     return refused(values, "alpha or beta, which this fit learns", "Pass Options(hold=True).")
-
-
-def outcome(
-    x: Data,
-    y: Data,
-    weights: Data | None,
-    likelihood: Likelihood | None,
-    axis_name: Hashable | None = None,
-) -> tuple[Table, Likelihood, Layout]:
-    """The rows with any classes as numbers, and the likelihood without its labels."""
-    likelihood, classes = Gaussian() if likelihood is None else likelihood, None
-    parts.require("likelihood", likelihood, Likelihood, "Bernoulli() or Categorical(3)")
-    if isinstance(likelihood, Classes):
-        if likelihood.labels is None:
-            classes = labels.find(y, weights, likelihood.k, ordered=likelihood.ordered)
-        else:
-            classes = Labels.of(likelihood.labels)
-        likelihood = likelihood.replace(k=len(classes.values), labels=None)
-        y = classes.encode(y, weights)
-    table = checks.table(x, y, weights, axis_name)
-    names = checks.column_names(y) if table.outputs > 1 else None
-    layout = Layout(checks.column_names(x), table.y.shape[1:] == (1,), classes, names)
-    return table, likelihood, layout
-
-
-def rows_for(
-    fitted: Model, x: Data, y: Data, weights: Data | None, axis_name: Hashable | None = None
-) -> Table:
-    """More rows of the kind that a model was fitted on."""
-    shape = fitted.x_scaling.scale.shape[-1], fitted._targets
-    return _like(fitted._layout, *shape, x, y, weights, axis_name=axis_name)
-
-
-def cells_for(
-    fitted: Model, x: Data, y: Data, weights: Data | None, observed: Data | None
-) -> tuple[Table, Data | None]:
-    """`rows_for`, with NaN in the empty cells, and the weights as the fit had them."""
-    y, weights, observed = cells.split(observed, y, weights)
-    table = rows_for(fitted, x, y, weights)
-    if observed is not None:
-        table = cells.marked(table, fitted._layout.cells_in_order(observed, y))
-    return table, weights
-
-
-def _like(
-    layout: Layout,
-    inputs: int,
-    outputs: int,
-    x: Data,
-    y: Data,
-    weights: Data | None = None,
-    *,
-    axis_name: Hashable | None,
-) -> Table:
-    y = layout.in_order(y) if layout.classes is None else layout.classes.encode(y, weights)
-    table = checks.table(checks.in_order("x", x, layout.columns, inputs), y, weights, axis_name)
-    if (table.inputs, table.outputs) != (inputs, outputs):
-        raise ValueError(
-            f"x and y must have {inputs} and {outputs} columns, as the training rows do, not "
-            f"shapes {table.x.shape} and {table.y.shape}."
-        )
-    return table
-
-
-def _validation(
-    validation: Sequence[Data] | None, table: Table, layout: Layout, axis_name: Hashable | None
-) -> tuple[Table | None, Values | None]:
-    if validation is None:
-        return None, None
-    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3, 4):
-        raise ValueError(
-            "validation must be (x, y) or (x, y, weights), of rows not trained on. A fourth entry "
-            "is their `observed`."
-        )
-    x, y, weights, observed = (*validation, None, None)[:4]
-    try:
-        y, weights, observed = cells.split(observed, y, weights)
-        found = _like(layout, table.inputs, table.outputs, x, y, weights, axis_name=axis_name)
-    except ValueError as error:
-        raise ValueError(f"In validation: {error}") from None
-    return found, layout.cells_in_order(observed, y)

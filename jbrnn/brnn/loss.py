@@ -8,7 +8,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jbrnn import priors
-from jbrnn.brnn import arguments
+from jbrnn.brnn import arguments, data
 from jbrnn.brnn.config import Config
 from jbrnn.brnn.problem import scaled
 from jbrnn.core import axes, checks, device, rows, scaling, trees
@@ -59,7 +59,7 @@ def objective(
     >>> float(objective(jnp.ones(1), [1, 2], [2, 2], alpha=0.5, beta=3, network=line))
     3.5
     """
-    table, likelihood, layout = arguments.outcome(x, y, weights, likelihood, axis_name)
+    table, likelihood, layout = data.outcome(x, y, weights, likelihood, axis_name)
     shape = len(table.x), table.inputs, likelihood.outputs(table.outputs)
     built = building.behind(params, shape, layout.columns, activation, groups, network)
     alpha = alpha if isinstance(alpha, Mapping) else {SHARED: alpha}
@@ -88,10 +88,8 @@ def _objective(point: tuple[PyTree, PyTree, Noise], table: Table, config: Config
             f"{tuple(partition.shapes.values())}. For others, pass their prior as well."
         )
     x, y, weights, _ = raw = table.rows()
-    data = scaled(
-        raw, scaling.identity(x, weights), scaling.identity(y, weights), config.likelihood
-    )
-    beta = jnp.broadcast_to(noise.beta, config.likelihood._start(data).beta.shape)
+    own = scaled(raw, scaling.identity(x, weights), scaling.identity(y, weights), config.likelihood)
+    beta = jnp.broadcast_to(noise.beta, config.likelihood._start(own).beta.shape)
     noise = noise._replace(beta=beta)
     penalty = partition.precision(partition.flat(alpha)) @ ravel_pytree(params)[0] ** 2 / 2
-    return rows.total(loss, data, chunk=device.chunk_rows(32)) + penalty
+    return rows.total(loss, own, chunk=device.chunk_rows(32)) + penalty

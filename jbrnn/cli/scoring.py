@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jbrnn.cli import herds, training
+from jbrnn.cli import candidates, training
 from jbrnn.cli.herds import Herd
 from jbrnn.genetics.pedigrees import Parents
 from jbrnn.tables import alignment, identifiers, matching, reading, targets
@@ -61,7 +61,7 @@ def read(
     if herd:
         assert wanted is not None
         other = other and _with_targets(other, wanted, [*encoder.fixed, *encoder.levels])
-        source, animals, prepare = herds.for_new(
+        source, animals, prepare = candidates.read(
             source, other, encoder, herd, ids or (), parents or {}
         )
         other = own_file = None

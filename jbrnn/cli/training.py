@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jbrnn.cli import herds
+from jbrnn.cli import columns, herds
+from jbrnn.cli.columns import Wanted
 from jbrnn.cli.flags import Mixed, Roles, Settings
-from jbrnn.cli.herds import Herd, Wanted
+from jbrnn.cli.herds import Herd
 from jbrnn.cli.saved import Saved
-from jbrnn.genetics.herds import ADDITIVE, GAUSSIAN, PEDIGREE, RELATIONSHIP, matrices_of
 from jbrnn.likelihoods import Likelihood
 from jbrnn.tables import alignment, learning, matching, meaning, plink, reading, targets
 from jbrnn.tables.encoder import Encoder, Impute
@@ -20,8 +20,6 @@ from jbrnn.tables.matching import Match
 from jbrnn.tables.messages import note
 from jbrnn.tables.table import Dialect, Table
 from jbrnn.tables.targets import Targets
-
-_OF_MARKERS = {"linear": ADDITIVE, "gaussian": GAUSSIAN}
 
 
 class Training(NamedTuple):
@@ -64,10 +62,10 @@ def read(
         mixed,
         named,
         special,
-        _marker_terms(settings, mixed),
+        columns.marker_terms(settings, mixed),
         settings.terms != "auto" or bool(settings.kernel),
     )
-    asked = _as_before(asked, earlier) if earlier else asked
+    asked = columns.as_before(asked, earlier.model, earlier.encoder) if earlier else asked
     is_ordered = settings.likelihood in ("ordinal", "classes") or settings.order is not None
     table, found, asked, animals, herd = _tables(
         data, own_file, dialect, asked, earlier, is_ordered
@@ -143,10 +141,10 @@ def _tables(
         )
     header = source.table(rows=1) if isinstance(source, Genotypes) else source
     other = read_targets(own_file, dialect, expected, header, None if is_ordered else asked.targets)
-    flags, asked = asked, _by_name(asked, header, other)
-    found = None if earlier and not earlier.herd else herds.as_genotypes(source, asked)
+    flags, asked = asked, columns.by_name(asked, header, other)
+    found = None if earlier and not earlier.herd else columns.as_genotypes(source, asked)
     if found:
-        found, asked = herds.filtered(found, asked, is_file=found is source)
+        found, asked = columns.filtered(found, asked, is_file=found is source)
     elif asked.mixed.maf or asked.mixed.call_rate:
         raise ValueError(f"--maf and --call-rate are for genotypes, and {header.path} has none.")
     are_terms = found and asked.terms is not None and (other or asked.targets or found is source)
@@ -160,65 +158,6 @@ def _tables(
     assert isinstance(source, Table)
     match = matching.match(source, other, flags.roles.id or (), [*flags.targets, *flags.special])
     return _Tables(source, match, asked)
-
-
-def _marker_terms(settings: Settings, mixed: Mixed) -> tuple[str, ...] | None:
-    """Those of genotypes, or None if the markers are to be inputs like any others."""
-    terms = settings.terms
-    if settings.neurons or settings.activation or settings.prior or settings.preset:
-        return None
-    if settings.kernel is None:
-        return tuple(_OF_MARKERS.values())
-    if terms is None:
-        return () if mixed.has_relatives or mixed.random else None
-    is_ours = isinstance(terms, dict) and set(terms) <= set(_OF_MARKERS)
-    return tuple(_OF_MARKERS[name] for name in terms) if is_ours else None
-
-
-def _as_before(asked: Wanted, earlier: Saved) -> Wanted:
-    """With the model's own terms. It needs their files again."""
-    encoder, own = earlier.encoder, list(matrices_of(earlier.model))
-    for term, path in (PEDIGREE, asked.mixed.pedigree), (RELATIONSHIP, asked.mixed.relationship):
-        if (term in own) != bool(path):
-            raise ValueError(
-                f"--resume: the model {'needs its' if term in own else 'has no'} --{term}."
-            )
-    mixed = dataclasses.replace(asked.mixed, fixed=list(encoder.fixed), random=list(encoder.levels))
-    terms = tuple(name for name in own if name in _OF_MARKERS.values()) or None
-    named = asked.targets or (encoder.targets if earlier.herd else ())
-    return asked._replace(
-        targets=named, mixed=mixed, terms=terms, is_chosen=bool(terms or encoder.free)
-    )
-
-
-def _by_name(asked: Wanted, table: Table, other: Table | None) -> Wanted:
-    """A position is in the first table, or for targets and effects in that of the records."""
-
-    def found(given: Sequence[str] | None, flag: str, first: Table) -> list[str]:
-        tables = [first, table, *filter(None, [other])]
-        names = (
-            a
-            for one in given or ()
-            for a in _parts(next((t for t in tables if one in t.positions), first), one)
-        )
-        return [
-            *dict.fromkeys(
-                next((t for t in tables if a in t.positions), first).find(a, flag) for a in names
-            )
-        ]
-
-    roles, mixed, records = asked.roles, asked.mixed, other or table
-    own: dict = {
-        a: found(getattr(roles, a), f"--{a}", table) for a in ("id", "drop", "categorical")
-    }
-    own["weights"] = roles.weights and found([roles.weights], "--weights", table)[0]
-    effects: dict = {a: found(getattr(mixed, a), f"--{a}", records) for a in ("fixed", "random")}
-    return asked._replace(
-        roles=dataclasses.replace(roles, **own),
-        mixed=dataclasses.replace(mixed, **effects),
-        targets=[records.find(name, "--target") for name in asked.targets],
-        special=[own["weights"] if name == roles.weights else name for name in asked.special],
-    )
 
 
 def read_targets(
@@ -259,7 +198,7 @@ def encoder_of(
     has_terms: bool = False,
 ) -> Encoder:
     def named(given: Sequence[str] | None, flag: str) -> list[str]:
-        split = (part for one in given or () for part in _parts(table, one))
+        split = (part for one in given or () for part in columns.parts(table, one))
         return [table.find(name, flag) for name in split]
 
     ids = [
@@ -296,10 +235,6 @@ def row_weights(table: Table, found: Match, name: str | None, needed: np.ndarray
 def beside_or_own(table: Table, found: Match, name: str) -> Match:
     """Where a column that is neither input nor target is: the targets' table, or the inputs'."""
     return Match(table, np.arange(len(table))) if _source(table, found, name) is table else found
-
-
-def _parts(table: Table, given: str) -> list[str]:
-    return [given] if given in table.positions else [name.strip() for name in given.split(",")]
 
 
 def _source(table: Table, found: Match, name: str) -> Table:

@@ -10,6 +10,7 @@ from jax import Array
 from jbrnn import lm, priors
 from jbrnn.brnn import arguments, driver
 from jbrnn.brnn.config import Config
+from jbrnn.brnn.data import outcome
 from jbrnn.brnn.model import Layout, Model, members
 from jbrnn.compat.rules import Change, ForeseeHagan
 from jbrnn.core import checks, device
@@ -60,7 +61,7 @@ def brnn(
     Returns:
         A `Model`.
     """
-    return _fit(locals(), _dense("neurons", neurons), *arguments.outcome(x, y, None, None))
+    return _fit(locals(), _dense("neurons", neurons), *outcome(x, y, None, None))
 
 
 @device.of_data
@@ -95,7 +96,7 @@ def brnn_extended(
     Returns:
         A `Model`, which predicts from the new x and z side by side, (n, p + q).
     """
-    left, likelihood, layout = arguments.outcome(x, y, None, None)
+    left, likelihood, layout = outcome(x, y, None, None)
     try:
         right = checks.table(z, y, None)
     except ValueError as error:
@@ -153,7 +154,7 @@ def brnn_ordinal(
     checks.within("change_F", change_F, 0)
     epochs = min(arguments.epoch_limit(epochs), arguments.epoch_limit(iter_EM, "iter_EM"))
     settings = locals() | {"change": change_F}
-    return _fit(settings, _dense("neurons", neurons), *arguments.outcome(x, y, None, likelihood))
+    return _fit(settings, _dense("neurons", neurons), *outcome(x, y, None, likelihood))
 
 
 def coef(model: Model) -> Array:

@@ -67,7 +67,7 @@ def fit(
     runner = NetworkRunner(processes, checked, over, "members", checkpoint, checkpoint_seconds)
     sample, axis = runner.read(*processes.attempt(lambda: _expected(settings, progress)))
     parsed, layout = processes.attempt(
-        lambda: _parse(key, sample, axis, runner.workers, marked is not None, settings)
+        lambda: _parse(key, sample, axis, runner.workers, settings, marked is not None)
     )
     processes.require_same(lambda: _work(parsed))
     shapes = {"x": parsed.table.x.shape[1:], "y": parsed.table.y.shape[1:], "weights": ()}
@@ -160,8 +160,8 @@ def _parse(
     sample: Piece,
     axis: Axis,
     workers: str | None,
-    has_gaps: bool,
     settings: dict[str, Any],
+    has_gaps: bool = False,
 ) -> tuple[Arguments, Layout]:
     x, y, weights = sample
     if has_gaps:  # A mask on the device is taken as it is, though it leaves nothing out.

@@ -25,6 +25,18 @@ class Names(NamedTuple):
     how: str = ""
 
 
+def apart(x: Table, y: Table | None, *, has_inputs: bool) -> Table:
+    """x with names that y lacks. Two tables without headers would both have a column1."""
+    if y is None or x.named or y.named:
+        return x
+    if has_inputs:
+        raise ValueError(f"For a mixed model, {x.path} or {y.path} needs a header.")
+    own = tuple(f"id{j + 1}" for j in range(len(x.names)))
+    return dataclasses.replace(
+        x, names=own, places=lambda row, _: f"{x.path}, {x.unit} {x.line(row)}"
+    )
+
+
 def names(
     x: Table,
     y: Table | None,

@@ -127,7 +127,7 @@ def test_words_in_no_known_order_fit_with_a_warning(y):
 def test_bins_from_pandas_keep_their_order_and_gaps_have_no_probability():
     bins = pd.cut(pd.Series(LATENT + 9), [0, 9, 10.5, 20])
     np.testing.assert_array_equal(ordinal(bins).thresholds, ordinal().thresholds)
-    layout = jbrnn.brnn.arguments.outcome(X, bins.to_frame(), None, Ordinal())[2]
+    layout = jbrnn.brnn.data.outcome(X, bins.to_frame(), None, Ordinal())[2]
     assert layout.classes.values == ("(0.0, 9.0]", "(9.0, 10.5]", "(10.5, 20.0]")
     logs = jbrnn.predictive(ordinal(bins), X).log_prob(bins.mask(bins.index == 3))
     assert np.flatnonzero(np.isnan(logs)).tolist() == [3]

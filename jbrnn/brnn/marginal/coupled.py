@@ -1,6 +1,6 @@
 """The exact form for several traits, with a covariance between them for each term and the noise.
 
-`state.logs` holds the roots of those matrices, the noise's last, and then the logs of any lengths.
+`state.logs` holds the parameters of `Matrices`.
 """
 
 import dataclasses
@@ -9,22 +9,20 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jbrnn import lm
 from jbrnn.brnn.marginal import newton
 from jbrnn.brnn.marginal.base import Posterior, Revision, fields
 from jbrnn.brnn.marginal.exact import Exact, Linearized, State
-from jbrnn.brnn.marginal.newton import UNIT, Newton, Roots
+from jbrnn.brnn.marginal.matrices import Matrices
+from jbrnn.brnn.marginal.newton import Newton
 from jbrnn.brnn.marginal.traits import Cells, Spectral
 from jbrnn.brnn.marginal.whitening import Pooling, Whitening, mixed, reciprocal
 from jbrnn.brnn.problem import Hyperparameters
 from jbrnn.brnn.process import CoupledProcess
 from jbrnn.core import cells, linalg, scaling, trees
 from jbrnn.kernels import covariances, priors
-
-_LEAST = 1e-3  # A root of 0 has no slope, and could never grow again.
 
 
 class Factor(NamedTuple):
@@ -36,8 +34,7 @@ class Factor(NamedTuple):
 
 
 class Coupled(Exact):
-    units: Array = dataclasses.field(kw_only=True)  # Each matrix's scale, (terms + 1, q).
-    least: Array = dataclasses.field(kw_only=True)  # What keeps the noise's from being singular.
+    matrices: Matrices = dataclasses.field(kw_only=True)
     given: Array = dataclasses.field(kw_only=True)  # The correlations that a held fit keeps.
     spectrum: tuple[Array, Array] | None = None
 
@@ -52,19 +49,14 @@ class Coupled(Exact):
             given, first = (jnp.stack([a] * (len(terms.kernels) + 1)) for a in (unit, first))
         else:
             given = first = jnp.concatenate([terms.correlations, noise[None]])
-        own, rounding = (
-            1 / (2 * exact.noise.beta[None]),
-            max(1e-8, 300 * float(jnp.finfo(unit.dtype).eps)),
-        )
-        units = jnp.vstack([terms.scales + own, own])
-        shares = jnp.vstack([terms.scales, own]) / units
-        roots = jnp.sqrt(shares)[:, :, None] * covariances.roots_near(first, terms.rank) / UNIT
+        variances = jnp.vstack([terms.scales, 1 / (2 * exact.noise.beta)])
+        matrices, roots = Matrices.starting(variances, first, variance, terms.rank)
         lengths = slice(terms.scales.size, -len(variance))
         free = jnp.array([[-jnp.inf], [jnp.inf]], roots.dtype) + 0 * roots.reshape(1, -1)
         known = fields(exact)
         known["start"] = jnp.r_[roots.ravel(), exact.start[lengths]]
         known["bounds"] = jnp.hstack([free, exact.bounds[:, lengths]])
-        found = cls(**known, units=jnp.sqrt(units), least=rounding * variance, given=given)
+        found = cls(**known, matrices=matrices, given=given)
         if exact.config.cells:
             return found
         root = found._unit_roots
@@ -72,17 +64,15 @@ class Coupled(Exact):
         return found.replace(spectrum=linalg.eigenpairs(matrix))
 
     def first(self, params: Array, beta: Array) -> State:
-        roots, lengths = self._parts(self.start)
-        noise = jnp.sum((UNIT * roots[-1]) ** 2, axis=1) * self.units[-1] ** 2
-        roots = roots.at[-1].divide(jnp.sqrt(2 * beta * noise)[:, None])
-        first = Newton.first(self._values(logs := jnp.r_[roots.ravel(), lengths]))
+        logs = self.matrices.with_noise(self.start, 1 / (2 * beta))
+        step = Newton.first(self.matrices.values(logs))
         return (
-            super().first(params, beta)._replace(logs=logs, newton=first._replace(mu=first.mu / 10))
+            super().first(params, beta)._replace(logs=logs, newton=step._replace(mu=step.mu / 10))
         )
 
     def conditioned(self, hyper: Hyperparameters) -> Self:
-        roots, lengths = self._parts(hyper.kernel.logs)
-        variances, correlations = covariances.split(self._matrices(roots))
+        lengths = self.matrices.split(hyper.kernel.logs)[1]
+        variances, correlations = covariances.split(self.matrices.at(hyper.kernel.logs))
         held = self.terms.scales, self.given
         variances, correlations = trees.where(self.is_held, held, (variances[:-1], correlations))
         terms = self.terms.at(jnp.r_[0 * variances.ravel(), lengths])
@@ -104,10 +94,9 @@ class Coupled(Exact):
 
     def revision(self, params: Array, hyper: Hyperparameters) -> Revision:
         state, found = hyper.kernel, self._linearized(params, hyper)
-        still = jax.tree.map(jnp.zeros_like, (state.newton, state.logs))
-        step, change = trees.where(self.is_held, still, self._step_in_roots(state, found))
-        logs = state.logs + change
-        noise = jnp.diagonal(self._matrices(self._parts(logs)[0])[-1])
+        still = jax.tree.map(jnp.zeros_like, state.newton), state.logs
+        step, logs = trees.where(self.is_held, still, self._stepped(state, found))
+        noise = jnp.diagonal(self.matrices.at(logs)[-1])
         new = state._replace(
             logs=logs, newton=step, log_evidence=found.log_evidence, rounds=state.rounds + 1
         )
@@ -120,18 +109,15 @@ class Coupled(Exact):
     def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
         (pooling, root), linear = self.factor.whitening, self._linear(params, self.rows)
         found = self._given(linear, inverse.covariance, jnp.zeros_like(inverse.effective))
-        changes = self._changes(self._parts(hyper.kernel.logs)[0])
+        changes = self.matrices.changes(hyper.kernel.logs)
         information = self._information(self._moved(found, changes), found)
         errors = newton.errors(information + self._prior(len(information)))
-        form: dict[str, Any] = (
-            {"root": root.expanded(pooling.by_unit)}
-            if (isinstance(root, Cells))
-            else {
-                "root": (root.vectors.T * self._unit_roots[None])[None],
-                "mixing": root.mixing,
-                "gains": root.gains,
-            }
-        )
+        form: dict[str, Any]
+        if isinstance(root, Cells):
+            form = {"root": root.expanded(pooling.by_unit)}
+        else:
+            form = {"mixing": root.mixing, "gains": root.gains}
+            form["root"] = (root.vectors.T * self._unit_roots[None])[None]
         process = CoupledProcess(
             **self._of_process(params, hyper, found),
             **form,
@@ -159,44 +145,14 @@ class Coupled(Exact):
     def _explained(self, jacobian: Array | None, solved: Array | None) -> None:
         return None
 
-    def _step_in_roots(self, state: State, found: Linearized) -> tuple[Newton, Array]:
-        roots, lengths = self._parts(state.logs)
-        (slopes, by_length), changes = self._slopes(found), self._changes(roots)
+    def _stepped(self, state: State, found: Linearized) -> tuple[Newton, Array]:
+        (slopes, by_length), changes = self._slopes(found), self.matrices.changes(state.logs)
         gradient = jnp.r_[jnp.tensordot(slopes, changes, 3), by_length]
         prior = self._prior(len(gradient))
-        gradient += prior @ self._values(state.logs)
+        gradient += prior @ self.matrices.values(state.logs)
         hessian = self._information(self._moved(found, changes), found) + prior
-        # The noise's own log-determinant has this curvature besides, so it never turns singular.
-        own, noise = changes[-1], self._matrices(roots)[-1]
-        inverse = linalg.solve_each(noise[None], jnp.diag(jnp.ones_like(noise[0]))[None])[0]
-        barrier = jnp.einsum("ab,bci,cd,daj->ij", _rising(slopes[-1]), own, inverse, own)
-        hessian += jnp.pad(linalg.unfolded(barrier), (0, len(lengths)))
-        low, high = self.bounds - state.logs[None]
-        room = jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
-
-        def bend(slopes: Array) -> Array:
-            rising = jax.lax.map(_rising, slopes)
-            found = jax.hessian(lambda at: jnp.vdot(rising, self._matrices(at)))(roots)
-            return jnp.pad(found.reshape(roots.size, -1), (0, len(lengths)))
-
-        if not self._is_free:
-            step = newton.step(
-                state.newton, gradient, hessian + bend(slopes), 0 * prior, room, 1e-6
-            )
-            is_root, moved = np.arange(len(gradient)) < roots.size, state.logs + step.step
-            return step, jnp.where(
-                is_root & (abs(moved) < _LEAST**2), _LEAST**2, moved
-            ) - state.logs
-        duals = changes / jnp.sum(changes**2, axis=(0, 1, 2), keepdims=True)
-        values, vectors = jax.lax.map(linalg.eigenpairs, roots @ roots.mT)
-        point = jnp.r_[jnp.ravel(vectors * jnp.sqrt(values + _LEAST**2)[:, None]), lengths]
-        given = Roots(point, self._values, lambda slope: bend(duals @ slope[: duals.shape[3]]))
-        room = room.at[:, roots.size :].set(room[:, roots.size :].clip(-1, 1))
-        start = self._values(state.logs)
-        step, change = newton.bounded_step(
-            state.newton, start, gradient, hessian, given, room, 1e-6
-        )
-        return step, point + change - state.logs
+        room = self._room(state.logs)
+        return self.matrices.step(state.newton, state.logs, slopes, gradient, hessian, room)
 
     def _slopes(self, found: Linearized) -> tuple[Array, Array]:
         """Of minus the log evidence: in each matrix, (terms + 1, q, q), and in the log lengths."""
@@ -242,32 +198,6 @@ class Coupled(Exact):
         left, right = (whitening.back(a).swapaxes(0, 1) for a in found[1:3])
         return blocks + left @ right.mT
 
-    def _parts(self, logs: Array) -> tuple[Array, Array]:
-        q, rank = len(self.least), self.terms.rank
-        shape = len(self.given), q, rank + (rank < q)
-        roots, lengths = jnp.split(logs, [math.prod(shape)])
-        return roots.reshape(shape), lengths
-
-    def _matrices(self, roots: Array) -> Array:
-        found = covariances.of(UNIT * roots * self.units[:, :, None], self.terms.rank)
-        return found.at[-1].add(jnp.diag(self.least))
-
-    def _values(self, logs: Array) -> Array:
-        """What a step's quadratic model is in: free matrices' entries, or else the roots."""
-        if not self._is_free:
-            return logs
-        (roots, lengths), (a, b) = self._parts(logs), np.triu_indices(len(self.least))
-        unit = UNIT * self.units[:, a] * self.units[:, b]
-        return jnp.r_[jnp.ravel(self._matrices(roots)[:, a, b] / unit), lengths]
-
-    def _changes(self, roots: Array) -> Array:
-        """The matrices' derivatives in those values, (terms + 1, q, q, k)."""
-        if self._is_free:
-            unit = UNIT * self.units[:, :, None, None] * self.units[:, None, :, None]
-            return unit * covariances.entries(*roots.shape[:2]).astype(roots.dtype)
-        found = jax.jacfwd(self._matrices)(roots)
-        return found.reshape(*found.shape[:3], roots.size)
-
     def _prior(self, size: int) -> Array:
         """The precision of the lengths' logs, which come last among this many parameters."""
         own = priors.precisions(self.terms, 0, classes=False)[0]
@@ -275,13 +205,11 @@ class Coupled(Exact):
         return jnp.pad(jnp.asarray(own, self.start.dtype), (size - len(own), 0))
 
     @property
-    def _is_free(self) -> bool:
-        return self.terms.rank == len(self.least)
-
-    @property
     def _least_gain(self) -> Array:
         """Common factors that the data does not need creep on for many rounds."""
-        return super()._least_gain if self._is_free else 0.01 * len(self.least) * self.tolerance
+        if self.matrices.are_free:
+            return super()._least_gain
+        return 0.01 * len(self.offset) * self.tolerance
 
     @property
     def _kernels(self) -> list[Array]:
@@ -300,9 +228,3 @@ class Coupled(Exact):
     @property
     def _constant(self) -> Array:
         return self.factor.constant
-
-
-def _rising(slopes: Array) -> Array:
-    """A symmetric matrix without its negative eigenvalues."""
-    values, vectors = linalg.eigenpairs(slopes)
-    return (vectors * values[None]) @ vectors.T

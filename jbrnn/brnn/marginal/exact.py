@@ -312,8 +312,7 @@ class Exact(Marginal):
             logs = jnp.concatenate([logs, -jnp.log(2 * beta).ravel()])
         about_zero, about_start = self._priors
         gradient += about_zero @ logs + about_start @ (logs - self.start)
-        low, high = self.bounds - logs[None]
-        room = jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
+        room = self._room(logs)
         least_mu = 1e-6 if state.stand_in is None else 0.2  # Sites lag behind long steps.
         prior, is_plain = about_zero + about_start, self._is_plain
         if self.terms.automatic or not is_plain.any():
@@ -328,6 +327,10 @@ class Exact(Marginal):
         return newton.step_in_shares(
             state.newton, gradient, information + prior, room, least_mu, shares, is_plain
         )
+
+    def _room(self, logs: Array) -> Array:
+        low, high = self.bounds - logs[None]
+        return jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
 
     @property
     def _is_plain(self) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jbrnn.brnn import arguments, driver
+from jbrnn.brnn.data import cells_for
 from jbrnn.brnn.marginal import sites
 from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.brnn.posterior import centering, prediction
@@ -110,7 +111,7 @@ def leave_one_out(
         A `Predictive` for those n rows.
     """
     members(model)
-    table, weights = arguments.cells_for(model, x, y, weights, observed)
+    table, weights = cells_for(model, x, y, weights, observed)
     if not isinstance(weights, Array) and not isinstance(model._count, jax.core.Tracer):
         count = len(table.x) if weights is None else np.sum(np.asarray(weights, float))
         if not np.isclose(count, fitted := np.max(jax.device_get(model._count)), rtol=1e-4):
