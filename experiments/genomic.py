@@ -20,7 +20,7 @@ import pandas as pd
 import jbrnn
 from experiments import data, harness, peers, timing
 from jbrnn import kernels
-from jbrnn.genetics import markers
+from jbrnn.genetics import herds, markers
 
 _ITERATIONS = 12_000  # BGLR's
 _BOTH = {"additive": kernels.Linear(), "gaussian": kernels.Gaussian()}
@@ -155,7 +155,7 @@ def _as_the_command(
     key: jax.Array, calls: np.ndarray, y: np.ndarray, terms: tuple[str, ...] = tuple(_BOTH)
 ) -> jbrnn.Model:
     matrices = _matrices(calls)
-    given = {name: kernels.Given(matrices[name], column=0) for name in terms}
+    given = herds.given({name: matrices[name] for name in terms}, column=0)
     return jbrnn.fit(key, np.arange(len(y)), y, kernel=given, inducing=False)
 
 

@@ -15,7 +15,7 @@ from jbrnn.core import device
 from jbrnn.core.checks import Named
 from jbrnn.core.progress import Progress
 from jbrnn.genetics import herds
-from jbrnn.kernels import Factor, Given, Kernel
+from jbrnn.kernels import Factor, Kernel
 from jbrnn.kernels.automatic import LINEAR, SMOOTH, STEPS
 from jbrnn.kernels.terms import RESERVED
 from jbrnn.likelihoods import Likelihood
@@ -164,9 +164,7 @@ def _architecture(
 
 def _random_effects(data: Training, encoder: Encoder) -> dict[str, Kernel]:
     matrices = data.herd.matrices if data.herd else {}
-    found: dict[str, Kernel] = {
-        name: Given(a, column=len(encoder.sources) - 1) for name, a in matrices.items()
-    }
+    found = herds.given(matrices, len(encoder.sources) - 1)
     for name in encoder.levels:
         own = f"random {name}" if name in _TAKEN else name
         found[own] = Factor(column=encoder.positions[name][-1])

@@ -24,6 +24,7 @@ from jbrnn.kernels.base import FIXED
 
 PEDIGREE, RELATIONSHIP = "pedigree", "relationship"
 TERMS = ADDITIVE, GAUSSIAN, PEDIGREE, RELATIONSHIP
+_RATE = 2.0  # So half of all variance has to bring 1 in log-likelihood, as a parameter does in AIC.
 
 
 class Relatives(Given):
@@ -105,9 +106,18 @@ def matrices(
     return found
 
 
+def given(matrices: Mapping[str, Array], column: int) -> dict[str, Kernel]:
+    """Among animals that are hardly related, the Gaussian term is all but the noise.
+
+    The likelihood then cannot tell them apart, and its prior leaves that variance to the noise.
+    """
+    rates = {GAUSSIAN: _RATE} if ADDITIVE in matrices else {}
+    return {name: Given(a, column=column, _rate=rates.get(name)) for name, a in matrices.items()}
+
+
 def matrices_of(model: Model) -> dict[str, Array]:
-    terms = model._process and model._process.terms
-    pairs = zip(terms.names, terms.kernels, strict=True) if terms else ()
+    own = model._process and model._process.terms
+    pairs = zip(own.names, own.kernels, strict=True) if own else ()
     first = (0,) * model.status.ndim
     return {name: kernel.matrix[first] for name, kernel in pairs if isinstance(kernel, Given)}
 

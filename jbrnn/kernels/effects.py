@@ -99,6 +99,8 @@ class Given(Indexed):
     """
 
     matrix: Any = dataclasses.field(metadata=FIXED, repr=False)
+    # Of an exponential prior on the term's share of all variance.
+    _rate: Any = dataclasses.field(default=None, kw_only=True, repr=False, metadata=FIXED)
 
     def __post_init__(self, column: Any) -> None:
         super().__post_init__(column)

@@ -1,7 +1,8 @@
-"""The normal prior on the logarithms of a model's variances and lengths."""
+"""The priors on a model's variances and lengths."""
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jbrnn.kernels.stationary import Stationary
 from jbrnn.kernels.terms import Terms
@@ -9,6 +10,12 @@ from jbrnn.kernels.terms import Terms
 _LENGTHS = 3.0  # The precision of each column's log length about its kernel's common one.
 _FOR_CLASSES = 2.0  # Times that: a row's class says less about the lengths than a number does.
 _COMMON, _VARIANCES = 1.0, 0.1  # About their starting values, in the automatic model alone.
+
+
+def rates(terms: Terms) -> Array:
+    """Of each term's exponential prior on its share of all variance, or 0 for none."""
+    each = (getattr(kernel, "_rate", None) for kernel in terms.kernels)
+    return jnp.stack([jnp.asarray(0 if a is None else a, terms.scales.dtype) for a in each])
 
 
 def precisions(terms: Terms, noises: int, *, classes: bool) -> tuple[np.ndarray, np.ndarray]:

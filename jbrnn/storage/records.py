@@ -49,7 +49,7 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "LaplaceKernel": (kernels.Laplace, _LENGTHS),
     "PiecewiseKernel": (kernels.Piecewise, f"{_LENGTHS} pieces knots=_knots heights=_heights"),
     "FactorKernel": (kernels.Factor, "columns variance?"),
-    "GivenKernel": (kernels.Given, "columns variance? matrix"),
+    "GivenKernel": (kernels.Given, "columns variance? matrix rate?=_rate"),
     "ProductKernel": (kernels.Product, "columns? variance? parts"),
     "GenomicModel": (herds.GenomicModel, "model reference"),
     "Reference": (

@@ -84,9 +84,24 @@ def test_the_default_is_an_additive_and_a_gaussian_term(run):
     slope = (
         np.array([name in ("additive", "gaussian") for name, *_ in entries]) - model["heritability"]
     )
-    expected = np.sqrt(slope @ covariance @ slope) / sum(model["variances"].values())
+    total = sum(model["variances"].values())
+    prior = np.diag([(2 / total) ** 2 * (name == "gaussian") for name, *_ in entries])
+    expected = np.sqrt(slope @ np.linalg.solve(np.linalg.inv(covariance) + prior, slope)) / total
     assert model["heritability_error"] == pytest.approx(expected, 1e-3)
     assert pathlib.Path("p.png").stat().st_size > 10_000
+
+
+@slow
+def test_among_unrelated_animals_the_noise_is_not_taken_for_a_genetic_term(run):
+    found = []
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        counts = rng.binomial(2, 0.5, (150, 300))
+        table = pd.DataFrame(counts, columns=[f"m{j}" for j in range(300)])
+        merit = (counts - 1) @ rng.normal(size=300) / 150**0.5
+        table.assign(milk=merit + rng.normal(size=150)).to_csv("all.csv", index=False)
+        found.append(run("fit all.csv --target milk --json").json["model"]["heritability"])
+    np.testing.assert_allclose(found, 0.5, atol=0.35)
 
 
 def test_one_herd_gives_one_result_in_every_format(run):

@@ -111,6 +111,9 @@ class Coupled(Exact):
         found = self._given(linear, inverse.covariance, jnp.zeros_like(inverse.effective))
         changes = self.matrices.changes(hyper.kernel.logs)
         information = self._information(self._moved(found, changes), found)
+        rates = self._penalties(hyper.kernel.logs)
+        precision = jnp.einsum("ta,tb,tabi,tabj->ij", rates, rates, changes, changes)
+        information = information.at[: len(precision), : len(precision)].add(precision)
         errors = newton.errors(information + self._prior(len(information)))
         form: dict[str, Any]
         if isinstance(root, Cells):
@@ -147,6 +150,7 @@ class Coupled(Exact):
 
     def _stepped(self, state: State, found: Linearized) -> tuple[Newton, Array]:
         (slopes, by_length), changes = self._slopes(found), self.matrices.changes(state.logs)
+        slopes += jax.vmap(jnp.diag)(self._penalties(state.logs))
         gradient = jnp.r_[jnp.tensordot(slopes, changes, 3), by_length]
         prior = self._prior(len(gradient))
         gradient += prior @ self.matrices.values(state.logs)
@@ -197,6 +201,11 @@ class Coupled(Exact):
             blocks = shares @ blocks[whitening.pooling.labels] @ shares.mT
         left, right = (whitening.back(a).swapaxes(0, 1) for a in found[1:3])
         return blocks + left @ right.mT
+
+    def _penalties(self, logs: Array) -> Array:
+        """The slope of minus the log prior in each matrix's variances, (terms + 1, q)."""
+        total = jnp.diagonal(self.matrices.at(logs).sum(axis=0))
+        return jnp.pad(priors.rates(self.terms), (0, 1))[:, None] / total[None]
 
     def _prior(self, size: int) -> Array:
         """The precision of the lengths' logs, which come last among this many parameters."""

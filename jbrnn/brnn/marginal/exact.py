@@ -318,15 +318,25 @@ class Exact(Marginal):
         if self.terms.automatic or not is_plain.any():
             step = newton.step(state.newton, gradient, information, prior, room, least_mu)
             return step, step.step
-        scales, is_number = self.terms.scales, isinstance(self.config.likelihood, Continuous)
-        shares = scales / (scales.sum(axis=0) + (1 / (2 * beta.ravel()) if is_number else 0))[None]
-        shares = jnp.pad(shares.ravel(), (0, len(logs) - shares.size))
+        shares, penalties = self._shares(beta)
+        scales, gradient = self.terms.scales, gradient + penalties
         is_plain = np.pad(is_plain.repeat(scales.shape[1]), (0, len(logs) - scales.size))
         if state.stand_in is not None:  # This lets a variance fall only as the sites can follow.
             information += jnp.diag(jnp.where(is_plain, jnp.maximum(gradient, 0), 0))
         return newton.step_in_shares(
             state.newton, gradient, information + prior, room, least_mu, shares, is_plain
         )
+
+    def _shares(self, beta: Array) -> tuple[Array, Array]:
+        """Each variance's share of all, and minus its log prior, among zeros for the other logs."""
+        scales, likelihood = self.terms.scales, self.config.likelihood
+        noise = likelihood._liability_noise if isinstance(likelihood, Classes) else 0
+        total = scales.sum(axis=0) + (
+            1 / (2 * beta.ravel()) if isinstance(likelihood, Continuous) else noise
+        )
+        shares, rest = scales / total[None], (0, len(self.start) - scales.size)
+        penalties = priors.rates(self.terms)[:, None] * shares
+        return jnp.pad(shares.ravel(), rest), jnp.pad(penalties.ravel(), rest)
 
     def _room(self, logs: Array) -> Array:
         low, high = self.bounds - logs[None]
@@ -375,6 +385,7 @@ class Exact(Marginal):
             self._priors[0],
             self.terms.scales,
         )
+        prior += jnp.diag(self._shares(beta)[1] ** 2)
         if isinstance(likelihood := self.config.likelihood, Classes):
             precision = over(self.factor.sites.precision, self.rows.weights[:, None]).T
             by_noise = likelihood._liability_noise * precision * self._back(found.residuals)
