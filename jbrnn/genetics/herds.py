@@ -127,7 +127,8 @@ def with_kernels(model: Model, kernels: Mapping[str, Kernel]) -> Model:
     assert model._process is not None
 
     def for_all(kernel: Kernel) -> Kernel:
-        return jax.tree.map(lambda a: jnp.broadcast_to(a, model.status.shape + a.shape), kernel)
+        members = model.status.shape
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, members + jnp.shape(a)), kernel)
 
     terms = model._process.terms
     pairs = zip(terms.names, terms.kernels, strict=True)
