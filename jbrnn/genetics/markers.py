@@ -21,7 +21,7 @@ from jbrnn.kernels.stationary import squared_distances
 STEPS, MISSING = 100, 255
 ADDITIVE, GAUSSIAN = "additive", "gaussian"
 _BLOCK = 2048
-_DECAY = 1.5  # So the Gaussian kernel is 0.05 for two animals at the usual distance.
+_DECAY = 0.75  # So the Gaussian kernel is 0.22 for two animals at the usual distance.
 
 
 def packed(counts: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ def _files(run):
 
 
 def gaussian():
-    plain = np.exp(1.5 * (2 * G - G.diagonal()[:, None] - G.diagonal()))
+    plain = np.exp(0.75 * (2 * G - G.diagonal()[:, None] - G.diagonal()))
     centring = np.eye(60) - BASE / 50
     return (found := centring @ plain @ centring.T) / found.diagonal()[:50].mean()
 
