@@ -1,6 +1,7 @@
 """Tests run in float64 unless they say otherwise, and forbid silent promotion."""
 
 import os
+import pathlib
 import signal
 
 import hypothesis
@@ -26,6 +27,13 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_teardown():
+    """Compiled programs hold memory maps, and a process crashes at Linux's limit of 65,530."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def test_any_number_of_images_of_any_size_share_programs_and_are_not_kept():
             seen.append(weakref.ref(image := scene(i, 2 + i, 9)))
             yield image
 
-    filters()
+    upscale.fit(TRAINING)
     with compilations() as compiled, jax.transfer_guard("disallow"):
         found = upscale.fit(images())
     assert not compiled
