@@ -32,11 +32,11 @@ def read(
     if not found and not herd.reference and not (x.named and herd.source.named):
         x = alignment.aligned(x, herd.source)
     x = records.apart(x, other, has_inputs=not found)
-    known = set() if found or not terms else {*encoder.animals, *parents}
+    members = {*encoder.animals, *parents}
+    known = set() if found or not terms else members
     names = records.names(x, other, [*ids, *encoder.identifiers], encoder.targets, known)
     new = records.join(x, other, names, found, (), [x.path])
     by_name = terms & {herds.PEDIGREE, herds.RELATIONSHIP}
-    members = {*encoder.animals, *parents}
     strangers = [name for name in new.animals if terms and name not in members]
     if strangers and not found:
         remedy = " Give its parents in --pedigree." * (herds.PEDIGREE in terms)

@@ -124,8 +124,7 @@ def _with_markers(
     (p, n), impute = found.calls.shape, wanted.roles.impute is not False
     if not impute:
         found.require_calls()
-    blocks = np.array_split(found.calls, 1 + p // 2048)
-    gaps = np.sum([np.count_nonzero(block == markers.MISSING, axis=0) for block in blocks], axis=0)
+    gaps = markers.gaps(found.calls)
     if sparse := listed(itertools.compress(animals, 2 * gaps > p), 4):
         note(f"{found.samples.path}: {sparse} lack over half of their calls, which take the mean.")
     base = np.isin(np.arange(n), recorded)

@@ -161,7 +161,7 @@ def _parse(
     axis: Axis,
     workers: str | None,
     settings: dict[str, Any],
-    has_gaps: bool = False,
+    has_gaps: bool,
 ) -> tuple[Arguments, Layout]:
     x, y, weights = sample
     if has_gaps:  # A mask on the device is taken as it is, though it leaves nothing out.

@@ -46,6 +46,12 @@ def totals(
     return sums, called
 
 
+def gaps(calls: np.ndarray) -> np.ndarray:
+    """How many calls each animal lacks."""
+    parts = np.array_split(calls, 1 + len(calls) // _BLOCK)
+    return np.sum([np.count_nonzero(part == MISSING, axis=0) for part in parts], axis=0)
+
+
 @pytree
 class Reference:
     """The genotyped animals. Both kernels are centred on the base, where their diagonal averages 1.

@@ -133,11 +133,8 @@ def learn(
 def note_marks(table: Table, names: Sequence[str], y: np.ndarray) -> None:
     """Of a number that marks gaps by custom, among values that are otherwise never negative."""
     for name, column in zip(names, y.T, strict=True):
-        if len(negative := np.unique(column[column < 0])) == 1 and negative[0] in (
-            -99,
-            -999,
-            -9999,
-        ):
+        negative = np.unique(column[column < 0])
+        if len(negative) == 1 and negative[0] in (-99, -999, -9999):
             mark = f"{negative[0]:g}"
             note(
                 f"{table.path}: {mark} in {name!r} is taken as a number. For a gap, "

@@ -65,7 +65,7 @@ def test_the_default_size_follows_all_rows_and_not_the_padding():
     rows = distributed.sources.Piece(*sample(rows=383), None)
     processes = distributed.processes.Processes.of(None)
     runner = distributed.runner.DistributedRunner(processes, rows, "rows", "members", None, 0)
-    parsed, _ = distributed.networks._parse(KEY, *runner.read(), None, {})
+    parsed, _ = distributed.networks._parse(KEY, *runner.read(), None, {}, False)
     assert parsed.config.network.neurons == (8,)  # One more row would make it 16.
 
 

@@ -380,12 +380,8 @@ class Exact(Marginal):
         Classes do not show their liability's scale. So its noise counts as estimated too, and
         the variances as ratios to it.
         """
-        moved, prior, variances = (
-            self._derivatives(found, leverages)[1],
-            self._priors[0],
-            self.terms.scales,
-        )
-        prior += jnp.diag(self._shares(beta)[1] ** 2)
+        moved, variances = self._derivatives(found, leverages)[1], self.terms.scales
+        prior = self._priors[0] + jnp.diag(self._shares(beta)[1] ** 2)
         if isinstance(likelihood := self.config.likelihood, Classes):
             precision = over(self.factor.sites.precision, self.rows.weights[:, None]).T
             by_noise = likelihood._liability_noise * precision * self._back(found.residuals)

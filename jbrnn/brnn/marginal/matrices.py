@@ -96,9 +96,8 @@ class Matrices:
         if not self.are_free:
             step = newton.step(last, gradient, hessian + bend(slopes), 0 * hessian, room, _LEAST_MU)
             roots, lengths = self.split(params + step.step)
-            return step, jnp.r_[
-                jnp.where(abs(roots) < _LEAST**2, _LEAST**2, roots).ravel(), lengths
-            ]
+            roots = jnp.where(abs(roots) < _LEAST**2, _LEAST**2, roots)
+            return step, jnp.r_[roots.ravel(), lengths]
         duals = changes / jnp.sum(changes**2, axis=(0, 1, 2), keepdims=True)
         values, vectors = jax.lax.map(linalg.eigenpairs, roots @ roots.mT)
         point = jnp.r_[jnp.ravel(vectors * jnp.sqrt(values + _LEAST**2)[:, None]), lengths]
