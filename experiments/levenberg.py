@@ -1,7 +1,7 @@
-"""An epoch beside a step of optimistix's Levenberg-Marquardt, on the same network.
+"""A step of `least_squares` and an epoch of `fit`, beside a step of optimistix, on one network.
 
-Both start from the same weights and minimise the same F for 20 steps, with alpha and beta held. An
-epoch also factorizes for gamma and the evidence, and tries again after a step that fails, which
+All start from the same weights and minimise the same F for 20 steps, with alpha and beta held. An
+epoch also factorizes for gamma and the evidence. jbrnn tries again after a step that fails, which
 optimistix counts as a step of its own.
 """
 
@@ -39,7 +39,25 @@ def theirs(start: jbrnn.Model, x: jax.Array, y: jax.Array, solver: str) -> tuple
     return unravel(found.value), found.stats["num_steps"]
 
 
-def ours(start: jbrnn.Model, x: jax.Array, y: jax.Array) -> tuple[jbrnn.Layers, int]:
+@functools.partial(jax.jit, static_argnames="acceleration")
+def by_residuals(
+    start: jbrnn.Model, x: jax.Array, y: jax.Array, acceleration: bool
+) -> tuple[jbrnn.Layers, int]:
+    def error(params: jbrnn.Layers, row: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return start.beta**0.5 * (variants.apply(params, row[0][None])[0] - row[1])
+
+    found = jbrnn.least_squares(
+        {"rows": error, "prior": lambda p: start.alpha["shared"] ** 0.5 * ravel_pytree(p)[0]},
+        start.params,
+        rows={"rows": (x, y), "prior": None},
+        steps=STEPS,
+        damping=jbrnn.lm.Nielsen(),
+        acceleration=acceleration,
+    )
+    return found.params, found.steps
+
+
+def by_fit(start: jbrnn.Model, x: jax.Array, y: jax.Array) -> tuple[jbrnn.Layers, int]:
     options = jbrnn.Options(epochs=STEPS, hold=True)
     model = jbrnn.fit(jax.random.key(0), x, y, start=start, options=options)
     return model.params, model.epochs
@@ -53,9 +71,13 @@ def measure(run: harness.Run) -> None:
             run.key(), x, y, neurons=run.size(case.neurons, 4), prior="shared"
         )
         scaled = start.x_scaling.apply(x), start.y_scaling.apply(y)
-        methods = {"jbrnn": functools.partial(ours, start, x, y)}
+        methods = {
+            "least_squares": functools.partial(by_residuals, start, *scaled, False),
+            "fit": functools.partial(by_fit, start, x, y),
+        }
         methods |= {way: functools.partial(theirs, start, *scaled, way) for way in SOLVERS}
-        for method, call in run.some(methods.items(), 2):
+        methods["least_squares, accelerated"] = functools.partial(by_residuals, start, *scaled, True)
+        for method, call in run.some(methods.items(), 3):
             (params, steps), compiling, seconds, _ = timing.warm(call, 1, run.size(0.3, 0))
             reached = jbrnn.brnn.objective(params, *scaled, alpha=start.alpha, beta=start.beta)
             row = {"Case": name, "Method": method, "ms a step": 1e3 * seconds / int(steps)}

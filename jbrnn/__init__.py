@@ -37,6 +37,7 @@ from jbrnn.brnn import (
     summary,
 )
 from jbrnn.core.status import Status
+from jbrnn.lsq.solving import Solution, least_squares
 from jbrnn.networks.additive import Parts
 from jbrnn.networks.dense import Layers
 from jbrnn.networks.network import Network
@@ -45,6 +46,8 @@ from jbrnn.storage import load, save
 __version__ = "0.1.0"
 
 __all__ = [
+    "Solution",
+    "least_squares",
     "CrossValidation",
     "Layers",
     "Model",

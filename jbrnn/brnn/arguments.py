@@ -1,7 +1,6 @@
 """Checks a fit's arguments against each other, and places them."""
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,6 +23,7 @@ from jbrnn.kernels.automatic import Automatic
 from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods import Likelihood, Noise
 from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.lm import solvers
 from jbrnn.lm.implicit import refused
 from jbrnn.networks import fixed as effects
 from jbrnn.networks.additive import Additive
@@ -38,7 +38,6 @@ Alpha: TypeAlias = float | Array | Mapping[str, float | Array]
 Kernels: TypeAlias = Kernel | Mapping[str, Kernel] | Automatic | str
 
 DEFAULTS = Options()
-SOLVERS = {"auto": lm.Solver(), "primal": lm.Primal(), "dual": lm.Dual()}
 SCALERS = {
     True: scaling.standard,
     False: scaling.identity,
@@ -113,7 +112,7 @@ def parse(
         raise ValueError(
             f'standardize must be True, False, "range" or "robust", not {standardize!r}.'
         )
-    rules, epochs = options._parts(solver_of(solver)), epoch_limit(options.epochs)
+    rules, epochs = options._parts(solvers.checked(solver)), epoch_limit(options.epochs)
     chosen, warm = None if prior is None else priors.base.checked(prior), None
     built_in: dict[str, Any] = {"neurons": neurons, "activation": activation, "groups": groups}
     built_in["network"] = network
@@ -227,13 +226,6 @@ def _require_positive(start: Model, y: Data, weights: Data | None) -> None:
         )
 
 
-def solver_of(solver: lm.Solver | str) -> lm.Solver:
-    if isinstance(solver, parts.Part | type):
-        return solver
-    checks.choice("solver", solver, SOLVERS)
-    return SOLVERS[solver]
-
-
 def epoch_limit(epochs: int, name: str = "epochs") -> int:
     return checks.whole_number(name, epochs, most=MOST_EPOCHS)
 
@@ -246,10 +238,7 @@ def require_groups(config: Config) -> None:
 
 
 def as_arrays(rules: PyTree, dtype: np.dtype) -> PyTree:
-    """With the parts' traced fields as arrays. Those of the host stay there until the call."""
-    fields = jax.tree.map(functools.partial(checks.as_numbers, "A part's field"), rules)
-    fields = refused(fields, "the options of a fit")
-    return jax.tree.map(lambda a: a if isinstance(a, Array) else a.astype(dtype), fields)
+    return refused(parts.as_arrays(rules, dtype), "the options of a fit")
 
 
 def hyperparameter(name: str, value: Any, dtype: np.dtype, *, zero: bool = False) -> Any:

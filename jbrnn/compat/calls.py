@@ -17,6 +17,7 @@ from jbrnn.core import checks, device
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.progress import Progress
 from jbrnn.likelihoods import Likelihood, Ordinal
+from jbrnn.lm import solvers
 from jbrnn.networks.additive import Additive, Part, Parts
 from jbrnn.networks.dense import Dense, Layers
 
@@ -199,7 +200,7 @@ def _fit(
         size = network.neurons[0] * (table.inputs + 2)
     theta: Any = None if r["theta"] is None else checks.array("theta", r["theta"], size)
     method = lm.Method(
-        solver=arguments.solver_of(r["solver"]),
+        solver=solvers.checked(r["solver"]),
         damping=lm.Marquardt(r["mu_dec"], r["mu_inc"], mu=r["mu"], mu_max=r["mu_max"]),
         stopping=Change(**changes, thresholds=getattr(likelihood, "k", 1) - 1),
     )

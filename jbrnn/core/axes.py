@@ -63,9 +63,9 @@ def position(axis: Axis) -> Array:
 
 
 def by_shard(value: Array, axis: Axis) -> Array:
-    """Every shard's scalar, in order."""
+    """Every shard's value, in order."""
     own = jnp.arange(lax.axis_size(axis.name), dtype=jnp.int32) == position(axis)
-    return add(jnp.where(own, value, 0), axis)
+    return add(jnp.where(own.reshape(-1, *[1] * value.ndim), value[None], 0), axis)
 
 
 def first(tree: T, axis: Axis | None) -> T:

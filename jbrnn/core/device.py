@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -94,6 +95,28 @@ def batch(function: Callable[..., T], *arguments: Any, bytes_each: int = 0) -> T
     return jax.lax.map(
         lambda each: function(*each), arguments, batch_size=size if size > 1 else None
     )
+
+
+def in_blocks(function: Callable[..., T], size: int) -> Callable[..., T]:
+    """Under `vmap` on a CPU, it takes at most `size` of the batch at a time. It has no derivative.
+
+    A block stays in the cache, and its loops wait only for its own slowest member.
+    """
+    blocked = jax.custom_batching.custom_vmap(function)
+
+    @blocked.def_vmap
+    def rule(count: int, are_batched: Any, *arguments: Any) -> tuple[T, Any]:
+        def at(index: jax.Array) -> T:
+            chosen = jax.tree.map(lambda a, b: a[index] if b else a, [*arguments], are_batched)
+            return function(*chosen)
+
+        blocks = -(-count // size)
+        width = -(-count // blocks)
+        indices = jnp.minimum(jnp.arange(blocks * width, dtype=jnp.int32), count - 1)
+        found = jax.lax.map(at, indices, batch_size=width if width > 1 else None)
+        return jax.tree.map(lambda a: a[:count], found), jax.tree.map(lambda _: True, found)
+
+    return blocked if on_cpu() else function
 
 
 def chunk_rows(bytes_per_row: int) -> int:

@@ -43,7 +43,7 @@ def solve(matrix: Array, diagonal: Array, vector: Array) -> Array:
 
     if not device.on_cpu():
         return _solve_by_bordering(matrix, diagonal, vector)
-    return _unbatched_on_cpu(single)(matrix, diagonal, vector)
+    return unbatched_on_cpu(single)(matrix, diagonal, vector)
 
 
 def quadratic_form(matrix: Array, diagonal: Array, columns: Array) -> tuple[Array, Array]:
@@ -54,7 +54,7 @@ def quadratic_form(matrix: Array, diagonal: Array, columns: Array) -> tuple[Arra
         half = solve_triangular(factor, columns, lower=True)
         return jnp.sum(half**2, axis=0), 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
 
-    return _unbatched_on_cpu(single)(matrix, diagonal, columns)
+    return unbatched_on_cpu(single)(matrix, diagonal, columns)
 
 
 class Inverse(NamedTuple):
@@ -89,7 +89,7 @@ def _invert(matrix: Array, diagonal: Array, jitter: Array) -> tuple[Inverse, Arr
             log_det=jnp.sum(jnp.log(kept * jnp.diagonal(factor) ** 2 / diagonal)),
         ), diagonal + jitter
 
-    return _unbatched_on_cpu(single)(matrix, diagonal, jitter)
+    return unbatched_on_cpu(single)(matrix, diagonal, jitter)
 
 
 @_invert.defjvp
@@ -107,7 +107,7 @@ def _invert_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tupl
 
 def eigenpairs(matrix: Array) -> tuple[Array, Array]:
     """A positive semi-definite matrix's eigenvalues, and its eigenvectors as columns."""
-    values, vectors = _unbatched_on_cpu(lambda a: tuple(jnp.linalg.eigh(a)))(matrix)
+    values, vectors = unbatched_on_cpu(lambda a: tuple(jnp.linalg.eigh(a)))(matrix)
     return jnp.maximum(values, 0), vectors
 
 
@@ -214,7 +214,7 @@ def _factor_with_retries(matrix: Array, diagonal: Array, jitter: Array) -> tuple
     return factor, times * jitter
 
 
-def _unbatched_on_cpu(function: Callable[P, T]) -> Callable[P, T]:
+def unbatched_on_cpu(function: Callable[P, T]) -> Callable[P, T]:
     """Batched LAPACK calls wait on XLA's thread pool, and two at once can deadlock it."""
     return sequential_vmap(function) if device.on_cpu() else function
 

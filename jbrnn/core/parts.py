@@ -2,11 +2,14 @@
 
 import abc
 import dataclasses
+import functools
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
+import numpy as np
 
-from jbrnn.core.trees import static
+from jbrnn.core import checks
+from jbrnn.core.trees import PyTree, static
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
@@ -64,6 +67,12 @@ def require(name: str, value: Any, kind: type[Part], example: str) -> None:
         ) from None
     if isinstance(value, TracedPart):
         value._check()
+
+
+def as_arrays(rules: PyTree, dtype: np.dtype) -> PyTree:
+    """With the parts' traced fields as arrays. Those of the host stay there until the call."""
+    fields = jax.tree.map(functools.partial(checks.as_numbers, "A part's field"), rules)
+    return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else a.astype(dtype), fields)
 
 
 def _is_static(field: dataclasses.Field[Any]) -> bool:

@@ -30,7 +30,36 @@ class Rows(NamedTuple):
 
 def total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:
     """Adds up `term` over chunks of at most `chunk` rows. It must ignore rows of weight 0."""
-    return axes.add(_fold(jnp.add, 0, term, rows, chunk), rows.axis)
+    return axes.add(fold(trees.add, 0, term, rows, chunk), rows.axis)
+
+
+def fold(
+    join: Callable[[T, T], T],
+    neutral: float,
+    term: Callable[[R], T],
+    rows: R,
+    chunk: int,
+) -> T:
+    """Joins `term` over chunks of this shard's rows.
+
+    The last chunk overlaps the one before, with the shared rows at weight 0, because padding
+    would copy the data.
+    """
+    n = len(rows.weights)
+    count, size = _split(n, chunk)
+    if count == 1:
+        return term(rows)
+
+    @jax.jit  # So that `term` is traced once, for its shapes and for the loop.
+    def part(index: Array) -> T:
+        start = jnp.minimum(index * size, n - size)
+        sliced = _slice(rows, start, size)
+        fresh = start + jnp.arange(size, dtype=start.dtype) >= index * size
+        return term(sliced._replace(weights=jnp.where(fresh, sliced.weights, 0)))
+
+    indices = jnp.arange(count, dtype=jnp.int32)
+    first = jax.tree.map(lambda a: jnp.full_like(a, neutral), part(indices[0]))
+    return lax.scan(lambda done, i: (join(done, part(i)), None), first, indices)[0]
 
 
 def each(value: Callable[[R], T], rows: R, *, chunk: int) -> T:
@@ -86,7 +115,7 @@ def extremes(values: Array, weights: Array, axis: Axis | None) -> tuple[Array, A
     def term(part: Rows) -> list[Array]:
         return [mask(signed, part.weights, -jnp.inf).max(axis=0) for signed in (-part.x, part.x)]
 
-    low, high = _fold(jnp.maximum, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
+    low, high = fold(_larger, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
     return -axes.most(low, axis), axes.most(high, axis)
 
 
@@ -98,7 +127,7 @@ def most(
     def term(part: Rows) -> Array:
         return mask(function(part.x), part.weights, -jnp.inf).max(axis=0)
 
-    found = _fold(jnp.maximum, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
+    found = fold(_larger, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
     return axes.most(found, axis)
 
 
@@ -206,33 +235,8 @@ def _from(shards: Array, values: T, axis: Axis) -> T:
     return axes.add(jax.tree.map(lambda a: mask(a, own.astype(jnp.int32)), values), axis)
 
 
-def _fold(
-    join: Callable[[Array, Array], Array],
-    neutral: float,
-    term: Callable[[R], T],
-    rows: R,
-    chunk: int,
-) -> T:
-    """Joins `term` over chunks of this shard's rows.
-
-    The last chunk overlaps the one before, with the shared rows at weight 0, because padding
-    would copy the data.
-    """
-    n = len(rows.weights)
-    count, size = _split(n, chunk)
-    if count == 1:
-        return term(rows)
-
-    @jax.jit  # So that `term` is traced once, for its shapes and for the loop.
-    def part(index: Array) -> T:
-        start = jnp.minimum(index * size, n - size)
-        sliced = _slice(rows, start, size)
-        fresh = start + jnp.arange(size, dtype=start.dtype) >= index * size
-        return term(sliced._replace(weights=jnp.where(fresh, sliced.weights, 0)))
-
-    indices = jnp.arange(count, dtype=jnp.int32)
-    first = jax.tree.map(lambda a: jnp.full_like(a, neutral), part(indices[0]))
-    return lax.scan(lambda done, i: (jax.tree.map(join, done, part(i)), None), first, indices)[0]
+def _larger(a: T, b: T) -> T:
+    return jax.tree.map(jnp.maximum, a, b)
 
 
 def _slice(rows: R, start: Array, size: int) -> R:

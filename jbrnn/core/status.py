@@ -33,6 +33,7 @@ class Status(enum.IntEnum):
     DIVERGED = 15
     NOT_SEPARATED = 16
     NO_DETAIL = 17
+    BAD_START = 18
 
     @property
     def advice(self) -> str:
@@ -56,7 +57,7 @@ _ADVICE = {
     Status.CONVERGED: "The fit has settled. Nothing needs doing.",
     Status.EPOCH_LIMIT: (
         "The fit was still moving at the epoch limit. It can be used; for a better one, "
-        "allow more epochs."
+        "allow more epochs, or in least_squares more steps."
     ),
     Status.STALLED: (
         "No step lowered the objective, however much it was damped. The last accepted weights "
@@ -121,5 +122,9 @@ _ADVICE = {
     Status.NO_DETAIL: (
         "The images are flat or transparent, so nothing was learned and the filters interpolate "
         "bilinearly. Train on photographs."
+    ),
+    Status.BAD_START: (
+        "The residuals or their derivatives are not finite at the start, or a lower bound is above "
+        "its upper one, so nothing was fitted. Check the data, and start from other values."
     ),
 }

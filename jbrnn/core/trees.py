@@ -63,6 +63,10 @@ def where(condition: Array, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
+def add(a: T, b: T) -> T:
+    return jax.tree.map(jnp.add, a, b)
+
+
 def take(tree: T, index: Any) -> T:
     """Indexes every leaf's leading axis."""
     return jax.tree.map(lambda a: a[index], tree)

@@ -1,14 +1,19 @@
 """Levenberg-Marquardt, from parts that can each be replaced. docs/extending.md shows how."""
 
 from jbrnn.core.rows import Rows
-from jbrnn.lm.damping import Damping, Marquardt, Nielsen, Trial
+from jbrnn.lm.acceleration import Geodesic
+from jbrnn.lm.damping import Damping, Marquardt, Nielsen, Scaled, Trial
 from jbrnn.lm.iteration import Method, State, init, minimize, step
 from jbrnn.lm.linearization import Covariance, Inverse, Linearization
 from jbrnn.lm.problem import Loss, Problem
-from jbrnn.lm.solvers import Dual, Primal, Solver
+from jbrnn.lm.solvers import QR, Dual, Iterative, Primal, Solver
 from jbrnn.lm.stopping import Info, Stopping, Tolerance
 
 __all__ = [
+    "QR",
+    "Geodesic",
+    "Iterative",
+    "Scaled",
     "Covariance",
     "Damping",
     "Dual",

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -22,6 +22,7 @@ class Trial(NamedTuple):
         decrease: How far the objective fell. It is NaN if the step failed.
         predicted: How far the quadratic model said that it would.
         rejections: How many trials from the same point came before it.
+        rounding: The least change in the objective that can be told, if the problem knows it.
     """
 
     mu: Array
@@ -29,6 +30,7 @@ class Trial(NamedTuple):
     decrease: Array
     predicted: Array
     rejections: Array
+    rounding: Array | None = None
 
 
 class Damping(TracedPart):
@@ -70,12 +72,38 @@ class Nielsen(Damping):
     one factorization in nearly every step.
     """
 
+    _least: ClassVar[float] = 1e-12
+
     def update(self, trial: Trial, accepted: Array) -> Array:
         ratio = jnp.clip(trial.decrease / trial.predicted, 0, 1)
         ratio = jnp.where(_within_rounding(trial), 1, ratio)
         down = jnp.maximum(1 / 3, 1 - (2 * ratio - 1) ** 3)
         up = jnp.exp2(1 + trial.rejections.astype(ratio.dtype))
-        return jnp.maximum(trial.mu * jnp.where(accepted, down, up), 1e-12)
+        return jnp.maximum(trial.mu * jnp.where(accepted, down, up), self._least)
+
+
+class Scaled(Nielsen):
+    """Nielsen's rule, on H's diagonal, so that the steps do not depend on any units.
+
+    Attributes:
+        memory: The least share of its last value that an entry keeps. At 0, a parameter runs off
+            once it has lost its effect. At 1, which is More's rule, it stays damped for good.
+    """
+
+    mu: Array | float | None = dataclasses.field(default=1e-3, kw_only=True)
+    memory: Array | float = 0.5
+    _least: ClassVar[float] = 1e-30
+
+    def init(self, params: Array) -> Array:
+        return jnp.zeros_like(params)
+
+    def scale(self, state: Array, linearization: Linearization) -> tuple[Array, Array]:
+        largest = jnp.maximum(self.memory * state, linearization.diagonal())
+        return jnp.where(largest > 0, largest, 1), largest
+
+    def _check(self) -> None:
+        super()._check()
+        checks.within("memory", self.memory, 0, 1)
 
 
 class Marquardt(Damping):
@@ -103,5 +131,5 @@ def rounding(objective: Array) -> Array:
 
 
 def _within_rounding(trial: Trial) -> Array:
-    least = rounding(trial.objective)
+    least = rounding(trial.objective) if trial.rounding is None else trial.rounding
     return (abs(trial.predicted) <= least) & (trial.decrease >= -least)

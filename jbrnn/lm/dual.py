@@ -8,14 +8,14 @@ X X' that does not change is computed once, or one for each input, which goes be
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import linalg
+from jbrnn.core import linalg, trees
 from jbrnn.core.jacobian import Block, Jacobian, inner, stacked
 from jbrnn.core.trees import pytree, static
 from jbrnn.lm.linearization import Covariance, Inverse
@@ -33,6 +33,16 @@ def input_grams(jacobian: Jacobian) -> tuple[Array | None, ...]:
     """X X', for each block whose inputs never change."""
     fixed = (block.inputs if block.first else None for block in jacobian.blocks)
     return tuple(None if x is None else x @ x.T for x in fixed)
+
+
+def joined(sets: Sequence[Linear]) -> Linear:
+    """Several sets of rows as one, with a row for each residual."""
+    if len(sets) == 1:
+        return sets[0]
+    slopes = jnp.concatenate([stacked(each.jacobian.dense()) for each in sets])[:, None]
+    sides = jnp.concatenate([stacked(each.sides) for each in sets])[:, None]
+    loss = functools.reduce(trees.add, (each.loss for each in sets))
+    return Linear(Jacobian((Block(slopes=slopes),)), sides, loss)
 
 
 def linearize(problem: Problem, linear: Linear, grams: tuple[Array | None, ...]) -> dict[str, Any]:

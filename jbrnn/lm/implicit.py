@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
-from jbrnn.core import axes, trees
+from jbrnn.core import axes, device, trees
 from jbrnn.core.linalg import full_precision
+from jbrnn.lm import bounds
 from jbrnn.lm.problem import Problem
 from jbrnn.lm.solvers import Solver
 
@@ -31,16 +32,13 @@ def minimum(problem: Problem, solver: Solver, params: Array) -> Array:
 @full_precision
 def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     (problem, solver, _), found = primals, minimum(*primals)
-    axis = problem.rows.axis
+    axis = problem._axis
 
     def gradient(problem: Problem, params: Array) -> Array:
-        shard = problem.replace(rows=problem.rows._replace(axis=None))
-        own = jax.grad(lambda params: shard.loss(params).value)
-        return axes.add(own(trees.varying_like(params, shard)), axis) + problem.precision * params
+        return sum((_gradient(own, params) for own in problem._sets), problem.precision * params)
 
     def precondition(vector: Array) -> Array:
-        by_border = vector[m:] / linearization.diagonal()[m:]
-        return jnp.concatenate([covariance.matvec(vector[:m]), by_border])
+        return jnp.concatenate([inverse(vector[:m]), vector[m:] / diagonal[m:]])
 
     def solve(times: Callable[[Array], Array], vector: Array) -> Array:
         tolerance = float(jnp.finfo(vector.dtype).eps) ** 0.75
@@ -48,18 +46,35 @@ def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[A
 
     fixed, solver, at = lax.stop_gradient((problem, solver.replace(mixed_precision=False), found))
     linearization = solver.linearize(fixed, at)
-    m = linearization._scores.shape[1]
-    least = jnp.finfo(at.dtype).eps * linearization.diagonal().mean()  # Where there is no penalty.
+    m, diagonal = linearization._scores.shape[1], linearization.diagonal()
+    least = jnp.finfo(at.dtype).eps * jnp.where(diagonal > 0, diagonal, diagonal.mean())
     precision = jnp.where(linearization.precision > 0, linearization.precision, least)
-    covariance = solver.invert(linearization, precision[:m]).covariance
-    params = axes.varying_like(found, problem.rows, axis)
+    held = bounds.held(fixed, at, linearization.gradient)
+    held = jnp.zeros_like(at, bool) if held is None else held  # Those do not move.
+    inverse = solver._preconditioner(linearization, jnp.where(held, diagonal + 1, precision)[:m])
+    params = axes.varying_like(found, problem, axis)
     push = jax.jvp(lambda problem: gradient(problem, params), (problem,), tangents[:1])[1]
-    hessian = jax.linearize(lambda params: gradient(problem, params), params)[1]
+    whole = jax.linearize(lambda params: gradient(problem, params), params)[1]
+
+    def hessian(vector: Array) -> Array:
+        return jnp.where(held, (diagonal + 1) * vector, whole(jnp.where(held, 0, vector)))
+
+    push = jnp.where(held, 0, push)
     if axis is None:
-        return found, -lax.custom_linear_solve(hessian, push, solve, symmetric=True)
-    # That cannot mix shards' values with common ones. Split rows are primal, so m x m fits.
-    units = trees.varying_like(jnp.eye(len(params), dtype=params.dtype), params)
-    return found, -jnp.linalg.solve(lax.map(hessian, units), push)
+        moved = lax.custom_linear_solve(hessian, push, solve, symmetric=True)
+    else:  # That cannot mix shards' values with common ones.
+        remedy = "Differentiate a fit whose rows are not split."
+        device.require_memory(3 * m**2 * at.dtype.itemsize, "This derivative", remedy)
+        units = trees.varying_like(jnp.eye(len(params), dtype=params.dtype), params)
+        moved = jnp.linalg.solve(lax.map(hessian, units), push)
+    return found, -jnp.where(held, 0, moved)
+
+
+def _gradient(problem: Problem, params: Array) -> Array:
+    """The loss's, for one set of rows."""
+    shard = problem.replace(rows=problem.rows._replace(axis=None))
+    own = jax.grad(lambda params: shard.loss(params).value)
+    return axes.add(own(trees.varying_like(params, shard)), problem.rows.axis)
 
 
 def refused(tree: T, name: str, remedy: str = "") -> T:

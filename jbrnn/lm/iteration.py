@@ -11,7 +11,8 @@ from jbrnn.core.linalg import full_precision
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
-from jbrnn.lm import implicit, loop
+from jbrnn.lm import acceleration, bounds, implicit, loop
+from jbrnn.lm.acceleration import Geodesic
 from jbrnn.lm.damping import Damping, Nielsen, Trial
 from jbrnn.lm.linearization import Linearization
 from jbrnn.lm.problem import Loss, Problem
@@ -22,16 +23,19 @@ _MOST_TRIALS = 1000
 
 
 class Method(NamedTuple):
-    """The three parts that make a Levenberg-Marquardt method."""
+    """The parts that make a Levenberg-Marquardt method."""
 
     solver: Solver = Solver()
     damping: Damping = Nielsen()
     stopping: Stopping = Tolerance()
+    acceleration: Geodesic | None = None
 
     def _check(self) -> None:
         parts.require("solver", self.solver, Solver, "jbrnn.lm.Primal()")
         parts.require("damping", self.damping, Damping, "jbrnn.lm.Marquardt()")
         parts.require("stopping", self.stopping, Stopping, "jbrnn.lm.Tolerance()")
+        if self.acceleration is not None:
+            parts.require("acceleration", self.acceleration, Geodesic, "jbrnn.lm.Geodesic()")
 
 
 class State(NamedTuple):
@@ -74,11 +78,11 @@ def init(problem: Problem, params: Array, *, method: Method = _DEFAULT) -> State
     """
     checks.shaped("params", params, (params.size,))
     checks.shaped("precision", problem.precision, (), params.shape)
-    _, damping, stopping = method
+    (_, damping, stopping, _), params = method, bounds.within(problem, params)
     mu = jnp.maximum(2 * jnp.max(problem.precision), 1) if damping.mu is None else damping.mu
     zero, states = jnp.zeros((), jnp.int32), (damping.init(params), stopping.init(params))
     first = State(params, jnp.asarray(mu, params.dtype), zero, zero + Status.RUNNING.value, *states)
-    return axes.varying_like(first, (first, problem, method), problem.rows.axis)
+    return axes.varying_like(first, (first, problem, method), problem._axis)
 
 
 @full_precision
@@ -103,12 +107,33 @@ def step(
     Returns:
         The next `State`, and the step's `Info`.
     """
-    solver, damping, stopping = method
+    solver, damping, stopping, geodesic = method
     linearization = linearization or solver.linearize(problem, state.params)
     before, gradient = linearization.objective, linearization.gradient
     finite = jnp.isfinite(before) & jnp.isfinite(gradient).all()
     scaled = damping.scale(state.damping, linearization)
     scale, damping_state = _with_state("Damping.scale", scaled, state.damping, (), gradient.shape)
+    held, least = bounds.held(problem, state.params, gradient), problem._rounding(linearization)
+    curved = geodesic and acceleration.along(problem, solver, linearization)
+
+    def solve(linearization: Linearization, mu: Array) -> Array:
+        added = mu * scale if held is None else mu * scale + bounds.holding(held, linearization)
+        change = solver.solve(linearization, added)
+        checks.shaped("The solver's step", change, gradient.shape)
+        return change if held is None else jnp.where(held, 0, change)
+
+    def propose(mu: Array) -> tuple[Array, Array]:
+        """The next parameters, and the fall that the quadratic model predicts."""
+        change = solve(linearization, mu)
+        predicted, params = change @ (mu * scale * change - gradient) / 2, state.params + change
+        if held is not None:
+            change = (params := bounds.within(problem, params)) - state.params
+            predicted = -change @ (gradient + linearization.matvec(change) / 2)
+        if geodesic and curved:  # XLA lets the two solves share one factorization.
+            bend = solve(curved(change), mu)
+            is_small = jnp.sum(scale * bend**2) <= geodesic.limit**2 * jnp.sum(scale * change**2)
+            params = jnp.where(is_small, bounds.bent(problem, params, bend / 2), jnp.nan)
+        return params, predicted
 
     def goes_on(search: _Search) -> Array:
         # Under vmap, problems that have stopped still pass through here. They must not prolong it.
@@ -116,15 +141,14 @@ def step(
         return wanted & (search.mu <= damping.mu_max) & (search.trials < _MOST_TRIALS)
 
     def attempt(search: _Search) -> _Search:
-        change = solver.solve(linearization, search.mu * scale)
-        checks.shaped("The solver's step", change, gradient.shape)
-        loss = problem.loss(params := state.params + change)
+        params, predicted = propose(search.mu)
+        loss = bounds.loss(problem, params, state.params)
         objective = loss.value + linearization.precision @ params**2 / 2
-        predicted = change @ (search.mu * scale * change - gradient) / 2
         decrease = before - objective
         if type(solver).solve is not Solver.solve:  # Damped enough, a step uphill would pass.
-            decrease = jnp.where((change @ gradient > 0) & (decrease <= 0), jnp.nan, decrease)
-        trial = Trial(search.mu, before, decrease, predicted, search.trials)
+            is_uphill = (params - state.params) @ gradient > 0
+            decrease = jnp.where(is_uphill & (decrease <= 0), jnp.nan, decrease)
+        trial = Trial(search.mu, before, decrease, predicted, search.trials, least)
         mu = damping.update(trial, accepted := jnp.asarray(damping.accepts(trial)))
         checks.shaped("The damping's mu", mu, ())
         point = trees.where(accepted, (params, loss, objective), search.point)
@@ -138,7 +162,8 @@ def step(
 
     (params, loss, objective), accepted, mu, trials = search
     found = params, params - state.params, objective, loss, accepted, trials, aux
-    info = Info(state.steps, before, gradient, linearization.diagonal(), *found)
+    slope = gradient if held is None else jnp.where(held, 0, gradient)
+    info = Info(state.steps, before, slope, linearization.diagonal(), *found)
     answer = stopping.should_stop(state.stopping, info)
     converged, stopping_state = _with_state("Stopping.should_stop", answer, state.stopping, ())
     endings: list[status.Case] = [

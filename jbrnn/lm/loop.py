@@ -7,17 +7,47 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jbrnn.core import trees
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree, Unravel, pytree, static
 
+T = TypeVar("T")
 S = TypeVar("S", bound=Any)  # A `State`, or anything else with its `steps` and `status`.
 
 
 def iterate(step: Callable[[S], S], state: S, until: Array | int) -> S:
     """Steps until the state has stopped, or has taken `until` steps in all."""
     return lax.while_loop(lambda s: (s.status == Status.RUNNING) & (s.steps < until), step, state)
+
+
+def record(step: Callable[[S], tuple[S, T]], state: S, until: int, like: T) -> tuple[S, T]:
+    """`iterate`, with each step's record. Those after the last step repeat it.
+
+    Under `vmap`, JAX would copy the whole log at every step to keep the rows of problems that have
+    stopped. So the batch shares one loop and one index.
+    """
+
+    def advance(carry: tuple[Array, S, T, Log]) -> tuple[Array, S, T, Log]:
+        index, state, last, log = carry
+        state, last = trees.where(state.status == Status.RUNNING, step(state), (state, last))
+        return index + 1, state, last, log.write(index, last)
+
+    def goes_on(carry: tuple[Array, S, T, Log]) -> Array:
+        return _any_in_batch(carry[1].status == Status.RUNNING) & (carry[0] < until)
+
+    first = jnp.zeros((), jnp.int32), state, like, Log.like(like, until)
+    count, state, _, log = trees.loop(goes_on, advance, first)
+    return state, log.read(count)
+
+
+@custom_vmap
+def _any_in_batch(condition: Array) -> Array:
+    return condition
+
+
+_any_in_batch.def_vmap(lambda _, __, condition: (_any_in_batch(condition.any()), False))
 
 
 @pytree

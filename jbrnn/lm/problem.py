@@ -1,6 +1,7 @@
 """What is minimised: a sum of losses over rows, plus a quadratic penalty."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn.core import device, rows, scaling, trees
+from jbrnn.core.axes import Axis
 from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.rows import Rows
@@ -33,6 +35,16 @@ class Linear(NamedTuple):
 
     jacobian: Jacobian  # (n, q, m)
     sides: Array  # (n, q, 1 + r), of which e is the first.
+    loss: Loss
+    border: tuple[Array, Array] | None = None
+
+
+class Local(NamedTuple):
+    """`Linear`, with a function of the m parameters in place of its Jacobian J at `point`."""
+
+    point: Array
+    outputs: Callable[[Array], Array]  # (n, q)
+    sides: Array
     loss: Loss
     border: tuple[Array, Array] | None = None
 
@@ -71,12 +83,36 @@ class Problem(TracedPart):
         loss = Loss(jnp.sum(values**2) / 2)
         return Linear(Jacobian((Block(slopes=slopes),)), -values[:, :, None], loss)
 
+    def _local(self, params: Array, part: Rows) -> Local:
+        def outputs(at: Array) -> Array:
+            return jax.vmap(self._weighted, (None, 0))(at, part)
+
+        return Local(params, outputs, -outputs(params)[:, :, None], self._loss(params, part))
+
     def _weighted(self, params: Array, row: Rows) -> Array:
         return scaling.root(row.weights) * jnp.ravel(self.residuals(params, row.x, row.y))
 
     def _completed(self, linearization: "Linearization") -> "Linearization":
         """With any part of the loss that is not a sum over rows."""
         return linearization
+
+    def _rounding(self, linearization: "Linearization") -> Array | None:
+        """The objective's, where it is more than that of a sum."""
+        return None
+
+    @property
+    def _sets(self) -> tuple["Problem", ...]:
+        """The problems, with one set of rows each, whose losses add up to this one's."""
+        return (self,)
+
+    @property
+    def _axis(self) -> Axis | None:
+        return self.rows.axis
+
+    @property
+    def _bounds(self) -> tuple[Array, Array] | None:
+        """The least and the most that each parameter may be."""
+        return None
 
     @property
     def _chunk(self) -> int | None:

@@ -62,11 +62,11 @@ class Tolerance(Stopping):
 
     def should_stop(self, state: None, info: Info) -> tuple[Array, None]:
         eps, size = jnp.finfo(info.objective.dtype).eps, abs(info.previous)
+        exact = 256 * eps**2 * info.diagonal @ info.params**2  # What rounding leaves of a fit.
         level = info.previous - info.objective <= jnp.maximum(self.ftol, eps) * size
-        # What an undamped step along one parameter could gain, beside what rounding leaves.
-        least = (
-            jnp.maximum(self.ftol, eps**0.5) * size + 256 * eps**2 * info.diagonal @ info.params**2
-        )
+        level |= abs(info.gradient @ info.step) <= 16 * eps * size + exact  # Any fall is rounding.
+        # What an undamped step along one parameter could gain.
+        least = jnp.maximum(self.ftol, eps**0.5) * size + exact
         level &= jnp.all(info.gradient**2 <= least * info.diagonal)
         return level | (abs(info.gradient).max() <= self.gtol), state
 

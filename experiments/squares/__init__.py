@@ -1,0 +1,1 @@
+"""Least squares, beside SciPy and optimistix."""

@@ -1,0 +1,138 @@
+"""A user's residuals as an `lm.Problem`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn import lm
+from jbrnn.core import axes, device, rows, scaling, trees
+from jbrnn.core.axes import Axis
+from jbrnn.core.jacobian import Block, Jacobian
+from jbrnn.core.rows import Rows
+from jbrnn.core.trees import PyTree, Unravel, static
+from jbrnn.lm.damping import rounding
+from jbrnn.lm.problem import Linear, Local
+from jbrnn.lsq import losses
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """What is compiled in of one function of residuals."""
+
+    call: Callable[..., PyTree]  # Of the parameters, a row or None, and the traced arguments.
+    unravel: Unravel
+    name: str
+    rho: losses.Rho | None
+    mode: str  # Of differentiation.
+
+
+class Term(lm.Problem):
+    """One function's residuals. Those that come whole are the residuals of a single, empty row."""
+
+    args: PyTree
+    scale: Array
+    function: Function = static()
+
+    def residuals(self, params: Array, x: PyTree, y: None = None) -> Array:
+        found = self.function.call(self.function.unravel(params), x, self.args)
+        leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(found)]
+        if not sum(leaf.size for leaf in leaves):
+            raise ValueError(f"{self.function.name} must return arrays of residuals, not {found}.")
+        parts = [b for a in leaves for b in ((a.real, a.imag) if jnp.iscomplexobj(a) else (a,))]
+        return jnp.concatenate(trees.cast(parts, params.dtype))
+
+    def loss(self, params: Array) -> lm.Loss:
+        return self._total(self._loss, params)
+
+    def moments(self, params: Array) -> Array:
+        """The sums of `losses.moments`."""
+
+        def term(params: Array, part: Rows) -> Array:
+            each = losses.moments(self.function.rho, self._values(params, part), self.scale)
+            return each.sum(axis=2) @ part.weights
+
+        return self._total(term, params)
+
+    def size(self, params: Array) -> int:
+        """How many residuals all shards have."""
+        q = jax.eval_shape(self._values, params, self.rows).shape[1]
+        return q * axes.length(self.rows.weights, self.rows.axis)
+
+    def _loss(self, params: Array, part: Rows) -> lm.Loss:
+        return self._weighed(self._values(params, part), part)[0]
+
+    def _local(self, params: Array, part: Rows) -> Local:
+        loss, root = self._weighed(values := self._values(params, part), part)
+        sides = -(root * values)[:, :, None]
+        return Local(params, lambda at: root * self._values(at, part), sides, loss)
+
+    def _linear(self, params: Array, part: Rows) -> Linear:
+        def with_values(params: Array, x: PyTree) -> tuple[Array, Array]:
+            return (values := self.residuals(params, x)), values
+
+        q, mode = jax.eval_shape(self._values, params, part).shape[1], self.function.mode
+        is_reverse = mode == "reverse" or (mode == "auto" and q < len(params))
+        derivative = (jax.jacrev if is_reverse else jax.jacfwd)(with_values, has_aux=True)
+        slopes, values = _by_row(derivative, trees.varying_like(params, part), part)
+        loss, root = self._weighed(values, part)
+        jacobian = Jacobian((Block(slopes=root[:, :, None] * slopes),))
+        return Linear(jacobian, -(root * values)[:, :, None], loss)
+
+    def _values(self, params: Array, part: Rows) -> Array:
+        return _by_row(self.residuals, params, part)
+
+    def _weighed(self, values: Array, part: Rows) -> tuple[lm.Loss, Array]:
+        """The cost, and the root of each residual's weight."""
+        cost, weight = losses.weighted(self.function.rho, values, self.scale)
+        counts = part.weights[:, None]
+        return lm.Loss(jnp.sum(counts * cost)), scaling.root(counts * jnp.maximum(weight, 0))
+
+    def _total(self, term: Callable[[Array, Rows], Any], params: Array) -> Any:
+        """A row's function may work with as many numbers as there are parameters."""
+        chunk = device.large_chunk_rows(max(32, len(params)))
+        return rows.total(lambda part: term(params, part), self.rows, chunk=chunk)
+
+
+class Sum(lm.Problem):
+    """Its `rows` are each term's."""
+
+    rows: tuple[Rows, ...]  # type: ignore[assignment]
+    args: tuple[PyTree, ...]
+    scale: Array
+    bounds: tuple[Array, Array] | None
+    functions: tuple[Function, ...] = static()
+
+    def loss(self, params: Array) -> lm.Loss:
+        return lm.Loss(jnp.stack([term.loss(params).value for term in self._sets]).sum())
+
+    def size(self, params: Array) -> int:
+        return sum(term.size(params) for term in self._sets)
+
+    def _rounding(self, linearization: lm.Linearization) -> Array:
+        """A residual is a difference, and has the rounding of the values that cancel in it."""
+        params, cost = linearization.params, linearization.loss.value
+        values = jnp.sqrt(linearization.diagonal() @ params**2 / self.size(params))
+        return rounding(cost) + rounding(values * jnp.sqrt(cost))
+
+    @property
+    def _sets(self) -> tuple[Term, ...]:
+        each = zip(self.rows, self.args, self.functions, strict=True)
+        return tuple(Term(own, args, self.scale, function) for own, args, function in each)
+
+    @property
+    def _axis(self) -> Axis | None:
+        return next((own.axis for own in self.rows if own.axis is not None), None)
+
+    @property
+    def _bounds(self) -> tuple[Array, Array] | None:
+        return self.bounds
+
+
+def _by_row(function: Callable[[Array, PyTree], Any], params: Array, part: Rows) -> Any:
+    if part.x is None:
+        return jax.tree.map(lambda a: a[None], function(params, None))
+    return jax.vmap(function, (None, 0))(params, part.x)
