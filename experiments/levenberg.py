@@ -76,7 +76,9 @@ def measure(run: harness.Run) -> None:
             "fit": functools.partial(by_fit, start, x, y),
         }
         methods |= {way: functools.partial(theirs, start, *scaled, way) for way in SOLVERS}
-        methods["least_squares, accelerated"] = functools.partial(by_residuals, start, *scaled, True)
+        methods["least_squares, accelerated"] = functools.partial(
+            by_residuals, start, *scaled, True
+        )
         for method, call in run.some(methods.items(), 3):
             (params, steps), compiling, seconds, _ = timing.warm(call, 1, run.size(0.3, 0))
             reached = jbrnn.brnn.objective(params, *scaled, alpha=start.alpha, beta=start.beta)

@@ -46,7 +46,9 @@ def by_optimistix(solver: lineax.AbstractLinearSolver, y: jax.Array) -> tuple[ja
 
 def by_scipy(ys: np.ndarray) -> tuple[np.ndarray]:
     function = functools.partial(residuals, xp=np)
-    fits = (scipy.optimize.least_squares(function, START, jacobian, method="lm", args=(y,)) for y in ys)
+    fits = (
+        scipy.optimize.least_squares(function, START, jacobian, method="lm", args=(y,)) for y in ys
+    )
     return (np.array([fit.x for fit in fits]),)
 
 
@@ -71,6 +73,10 @@ def measure(run: harness.Run) -> None:
     seconds = {name: own.seconds * count / len(own.result[0]) for name, own in timed.items()}
     for name, own in timed.items():
         solved = np.sum(costs[name] <= (1 + 1e-6) * least) / len(own.result[0])
-        row = {"Method": name, "Seconds": seconds[name], "SciPy / this": seconds["SciPy"] / seconds[name]}
+        row = {
+            "Method": name,
+            "Seconds": seconds[name],
+            "SciPy / this": seconds["SciPy"] / seconds[name],
+        }
         compiling = own.compiling if name in BATCHED else None
         run.record("Curves", row | {"Solved, %": 100 * solved, "Compile, s": compiling})

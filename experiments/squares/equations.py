@@ -126,7 +126,9 @@ def measure(run: harness.Run) -> None:
             itertools.product(run.flags.steps or equation.steps, (True, False))
         ):
             settings = {"steps": steps, "acceleration": acceleration, "damping": jbrnn.lm.Nielsen()}
-            solve = functools.partial(jbrnn.least_squares, equation.residual, rows=points, **settings)
+            solve = functools.partial(
+                jbrnn.least_squares, equation.residual, rows=points, **settings
+            )
             first = timing.once(solve, starts[0], stopping=jbrnn.lm.Tolerance(gtol=np.inf))[1]
             found, seconds = zip(*(timing.once(solve, start) for start in starts), strict=True)
             errors = [error(equation, each.params, run.size(256, 8)) for each in found]

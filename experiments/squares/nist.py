@@ -30,7 +30,9 @@ def by_jbrnn(problem: certified.Problem, start: np.ndarray, **settings) -> tuple
 def by_scipy(problem: certified.Problem, start: np.ndarray, **settings) -> tuple:
     function, jacobian = _compiled(problem.residuals)
     with np.errstate(all="ignore"):
-        found = scipy.optimize.least_squares(function, start, jacobian, args=problem.args, **settings)
+        found = scipy.optimize.least_squares(
+            function, start, jacobian, args=problem.args, **settings
+        )
         variance = 2 * found.cost / (len(found.fun) - len(start))
         return found.x, np.linalg.norm(np.linalg.pinv(found.jac, 0), axis=1) * variance**0.5
 
@@ -52,7 +54,9 @@ METHODS = {
 
 
 def measure(run: harness.Run) -> None:
-    problems = [certified.stand_in()] if run.quick else [*map(certified.problem, run.flags.problems)]
+    problems = (
+        [certified.stand_in()] if run.quick else [*map(certified.problem, run.flags.problems)]
+    )
     for name, method in run.some(METHODS.items(), 2):
         generator, given, drawn = np.random.default_rng(run.flags.seed), [], []
         for problem in problems:

@@ -116,7 +116,7 @@ def _fit(
     settings = trees.cast(settings, local_x.dtype)
     key, (rate, centers) = axes.first((key, settings), axis)
     input_status = checks.status_of_points(local_x, weights, axis)
-    x, _, weights, _ = rows.gather(Rows(rows.mask(local_x, weights), weights, weights, axis))
+    x, _, weights, *_ = rows.gather(Rows(rows.mask(local_x, weights), weights, weights, axis))
     start_key, order_key = jax.random.split(key)
     if centers is None:
         centers = _sample_distinct(start_key, x, weights, k)

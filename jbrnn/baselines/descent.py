@@ -56,7 +56,7 @@ class _State(NamedTuple):
 @functools.partial(jax.jit, static_argnames="config")
 @full_precision
 def run(key: Array, table: Table, settings: Settings, config: Config) -> Backprop:
-    x, y, weights, axis = table.rows()
+    x, y, weights, axis, _ = table.rows()
     y, settings = y.reshape(len(y), -1), trees.cast(settings, x.dtype)
     key, (slope, rate, tolerance, params, scalings) = axes.first((key, settings), axis)
     input_status = checks.status_of(x, y, weights=weights, axis=axis)

@@ -95,7 +95,7 @@ def _check_labels(y: np.ndarray, weights: Data | None) -> None:
 
 @functools.partial(jax.jit, static_argnames="standardize")
 def _fit(table: Table, settings: tuple, epochs: Array, standardize: bool) -> Perceptron:
-    x, y, weights, axis = table.rows()
+    x, y, weights, axis, _ = table.rows()
     settings = trees.cast(settings, x.dtype)
     rate, start, learned, fixed = axes.first(settings, axis)
     y, shape = y.reshape(len(y), -1), (x.shape[1], table.outputs)
@@ -104,7 +104,7 @@ def _fit(table: Table, settings: tuple, epochs: Array, standardize: bool) -> Per
     input_status = status.first(
         [(input_status != 0, input_status), (~labels, Status.BAD_LABELS)], Status.RUNNING
     )
-    x, y, weights, _ = rows.gather(
+    x, y, weights, *_ = rows.gather(
         Rows(rows.mask(x, weights), rows.mask(y, weights), weights, axis)
     )
     center, inverse_variance = _preconditioner(

@@ -14,10 +14,10 @@ from jbrnn.brnn.config import Config
 from jbrnn.brnn.evidence import MacKay, Plateau
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.options import Options
-from jbrnn.core import cells, checks, columns, compiling, parts, scaling, trees
+from jbrnn.core import cells, checks, columns, parts, scaling, trees
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.trees import PyTree, pytree, static
-from jbrnn.core.warping import Logged, Units
+from jbrnn.core.warping import Units
 from jbrnn.kernels import Kernel
 from jbrnn.kernels.automatic import Automatic
 from jbrnn.kernels.terms import Terms
@@ -31,6 +31,7 @@ from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.constant import Constant
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.network import Network
+from jbrnn.networks.subset import Subset
 from jbrnn.priors.base import Broad
 from jbrnn.priors.partition import Partition
 
@@ -75,6 +76,7 @@ class Arguments(NamedTuple):
     alpha: Alpha | None = None
     beta: Array | None = None
     kernel: Terms | None = None
+    trained: PyTree = None  # Weights that stay as they are.
 
 
 def parse(
@@ -97,6 +99,7 @@ def parse(
     standardize: bool | str = True,
     weights: Data | None = None,
     observed: Data | None = None,
+    noise: Data | None = None,
     members: int = 1,
     start: Model | None = None,
     validation: Sequence[Data] | None = None,
@@ -117,11 +120,14 @@ def parse(
     built_in: dict[str, Any] = {"neurons": neurons, "activation": activation, "groups": groups}
     built_in["network"] = network
     y, weights, observed = cells.split(observed, y, weights)
+    noise = data.variances(noise, y, weights, observed)
     if start is None:
         table, likelihood, layout = data.outcome(x, y, weights, likelihood, axis_name)
         shape = table.length, table.inputs, likelihood.outputs(table.outputs)
         linear = _fixed_columns(fixed, table.inputs, layout)
-        own_terms, built = terms.parse(kernel, shape, layout.columns, built_in, linear)
+        own_terms, built = terms.parse(
+            kernel, shape, layout.columns, built_in, linear, data.exposure(likelihood) is not None
+        )
         if isinstance(effects.bare(built), Constant):
             if chosen is not None and not (own_terms and own_terms.automatic):
                 raise ValueError("prior is the network's, and there is none. Pass neurons too.")
@@ -146,7 +152,12 @@ def parse(
         elif own_terms:
             rank, inducing = own_terms.rank, False if inducing == "auto" else inducing
         observed = layout.cells_in_order(observed, y)
-        _require_positive(start, y, weights)
+        noise = layout.cells_in_order(noise, y)
+        data.require_positive(start, y, weights)
+        if isinstance(start._network, Subset):
+            raise ValueError(
+                "start has a posterior over a subset of its weights, so it cannot go on."
+            )
         learned = _if_held((start.alpha, start._fitted_beta, start._occam), options)
         warm = WarmStart(
             params=start.params,
@@ -158,8 +169,11 @@ def parse(
             partition=start._prior,
         )
     require_groups(config)
+    if noise is not None and beta is not None:
+        raise ValueError("noise gives the variances that beta stands for. Leave one of them out.")
+    table = data.with_noise(table, noise, config.likelihood, start)
     given = hyperparameter("alpha", alpha, table.dtype), hyperparameter("beta", beta, table.dtype)
-    held_out, its_cells = data.validation(validation, table, layout, axis_name)
+    held_out, its_cells = data.validation(validation, table, layout, config.likelihood, axis_name)
     if observed is not None or its_cells is not None:
         config, table = _with_gaps(config), cells.marked(table, observed)
         held_out = held_out and cells.marked(held_out, its_cells)
@@ -201,6 +215,13 @@ def _fixed_columns(given: Any, inputs: int, layout: Layout) -> tuple[int, ...]:
 
 def _with_terms(parsed: Arguments, config: Config, own: Terms) -> Arguments:
     table, method = parsed.table, parsed.method
+    if isinstance(method.solver, lm.Iterative) or (
+        config.inducing and isinstance(method.solver, lm.QR)
+    ):
+        raise ValueError(
+            "This solver is for a network alone. Beside kernel terms, leave out solver. For many "
+            "rows, see inducing."
+        )
     solver = lm.Primal() if config.inducing and type(method.solver) is lm.Solver else method.solver
     method = method._replace(solver=solver.replace(mixed_precision=False))
     is_number = isinstance(config.likelihood, Continuous)
@@ -210,20 +231,6 @@ def _with_terms(parsed: Arguments, config: Config, own: Terms) -> Arguments:
     remedy = "Its predictions have them in x. A fit without a kernel has them in its data."
     found = parsed._replace(config=config, method=method, kernel=own)
     return refused(found, "a fit with kernel terms", remedy)
-
-
-def _require_positive(start: Model, y: Data, weights: Data | None) -> None:
-    units = start.y_scaling
-    if not isinstance(units, Logged) or isinstance(y, Array) or compiling.traced(units, weights):
-        return
-    values = np.asarray(start._layout.in_order(y), float).reshape(len(y), -1)
-    ceiling = np.reshape(jax.device_get(units.ceiling), (-1, values.shape[1]))[0]
-    bad = ((values <= 0) & (ceiling > 0)).any(axis=1)
-    if (bad := bad & (weights is None or np.asarray(jax.device_get(weights)) > 0)).any():
-        raise ValueError(
-            f"start was fitted to the logarithm of y, and y is not positive at row {bad.argmax()}. "
-            "Fit these rows afresh."
-        )
 
 
 def epoch_limit(epochs: int, name: str = "epochs") -> int:

@@ -1,6 +1,7 @@
 """The choices that are compiled into a fit, and the memory that they take."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 from jax import Array
@@ -12,11 +13,17 @@ from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
 from jbrnn.likelihoods import Likelihood
 from jbrnn.likelihoods.continuous import Continuous
-from jbrnn.lm import dual, primal
+from jbrnn.lm import dual, iterative, primal
 from jbrnn.networks.fixed import Fixed
 from jbrnn.networks.network import Architecture
 from jbrnn.priors import Group, Prior
 from jbrnn.priors.partition import FIXED, Partition, Run
+
+
+class Cost(NamedTuple):
+    solver: lm.Solver
+    is_whole: bool  # Whether it needs all rows on every shard.
+    working_bytes: int  # For one member.
 
 
 @jax.tree_util.register_static
@@ -56,34 +63,43 @@ class Config:
             )
         return Partition.of(prior, params, jax.tree.unflatten(jax.tree.structure(params), layers))
 
-    def cost(self, solver: lm.Solver, data: Rows, n: int | None = None) -> tuple[bool, int]:
-        """Whether these rows, or n like them, are needed whole, and the bytes for one member.
+    def cost(self, solver: lm.Solver, data: Rows, n: int | None = None) -> Cost:
+        """For these rows, or n like them. It refuses what cannot fit.
 
-        It refuses what cannot fit.
+        "auto" turns to the iterative solver where neither exact form would.
         """
 
         def jacobian(x: Array) -> Jacobian:
             return self.network.linearize(self.network.init(jax.random.key(0), x[0]), x)[1]
 
+        given = n
         n, held = (axes.length(data.x, data.axis), len(data.x)) if n is None else (n, n)
         inputs, dtype = data.x.shape[1], data.x.dtype
         shapes = jax.eval_shape(jacobian, jax.ShapeDtypeStruct((n, inputs), dtype))
         _, q, m = shapes.shape
         if self.sample:
-            return not self.inducing, self._kernel_cost(solver, (n, q, m), inputs, dtype.itemsize)
-        if is_dual := solver._is_dual(n, q, m):
-            working, kept = dual.working_size(shapes) + 2 * n * inputs, (n * q) ** 2 + n * inputs
+            size = self._kernel_cost(solver, (n, q, m), inputs, dtype.itemsize)
+            return Cost(solver, not self.inducing, size)
+        if isinstance(solver, lm.Iterative):
+            form, kept = "iterative", m * (solver.rank + iterative.DRAWS)
+            working = iterative.working_size(m, solver.rank, solver.probes)
+            working += 2 * held * (inputs + q)
+        elif solver._is_dual(n, q, m):
+            form, kept = "dual", (n * q) ** 2 + n * inputs
+            working = dual.working_size(shapes) + 2 * n * inputs
         else:
-            working, kept = primal.working_size(shapes, self.by_output) + 2 * held * inputs, m**2
-        own, other = ("dual", "primal") if is_dual else ("primal", "dual")
+            form, kept = "primal", m**2
+            working = primal.working_size(shapes, self.by_output) + 2 * held * inputs
+        needed = (working + (self.members - 1) * kept) * dtype.itemsize
+        if type(solver) is lm.Solver and needed > (device.memory() or needed):
+            return self.cost(lm.Iterative(), data, given)
+        remedy = f"Use fewer neurons, inputs{', members' * (self.members > 1)} or rows."
         device.require_memory(
-            (working + (self.members - 1) * kept) * dtype.itemsize,
-            f"The {own} form for {n:,} rows and {m:,} parameters",
-            f"Use fewer neurons, inputs{', members' * (self.members > 1)} or rows."
-            if is_dual == lm.Solver()._is_dual(n, q, m)
-            else f'Use solver="{other}".',
+            needed,
+            f"The {form} form for {n:,} rows and {m:,} parameters",
+            remedy if form == "iterative" else 'Use solver="auto".',
         )
-        return is_dual, working * dtype.itemsize
+        return Cost(solver, form == "dual", working * dtype.itemsize)
 
     def _kernel_cost(
         self, solver: lm.Solver, shape: tuple[int, int, int], inputs: int, itemsize: int

@@ -48,6 +48,13 @@ class Iterate(NamedTuple):
         return (self.optimizer.params, self.hyper) if self.best is None else self.best[:2]
 
 
+class _Still(lm.Solver):
+    """For weights that were trained elsewhere."""
+
+    def solve(self, linearization: lm.Linearization, damping: Array) -> Array:
+        return jnp.zeros_like(linearization.params)
+
+
 def epoch(problem: Problem, now: Iterate) -> Iterate:
     params, hyper, mackay = now.optimizer.params, now.hyper, problem.evidence
     linearization, inverse, estimates = evidence.laplace(problem.at(hyper), params, hyper.alpha)
@@ -56,8 +63,9 @@ def epoch(problem: Problem, now: Iterate) -> Iterate:
     linearization = dataclasses.replace(linearization, precision=jnp.asarray(problem.precision))
     warmup = (now.steps.astype(params.dtype) <= mackay.warmup) & (mackay.hold == 0)
     estimates = estimates._replace(warmup=warmup)
+    method = problem.method if problem.trained is None else problem.method._replace(solver=_Still())
     state, info = lm.step(
-        problem, now.optimizer, method=problem.method, linearization=linearization, aux=estimates
+        problem, now.optimizer, method=method, linearization=linearization, aux=estimates
     )
     tied, best, loss = now.tied, None, None
     if tied is not None:  # Freed any sooner, their alphas shut out inputs not yet put to use.

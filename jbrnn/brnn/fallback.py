@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jbrnn import lm
 from jbrnn.brnn import ridge
 from jbrnn.brnn.arguments import Arguments
 from jbrnn.brnn.epoch import Iterate
@@ -28,9 +29,12 @@ _EXACT = 1e-3  # A fit with a smaller RMSE, as a share of y's deviation, has mis
 def applies(arguments: Arguments) -> bool:
     """Only where the user has left the start, the prior and the stopping rule to us."""
     config, chosen = arguments.config, (arguments.start, arguments.alpha, arguments.beta)
+    is_iterative = isinstance(arguments.method.solver, lm.Iterative)  # Ridge's matrix may not fit.
     return (
         isinstance(config.network, Dense)
         and not config.has_gaps
+        and arguments.table.noise is None
+        and not (is_iterative and arguments.table.inputs > ridge.FEW_INPUTS)
         and (config.likelihood, config.prior) == (Gaussian(), Prior())
         and (type(arguments.evidence), type(arguments.method.stopping)) == (MacKay, Plateau)
         and all(given is None for given in (*chosen, arguments.validation, arguments.kernel))

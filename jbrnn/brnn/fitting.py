@@ -41,6 +41,7 @@ def fit(
     standardize: bool | str = True,
     weights: Data | None = None,
     observed: Data | None = None,
+    noise: Data | None = None,
     members: int = 1,
     start: Model | None = None,
     validation: Sequence[Data] | None = None,
@@ -84,12 +85,15 @@ def fit(
             "robust" also draws in x's long tails, and False takes them as they are.
         weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
         observed: Booleans like y. False leaves that cell out, whatever it holds.
+        noise: Each cell's known noise variance, like y and in its squared units, or one number
+            for all. The noise is then not learned.
         members: How many fits from independent starts make up the model.
         start: A model to go on from, in its units and with its network, kernel and likelihood.
         validation: (x, y), perhaps with weights and then observed. The result is the epoch that
             predicts them best.
         solver: "primal" factorizes a matrix as wide as the parameters, and "dual" one as wide as
-            the rows. They give the same fit, and "auto" takes the smaller. Or a `jbrnn.lm.Solver`.
+            the rows. They give the same fit, and "auto" takes the smaller, or "iterative", which
+            forms no matrix, if neither fits in memory. Or "qr", or a `jbrnn.lm.Solver`.
         options: How to start, damp and stop.
         progress: True draws a bar, and lets Ctrl-C end the fit and keep it. A function is called
             instead, with the epochs so far and the log evidence, and ends it by returning True.

@@ -87,7 +87,7 @@ def _objective(point: tuple[PyTree, PyTree, Noise], table: Table, config: Config
             f"alpha must name the groups {tuple(partition.shapes)}, with shapes "
             f"{tuple(partition.shapes.values())}. For others, pass their prior as well."
         )
-    x, y, weights, _ = raw = table.rows()
+    x, y, weights, *_ = raw = table.rows()
     own = scaled(raw, scaling.identity(x, weights), scaling.identity(y, weights), config.likelihood)
     beta = jnp.broadcast_to(noise.beta, config.likelihood._start(own).beta.shape)
     noise = noise._replace(beta=beta)

@@ -19,7 +19,8 @@ from jbrnn.core.trees import PyTree, pytree, shown, static
 from jbrnn.core.warping import Units
 from jbrnn.kernels import Kernel, Sum
 from jbrnn.kernels.covariances import joined
-from jbrnn.likelihoods import Likelihood, Noise
+from jbrnn.likelihoods import Heteroscedastic, Likelihood, Noise
+from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm import Covariance
 from jbrnn.networks.additive import Additive
@@ -209,6 +210,11 @@ class Model:
         return {name: own[0] if len(own) == 1 else Sum(own) for name, own in parts.items()}
 
     @property
+    def _is_number(self) -> bool:
+        """Whether the first outputs are y's means, in scaled units."""
+        return isinstance(self._likelihood, Continuous | Heteroscedastic)
+
+    @property
     def _inflation(self) -> Array | float:
         """What the automatic model has multiplied all variances by."""
         is_number = isinstance(self._likelihood, Continuous)
@@ -217,8 +223,8 @@ class Model:
     @property
     def _sharpness(self) -> Array | float:
         """What it multiplies the means of the classes' outputs by."""
-        is_number = isinstance(self._likelihood, Continuous)
-        return self._process.calibration if self._process and not is_number else 1.0
+        are_classes = isinstance(self._likelihood, Classes)
+        return self._process.calibration if self._process and are_classes else 1.0
 
     @property
     def _fitted_beta(self) -> Array:

@@ -13,9 +13,10 @@ from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree, Unravel, static
 from jbrnn.core.warping import Units
 from jbrnn.likelihoods import Likelihood, Noise
+from jbrnn.likelihoods.base import Quadratic
 from jbrnn.likelihoods.classes import Classes
-from jbrnn.lm.problem import Linear
-from jbrnn.networks import fixed
+from jbrnn.lm.problem import Linear, Local
+from jbrnn.networks import fixed, subset
 from jbrnn.networks.constant import CONSTANT, Constant
 from jbrnn.priors.partition import FIXED, Partition
 
@@ -47,6 +48,8 @@ class Problem(lm.Problem):
     unravel: Unravel = static()
     working_bytes: int
     falls_back: bool
+    log_noise: Array | float  # What known variances take off a row's log density, beside beta's.
+    trained: PyTree  # Weights that no step moves, or None.
 
     def at(self, hyper: Hyperparameters) -> Self:
         precision = self.partition.precision(hyper.alpha) + hyper.occam
@@ -65,7 +68,7 @@ class Problem(lm.Problem):
     @property
     def log_unit(self) -> Array:
         """How much lower one row's log density is in y's own units than in scaled ones."""
-        return jnp.sum(self.counts / self.count * jnp.log(self.y_scaling.scale))
+        return jnp.sum(self.counts / self.count * jnp.log(self.y_scaling.scale)) + self.log_noise
 
     @property
     def validation_log_slope(self) -> Array | float:
@@ -112,28 +115,53 @@ class Problem(lm.Problem):
     @property
     def moves_beta(self) -> bool:
         """Whether each epoch updates beta."""
-        return self.config.likelihood.learns_beta
+        return self.config.likelihood.learns_beta and self.rows.noise is None
+
+    def weights(self, params: Array) -> PyTree:
+        """All of the network's."""
+        if self.trained is None:
+            return self.unravel(params)
+        return subset.flat(self.config.network, self.trained)[1](params)
 
     def outputs(self, params: Array, x: Array) -> Array:
         """At scaled rows, (n, q)."""
-        return self.config.network.apply(self.unravel(params), x)
+        return self.config.network.apply(self.weights(params), x)
 
     def rmse(self, loss: lm.Loss) -> Array:
         return self.y_scaling.scale * jnp.sqrt(loss.aux.squared / self.counts)
 
+    def loss_at(self, f: Array, part: Rows, noise: Noise) -> lm.Loss:
+        """The likelihood's, at these outputs. Known variances do not weigh on its errors."""
+        y, loss = self.targets(f, part), self.config.likelihood._loss
+        value, errors = loss(f, y, part.weights, noise)
+        if part.noise is not None:
+            value = loss(f, y, cell_weights(part, noise.beta), noise)[0]
+        return lm.Loss(value, errors)
+
     def _loss(self, params: Array, part: Rows) -> lm.Loss:
-        f = self.outputs(params, part.x)
-        at = f, self.targets(f, part), part.weights, self.noise_at(params)
-        return lm.Loss(*self.config.likelihood._loss(*at))
+        return self.loss_at(self.outputs(params, part.x), part, self.noise_at(params))
 
     def _linear(self, params: Array, part: Rows) -> Linear:
-        f, jacobian = self.config.network.linearize(self.unravel(params), part.x)
-        likelihood = self.config.likelihood
-        at = f, self.targets(f, part), part.weights, self.noise_at(params)
-        if self.config.has_gaps:
-            jacobian = jacobian.mix(lambda a: jnp.where(jnp.isnan(part.y)[:, :, None], 0, a))
-        whiten, sides, border = likelihood._quadratic(*at)
-        return Linear(jacobian.mix(whiten), sides, lm.Loss(*likelihood._loss(*at)), border)
+        f, jacobian = self.config.network.linearize(self.weights(params), part.x)
+        whiten, sides, border = self._quadratic(f, part, noise := self.noise_at(params))
+        return Linear(jacobian.mix(whiten), sides, self.loss_at(f, part, noise), border)
+
+    def _local(self, params: Array, part: Rows) -> Local:
+        def outputs(at: Array) -> Array:
+            return whiten(self.outputs(at, part.x)[:, :, None])[:, :, 0]
+
+        f, noise = self.outputs(params, part.x), self.noise_at(params)
+        whiten, sides, border = self._quadratic(f, part, noise)
+        point = params[: self.unravel.size]
+        return Local(point, outputs, sides, self.loss_at(f, part, noise), border)
+
+    def _quadratic(self, f: Array, part: Rows, noise: Noise) -> Quadratic:
+        weights = cell_weights(part, noise.beta)
+        found = self.config.likelihood._quadratic(f, self.targets(f, part), weights, noise)
+        if not self.config.has_gaps:
+            return found
+        empty = jnp.isnan(part.y)[:, :, None]
+        return found._replace(whiten=lambda a: found.whiten(jnp.where(empty, 0, a)))
 
     @property
     def _flat_sizes(self) -> dict[str, Array | int]:
@@ -160,10 +188,23 @@ def scaled(
 ) -> Rows:
     """Rows as the fit takes them, with zeros in those of weight 0."""
     if has_gaps:  # A NaN would reach the scaling's derivative.
-        found = scaled(raw._replace(y=cells.filled(raw.y)), x_scaling, y_scaling, likelihood)
+        noise = None if raw.noise is None else jnp.where(jnp.isnan(raw.y), 1, raw.noise)
+        whole = raw._replace(y=cells.filled(raw.y), noise=noise)
+        found = scaled(whole, x_scaling, y_scaling, likelihood)
         return found._replace(y=jnp.where(jnp.isnan(raw.y), jnp.nan, found.y))
-    x, y = (
-        rows.mask(scaling.apply(rows.mask(values, raw.weights)), raw.weights)
-        for scaling, values in ((x_scaling, raw.x), (y_scaling, raw.y))
+    x = rows.mask(x_scaling.apply(rows.mask(raw.x, raw.weights)), raw.weights)
+    found = raw._replace(x=x, y=likelihood._targets(raw, y_scaling))
+    if raw.noise is None:
+        return found
+    noise = rows.mask(raw.noise, raw.weights, 1) / y_scaling.scale.reshape(1, -1) ** 2
+    least = max(1e-8, 30 * float(jnp.finfo(x.dtype).eps))  # As for a noise that is learned.
+    return found._replace(noise=jnp.maximum(noise, least))
+
+
+def cell_weights(part: Rows, beta: Array) -> Array:
+    """The rows' weights, or with known variances each cell's, beside a variance of 1 / (2 beta)."""
+    if part.noise is None:
+        return part.weights
+    return part.weights[:, None] / (
+        2 * beta.reshape(1, -1) * rows.mask(part.noise, part.weights, 1)
     )
-    return raw._replace(x=x, y=likelihood._targets(raw._replace(y=y)))

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import device, linalg, rows
+from jbrnn.core import device, linalg, rows, scaling
 from jbrnn.core.trees import PyTree, pytree
 from jbrnn.core.warping import Units, Warped
 from jbrnn.kernels.base import Inputs
@@ -101,6 +101,83 @@ class Process:
 
         return departure
 
+    def between(self, units: Units, x: Array) -> Array:
+        """The covariance between the rows, (n, q, n, q), given the network's weights."""
+        (q, _), n = self.weights.shape, len(x)
+        left, kept, _ = self._joint(units, x)
+        if self.spread is not None and self.missed is not None:
+            whole = jnp.maximum(jnp.diagonal(left, 0, 1, 2), jnp.finfo(left.dtype).tiny)
+            share = scaling.root(jnp.maximum(1 - self.missed[:, None] / whole, 0))
+            left = share[:, :, None] * left * share[:, None] + kept @ kept.mT
+        blocks = self._blocks
+        apart = jnp.eye(blocks, dtype=left.dtype)[:, None, :, None] * left[:, :, None]
+        return apart.reshape(q, n, q, n).transpose(1, 0, 3, 2)
+
+    def observed(
+        self, units: Units, x: Array, root: Array, noise: Array, values: Array
+    ) -> tuple[Self, Array, Array]:
+        """With more rows, whose noise has the precision root' root and the deviations `noise`.
+
+        Gives the process with its new covariance, values (q, n, k) whitened against its old one,
+        and the matrices that take those to a change of its weights. All are by block.
+        """
+        (q, size), n, blocks = self.weights.shape, len(x), self._blocks
+        left, kept, cross = self._joint(units, x)
+        roots = self._as_blocks(root)
+        covariance = left if self.spread is None else kept @ kept.mT
+        ones = jnp.ones_like(roots[:, 0])
+        half = device.batch(linalg.inverse_root, roots @ covariance @ roots.mT, ones)
+        values, half = half @ values.reshape(blocks, -1, values.shape[2]), half @ roots
+        if self.spread is not None:
+            features, ones = roots @ kept, jnp.ones_like(self.weights)
+            shrink = device.batch(linalg.inverse_root, features.mT @ features, ones)
+            gains = half @ kept @ self.spread
+            return dataclasses.replace(self, spread=shrink @ self.spread), values, gains.mT
+        old = jnp.broadcast_to(self._root, (blocks, *self._root.shape[1:]))
+        parts = -half @ (cross @ old.mT) @ old, half
+        gains = jnp.concatenate([a.reshape(*half.shape[:2], q // blocks, -1) for a in parts], 3)
+        old = jnp.pad(old.reshape(*old.shape[:2], -1, size), ((0, 0), (0, 0), (0, 0), (0, n)))
+        longer = dataclasses.replace(
+            self._with_root(jnp.concatenate([old, gains], axis=1), noise),
+            x=jnp.concatenate([self.x, x]),
+            weights=jnp.pad(self.weights, ((0, 0), (0, n))),
+            coupling=jnp.pad(self.coupling, ((0, 0), (0, n), (0, 0))),
+        )
+        return longer, values, gains.reshape(*half.shape[:2], -1).mT
+
+    # Outputs that are independent of each other are blocks of their own.
+
+    @property
+    def _blocks(self) -> int:
+        return len(self.weights)
+
+    @property
+    def _root(self) -> Array:
+        return self.root
+
+    def _total(self, matrices: list[Array]) -> Array:
+        return self.terms.total(matrices)
+
+    def _as_blocks(self, root: Array) -> Array:
+        return linalg.diagonals(root.T)
+
+    def _with_root(self, root: Array, noise: Array) -> Self:
+        assert self.noise is not None
+        return dataclasses.replace(
+            self, root=root[:, :, 0], noise=jnp.hstack([self.noise, noise.T])
+        )
+
+    def _joint(self, units: Units, x: Array) -> tuple[Array, Array, Array]:
+        """By block: what `root` leaves of the prior, k times `spread`, and k itself."""
+        own, features = self._features(units, x), self._features(units, self.x)
+        prior, cross = (self._total(self.terms.each(own, other)) for other in (own, features))
+        half = cross @ self._root.mT
+        return (
+            prior - half @ half.mT,
+            half if self.spread is None else cross @ self.spread.mT,
+            cross,
+        )
+
     def _left(
         self, crosses: list[Array], diagonals: list[Array], zeros: Array
     ) -> tuple[Array, Array]:
@@ -162,3 +239,26 @@ class CoupledProcess(Process):
             return jnp.tensordot(jnp.tensordot(self.root, values), self.root, 1)
         half = self.gains**2 * (self.mixing @ values @ self.root[0].T)
         return self.mixing.T @ half @ self.root[0]
+
+    @property
+    def _blocks(self) -> int:
+        return 1
+
+    @property
+    def _root(self) -> Array:
+        if self.mixing is None or self.gains is None:
+            return self.root.reshape(1, len(self.root), -1)
+        return (self.gains.reshape(-1, 1) * jnp.kron(self.mixing, self.root[0]))[None]
+
+    def _total(self, matrices: list[Array]) -> Array:
+        return jnp.stack([*map(jnp.kron, self.terms.covariances, matrices)]).sum(0, keepdims=True)
+
+    def _as_blocks(self, root: Array) -> Array:
+        root = root if root.ndim == 3 else linalg.diagonals(root)
+        apart = jnp.einsum("iab,ij->aibj", root, jnp.eye(len(root), dtype=root.dtype))
+        return apart.reshape(1, root[:, 0].size, -1)
+
+    def _with_root(self, root: Array, noise: Array) -> Self:
+        assert self.noise is not None
+        noise = jnp.concatenate([self.noise, noise if noise.ndim == 3 else linalg.diagonals(noise)])
+        return dataclasses.replace(self, root=root[0], noise=noise, mixing=None, gains=None)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jbrnn.brnn.data import exposure
 from jbrnn.brnn.marginal.base import OFF
 from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.core.status import Status
@@ -48,6 +49,7 @@ def summary(model: Model) -> str:
         "outputs": _outputs(m),
         "members": f"{size}, whose means follow" if size > 1 else "",
         "likelihood": "" if m._likelihood == Gaussian() else str(m._likelihood),
+        "exposure": "" if (column := exposure(m._likelihood)) is None else _name(m, column),
         "classes": str(m._layout.classes or ""),
         "data": f"{_many(m._count[0], 'row')}, {_many(inputs, 'input')}, {m.beta.dtype}",
         "repeated rows": _repeated(m),
@@ -166,6 +168,7 @@ def _listed(items: list[str], count: int) -> str:
 
 def _constant_inputs(m: Model) -> str:
     constant = np.flatnonzero(m.x_scaling.scale[0] == 0).tolist()
+    constant = [j for j in constant if j != exposure(m._likelihood)]
     names = _listed([_name(m, i) for i in constant[:20]], len(constant))
     return names and f"{names} (ignored)"
 

@@ -26,7 +26,7 @@ class Ridge(NamedTuple):
 
 def fit(data: Rows) -> Ridge:
     """For y of shape (n, c), with a constant besides. Rows of weight 0 must be finite."""
-    x, y, weights, axis = data
+    x, y, weights, axis, _ = data
     n, p = rows.count(weights, axis), x.shape[1]
     center_x, center_y = (rows.mean(lambda part: part, a, weights, axis) for a in (x, y))
 
@@ -78,7 +78,7 @@ def rough_bound(data: Rows) -> Array:
 
 def outliers_follow_inputs(data: Rows) -> Array:
     """Whether x tells which rows lie far out in each column of y. Both are scaled, y robustly."""
-    x, y, weights, _ = rows.sample(data, 4096)
+    x, y, weights, *_ = rows.sample(data, 4096)
     sides = jnp.where(abs(y) > 4, jnp.sign(y), 0).reshape(len(y), -1)
     found = fit(Rows(jnp.clip(x, -3, 3), sides, weights))
     return ((found.signal > 5) & (weights @ abs(sides) >= 4)).reshape(y.shape[1:])

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jbrnn import lm
+from jbrnn.brnn import data as inputs
 from jbrnn.brnn import fallback, ridge
 from jbrnn.brnn.arguments import SCALERS, Arguments, WarmStart
 from jbrnn.brnn.config import Config
@@ -20,31 +21,34 @@ from jbrnn.brnn.marginal import start as marginal
 from jbrnn.brnn.marginal.base import OFF, Marginal
 from jbrnn.brnn.model import History
 from jbrnn.brnn.problem import Hyperparameters, Problem, scaled
-from jbrnn.core import axes, cells, checks, rows, scaling, status, trees, warping
+from jbrnn.core import axes, cells, checks, parts, rows, scaling, trees, warping
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaler, Scaling
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree, Unravel
 from jbrnn.core.warping import Units
-from jbrnn.likelihoods import StudentT
+from jbrnn.likelihoods import Noise, StudentT
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm.loop import Log
-from jbrnn.networks import fixed
+from jbrnn.networks import fixed, subset
 from jbrnn.priors.partition import FIXED
 
 
 def begin(arguments: Arguments) -> tuple[Problem, Iterate]:
     """An ensemble's members share the problem, and their iterates have a leading axis."""
-    key, table, config, method, evidence, validation, *given, kernel = arguments
+    key, table, config, method, evidence, validation, *given, kernel, trained = arguments
     settings: PyTree = trees.cast((method, evidence, *given), table.dtype)
     key, rest = axes.first((key, settings), table.axis)
-    arguments = Arguments._make((key, table, config, *rest[:2], validation, *rest[2:], kernel))
+    arguments = Arguments._make(
+        (key, table, config, *rest[:2], validation, *rest[2:], kernel, trained)
+    )
     problem, fault = _problem(arguments)
     varying, count = (problem.x_scaling.scale > 0).astype(table.dtype), problem.count
 
     def member(key: Array, start: WarmStart | None) -> Iterate:
         drawn = arguments.evidence.draw(config.network, key, varying, lax.stop_gradient(count))
+        drawn = drawn if trained is None else subset.uncertain(config.network, problem.trained)
         first = _first(problem, arguments._replace(start=start), drawn, fault)
         return axes.varying_like(first, (first, problem), table.axis)
 
@@ -63,9 +67,10 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
     """Scales the rows, and finds any fault in them."""
     _, table, config, method, evidence, validation, start, *_ = arguments
     raw, likelihood = table.rows(), config.likelihood
-    fault, held_out = _fault(raw, config), None
+    fault, held_out = inputs.fault(raw, likelihood, config.has_gaps), None
     raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.
-    is_whole, working_bytes = config.cost(method.solver, raw)
+    solver, is_whole, working_bytes = config.cost(method.solver, raw)
+    method = method._replace(solver=trees.cast(parts.as_arrays(solver, table.dtype), table.dtype))
     raw = rows.gather(raw) if is_whole else raw
     if arguments.kernel is not None:
         raw = raw._replace(weights=raw.weights * (share := automatic.share(arguments, raw)))
@@ -91,9 +96,15 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
         fault = jnp.where(lacking, Status.BAD_WEIGHTS.value, fault)
     if validation is not None:
         held_out = trees.cast(validation.rows(), table.dtype)
-        fault = jnp.where(fault == Status.RUNNING, _fault(held_out, config), fault)
+        fault = jnp.where(
+            fault == Status.RUNNING, inputs.fault(held_out, likelihood, config.has_gaps), fault
+        )
         held_out = scaled(held_out, x_scaling, y_scaling, likelihood, config.has_gaps)
     params = jax.eval_shape(config.network.init, arguments.key, x_scaling.scale)
+    params, (noise, log_noise) = (
+        subset.uncertain(config.network, params),
+        _known(data, likelihood._start(data)),
+    )
     problem = Problem(
         rows=data,
         validation=held_out,
@@ -102,14 +113,16 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
         x_scaling=x_scaling,
         y_scaling=y_scaling,
         spread=spread,
-        noise=likelihood._start(data),
+        noise=noise,
         method=method,
         evidence=evidence,
         config=config,
         partition=config.partition(params, table.inputs),
         unravel=Unravel.of(params),
         working_bytes=working_bytes,
-        falls_back=fallback.applies(arguments),
+        falls_back=fallback.applies(arguments._replace(method=method)),
+        log_noise=log_noise,
+        trained=trees.cast(arguments.trained, table.dtype),
         precision=jnp.zeros((), table.dtype),
     )
     if arguments.kernel is not None:
@@ -118,8 +131,11 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
 
 
 def _x_scaling(arguments: Arguments, raw: Rows) -> Units:
-    """Kernels take indicators and counts of alleles unscaled, and codes as they are."""
-    x, _, weights, axis = raw
+    """Kernels take indicators and counts of alleles unscaled, and codes as they are.
+
+    An exposure gets the scale of a constant, and so is no input.
+    """
+    x, _, weights, axis, _ = raw
     standardize, terms = arguments.config.standardize, arguments.kernel
     if standardize == "robust":
         linear = np.isin(np.arange(x.shape[1]), fixed.columns_of(arguments.config.network))
@@ -128,10 +144,11 @@ def _x_scaling(arguments: Arguments, raw: Rows) -> Units:
         found = scaling.keeping_counts(x, weights, axis)[0]
     else:
         found = SCALERS[standardize](x, weights, axis)
-    if terms is None or not terms.codes:
+    codes = np.isin(np.arange(x.shape[1]), terms.codes if terms else ())
+    exposure = np.arange(x.shape[1]) == inputs.exposure(arguments.config.likelihood)
+    if not (codes | exposure).any():
         return found
-    codes = np.isin(np.arange(x.shape[1]), terms.codes)
-    found = jax.tree.map(lambda a: jnp.where(codes, 0, a), found)
+    found = jax.tree.map(lambda a: jnp.where(codes | exposure, 0, a), found)
     change = {"scale": jnp.where(codes, 1, found.scale)}
     return (
         found._replace(**change)
@@ -150,7 +167,7 @@ def _y_scaling(config: Config, raw: Rows, x_scaling: Units) -> Scaling:
     found = _spread(config, SCALERS[config.standardize], raw).invertible()
     if not isinstance(config.likelihood, StudentT) or raw.x.shape[1] > ridge.FEW_INPUTS:
         return found
-    x, y, weights, axis = raw = cells.with_means(raw) if config.has_gaps else raw
+    x, y, weights, axis, _ = raw = cells.with_means(raw) if config.has_gaps else raw
     x, y = (rows.mask(units.apply(a), weights) for units, a in ((x_scaling, x), (found, y)))
     are_real = ridge.outliers_follow_inputs(lax.stop_gradient(Rows(x, y, weights, axis)))
     return trees.where(are_real, scaling.standard(raw.y, weights, axis).invertible(), found)
@@ -173,6 +190,8 @@ def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) 
         hyper = Hyperparameters(alpha, start.noise.beta, start.occam)
     elif arguments.alpha is not None or isinstance(problem, Marginal):
         # alpha means little apart from a known beta, and kernel terms have chosen theirs.
+        hyper = hyper._replace(beta=problem.noise.beta)
+    if problem.rows.noise is not None:
         hyper = hyper._replace(beta=problem.noise.beta)
     hyper = changed(problem, hyper, arguments.alpha, arguments.beta)
     if partition.improper:
@@ -207,10 +226,13 @@ def changed(problem: Problem, old: Hyperparameters, alpha: PyTree, beta: PyTree)
     return old
 
 
-def _fault(raw: Rows, config: Config) -> Array:
-    y = cells.filled(raw.y) if config.has_gaps else raw.y
-    fault = checks.status_of(raw.x, y, weights=raw.weights, axis=raw.axis)
-    if not isinstance(config.likelihood, Classes):
-        return fault
-    unknown = ~rows.every((raw.weights == 0) | (raw.y >= 0), raw.axis)
-    return status.first([(fault != Status.RUNNING, fault), (unknown, Status.BAD_LABELS)], fault)
+def _known(data: Rows, noise: Noise) -> tuple[Noise, Array | float]:
+    """With known variances, the beta of their mean, and the `Problem`'s `log_noise`."""
+    if data.noise is None:
+        return noise, 0.0
+    counts = jnp.where(jnp.isnan(data.y), 0, data.weights[:, None])
+    variances = jnp.where(counts > 0, data.noise, 1)
+    each = (jnp.sum(counts * a, axis=0) for a in (1, variances, jnp.log(variances)))
+    n, total, logs = axes.add(list(each), data.axis)
+    log_noise = jnp.sum(logs - n * jnp.log(total / n)) / (2 * rows.count(data.weights, data.axis))
+    return noise._replace(beta=(n / (2 * total)).reshape(noise.beta.shape)), log_noise

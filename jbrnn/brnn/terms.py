@@ -31,10 +31,11 @@ def parse(
     columns: checks.Names,
     built_in: dict[str, Any],
     fixed: tuple[int, ...],
+    has_exposure: bool,
 ) -> tuple[Terms | None, Architecture]:
     """The terms and the network for (rows, inputs, outputs). `built_in` describes the network."""
     if kernel is None and not fixed:
-        return None, architecture(shape, columns, **built_in)
+        return None, architecture(shape, columns, **built_in, spare=has_exposure)
     if isinstance(kernel, str):
         checks.choice("A kernel that is no jbrnn.kernels.Kernel", kernel, ("auto",))
         kernel = Automatic()
@@ -66,13 +67,15 @@ def form(
         units, cells = repeats.count(host[0], terms.columns(table.inputs), host[1], observed)
     sample, count = _sizes(inducing, n, units or n, table.inputs, terms, config)
     is_possible = q > 1 and config.likelihood == Gaussian() and not (count or terms.automatic)
+    is_possible &= table.noise is None
     if isinstance(rank, str):
         checks.choice("rank, if it is not a number,", rank, ("auto",))
         rank = (q if q <= _MOST_TRAITS else _FACTORS) * is_possible
     elif checks.whole_number("rank", rank, least=0, most=q) and not is_possible:
         raise ValueError(
-            "Covariances between outputs need several numbers with normal noise, and exact kernel "
-            "terms of your own choice. Pass inducing=False for those, or leave out rank."
+            "Covariances between outputs need several numbers with normal noise that is learned, "
+            "and exact kernel terms of your own choice. Pass inducing=False for those, or leave "
+            "out rank."
         )
     rank = int(rank)
     terms = dataclasses.replace(terms, rank=rank, correlations=terms.correlations if rank else None)

@@ -27,7 +27,9 @@ def mask(observed: Data, y: Data) -> Values:
     return found.astype(bool)
 
 
-def split(observed: Data | None, y: Data, weights: Data | None) -> tuple[Data, Data, Values | None]:
+def split(
+    observed: Data | None, y: Data, weights: Data | None, fewest: int = 2
+) -> tuple[Data, Data, Values | None]:
     """y as it can be checked, weights of 0 for the empty rows, and a mask for any other cells."""
     if observed is None:
         return y, weights, None
@@ -48,7 +50,7 @@ def split(observed: Data | None, y: Data, weights: Data | None) -> tuple[Data, D
         weights, counted = np.where(some, given, 0), some & (given > 0)
     if found[counted].all():
         return y, weights, None
-    return _with_stand_ins(y, found & counted[:, None]), weights, found
+    return _with_stand_ins(y, found & counted[:, None], fewest), weights, found
 
 
 def marked(table: Table, observed: Values | None) -> Table:
@@ -82,15 +84,16 @@ def by_column(function: Callable[[Rows], T], data: Rows) -> T:
     return jax.vmap(one, 1)(data.y)
 
 
-def _with_stand_ins(y: Data, counted: np.ndarray) -> Data:
+def _with_stand_ins(y: Data, counted: np.ndarray, fewest: int) -> Data:
     """An empty cell takes its column's first value, which passes any check that the others do."""
     names, values = checks.column_names(y), checks.as_numbers("y", y)
-    if (few := counted.sum(axis=0) < 2).any():
+    if (few := counted.sum(axis=0) < fewest).any():
         column = checks.column_name(few.argmax(), names)
         raise ValueError(f"y has fewer than 2 observed cells in {column}. Leave the column out.")
     if isinstance(values, Array):
         return values
-    values = np.where(counted, values, values[counted.argmax(axis=0), np.arange(len(few))])
+    firsts = values[counted.argmax(axis=0), np.arange(len(few))]
+    values = np.where(counted, values, np.where(counted.any(axis=0), firsts, 1))
     return Named(values, names) if names else values
 
 

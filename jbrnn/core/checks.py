@@ -37,6 +37,7 @@ class Table(NamedTuple):
     y: Array
     weights: Array | None
     axis: Axis | None = None
+    noise: Array | None = None  # y's known variances.
 
     @property
     def length(self) -> int:
@@ -59,7 +60,8 @@ class Table(NamedTuple):
         x, y = self.x.astype(self.dtype), self.y.astype(self.dtype)
         weights = jnp.ones_like(y, shape=len(y)) if self.weights is None else self.weights
         y = y.ravel() if self.outputs == 1 else y
-        return Rows(x.reshape(len(x), -1), y, weights.astype(self.dtype), self.axis)
+        noise = None if self.noise is None else self.noise.astype(self.dtype).reshape(len(y), -1)
+        return Rows(x.reshape(len(x), -1), y, weights.astype(self.dtype), self.axis, noise)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,20 +78,21 @@ class Named:
         return np.array(self.values, dtype, copy=copy)
 
 
-def table(x: Data, y: Data, weights: Data | None, axis_name: Hashable | None = None) -> Table:
-    """Checks training data and places it on the device."""
+def table(
+    x: Data, y: Data, weights: Data | None, axis_name: Hashable | None = None, fewest: int = 2
+) -> Table:
+    """Checks training data and places it on the device. Rows that join others may be `fewest`."""
     names, y_names = column_names(x), column_names(y)
     x, y = as_numbers("x", x), as_numbers("y", y)
     weights = None if weights is None else as_numbers("weights", weights)
     _check_shapes(x, y, weights)
     axis = axes.named(axis_name, len(x))
-    if axes.length(x, axis) < 2:
-        raise ValueError(
-            f"A fit needs at least 2 rows: x has shape {x.shape} and y has shape {y.shape}."
-        )
+    if axes.length(x, axis) < max(fewest, 1):
+        fault = "A fit needs at least 2 rows" if fewest else "There are no rows"
+        raise ValueError(f"{fault}: x has shape {x.shape} and y has shape {y.shape}.")
     dtype = working_dtype(x, y)
     if isinstance(weights, np.ndarray):
-        _check_weights(weights, dtype, _FEWEST, "at least 2")
+        _check_weights(weights, dtype, min(fewest, _FEWEST), f"at least {fewest}")
     _check_values("x", x, names, weights, dtype)
     _check_values("y", y, y_names, weights, dtype)
     placed = None if weights is None else place(weights, dtype)
@@ -175,10 +178,10 @@ def shaped(name: str, value: Any, *shapes: tuple[int, ...]) -> None:
     )
 
 
-def status_of(*data: Array, weights: Array, axis: Axis | None, least: float = _FEWEST) -> Array:
+def status_of(*data: Array, weights: Array, axis: Axis | None, least: float = 2) -> Array:
     """RUNNING for arrays that can be fitted, and otherwise what is wrong with them."""
     count = rows.count(weights, axis)
-    counts = rows.every(weights >= 0, axis) & (count >= least) & jnp.isfinite(count)
+    counts = rows.every(weights >= 0, axis) & (count >= min(least, _FEWEST)) & jnp.isfinite(count)
     finite = jnp.stack([jnp.isfinite(a).reshape(len(a), -1).all(axis=1) for a in data]).all(axis=0)
     finite = rows.every((weights == 0) | finite, axis)
     faults = [(~counts, Status.BAD_WEIGHTS), (~finite, Status.NONFINITE_INPUT)]

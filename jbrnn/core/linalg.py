@@ -70,6 +70,11 @@ def invert(matrix: Array, diagonal: Array, jitter: Array) -> Inverse:
     return _invert(matrix, diagonal, jitter)[0]
 
 
+def inverse_root(matrix: Array, diagonal: Array) -> Array:
+    """`invert`'s root, for a Gram matrix."""
+    return invert(matrix, diagonal, jitter(abs(jnp.diagonal(matrix)))).root
+
+
 @jax.custom_jvp
 def _invert(matrix: Array, diagonal: Array, jitter: Array) -> tuple[Inverse, Array]:
     """The inverse, and all that was added to the diagonal."""
@@ -169,6 +174,20 @@ def square_root(matrices: Array) -> Array:
         return done.at[:, :, j].set(left * scale[:, None])
 
     return lax.fori_loop(0, matrices.shape[1], column, jnp.zeros_like(matrices))
+
+
+def semidefinite_root(matrix: Array) -> Array:
+    """A Cholesky factor, with no more added to the diagonal than the matrix's rounding requires."""
+
+    def single(matrix: Array) -> Array:
+        def failed(added: Array) -> Array:
+            return jnp.isnan(_factor(fixed, added)[-1, -1]) & (added[0] < 10 * fixed[0, 0])
+
+        fixed = lax.stop_gradient(matrix)
+        return lax.while_loop(failed, lambda added: 10 * added, jitter(jnp.diagonal(fixed)))
+
+    added = unbatched_on_cpu(single)(lax.stop_gradient(matrix))
+    return jnp.linalg.cholesky(matrix + jnp.diag(added))
 
 
 def solve_each(matrices: Array, sides: Array) -> Array:

@@ -20,12 +20,16 @@ R = TypeVar("R", bound=Any)  # `Rows`, or a like tuple of arrays by row and of s
 
 
 class Rows(NamedTuple):
-    """Inputs (n, p), targets (n, ...), and how many times each row counts (n,)."""
+    """Inputs (n, p), targets (n, ...), and how many times each row counts (n,).
+
+    `noise` is the targets' known variances, (n, c), if they have any.
+    """
 
     x: PyTree
     y: Array
     weights: Array
     axis: Axis | None = None
+    noise: Array | None = None
 
 
 def total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:

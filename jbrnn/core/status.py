@@ -74,8 +74,9 @@ _ADVICE = {
         "and add rows or drop inputs."
     ),
     Status.NONFINITE_INPUT: (
-        "The data holds NaN or infinity, so nothing was fitted and the results are NaN. Fill in "
-        "those values or give their rows weight 0. Pass NumPy arrays to be told where they are."
+        "The data holds NaN, infinity or a negative variance, so nothing was fitted and the "
+        "results are NaN. Fill in those values or give their rows weight 0. Pass NumPy arrays to "
+        "be told where they are."
     ),
     Status.BAD_WEIGHTS: (
         "Weights are counts: they must be finite, not negative, and add up to at least 2 (for "
@@ -99,8 +100,9 @@ _ADVICE = {
         "or ask for fewer clusters."
     ),
     Status.BAD_LABELS: (
-        "y holds a value that is not one of the classes, so nothing was fitted and the results "
-        "are NaN. In a JAX array the classes are 0 to k - 1, unless the likelihood has `labels`."
+        "y holds a value that is not one of the classes, or a count is negative or its exposure is "
+        "not positive, so nothing was fitted and the results are NaN. In a JAX array the classes "
+        "are 0 to k - 1, unless the likelihood has `labels`."
     ),
     Status.EARLY_STOP: (
         "The loss on the validation rows stopped falling, and the model is that of its best "

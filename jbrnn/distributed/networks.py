@@ -130,6 +130,8 @@ def _expected(settings: dict[str, Any], progress: Progress) -> tuple[Layout | No
     inspect.signature(arguments.parse).bind_partial(**settings)
     if "axis_name" in settings:
         raise ValueError("jbrnn.distributed makes its own axis. Pass axis_name to jbrnn.fit.")
+    if settings.get("noise") is not None:
+        raise ValueError("Known variances are not split here. Pass axis_name to jbrnn.fit.")
     if (start := settings.get("start")) is not None:
         model.members(start, "start")
         return start._layout, start.classes is not None

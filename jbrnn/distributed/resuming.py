@@ -25,7 +25,7 @@ from jbrnn.storage import code
 
 def identity(arguments: Arguments) -> dict[str, Any]:
     """What decides a fit, besides its rows. A file without an entry is taken to have None."""
-    key, table, config, method, evidence, validation, start, alpha, beta, kernel = arguments
+    key, table, config, method, evidence, validation, start, alpha, beta, kernel, _ = arguments
     (solver, damping, stopping, _), row = method, jax.ShapeDtypeStruct((table.inputs,), table.dtype)
     partition = config.partition(jax.eval_shape(config.network.init, key, row), table.inputs)
     named = [name for name, prior in BY_NAME.items() if prior == config.prior]

@@ -3,5 +3,18 @@
 from jbrnn.likelihoods.base import Likelihood, Noise
 from jbrnn.likelihoods.classes import Bernoulli, Categorical, Ordinal
 from jbrnn.likelihoods.continuous import Gaussian, StudentT
+from jbrnn.likelihoods.counts import NegativeBinomial, Poisson
+from jbrnn.likelihoods.heteroscedastic import Heteroscedastic
 
-__all__ = ["Bernoulli", "Categorical", "Gaussian", "Likelihood", "Noise", "Ordinal", "StudentT"]
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gaussian",
+    "Heteroscedastic",
+    "Likelihood",
+    "NegativeBinomial",
+    "Noise",
+    "Ordinal",
+    "Poisson",
+    "StudentT",
+]

@@ -13,6 +13,7 @@ from jbrnn.core import checks, linalg, rows, scaling
 from jbrnn.core.parts import Part
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaler, Scaling
+from jbrnn.core.warping import Units
 
 
 class Noise(NamedTuple):
@@ -118,9 +119,18 @@ class Likelihood(Part):
         """The units that y is fitted in."""
         return scaling.identity(data.y, data.weights)
 
-    def _targets(self, data: Rows) -> Array:
-        """Scaled y as the other methods take it, (n, c)."""
-        return data.y.reshape(len(data.y), -1)
+    def _targets(self, raw: Rows, units: Units) -> Array:
+        """y as the other methods take it, (n, c), with zeros in the rows of weight 0."""
+        y = rows.mask(units.apply(rows.mask(raw.y, raw.weights)), raw.weights)
+        return y.reshape(len(y), -1)
+
+    def _offsets(self, units: Units, x: Array) -> Array | float:
+        """What the outputs for unscaled rows lack of the f that `mean` takes."""
+        return 0.0
+
+    def _allows(self, raw: Rows) -> Array | None:
+        """Which rows are possible, where that is known before the fit."""
+        return None
 
     def _start(self, data: Rows) -> Noise:
         return Noise(jnp.ones((), data.y.dtype), jnp.zeros(0, data.y.dtype))
@@ -158,7 +168,7 @@ class Likelihood(Part):
         self, loss: Array, errors: Errors, data: Rows, noise: Noise, center: Array
     ) -> Array:
         """Whether the fit explains less of y than a parameter would by chance."""
-        _, y, weights, axis = data
+        _, y, weights, axis, _ = data
         mean = rows.mean(lambda part: part, y, weights, axis)
         variance = rows.mean(lambda part: (part - mean[None]) ** 2, y, weights, axis)
         return jnp.all(errors.squared >= (rows.count(weights, axis) - 0.5) * variance)

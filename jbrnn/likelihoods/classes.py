@@ -14,6 +14,7 @@ from jax.scipy import special, stats
 from jbrnn.core import checks, rows, scaling
 from jbrnn.core.labels import MOST_CLASSES, Labels
 from jbrnn.core.rows import Rows
+from jbrnn.core.warping import Units
 from jbrnn.likelihoods.base import Errors, Likelihood, Noise, Quadratic
 
 
@@ -52,9 +53,13 @@ class Classes(Likelihood):
     def outputs(self, columns: int) -> int:
         return 1
 
-    def _targets(self, data: Rows) -> Array:
+    def _targets(self, raw: Rows, units: Units) -> Array:
         assert self.k is not None
-        return jax.nn.one_hot(data.y.astype(jnp.int32), self.k, dtype=data.y.dtype)
+        codes = rows.mask(raw.y, raw.weights).astype(jnp.int32)
+        return jax.nn.one_hot(codes, self.k, dtype=raw.y.dtype)
+
+    def _allows(self, raw: Rows) -> Array:
+        return raw.y >= 0
 
     def _loss(self, f: Array, y: Array, weights: Array, noise: Noise) -> tuple[Array, Errors]:
         logs = self.log_probs(f, noise.thresholds)
@@ -114,11 +119,11 @@ class Ordinal(Classes):
     ordered = True
     _liability_noise = 1.0
 
-    def _targets(self, data: Rows) -> Array:
+    def _targets(self, raw: Rows, units: Units) -> Array:
         """A class without rows gets half a row, spread over all, to keep its thresholds apart."""
-        indicators = super()._targets(data)
-        absent = _shares(data._replace(y=indicators)) == 0
-        return indicators + jnp.where(absent, 0.5 / rows.count(data.weights, data.axis), 0)[None]
+        indicators = super()._targets(raw, units)
+        absent = _shares(raw._replace(y=indicators)) == 0
+        return indicators + jnp.where(absent, 0.5 / rows.count(raw.weights, raw.axis), 0)[None]
 
     def _start(self, data: Rows) -> Noise:
         """The thresholds that give each class its share of the rows when the output is 0."""

@@ -57,11 +57,12 @@ class Gaussian(Continuous):
         return usual(data.y, data.weights, data.axis)
 
     def _loss(self, f: Array, y: Array, weights: Array, noise: Noise) -> tuple[Array, Errors]:
-        squared = rows.sums((y - f) ** 2, weights).reshape(noise.beta.shape)
+        """Where the noise is known, each cell has a weight."""
+        squared = jnp.sum(weights.reshape(len(y), -1) * (y - f) ** 2, 0).reshape(noise.beta.shape)
         return jnp.sum(noise.beta * squared), Errors(squared)
 
     def _quadratic(self, f: Array, y: Array, weights: Array, noise: Noise) -> Quadratic:
-        root = scaling.root(2 * noise.beta.reshape(1, -1) * weights[:, None])
+        root = scaling.root(2 * noise.beta.reshape(1, -1) * weights.reshape(len(y), -1))
         return Quadratic.diagonal(root, root * (y - f))
 
 

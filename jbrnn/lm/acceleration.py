@@ -58,8 +58,10 @@ def _score(problem: Problem, params: Array, matrix_free: bool) -> Callable[[Arra
     chunk = device.large_chunk_rows(q * len(params) * params.dtype.itemsize)
     if n <= chunk and not matrix_free:  # XLA shares this J with the solver.
         dense = problem._linear(params, data).jacobian.dense()
-        return lambda step: -axes.add(
-            jnp.sum(_second(problem, params, step, data)[:, :, None] * dense, (0, 1)), data.axis
+        return lambda step: (
+            -axes.add(
+                jnp.sum(_second(problem, params, step, data)[:, :, None] * dense, (0, 1)), data.axis
+            )
         )
 
     def term(step: Array, part: Rows) -> Array:

@@ -5,6 +5,7 @@ H is I + M, and the sketch preconditions it. It also gives gamma and log|H| for 
 and fixed random probes estimate the rest. All is exact once the sketch is as large as J's rank.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,12 +20,12 @@ from jbrnn.lm.primal import PrimalCovariance
 from jbrnn.lm.problem import Problem
 from jbrnn.lm.products import BATCH, Products
 
-_DRAWS = 32  # Of the posterior, for what lies outside the sketch.
+DRAWS = 32  # Of the posterior, for what lies outside the sketch.
 
 
 def working_size(m: int, rank: int, probes: int) -> int:
     """About how many numbers a step holds at once, besides its data and a chunk of rows."""
-    return m * (6 * min(rank, m) + 8 * max(probes, _DRAWS) + 20)
+    return m * (6 * min(rank, m) + 8 * max(probes, DRAWS) + 20)
 
 
 def linearize(problem: Problem, params: Array, rank: int, **settings: Any) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def linearize(problem: Problem, params: Array, rank: int, **settings: Any) -> di
     shift = 4 * m**0.5 * limits.eps * abs(images).max() + float(limits.tiny) ** 0.5
     images += shift * tests  # Or the core would be singular wherever J'J is.
     core = linalg.unfolded(tests @ images.T)
-    root = linalg.invert(core, shift + 0 * core[0], linalg.jitter(jnp.diagonal(core))).root
+    root = linalg.inverse_root(core, shift + 0 * core[0])
     sketch = root @ images / unit[None]
     curvature = Curvature(products=products, sketch=sketch, squares=squares, **settings)
     return {"loss": loss, "_curvature": curvature, "_scores": scores, "_border": border}
@@ -93,8 +94,8 @@ class Curvature:
 
     def preconditioner(self, precision: Array) -> Callable[[Array], Array]:
         sketched = self._sketched(unit := precision[None] ** -0.5)
-        return lambda vector: (sketched.power(-1, vector[None] * unit) * unit)[0] / (
-            1 + sketched.level
+        return lambda vector: (
+            (sketched.power(-1, vector[None] * unit) * unit)[0] / (1 + sketched.level)
         )
 
     def invert(self, precision: Array | None) -> Inverse:
@@ -117,14 +118,14 @@ class Curvature:
         basis, m = sketched.vectors, unit.size
         if len(basis) == m:
             whitened = self.sketch * unit
-            return _inverse_root(whitened.T @ whitened, jnp.ones_like(unit[0]))
+            return linalg.inverse_root(whitened.T @ whitened, jnp.ones_like(unit[0]))
         images = self._times(unit, basis)
         unused = jnp.where(sketched.values > 0, jnp.finfo(unit.dtype).eps, 1)
-        half = _inverse_root(linalg.unfolded(basis @ images.T), unused)
-        sides = _signs(2, _DRAWS, basis) + self.products.random(_DRAWS) * unit
+        half = linalg.inverse_root(linalg.unfolded(basis @ images.T), unused)
+        sides = _signs(2, DRAWS, basis) + self.products.random(DRAWS) * unit
         sides -= (sides @ basis.T @ half.T @ half) @ images
         draws = self._solved(unit, sketched, sides, self.tolerance**2).solutions
-        return jnp.vstack([half @ basis, draws / _DRAWS**0.5])
+        return jnp.vstack([half @ basis, draws / DRAWS**0.5])
 
     def _times(self, unit: Array, rows: Array) -> Array:
         return rows + self.products.times(rows * unit) * unit
@@ -174,6 +175,10 @@ class SampledCovariance(PrimalCovariance):
 
     _name: ClassVar[str] = "iterative"
 
+    def _row_width(self, m: int) -> int:
+        """A layer has about the root of m neurons."""
+        return 2 * self.root.shape[-2] + 4 * BATCH * math.isqrt(m)
+
 
 def _mean_log(lengths: Array, ratios: Array) -> Array:
     """Lanczos quadrature for the log eigenvalues, from one side's conjugate gradients."""
@@ -182,10 +187,6 @@ def _mean_log(lengths: Array, ratios: Array) -> Array:
     beside = jnp.diag(jnp.where(lengths[1:] > 0, (jnp.sqrt(abs(ratios)) * inverse)[:-1], 0), 1)
     values, vectors = linalg.eigenpairs(jnp.diag(diagonal) + beside + beside.T)
     return vectors[0] ** 2 @ jnp.log(jnp.maximum(values, 1))
-
-
-def _inverse_root(matrix: Array, diagonal: Array) -> Array:
-    return linalg.invert(matrix, diagonal, linalg.jitter(jnp.diagonal(matrix))).root
 
 
 def _signs(seed: int, count: int, like: Array) -> Array:

@@ -31,9 +31,45 @@ class Covariance(TracedPart):
         """J H^-1 J' for each row, (n, q, q)."""
         return inner(jax.vmap(jax.vmap(self.matvec))(jacobian.dense()), jacobian.dense())
 
+    def _between(self, rows: Array) -> Array:
+        """J H^-1 J' for these rows of J, (k, m)."""
+        return jax.vmap(self.matvec)(rows) @ rows.T
+
     def _row_width(self, m: int) -> int:
         """About how many numbers `_of_outputs` works with for each row and output."""
         return 2 * m
+
+    def _given(self, rows: Array, residuals: Array) -> tuple["Covariance", Array]:
+        """With more rows in J, (k, m), and the step that fits their residuals, (k,)."""
+        solved = jax.vmap(self.matvec)(rows)
+        root = linalg.inverse_root(solved @ rows.T, jnp.ones_like(residuals))
+        found = Updated(self, root @ rows, root @ solved, root)
+        return found, (root @ residuals) @ found.gain
+
+
+class Updated(Covariance):
+    """A covariance V after more rows J: V - gain' gain, where root' root = (I + J V J')^-1."""
+
+    _name: ClassVar[str] = "with rows added"
+    base: Covariance
+    whitened: Array  # root J
+    gain: Array  # root J V
+    root: Array
+
+    def matvec(self, vector: Array) -> Array:
+        return self.base.matvec(vector) - (self.gain @ vector) @ self.gain
+
+    def sample(self, key: Array) -> Array:
+        first, second = jax.random.split(key)
+        noise = self.root @ jax.random.normal(second, (len(self.root),), self.root.dtype)
+        return (drawn := self.base.sample(first)) - (self.whitened @ drawn + noise) @ self.gain
+
+    def _of_outputs(self, jacobian: Jacobian) -> Array:
+        taken = jnp.moveaxis(jax.vmap(jacobian.times)(self.gain), 0, 2)
+        return self.base._of_outputs(jacobian) - inner(taken, taken)
+
+    def _row_width(self, m: int) -> int:
+        return self.base._row_width(m) + 2 * self.root.shape[-1]
 
 
 class Inverse(NamedTuple):

@@ -126,3 +126,12 @@ class PrimalCovariance(Covariance):
     def _of_outputs(self, jacobian: Jacobian) -> Array:
         whitened = jacobian.dense() @ self.root.T
         return inner(whitened, whitened)
+
+    def _between(self, rows: Array) -> Array:
+        return (whitened := rows @ self.root.T) @ whitened.T
+
+    def _given(self, rows: Array, residuals: Array) -> tuple[Covariance, Array]:
+        whitened = rows @ self.root.T
+        shrink = linalg.inverse_root(whitened.T @ whitened, jnp.ones_like(self.root[:, 0]))
+        root = shrink @ self.root
+        return PrimalCovariance(root), (shrink @ (residuals @ whitened)) @ root

@@ -53,7 +53,9 @@ class Solver(TracedPart):
 
     def _from_rows(self, problem: Problem, params: Array) -> dict[str, Any]:
         sets = _traced(problem, params)
-        sizes = [(axes.length(p.rows.weights, p.rows.axis), *a.jacobian.shape[1:]) for p, _, a in sets]
+        sizes = [
+            (axes.length(p.rows.weights, p.rows.axis), *a.jacobian.shape[1:]) for p, _, a in sets
+        ]
         if self._is_dual(sum(math.prod(size[:2]) for size in sizes), 1, sizes[0][2]):
             whole = dual.joined([linear(rows.gather(own.rows)) for own, linear, _ in sets])
             return dual.linearize(problem, whole, self._grams)
@@ -87,7 +89,7 @@ class Dual(Solver):
 
 
 class QR(Primal):
-    """Factorizes J itself. That keeps twice as many digits as J'J, and is slow unless J is narrow."""
+    """Factorizes J itself. That keeps twice the digits of J'J, and is slow unless J is narrow."""
 
     def _from_rows(self, problem: Problem, params: Array) -> dict[str, Any]:
         triangles, sums = zip(*(qr.linearize(*a) for a in _traced(problem, params)), strict=True)

@@ -5,15 +5,15 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax import numpy as jnp
 
 from jbrnn.core import axes, checks
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree, Unravel
 from jbrnn.lm.implicit import refused
-from jbrnn.lsq import losses
+from jbrnn.lsq import limits, losses
 from jbrnn.lsq.problem import Function, Sum
 
 
@@ -74,9 +74,9 @@ def parse(
         data = Rows(_in(dtype, own), None, np.ones(n, dtype), axis)  # type: ignore[arg-type]
         call, its_args = _closed(_Call(function, structure, fixed), start, data.x, traced)
         terms.append((data, its_args, Function(call, unravel, name, losses.checked(loss), mode)))
-    data, its_args, functions = zip(*terms, strict=True)
-    limits = None if bounds is None else refused(_bounds(bounds, start, dtype), "bounds")
-    return Sum(data, its_args, _in(dtype, _as_array(scale, float)), limits, functions), start
+    every_rows, every_args, functions = zip(*terms, strict=True)
+    flat = None if bounds is None else refused(limits.flat(bounds, start, dtype), "bounds")
+    return Sum(every_rows, every_args, _in(dtype, _as_array(scale, float)), flat, functions), start
 
 
 def _sets(residuals: Any, rows: PyTree) -> list[tuple[str, Any, str, PyTree]]:
@@ -93,7 +93,7 @@ def _sets(residuals: Any, rows: PyTree) -> list[tuple[str, Any, str, PyTree]]:
     for name, function, *_ in found:
         if not callable(function):
             raise ValueError(f"{name} must be a function of the parameters, not {function!r}.")
-    return [(name, _by_identity(function), *rest) for name, function, *rest in found]
+    return [(name, _by_identity(function), label, own) for name, function, label, own in found]
 
 
 def _by_identity(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -109,9 +109,11 @@ def _rows(label: str, rows: PyTree) -> PyTree:
     if rows is None:
         return None
     found = jax.tree.map_with_path(
-        lambda path, leaf: checks.as_numbers(label + jax.tree_util.keystr(path), leaf)
-        if not jnp.iscomplexobj(leaf if isinstance(leaf, Array | np.ndarray) else 0)
-        else leaf,
+        lambda path, leaf: (
+            checks.as_numbers(label + jax.tree_util.keystr(path), leaf)
+            if not jnp.iscomplexobj(leaf if isinstance(leaf, Array | np.ndarray) else 0)
+            else leaf
+        ),
         rows,
         is_leaf=lambda a: isinstance(a, list) and all(np.isscalar(cell) for cell in a),
     )
@@ -141,64 +143,6 @@ def _start(params: PyTree, dtype: np.dtype) -> PyTree:
     return start
 
 
-def _bounds(bounds: Any, start: PyTree, dtype: np.dtype) -> tuple[Array, Array]:
-    """Flat. Each is like the parameters or their upper part, with None for no bound."""
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise ValueError("bounds must be a pair, (lower, upper), of which each is like params.")
-
-    def flat(side: PyTree, default: float) -> Any:
-        def spread(bound: Any, branch: PyTree) -> list[Any]:
-            bound = checks.as_numbers("bounds", default if bound is None else bound).astype(dtype)
-            leaves, xp = jax.tree.leaves(branch), jnp if isinstance(bound, Array) else np
-            if bound.shape == (len(leaves),) and not any(leaf.ndim for leaf in leaves):
-                return [bound]
-            return [xp.broadcast_to(bound, leaf.shape).ravel() for leaf in leaves]
-
-        def walk(bound: Any, branch: PyTree) -> list[Any]:
-            if isinstance(bound, Mapping) and isinstance(branch, Mapping):
-                if unknown := set(bound) - set(branch):
-                    raise ValueError(f"params has no {unknown.pop()!r}")
-                pairs = [(bound.get(key), own) for key, own in _children(branch, keys=True)]
-            elif bound is None or hasattr(bound, "shape") or np.isscalar(bound):
-                return spread(bound, branch)
-            elif hasattr(branch, "shape"):
-                cells = np.array(bound, object)
-                return spread(np.where(np.equal(cells, np.array(None)), default, cells), branch)
-            else:
-                pairs = list(zip(_children(bound), _children(branch), strict=True))
-            return [part for pair in pairs for part in walk(*pair)]
-
-        try:
-            parts = walk(side, start)
-        except (TypeError, ValueError) as error:
-            shapes = jax.tree.map(np.shape, start)
-            raise ValueError(
-                f"Each of the bounds must be a number, or like params, whose shapes are {shapes}: "
-                f"{error}"
-            ) from None
-        return (np if _on_host(parts) else jnp).concatenate(parts)
-
-    lower, upper = flat(bounds[0], -np.inf), flat(bounds[1], np.inf)
-    if _on_host((lower, upper)):
-        _require(lower <= upper, start, "has a lower bound that is not at most its upper one.")
-    if _on_host((lower, upper, start)):
-        point = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(start)])
-        _require((lower <= point) & (point <= upper), start, "starts outside its bounds.")
-    return lower, upper
-
-
-def _children(node: PyTree, *, keys: bool = False) -> list[Any]:
-    found = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    return [(path[0].key, child) if keys else child for path, child in found]  # type: ignore[attr-defined]
-
-
-def _require(holds: np.ndarray, start: PyTree, fault: str) -> None:
-    for path, own in jax.tree.leaves_with_path(Unravel.of(start)(holds)):  # type: ignore[arg-type]
-        if not own.all():
-            index = np.argwhere(~own)[0].tolist() if own.ndim else ""
-            raise ValueError(f"params{jax.tree_util.keystr(path)}{index} {fault}")
-
-
 def _closed(call: _Call, start: PyTree, rows: PyTree, traced: PyTree) -> tuple[Any, PyTree]:
     """Under a transform, whatever the function closes over becomes an argument, as `args` are."""
     row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows)
@@ -219,7 +163,9 @@ def _hashable(leaf: Any) -> tuple[type, Any]:
     try:
         hash(leaf)
     except TypeError:
-        raise ValueError(f"args holds a {type(leaf).__name__}: neither an array nor hashable.") from None
+        raise ValueError(
+            f"args holds a {type(leaf).__name__}: neither an array nor hashable."
+        ) from None
     return type(leaf), leaf
 
 
@@ -228,7 +174,3 @@ def _in(dtype: np.dtype, tree: PyTree) -> PyTree:
         return a.astype(dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a
 
     return jax.tree.map(cast, tree)
-
-
-def _on_host(tree: PyTree) -> bool:
-    return not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(tree))

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
@@ -132,7 +131,7 @@ def _solve(problem: Sum, start: PyTree, method: lm.Method, steps: int) -> Soluti
     given = lax.stop_gradient(ravel_pytree(start)[0])
     n = problem.size(given)
     method = trees.cast(method._replace(solver=_solver(method.solver, n, given)), dtype)
-    iterate = functools.partial(_iterate, steps)
+    iterate: Callable[..., tuple[lm.State, History]] = functools.partial(_iterate, steps)
     if problem._axis is None:
         iterate = device.in_blocks(iterate, -(-_BLOCK // (n * len(given))))
     last, history = iterate(lax.stop_gradient(problem), given, method)
@@ -175,7 +174,7 @@ def _solver(given: lm.Solver, n: int, params: Array) -> lm.Solver:
     else:
         size = 5 * n * (n + m) if given._is_dual(n, 1, m) else 8 * m**2
     if is_auto and size * params.dtype.itemsize > (device.memory() or jnp.inf):
-        return _solver(lm.Iterative(), n, params)
+        return _solver(parts.as_arrays(lm.Iterative(), params.dtype), n, params)
     remedy = "Lower its rank." if isinstance(given, lm.Iterative) else 'Use solver="iterative".'
     what = f"{type(given).__name__}, for {n:,} residuals and {m:,} parameters,"
     device.require_memory(size * params.dtype.itemsize, what, remedy)

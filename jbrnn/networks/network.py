@@ -95,7 +95,7 @@ class General:
         return outputs.reshape(shape).astype(x.dtype)
 
     def linearize(self, params: PyTree, x: Array) -> tuple[Array, Jacobian]:
-        theta, unravel = ravel_pytree(varying_like(params, x))
+        theta, unravel = self._flat(varying_like(params, x))
 
         def outputs(theta: Array, row: Array) -> Array:
             return self.apply(unravel(theta), row[None])[0]
@@ -103,6 +103,9 @@ class General:
         derivative = jax.jacrev if self.outputs <= len(theta) else jax.jacfwd
         whole = jax.vmap(derivative(outputs), (None, 0))(theta, x)
         return self.apply(params, x), Jacobian((Block(slopes=whole),))
+
+    def _flat(self, params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
+        return ravel_pytree(params)
 
     def labels(self, params: PyTree, inputs: int | None) -> PyTree:
         """The arrays that meet the inputs are those that one more input would make longer."""

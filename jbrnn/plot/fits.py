@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jbrnn.brnn.model import Model, by_member
 from jbrnn.brnn.posterior import diagnostics, prediction
+from jbrnn.brnn.posterior.predictive import predictive
 from jbrnn.core import checks
 from jbrnn.core.checks import Data
 from jbrnn.core.rows import Rows
@@ -73,7 +74,7 @@ def observed(
     """
     with canvas.using(model):
         (index, name), x = canvas.output(model, output), canvas.inputs(model, x)
-        truth, p = canvas.targets(model, y, len(x))[:, index], prediction.predictive(model, x)
+        truth, p = canvas.targets(model, y, len(x))[:, index], predictive(model, x)
         mean = np.array(p.mean).reshape(len(x), -1)
     if model.classes:
         return counts(canvas.axes(ax), truth, mean.argmax(axis=1), model.classes, label)

@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 
 from jbrnn.brnn.model import Model
 from jbrnn.brnn.posterior import prediction
+from jbrnn.brnn.posterior.predictive import predictive
 from jbrnn.core.checks import Data
 from jbrnn.plot import canvas
 
@@ -37,7 +38,7 @@ def curve(
         j = canvas.column(model.columns, x.shape[1], along)
         truth = None if y is None else canvas.targets(model, y, len(x))[:, index]
         grid = np.linspace(x[:, j].min(), x[:, j].max(), 200)
-        p, ax = prediction.predictive(model, _at_medians(x, {j: grid})), canvas.axes(ax)
+        p, ax = predictive(model, _at_medians(x, {j: grid})), canvas.axes(ax)
         if model.classes:
             lines, labels = ax.plot(grid, p.probs), list(map(canvas.text, model.classes))
             for code, line in enumerate(lines if truth is not None and x.shape[1] == 1 else ()):
@@ -84,7 +85,7 @@ def surface(
         truth = None if y is None else canvas.targets(model, y, len(x))[:, index]
         side = 120 if model.classes and x.shape[1] < 100 else 50
         a, b = np.meshgrid(*(_span(x[:, column], side) for column in (i, j)))
-        p = prediction.predictive(model, _at_medians(x, {i: a.ravel(), j: b.ravel()}))
+        p = predictive(model, _at_medians(x, {i: a.ravel(), j: b.ravel()}))
         mean, ax = np.array(p.mean).reshape(side, side, -1), canvas.axes(ax)
     if model.classes:
         k = len(model.classes)

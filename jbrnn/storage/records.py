@@ -19,8 +19,8 @@ from jbrnn.core import jacobian, labels, scaling, warping
 from jbrnn.core.parts import Part
 from jbrnn.genetics import herds, markers
 from jbrnn.kernels import terms
-from jbrnn.lm import dual, primal
-from jbrnn.networks import additive, constant, dense, fixed, network
+from jbrnn.lm import dual, iterative, linearization, primal
+from jbrnn.networks import additive, constant, dense, fixed, network, subset
 from jbrnn.priors import partition
 from jbrnn.storage.archive import Refusal, users_code
 
@@ -73,6 +73,7 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "Part": (additive.Part, "name columns network"),
     "Parts": (additive.Parts, "groups bias"),
     "Custom": (network.General, "network outputs"),
+    "Subset": (subset.Subset, "network outputs chosen"),
     "Prior": (partition.Partition, "runs prior?"),
     "Run": (partition.Run, "name shape axes"),
     "Flat": (priors.Flat, ""),
@@ -81,6 +82,11 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "Bernoulli": (likelihoods.Bernoulli, "k labels"),
     "Categorical": (likelihoods.Categorical, "k labels"),
     "Ordinal": (likelihoods.Ordinal, "k labels"),
+    "Poisson": (likelihoods.Poisson, "exposure"),
+    "NegativeBinomial": (likelihoods.NegativeBinomial, "exposure"),
+    "Heteroscedastic": (likelihoods.Heteroscedastic, ""),
+    "Sampled": (iterative.SampledCovariance, "root"),
+    "Updated": (linearization.Updated, "base whitened gain root"),
     "Primal": (primal.PrimalCovariance, "root"),
     "Dual": (dual.DualCovariance, "root jacobian precision"),
     "Jacobian": (jacobian.Jacobian, "blocks"),
@@ -91,6 +97,7 @@ _TABLE: dict[str, tuple[Any, str]] = {
         distributions.Mixture,
         f"{_NORMAL} centers=_centers doubts=_stds scales=_scales noise=_noise",
     ),
+    "Counted": (distributions.Counted, f"{_NORMAL} means=_means sizes=_sizes"),
     "Compound": (
         distributions.Compound,
         f"{_NORMAL} outputs=_outputs roots=_roots betas=_betas "

@@ -15,6 +15,7 @@ from jbrnn.baselines.results import Baseline
 from jbrnn.brnn import CrossValidation, Model, Predictive, Selection
 from jbrnn.brnn.posterior import prediction
 from jbrnn.brnn.posterior.distributions import Compound
+from jbrnn.brnn.posterior.function import Function
 from jbrnn.genetics.herds import GenomicModel
 from jbrnn.networks.network import Network
 from jbrnn.storage import archive, code, records
@@ -52,6 +53,8 @@ def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) 
             f"save(path, result) takes the result of a fit, not a {type(result).__name__}. For "
             "an estimator, pass its model_; for a State, pass finish(state)."
         )
+    if isinstance(result, Function):
+        raise ValueError("The function's posterior is the model's, at some rows. Save the model.")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
         raise ValueError("A file cannot be written under jit, vmap or grad. Save the result after.")
     try:

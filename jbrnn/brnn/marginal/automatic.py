@@ -12,7 +12,7 @@ from jbrnn.core.rows import Rows
 from jbrnn.core.warping import Logged, Units
 from jbrnn.kernels.automatic import LINEAR, SMOOTH
 from jbrnn.kernels.terms import Terms
-from jbrnn.likelihoods import Gaussian
+from jbrnn.likelihoods import Gaussian, Heteroscedastic
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.networks.fixed import Fixed
@@ -24,7 +24,8 @@ def share(arguments: Arguments, raw: Rows) -> Array:
     Copies of a row show no noise, and a kernel that can pass through all rows would believe it.
     """
     terms, config = arguments.kernel, arguments.config
-    if terms is None or not terms.automatic or not isinstance(config.likelihood, Continuous):
+    learns_noise = isinstance(config.likelihood, Continuous | Heteroscedastic) and raw.noise is None
+    if terms is None or not terms.automatic or not learns_noise:
         return jnp.ones((), raw.weights.dtype)
 
     def marks(part: Rows) -> Array:
@@ -45,13 +46,14 @@ def y_scaling(arguments: Arguments, raw: Rows, x_scaling: Units, usual: Units) -
     kernel = None if terms is None or not terms.automatic else pilot.without_length(terms)
     if kernel is None or config.likelihood != Gaussian() or arguments.beta is not None:
         return usual
-    if config.has_gaps or isinstance(config.network, Fixed):  # Fixed effects are linear in y.
+    # Fixed effects and known variances are in y's own units.
+    if config.has_gaps or isinstance(config.network, Fixed) or raw.noise is not None:
         return usual
     low, high = rows.extremes(raw.y.reshape(len(raw.y), -1), raw.weights, raw.axis)
     if arguments.validation is not None:
-        _, y, weights, axis = trees.cast(arguments.validation.rows(), low.dtype)
+        _, y, weights, axis, _ = trees.cast(arguments.validation.rows(), low.dtype)
         low = jnp.minimum(low, rows.extremes(y.reshape(len(y), -1), weights, axis)[0])
-    x, y, weights, _ = rows.sample(raw, config.sample)
+    x, y, weights, *_ = rows.sample(raw, config.sample)
     sample = Rows(rows.mask(x_scaling.apply(x), weights), y.reshape(len(y), -1), weights)
     ceiling = pilot.ceilings(kernel, x_scaling, sample, low, high).reshape(usual.scale.shape)
     spread = scaling.standard(warping.logarithm(raw.y, ceiling), raw.weights, raw.axis).invertible()

@@ -129,8 +129,7 @@ class Marginal(Problem):
 
     def fitted(self, f: Array, data: Rows, noise: Any) -> lm.Loss:
         """The likelihood's loss at these outputs, with squared errors that are y's own."""
-        data = data._replace(y=self.targets(f, data))
-        value, errors = self.config.likelihood._loss(f, data.y, data.weights, noise)
+        value, errors = self.loss_at(f, data, noise)
         if isinstance(units := self.y_scaling, warping.Logged):
             apart = (units.invert(f) - units.invert(data.y)) / units.scale.reshape(1, -1)
             squared = rows.sums(apart**2, data.weights).reshape(errors.squared.shape)

@@ -47,7 +47,8 @@ def score(
         return data.weights @ sites.log_mass(likelihood, without, data.y, noise)
     if likelihood != Gaussian():
         return otherwise
-    std = jnp.sqrt(without.variance + 1 / (2 * noise.beta.reshape(1, -1)))
+    variance = 1 / (2 * noise.beta.reshape(1, -1)) if data.noise is None else data.noise
+    std = jnp.sqrt(without.variance + variance)
     logs = jnp.where(jnp.isnan(data.y), 0, stats.norm.logpdf(data.y, without.mean, std))
     return rows.sums(logs, data.weights).sum()
 

@@ -146,10 +146,11 @@ class Exact(Marginal):
         logs, noise_logs = jnp.split(jnp.where(held | is_early, 0, change), [len(state.logs)])
         noise, beta = self.noise_at(params)._replace(beta=hyper.beta), hyper.beta
         if isinstance(likelihood, Continuous):
-            beta *= jnp.exp(-noise_logs).reshape(beta.shape)
+            beta *= jnp.exp(-noise_logs).reshape(beta.shape) if self.rows.noise is None else 1
         elif likelihood.learns_beta:
             errors = self.fitted(belief.mean, self.rows, noise).aux
-            next_beta = likelihood._next_beta(beta, errors, leverages.sum(), self.observations)
+            gamma = leverages.sum(axis=1) if beta.ndim else leverages.sum()
+            next_beta = likelihood._next_beta(beta, errors, gamma, self.observations)
             beta = jnp.where(~held & (next_beta > 0) & jnp.isfinite(next_beta), next_beta, beta)
         without = sites.cavity(belief, self.factor.sites, self.rows.weights)
         score = calibrating.score(likelihood, without, self.rows, noise, found.log_evidence)
@@ -182,7 +183,7 @@ class Exact(Marginal):
         found = self._given(linear, inverse.covariance, jnp.zeros_like(inverse.effective))
         belief, leverages = self._belief(found)
         calibration, beta = jnp.ones_like(hyper.beta), hyper.beta
-        if self.terms.automatic:
+        if self.terms.automatic and data.noise is None:
             without = sites.cavity(belief, self.factor.sites, data.weights)
             effective = hyper.kernel.newton.effective
             found_out = calibrating.from_rows_left_out(likelihood, without, data, noise, effective)
@@ -386,6 +387,10 @@ class Exact(Marginal):
             precision = over(self.factor.sites.precision, self.rows.weights[:, None]).T
             by_noise = likelihood._liability_noise * precision * self._back(found.residuals)
             moved, prior = jnp.dstack([moved, by_noise]), jnp.pad(prior, (0, 1))
+        if self.rows.noise is not None:  # Known variances have no error.
+            prior += jnp.diag(
+                jnp.pad(jnp.full(beta.size, 1e20, beta.dtype), (len(prior) - beta.size, 0))
+            )
         root = newton.errors(self._information(moved, found) + prior)
         own = root[:, : variances.size] - (root[:, -1:] if isinstance(likelihood, Classes) else 0)
         if isinstance(likelihood, Continuous):

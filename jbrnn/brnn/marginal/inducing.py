@@ -73,7 +73,11 @@ class Inducing(Marginal):
 
     def prepared(self, *, keep: bool) -> Self:
         problem = self.replace(cross=self._each(self._cross)) if keep else self
-        if self.config.likelihood != Gaussian() or self.config.has_gaps:
+        if (
+            self.config.likelihood != Gaussian()
+            or self.config.has_gaps
+            or self.rows.noise is not None
+        ):
             return problem
         return problem.replace(gram=problem._gram(lambda part: part.weights[None]))
 
@@ -114,7 +118,7 @@ class Inducing(Marginal):
         reached = params
         if not isinstance(likelihood, Continuous):
             reached, v = self._searched(params, v, hyper)
-        if likelihood.learns_beta:
+        if likelihood.learns_beta and self.rows.noise is None:
             errors = self._fitted(reached, v, noise).aux
             used = gamma.reshape(beta.shape) if beta.ndim else gamma.sum()
             most = 1e8 / jnp.where(self.spread.scale > 0, self.spread.scale, 1) ** 2
@@ -166,7 +170,7 @@ class Inducing(Marginal):
             coupling=spread.mT @ (spread @ cross) / gain,
             root=self.whitener / jnp.sqrt(gain),
             spread=spread / gain,
-            missed=missed * gain[:, 0, 0],
+            missed=missed * gain[:, 0, 0] if self.rows.noise is None else 0 * missed,
             calibration=jnp.ones_like(hyper.beta),
             share=self.share,
             offset=self.offset,

@@ -39,7 +39,7 @@ def without_length(terms: Terms) -> Stationary | None:
 
 def fit(kernel: Stationary, units: Units, data: Rows) -> Pilot:
     """The best of a grid of lengths and noise levels, for each column of y, (n, c)."""
-    x, y, weights, _ = rows.sample(data, ROWS)
+    x, y, weights, *_ = rows.sample(data, ROWS)
     kernel = kernel.replace(length=None, ard=False)._started(own := inputs(units, x), weights)
     features, weights = kernel._features(own), jnp.sign(weights)
     n, y = weights.sum(), weights[:, None] * (y - rows.mean(lambda a: a, y, weights, None)[None])

@@ -51,6 +51,8 @@ def at(likelihood: Likelihood, belief: Belief, data: Rows, noise: Noise) -> Site
     if isinstance(likelihood, Continuous):
         y, seen = cells.filled(data.y), (~jnp.isnan(data.y)).astype(f.dtype)
         precision, constant = 2 * noise.beta.reshape(1, -1) * seen, 0 * y
+        if data.noise is not None:
+            precision = over(seen, data.noise)
         if isinstance(likelihood, StudentT):
             nu, squares = likelihood.nu, precision * ((y - f) ** 2 + variance)
             precision *= (trust := (nu + 1) / (nu + squares))

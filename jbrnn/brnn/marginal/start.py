@@ -44,6 +44,8 @@ def with_terms(plain: Problem, arguments: Arguments, raw: Rows, share: Array) ->
         noise = start.noise
     if arguments.beta is not None:
         noise = noise._replace(beta=jnp.zeros_like(noise.beta) + arguments.beta)
+    if plain.rows.noise is not None:
+        noise = plain.noise
     slopes = [_log_slope(plain.y_scaling, own) for own in (plain.rows, plain.validation)]
     shared: dict[str, Any] = fields(plain.replace(noise=noise)) | {
         "share": share,
@@ -78,6 +80,8 @@ def _exact(
         usual = shared["spread"].scale.ravel() ** 2  # Which leaves out any outliers.
         low.append(jnp.log(rounding * jnp.clip(usual, rounding * variance, variance)))
         high.append(jnp.log(automatic.most_noise(terms, data) * variance))
+        if data.noise is not None:  # It stays as it is.
+            low[-1] = high[-1] = logs[-usual.size :]
     x, count = data.x if units is None else data.x[units.firsts], data.weights.sum()
     features, shared = terms.features(inputs(shared["x_scaling"], x)), shared.copy()
     counts = cells.counts(data) if shared["config"].has_gaps else count

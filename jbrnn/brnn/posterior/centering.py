@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbrnn.brnn.posterior import linearized
 from jbrnn.brnn.problem import Problem
 from jbrnn.core import device, linalg, quadrature, rows, trees
 from jbrnn.core.axes import Axis
 from jbrnn.likelihoods import Likelihood, Noise
-from jbrnn.lm import Covariance
+from jbrnn.lm import Covariance, Iterative, Linearization
 
 _STEPS = 6  # Of conjugate gradients. The covariance is nearly the inverse Hessian, so few do.
 _NODES = 64  # Few, because their errors average out over the rows.
@@ -41,8 +42,11 @@ def mean_loss(
     return shares @ jax.vmap(lambda f: likelihood._loss(f, y, weights, noise)[0])(points)
 
 
-def shift(problem: Problem, params: Array, precision: Array, covariance: Covariance) -> Array:
+def shift(problem: Problem, at: Linearization, alpha: Array, covariance: Covariance) -> Array:
     """From the mode of the weights to their mean."""
+    params, precision, solver = at.params, problem.partition.precision(alpha), problem.method.solver
+    is_rough = isinstance(solver, Iterative)
+    inverse = solver._preconditioner(at, precision) if is_rough else covariance.matvec
     network, likelihood = problem.config.network, problem.config.likelihood
     theta, noise, q = params[: len(precision)], problem.noise_at(params), network.outputs
     width = q * (covariance._row_width(len(theta)) + 4 * _NODES)
@@ -50,12 +54,12 @@ def shift(problem: Problem, params: Array, precision: Array, covariance: Covaria
     chunk = device.chunk_rows(width * theta.dtype.itemsize)
 
     def root(x: Array) -> Array:
-        jacobian = network.linearize(problem.unravel(theta), x)[1]
-        return linalg.square_root(covariance._of_outputs(jacobian))
+        _, jacobian, own = linearized.at(network, problem.weights(theta), x, covariance, None)
+        return linalg.square_root(own._of_outputs(jacobian))
 
     def loss(shift: Array, part: _Spread) -> Array:
         mode = trees.varying_like(theta, shift)
-        f, moved = jax.jvp(lambda t: network.apply(problem.unravel(t), part.x), [mode], [shift])
+        f, moved = jax.jvp(lambda t: problem.outputs(t, part.x), [mode], [shift])
         slope = jax.grad(lambda f: likelihood._loss(f, part.y, part.weights, noise)[0])(f)
         mean = mean_loss(likelihood, f + moved, part.root, part.y, part.weights, noise)
         return mean - jnp.vdot(slope, moved)
@@ -68,13 +72,13 @@ def shift(problem: Problem, params: Array, precision: Array, covariance: Covaria
     def step(carry: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
         shift, direction, before = carry
         slope = gradient(shift)
-        descent = -covariance.matvec(slope)
+        descent = -inverse(slope)
         direction = descent + _ratio(-slope @ descent, before) * direction
         curvature = direction @ jax.jvp(gradient, [shift], [direction])[1]
         shift += _ratio(-slope @ direction, curvature) * direction
         return (shift, direction, -slope @ descent), None
 
-    data = _Spread(*problem.rows, rows.each(root, problem.rows.x, chunk=chunk))
+    data = _Spread(*problem.rows[:4], rows.each(root, problem.rows.x, chunk=chunk))
     first = trees.varying_like((0 * theta, 0 * theta, 0 * theta[0]), (theta, covariance))
     return lax.scan(step, first, length=_STEPS)[0][0]
 

@@ -16,6 +16,7 @@ from jbrnn.core import columns, device, rows
 from jbrnn.core.checks import Data
 from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.linalg import full_precision
+from jbrnn.likelihoods import Heteroscedastic
 from jbrnn.networks.constant import Constant
 from jbrnn.networks.fixed import Fixed, bare
 
@@ -80,6 +81,8 @@ def in_units(member: Model, own: Conditional) -> Component:
     slopes = member._covariance._of_outputs(Jacobian((Block(slopes=own.slopes),)))
     variance = jnp.maximum(jnp.diagonal(own.covariance + slopes, 0, 1, 2), 0) + own.missed
     unit, factor = (jnp.reshape(a, (1, -1)) for a in (member.y_scaling.scale, member._inflation))
+    if isinstance(member._likelihood, Heteroscedastic):  # Its log deviations have no unit.
+        unit = jnp.hstack([unit, jnp.ones_like(unit)])
     return Component(unit * member._sharpness * own.mean, unit**2 * factor * variance)
 
 

@@ -47,7 +47,7 @@ def pattern(member: Model, data: Rows) -> Array | None:
     """The correlation of a plain network's residuals with those of the nearest other rows."""
     if member._process is not None or not isinstance(member._likelihood, Continuous):
         return None
-    params, (x, y, weights, _) = lax.stop_gradient((member.params, rows.sample(data, _ROWS)))
+    params, (x, y, weights, *_) = lax.stop_gradient((member.params, rows.sample(data, _ROWS)))
     residuals = rows.mask(y - member._network.apply(params, x), weights)
     squares = squared_distances(x, x)
     nearest = jnp.where(

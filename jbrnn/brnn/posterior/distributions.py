@@ -16,12 +16,13 @@ from jbrnn.core.checks import Data, Values
 from jbrnn.core.labels import Labels
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.trees import pytree, static
-from jbrnn.likelihoods import Likelihood, Noise
+from jbrnn.likelihoods import Likelihood, Noise, counts
 from jbrnn.likelihoods.continuous import Continuous
 
 T = TypeVar("T")
 
 NODES = 1024  # For a mean over several outputs' posterior.
+_ONLY_THE_FUNCTION = "This is y's distribution, row by row. Call predictive(model, x, noise=False)."
 
 
 @pytree
@@ -56,6 +57,14 @@ class Predictive:
         if y.shape != self.mean.shape:
             raise ValueError(f"y must have the predictions' shape {self.mean.shape}: {y.shape}.")
         return _log_prob(self, checks.place(y, self.mean.dtype))
+
+    def covariance(self) -> Array:
+        """Of the function between the rows: (n, n), or (n, outputs, n, outputs)."""
+        raise ValueError(_ONLY_THE_FUNCTION)
+
+    def sample(self, key: Array, count: int = 100) -> Array:
+        """Joint draws of the function, (count, n) or (count, n, outputs)."""
+        raise ValueError(_ONLY_THE_FUNCTION)
 
     def _ends(self, tail: Array) -> tuple[Array, Array]:
         half = -special.ndtri(tail) * self.std
@@ -142,6 +151,47 @@ class Exponentiated(Predictive):
         logs = warping.logarithm(y, self._ceiling)
         density = self._logs._log_density(logs) - warping.log_slope(logs, self._ceiling)
         return jnp.where((self._ceiling > 0) & (y <= 0), -jnp.inf, density)
+
+
+@pytree
+class Counted(Predictive):
+    """A negative binomial for each member. The private arrays have a last axis for those."""
+
+    _means: Array
+    _sizes: Array
+
+    @classmethod
+    def of(cls, means: Array, sizes: Array) -> "Counted":
+        variance = jnp.mean(means + means**2 / sizes, axis=-1) + means.var(axis=-1)
+        return cls(mean=means.mean(-1), std=scaling.root(variance), _means=means, _sizes=sizes)
+
+    def _ends(self, tail: Array) -> tuple[Array, Array]:
+        """By bisection on whole numbers, from the bounds of Chebyshev's inequality."""
+        levels = jnp.stack([tail, 1 - tail]).reshape(2, *[1] * self.mean.ndim)
+        mean, reach, means, sizes = lax.stop_gradient(
+            (self.mean[None], self.std[None] / jnp.sqrt(tail), self._means[None], self._sizes[None])
+        )
+
+        def middle(ends: tuple[Array, Array]) -> Array:
+            return jnp.floor((ends[0] + ends[1]) / 2)
+
+        def halve(ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            y = middle(ends)
+            is_enough = counts.at_most(y[..., None], means, sizes).mean(axis=-1) >= levels
+            return jnp.where(is_enough, ends[0], y), jnp.where(is_enough, y, ends[1])
+
+        first = jnp.maximum(jnp.floor(mean - reach), 0) - 1, jnp.ceil(mean + reach)
+        _, (low, high) = lax.while_loop(
+            lambda ends: jnp.any((ends[0] < middle(ends)) & (middle(ends) < ends[1])),
+            halve,
+            (first[0] + 0 * levels, first[1] + 0 * levels),
+        )
+        return jnp.maximum(low, 0), jnp.maximum(high, 0)
+
+    def _log_density(self, y: Array) -> Array:
+        logs = counts.log_probability(y[..., None], jnp.log(self._means), self._sizes)
+        logs = jnp.where(self._means > 0, logs, jnp.log((y[..., None] == 0).astype(y.dtype)))
+        return jnp.where(y < 0, -jnp.inf, special.logsumexp(logs, -1) - math.log(logs.shape[-1]))
 
 
 @pytree

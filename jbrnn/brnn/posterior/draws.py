@@ -6,10 +6,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from jbrnn.brnn.model import Model, by_member, members
-from jbrnn.brnn.posterior import prediction
+from jbrnn.brnn.posterior import linearized, prediction, undetected
 from jbrnn.brnn.posterior.distributions import Exponentiated, Predictive
 from jbrnn.core import checks, device
 from jbrnn.core.checks import Data
@@ -17,6 +16,7 @@ from jbrnn.core.linalg import full_precision
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree
 from jbrnn.core.warping import Logged
+from jbrnn.networks import subset
 
 
 @device.of_data
@@ -88,7 +88,7 @@ def _each(
 @full_precision
 def _weights(key: Array, model: Model, count: int) -> PyTree:
     def shifted(member: Model) -> Callable[[Array, Array], PyTree]:
-        flat, unravel = ravel_pytree(member.params)
+        flat, unravel = subset.flat(member._network, member.params)
         return lambda _, shift: unravel(flat + shift)
 
     return _each(shifted, key, model, count)
@@ -98,16 +98,21 @@ def _weights(key: Array, model: Model, count: int) -> PyTree:
 @full_precision
 def _functions(key: Array, model: Model, x: Array, count: int) -> Array:
     def function(member: Model) -> Callable[[Array, Array], Array]:
-        rows, (flat, unravel) = prediction.scaled(member, x), ravel_pytree(member.params)
-        mean, moved = jax.linearize(lambda flat: member._network.apply(unravel(flat), rows), flat)
+        rows, center = prediction.scaled(member, x), 0 if member._shift is None else member._shift
+        mean, moved = linearized.function(member._network, member.params, rows)
+        offsets = member._likelihood._offsets(member.y_scaling, x.astype(mean.dtype))
+        mean += 0 if member._shift is None else moved(member._shift)
         if (process := member._process) is not None:
             mean += process.mean(member.x_scaling, rows)
             departure = process.drawn(member.x_scaling, rows)
 
         def at(key: Array, shift: Array) -> Array:
-            change = moved(shift) + (0 if process is None else departure(key, shift))
+            change = moved(shift - center) + (
+                0 if process is None else departure(key, shift - center)
+            )
             change *= jnp.sqrt(jnp.reshape(member._inflation, (1, -1)))
-            f = prediction.unless_finite(x, member._sharpness * mean + change)
+            change += undetected.drawn(jax.random.fold_in(key, 1), member, rows)
+            f = prediction.unless_finite(x, member._sharpness * mean + offsets + change)
             return _means(member, f)
 
         return at
@@ -119,6 +124,8 @@ def _means(member: Model, f: Array) -> Array:
     means = jax.vmap(member._likelihood._mean, (0, None))(f, member._noise)
     if member.classes:
         return means
+    if not member._is_number:
+        return prediction.shaped_as_y(member, means)
     if not isinstance(units := member.y_scaling, Logged):
         return prediction.shaped_as_y(member, units.invert(means))
     std = jnp.broadcast_to(units.scale / jnp.sqrt(2 * member.beta), f.shape)

@@ -10,6 +10,7 @@ from jax import Array
 from jbrnn.brnn.model import Model, by_member
 from jbrnn.brnn.posterior import prediction
 from jbrnn.brnn.posterior.distributions import Exponentiated, Predictive
+from jbrnn.brnn.posterior.predictive import predictive
 from jbrnn.core import cells, checks, device, linalg, rows, scaling
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
@@ -47,7 +48,7 @@ def impute(
     """
     x = prediction.new_rows(model, x)
     if not isinstance(model._likelihood, Continuous):
-        return prediction.predictive(model, x)
+        return predictive(model, x)
     layout, dtype, shape = model._layout, model.beta.dtype, (len(x), model._targets)
     seen = layout.cells_in_order(cells.mask(observed, y), y)
     y = checks.as_numbers("y", layout.in_order(y))

@@ -41,7 +41,7 @@ def model(
         process, loss, gamma, beta = problem.posterior(flat, hyper, inverse)
         free = config.network.outputs if problem.has_constant else 0
     elif isinstance(config.likelihood, Classes) and not partition.improper:
-        shift = centering.shift(problem, flat, partition.precision(hyper.alpha), inverse.covariance)
+        shift = centering.shift(problem, linearization, hyper.alpha, inverse.covariance)
     refused = jnp.stack([last.status == refusal for refusal in _REFUSALS]).any()
     whole = cells.with_means(data) if config.has_gaps else data
     errors = Errors(loss.aux.for_beta) if isinstance(problem.y_scaling, Logged) else loss.aux
@@ -51,7 +51,8 @@ def model(
         no_signal &= jnp.any(scaling.unit_range(whole.y, data.weights, data.axis).scale > 0)
     used = evidence.gamma_by_beta(problem, inverse) if noise.beta.ndim else gamma
     # A kernel's evidence is exact, and may well favour a curve through all rows.
-    interpolates = jnp.any(used > jnp.minimum(0.9 * n, n - 1)) & (process is None)
+    interpolates = jnp.any(used > jnp.minimum(0.9 * n, n - 1))
+    interpolates &= process is None and data.noise is None
     endings: list[status.Case] = [
         (refused | (last.status == Status.NUMERICAL_FAILURE), last.status),
         (~jnp.isfinite(found.log_evidence), Status.NUMERICAL_FAILURE),
@@ -61,7 +62,7 @@ def model(
         (last.status == Status.RUNNING, Status.EPOCH_LIMIT),
     ]
     void = jnp.where(refused, jnp.nan, jnp.zeros_like(gamma))  # Nothing may pass for a result.
-    params = problem.unravel(flat + void)
+    params = problem.weights(flat + void)
     fitted = Model(
         params=params,
         alpha=partition.by_name(hyper.alpha + void),

@@ -1,6 +1,7 @@
 """Predictions from the network linearized about its weights: f(x) has variance j' H^-1 j."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -8,13 +9,16 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.scipy import special
 
+from jbrnn.brnn import data as given
 from jbrnn.brnn.model import Model, by_member, members
+from jbrnn.brnn.posterior import linearized
 from jbrnn.brnn.posterior.distributions import (
     NODES,
     Compound,
+    Counted,
     Exponentiated,
     Mixture,
     Predictive,
@@ -29,8 +33,12 @@ from jbrnn.core.scaling import Scaling
 from jbrnn.core.warping import Logged
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous, Gaussian
+from jbrnn.likelihoods.counts import Counts
+from jbrnn.likelihoods.heteroscedastic import Heteroscedastic
 
 R = TypeVar("R")
+
+_LEVELS = 16  # Of a noise that is itself uncertain.
 
 
 class Outputs(NamedTuple):
@@ -56,20 +64,6 @@ def predict(model: Model, x: Data) -> Values:
     return _mean(model, x) if classes is None else classes.decode(_likeliest(model, x))
 
 
-@device.of_data
-def predictive(model: Model, x: Data) -> Predictive:
-    """Predictions with the noise and the weights' uncertainty in them, mixed over any members.
-
-    Args:
-        model, x: As in `predict`, with x of shape (n, p).
-
-    Returns:
-        A `Predictive`, whose arrays are (n,) or (n, outputs), or (n, k) for classes.
-    """
-    x = new_rows(model, x)
-    return dataclasses.replace(at_rows(model, x), _layout=model._layout)
-
-
 def new_rows(model: Model, x: Data) -> Array:
     members(model)
     found = checks.new_rows(
@@ -77,6 +71,10 @@ def new_rows(model: Model, x: Data) -> Array:
     )
     if model._process and model._process.terms.codes:
         model._process.terms.check_rows(checks.in_order("x", x, model.columns, p))
+    if (column := given.exposure(model._likelihood)) is not None and not isinstance(x, Array):
+        own = checks.as_numbers("x", checks.in_order("x", x, model.columns, p))
+        if (bad := own.reshape(len(own), p)[:, column] < 0).any():
+            raise ValueError(f"The exposure is negative at row {bad.argmax()} of x.")
     return found
 
 
@@ -96,25 +94,38 @@ def shaped_as_y(model: Model, values: Array) -> Array:
 
 
 def mode(member: Model, x: Array) -> Array:
-    """The outputs at the fitted weights, in scaled units."""
-    f = member._network.apply(member.params, z := scaled(member, x))
+    """The outputs' mean, in scaled units."""
+    z = scaled(member, x)
+    if member._shift is None:
+        f = member._network.apply(member.params, z)
+    else:
+        f, moved = linearized.function(member._network, member.params, z)
+        f += moved(member._shift)
     return f if member._process is None else f + member._process.mean(member.x_scaling, z)
 
 
+def linearized_at(member: Model, z: Array) -> linearized.Linearized:
+    """The network, at scaled rows."""
+    return linearized.at(member._network, member.params, z, member._covariance, member._shift)
+
+
 def outputs_at(member: Model, x: Array) -> Outputs:
-    return calibrated(member, *as_fitted(member, x))
+    return with_offsets(member, x, calibrated(member, *as_fitted(member, x)))
+
+
+def with_offsets(member: Model, x: Array, f: Outputs) -> Outputs:
+    offsets = member._likelihood._offsets(member.y_scaling, x.astype(f.mean.dtype))
+    return f._replace(mean=f.mean + offsets)
 
 
 def as_fitted(member: Model, x: Array) -> tuple[Outputs, Array | None]:
     """The outputs before any calibration, and a kernel's variance that they leave out, (n, q)."""
-    mean, jacobian = member._network.linearize(member.params, z := scaled(member, x))
-    if member._shift is not None:
-        mean += jacobian.times(member._shift)
+    mean, jacobian, of_weights = linearized_at(member, z := scaled(member, x))
     if member._process is None:
-        return Outputs(unless_finite(x, mean), member._covariance._of_outputs(jacobian)), None
+        return Outputs(unless_finite(x, mean), of_weights._of_outputs(jacobian)), None
     own = member._process.at(member.x_scaling, z)
     jacobian = Jacobian((Block(slopes=jacobian.dense() + own.slopes),))
-    covariance = member._covariance._of_outputs(jacobian) + own.covariance
+    covariance = of_weights._of_outputs(jacobian) + own.covariance
     return Outputs(
         unless_finite(x, mean + own.mean + member._process.offset[None]), covariance
     ), own.missed
@@ -136,33 +147,53 @@ def row_width(model: Model) -> int:
     return model._network.outputs * (model._covariance._row_width(m) + 2 * rows)
 
 
-def combine(model: Model, outputs: Callable[[Model, R], Outputs], data: R) -> Predictive:
-    """The distribution of y that follows from each member's outputs for these rows."""
+def by_members(
+    model: Model,
+    outputs: Callable[[Model, R], Outputs],
+    summary: Callable[[Model, Outputs], tuple[Array, ...]],
+    data: R,
+    width: int = 0,
+) -> list[Array]:
+    """Each member's summary of its outputs for these rows, as arrays (n, ..., members)."""
+    width += row_width(model) + model._network.outputs**2
+    chunk = device.chunk_rows(width * model.beta.dtype.itemsize)
+
+    def of(member: Model) -> tuple[Array, ...]:
+        return rows.each(lambda part: summary(member, outputs(member, part)), data, chunk=chunk)
+
+    return [jnp.moveaxis(a, 0, -1) for a in _over_members(of, by_member(model))]
+
+
+def combine(
+    model: Model, outputs: Callable[[Model, R], Outputs], data: R, noise: Array | None = None
+) -> Predictive:
+    """The distribution of y that follows from each member's outputs, and from any known noise."""
     likelihood, q, ensemble = model._likelihood, model._network.outputs, by_member(model)
-    width = row_width(model)
-
-    def each(summary: Callable[[Model, Outputs], tuple[Array, ...]], width: int) -> list[Array]:
-        """Arrays (n, ..., members)."""
-
-        def of(member: Model) -> tuple[Array, ...]:
-            chunk = device.chunk_rows(width * member.beta.dtype.itemsize)
-            return rows.each(lambda part: summary(member, outputs(member, part)), data, chunk=chunk)
-
-        return [jnp.moveaxis(a, 0, -1) for a in _over_members(of, ensemble)]
-
+    each = functools.partial(by_members, model, outputs, data=data)
     if isinstance(likelihood, Classes):
         assert likelihood.k is not None
-        logs, variances = each(
-            _averaged, width + len(quadrature.standard(q, NODES)[0]) * likelihood.k
-        )
+        nodes = len(quadrature.standard(q, NODES)[0])
+        logs, variances = each(_averaged, width=nodes * likelihood.k)
         mixed = special.logsumexp(logs, axis=-1) - math.log(logs.shape[-1])
         std = scaling.root(variances.mean(axis=-1) + jnp.exp(logs).var(axis=-1))
         return Probabilities(mean=jnp.exp(mixed), std=std, _logs=mixed, _ordered=likelihood.ordered)
+    if isinstance(likelihood, Counts):
+        return Counted.of(*(shaped_as_y(model, a) for a in each(_counts)))
+    if isinstance(likelihood, Heteroscedastic):
+        centers, stds, scales = (
+            shaped_as_y(model, lax.collapse(a, 2)) for a in each(_by_noise_level)
+        )
+        return Mixture.of(centers, stds, scales, Gaussian())
     if not isinstance(likelihood, Continuous):
-        found = Compound.of(each(_posterior, width), likelihood, model._targets)
+        found = Compound.of(each(_posterior), likelihood, model._targets)
         mean, std = (shaped_as_y(model, a) for a in (found.mean, found.std))
         return dataclasses.replace(found, mean=mean, std=std)
-    centers, stds, scales = (shaped_as_y(model, a) for a in each(_in_own_units, width))
+    centers, stds, scales = (shaped_as_y(model, a) for a in each(_in_own_units))
+    if noise is not None:
+        least = jnp.finfo(scales.dtype).eps * scales
+        scales = jnp.maximum(
+            jnp.sqrt(noise.astype(scales.dtype)).reshape(*scales.shape[:-1], 1), least
+        )
     if likelihood == Gaussian() and centers.shape[-1] == 1:
         p = Predictive(mean=centers[..., 0], std=jnp.hypot(stds, scales)[..., 0])
     else:
@@ -174,8 +205,8 @@ def combine(model: Model, outputs: Callable[[Model, R], Outputs], data: R) -> Pr
 
 @jax.jit
 @full_precision
-def at_rows(model: Model, x: Array) -> Predictive:
-    return marked(combine(model, outputs_at, x), model, x)
+def at_rows(model: Model, x: Array, noise: Array | None = None) -> Predictive:
+    return marked(combine(model, outputs_at, x, noise), model, x)
 
 
 def marked(p: Predictive, model: Model, x: Array) -> Predictive:
@@ -212,11 +243,14 @@ def over_draws(model: Model, x: Array, unknown: Array, draws: Array) -> Predicti
 @jax.jit
 @full_precision
 def _mean(model: Model, x: Array) -> Array:
-    if not isinstance(model._likelihood, Continuous):
+    if not model._is_number and not isinstance(model._likelihood, Counts):
         return at_rows(model, x).mean
 
     def of(member: Model) -> Array:
-        return Scaling(*member.y_scaling).invert(mode(member, x))
+        f = mode(member, x)[:, : model._targets]
+        if model._is_number:
+            return Scaling(*member.y_scaling).invert(f)
+        return jnp.exp(f + member._likelihood._offsets(member.y_scaling, x.astype(f.dtype)))
 
     def linear() -> Array:
         means = _over_members(of, by_member(model))
@@ -253,6 +287,29 @@ def _in_own_units(member: Model, f: Outputs) -> tuple[Array, Array, Array]:
     std = scaling.root(jnp.maximum(jnp.diagonal(f.covariance, axis1=1, axis2=2), 0))
     noise = unit / jnp.sqrt(2 * member.beta).reshape(1, -1)
     return Scaling(*member.y_scaling).invert(f.mean), unit * std, noise
+
+
+def _counts(member: Model, f: Outputs) -> tuple[Array, Array]:
+    """The mean and the size of a negative binomial.
+
+    The rate is gamma distributed, with the mode and the curvature that its logarithm has.
+    """
+    assert isinstance(member._likelihood, Counts)
+    own, variance = member._likelihood._dispersion(member._noise), f.covariance.diagonal(0, 1, 2)
+    return jnp.exp(f.mean), 1 / jnp.maximum(own + variance + own * variance, 1e-10)
+
+
+def _by_noise_level(member: Model, f: Outputs) -> tuple[Array, Array, Array]:
+    """`_in_own_units`, at equally likely values of the log deviation, (n, c, levels)."""
+    (mean, logs), c = jnp.split(f.mean, 2, axis=1), f.mean.shape[1] // 2
+    variances = jnp.maximum(f.covariance.diagonal(0, 1, 2), jnp.finfo(mean.dtype).tiny)
+    std = jnp.sqrt(variances[:, c:])
+    slope = f.covariance.diagonal(c, 1, 2) / std
+    levels = jnp.asarray(quadrature.equally_likely(_LEVELS), mean.dtype)[None, None]
+    center, unit = (a.reshape(1, -1, 1) for a in member.y_scaling)
+    left = scaling.root(jnp.maximum(variances[:, :c] - slope**2, 0))[:, :, None] + 0 * levels
+    centers = center + unit * (mean[:, :, None] + slope[:, :, None] * levels)
+    return centers, unit * left, unit * jnp.exp(logs[:, :, None] + std[:, :, None] * levels)
 
 
 def _posterior(member: Model, f: Outputs) -> tuple[Array, Array, Array]:

@@ -17,7 +17,7 @@ from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.brnn.posterior import centering, prediction
 from jbrnn.brnn.posterior.distributions import Predictive
 from jbrnn.brnn.posterior.prediction import Outputs
-from jbrnn.brnn.problem import scaled
+from jbrnn.brnn.problem import cell_weights, scaled
 from jbrnn.brnn.selection.scores import scores
 from jbrnn.core import cells, checks, compiling, device, linalg, trees
 from jbrnn.core.checks import Data, Table
@@ -96,7 +96,13 @@ def select(
 
 @device.of_data
 def leave_one_out(
-    model: Model, x: Data, y: Data, *, weights: Data | None = None, observed: Data | None = None
+    model: Model,
+    x: Data,
+    y: Data,
+    *,
+    weights: Data | None = None,
+    observed: Data | None = None,
+    noise: Data | None = None,
 ) -> Predictive:
     """What the model would predict for each of its training rows if that row were left out.
 
@@ -105,13 +111,14 @@ def leave_one_out(
 
     Args:
         model: One fit's result.
-        x, y, weights, observed: Its training rows: (n, p), (n,) or (n, outputs), (n,), and like y.
+        x, y, weights: Its training rows: (n, p), (n,) or (n, outputs), and (n,).
+        observed, noise: As the fit had them.
 
     Returns:
         A `Predictive` for those n rows.
     """
     members(model)
-    table, weights = cells_for(model, x, y, weights, observed)
+    table, weights = cells_for(model, x, y, weights, observed, noise)
     if not isinstance(weights, Array) and not isinstance(model._count, jax.core.Tracer):
         count = len(table.x) if weights is None else np.sum(np.asarray(weights, float))
         if not np.isclose(count, fitted := np.max(jax.device_get(model._count)), rtol=1e-4):
@@ -132,20 +139,25 @@ def _as_settings(candidate: Any) -> dict[str, Any]:
 @full_precision
 def _left_out(model: Model, table: Table) -> Predictive:
     raw = trees.cast(table.rows(), model._dtype)
-    return prediction.marked(prediction.combine(model, _without, raw), model, raw.x)
+
+    def outputs(member: Model, part: Rows) -> Outputs:
+        return prediction.with_offsets(member, part.x, _without(member, part))
+
+    return prediction.marked(prediction.combine(model, outputs, raw, raw.noise), model, raw.x)
 
 
 def _without(member: Model, raw: Rows) -> Outputs:
     """V grows to (V^-1 - R'R)^-1, and f moves back by V times the row's score."""
     if member._process is not None:
         return _without_site(member, raw._replace(weights=raw.weights * member._process.share))
-    (f, v), likelihood = prediction.outputs_at(member, raw.x), member._likelihood
-    x, y, weights, _ = scaled(raw, member.x_scaling, member.y_scaling, likelihood)
+    (f, v), likelihood = prediction.as_fitted(member, raw.x)[0], member._likelihood
+    x, y, *_ = data = _scaled(member, raw)
+    weights = cell_weights(data, member.beta)
     empty = jnp.isnan(y) if isinstance(likelihood, Continuous) else jnp.zeros(f.shape, bool)
     y = cells.filled(y, f) if isinstance(likelihood, Continuous) else y
 
     def loss(f: Array) -> Array:
-        if member._shift is None:
+        if member._shift is None or not isinstance(likelihood, Classes):
             return likelihood._loss(f, y, weights, member._noise)[0]
         return centering.mean_loss(likelihood, f, linalg.square_root(v), y, weights, member._noise)
 
@@ -162,7 +174,7 @@ def _without_site(member: Model, raw: Rows) -> Outputs:
     """With kernel terms, what the fit saw of a row is its site."""
     (f, missed), likelihood = prediction.as_fitted(member, raw.x), member._likelihood
     assert missed is not None
-    data = scaled(raw, member.x_scaling, member.y_scaling, likelihood)
+    data = _scaled(member, raw)
     if (correlation := member._noise_correlation) is not None:
         root = covariances.noise_roots(correlation, member.beta, ~jnp.isnan(data.y), data.weights)
         slope = root.mT @ (root @ cells.filled(f.mean - data.y)[:, :, None])
@@ -175,6 +187,11 @@ def _without_site(member: Model, raw: Rows) -> Outputs:
         own = sites.at(likelihood, belief._replace(variance=belief.variance + missed), data, noise)
     slope = own.precision * f.mean - own.shift
     return prediction.calibrated(member, _downdated(f, own.root[:, :, None].__mul__, slope), missed)
+
+
+def _scaled(member: Model, raw: Rows) -> Rows:
+    has_gaps = isinstance(member._likelihood, Continuous) and raw.y.ndim > 1
+    return scaled(raw, member.x_scaling, member.y_scaling, member._likelihood, has_gaps)
 
 
 def _downdated(outputs: Outputs, whiten: Callable[[Array], Array], slope: Array) -> Outputs:
@@ -194,5 +211,5 @@ def _evidence(model: Model) -> Array:
 @functools.partial(jax.jit, static_argnames="measure")
 @full_precision
 def _error(model: Model, table: Table, measure: str) -> Array:
-    p, (_, y, weights, _) = _left_out(model, table), table.rows()
+    p, (_, y, weights, *_) = _left_out(model, table), table.rows()
     return scores(p, y if model.classes else y.reshape(p.mean.shape), weights)[measure].sum()

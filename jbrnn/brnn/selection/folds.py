@@ -18,7 +18,7 @@ from jbrnn.brnn.model import Layout
 from jbrnn.brnn.posterior import prediction
 from jbrnn.brnn.posterior.distributions import Predictive, Probabilities
 from jbrnn.brnn.selection.scores import scores
-from jbrnn.core import axes, checks, device, labels
+from jbrnn.core import axes, checks, device, labels, trees
 from jbrnn.core.checks import Data, Table, Values
 from jbrnn.core.progress import Bar
 from jbrnn.core.trees import pytree, static
@@ -160,7 +160,7 @@ def _watched(parsed: Arguments, folds: Folds) -> CrossValidation:
 
 def run(parsed: Arguments, folds: Folds) -> CrossValidation:
     folds, config = _dealt(parsed, folds), parsed.config
-    _, each = config.cost(parsed.method.solver, parsed.table.rows(), folds.train)
+    each = config.cost(parsed.method.solver, parsed.table.rows(), folds.train).working_bytes
     fold, indices = (
         functools.partial(_fold, parsed, folds),
         jnp.arange(folds.count, dtype=jnp.int32),
@@ -170,17 +170,19 @@ def run(parsed: Arguments, folds: Folds) -> CrossValidation:
 
 
 def _fold(parsed: Arguments, folds: Folds, index: Array) -> CrossValidation:
-    (x, y, weights, _), inside = parsed.table.rows(), jnp.asarray(folds.by_row) == index
+    (x, y, weights, _, noise), inside = parsed.table.rows(), jnp.asarray(folds.by_row) == index
 
     def some(chosen: Array, size: int) -> Table:
         """The chosen rows, filled up to one size with rows of weight 0."""
         index = jnp.nonzero(chosen, size=size)[0]
         real = jnp.arange(size) < jnp.count_nonzero(chosen)
-        return Table(x[index], y[index], jnp.where(real, weights[index], 0))
+        return Table(
+            x[index], y[index], jnp.where(real, weights[index], 0), None, trees.take(noise, index)
+        )
 
     train, test = some(~inside, folds.train), some(inside, folds.test).rows()
     model = driver.fit(parsed._replace(table=train))
-    p = prediction.at_rows(model, test.x)
+    p = prediction.at_rows(model, test.x, test.noise)
     return CrossValidation(
         predictive=p,
         scores=scores(p, test.y, test.weights),
@@ -202,7 +204,7 @@ def _by_row(found: CrossValidation, folds: Array) -> CrossValidation:
 def _dealt(parsed: Arguments, folds: Folds) -> Folds:
     if folds.by_row is not None:
         return folds
-    _, y, weights, _ = parsed.table.rows()
+    _, y, weights, *_ = parsed.table.rows()
     strata = y if isinstance(parsed.config.likelihood, Classes) else jnp.zeros_like(weights)
     by_row = deal(parsed.key, jnp.where(weights > 0, strata, -1), folds.count)
     return dataclasses.replace(folds, by_row=by_row)

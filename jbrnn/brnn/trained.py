@@ -1,0 +1,114 @@
+"""A posterior for weights that were trained elsewhere: a fit whose epochs move only the prior."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn import lm
+from jbrnn.brnn import arguments, driver
+from jbrnn.brnn.model import Model
+from jbrnn.brnn.options import Options
+from jbrnn.core import checks, device
+from jbrnn.core.checks import Data
+from jbrnn.core.trees import PyTree, Unravel
+from jbrnn.likelihoods import Likelihood, Ordinal
+from jbrnn.lm.implicit import refused
+from jbrnn.networks import subset as subsets
+from jbrnn.networks.network import Network
+from jbrnn.priors import ByInput, Prior
+
+_KEY = np.zeros(2, np.uint32)  # Nothing is drawn.
+_OPTIONS = Options(epochs=200, tolerance=1e-7, patience=3, warmup=0)
+
+
+class _Accepting(lm.Nielsen):
+    """A step of length 0 changes the objective by its rounding, either way."""
+
+    def accepts(self, trial: lm.Trial) -> Array:
+        return jnp.isfinite(trial.decrease)
+
+
+@device.of_data
+def laplace(
+    network: Network | Callable[[PyTree, Array], Array],
+    params: PyTree,
+    x: Data,
+    y: Data,
+    *,
+    subset: Any = None,
+    likelihood: Likelihood | None = None,
+    prior: Prior | str | PyTree | None = None,
+    alpha: arguments.Alpha | None = None,
+    beta: float | Array | None = None,
+    hold: bool = False,
+    weights: Data | None = None,
+    noise: Data | None = None,
+    solver: lm.Solver | str = "auto",
+    axis_name: Hashable | None = None,
+) -> Model:
+    """Laplace's approximation at given weights, with the prior and the noise set by the evidence.
+
+    Args:
+        network: A `Network`, or its `apply(params, x)` alone.
+        params: The trained weights, a pytree of floating-point arrays. They stay as they are.
+        x, y: The training rows as the network takes them, (n, p), and (n,) or (n, outputs).
+        subset: The arrays that are uncertain: booleans like `params` or its upper part, or names
+            in their paths, such as "Dense_2". The default is all.
+        likelihood, prior, alpha, beta, weights, noise, solver, axis_name: As in `fit`.
+        hold: Whether alpha and beta keep the values that were given.
+
+    Returns:
+        A `Model`, for `predict`, `predictive`, `condition` and the rest.
+
+    >>> import jbrnn
+    >>> x = jnp.linspace(-1, 1, 50)[:, None]
+    >>> y = 2 * x[:, 0] + 0.1 * jax.random.normal(jax.random.key(0), (50,))
+    >>> model = laplace(lambda w, x: x @ w, jnp.array([2.0]), x, y)
+    >>> print(jbrnn.predictive(model, x[-1:]).std.round(1))
+    [0.1]
+    """
+    if not callable(apply := network.apply if isinstance(network, Network) else network):
+        raise ValueError(
+            f"network must be a jbrnn.Network, or a function apply(params, x), not {network!r}."
+        )
+    leaves = jax.tree.leaves(params)
+    are_floats = [jnp.issubdtype(getattr(a, "dtype", type(a)), jnp.floating) for a in leaves]
+    if not leaves or not all(are_floats):
+        raise ValueError(
+            "params must be a pytree of floating-point arrays. Keep anything else in apply, as "
+            "with equinox.partition(model, equinox.is_inexact_array)."
+        )
+    if isinstance(likelihood, Ordinal):
+        raise ValueError("Ordinal's thresholds are fitted with the weights, so it needs jbrnn.fit.")
+    params = jax.tree.map(lambda leaf: checks.as_numbers("params", leaf), params)
+    parsed, layout = arguments.parse(
+        checks.key(_KEY),
+        x,
+        y,
+        network=Network(subsets.Zeros(Unravel.of(params)), apply),
+        likelihood=likelihood,
+        prior=prior,
+        alpha=alpha,
+        beta=beta,
+        standardize=False,
+        weights=weights,
+        noise=noise,
+        solver=solver,
+        options=dataclasses.replace(_OPTIONS, hold=hold, damping=_Accepting()),
+        axis_name=axis_name,
+    )
+    config = parsed.config
+    if isinstance(config.prior, ByInput):
+        raise ValueError('prior="input" needs a network\'s init. Pass a pytree of names instead.')
+    if subset is not None:
+        own: Any = config.network
+        part = subsets.Subset(own.network, own.outputs, subsets.chosen(params, subset))
+        config = dataclasses.replace(config, network=part)
+    trained = jax.tree.map(lambda leaf: checks.place(leaf, parsed.table.dtype), params)
+    parsed = refused(parsed._replace(config=config, trained=trained), "the arguments of laplace")
+    return driver.run(parsed, layout, False)
