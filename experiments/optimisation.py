@@ -6,6 +6,7 @@ weight 0, so jbrnn compiles once for each function. Regret is the best value les
 """
 
 import argparse
+import functools
 import time
 import warnings
 from collections.abc import Callable
@@ -50,14 +51,17 @@ FUNCTIONS = {
 }
 
 
-def by_jbrnn(x: np.ndarray, y: np.ndarray, n: int, candidates: np.ndarray) -> tuple:
-    model = jbrnn.fit(jax.random.key(n), x, y, weights=np.arange(len(x)) < n, kernel="auto")
+def by_jbrnn(x: np.ndarray, y: np.ndarray, n: int, candidates: np.ndarray, noise=None) -> tuple:
+    key, weights = jax.random.key(n), np.arange(len(x)) < n
+    model = jbrnn.fit(key, x, y, weights=weights, kernel="auto", noise=noise)
     f = jbrnn.predictive(model, candidates, noise=False)
     return np.asarray(f.mean), np.asarray(f.std)
 
 
 def by_sklearn(x: np.ndarray, y: np.ndarray, n: int, candidates: np.ndarray) -> tuple:
-    kernel = kernels.ConstantKernel() * kernels.Matern(np.full(x.shape[1], 0.5), (0.01, 100), nu=2.5)
+    kernel = kernels.ConstantKernel() * kernels.Matern(
+        np.full(x.shape[1], 0.5), (0.01, 100), nu=2.5
+    )
     model = GaussianProcessRegressor(kernel, alpha=1e-8, normalize_y=True, random_state=0)
     with warnings.catch_warnings(action="ignore"):
         return model.fit(x[:n], y[:n]).predict(candidates, return_std=True)
@@ -68,6 +72,7 @@ def at_random(x: np.ndarray, y: np.ndarray, n: int, candidates: np.ndarray) -> t
 
 
 METHODS = {"jbrnn": by_jbrnn, "Gaussian process": by_sklearn, "random search": at_random}
+METHODS["jbrnn, noise=0"] = functools.partial(by_jbrnn, noise=0)
 
 
 def flags(parser: argparse.ArgumentParser) -> None:
@@ -99,7 +104,7 @@ def measure(run: harness.Run) -> None:
     jax.monitoring.register_event_duration_secs_listener(listen)
     for name in run.some(run.flags.functions):
         function = FUNCTIONS[name]._replace(**run.size({}, {"budget": 7}))
-        for method in run.flags.methods:
+        for method in run.some(run.flags.methods, 3):
             regret(function._replace(first=function.budget - 1), METHODS[method], 0)
             compiled.clear()
             began, seeds = time.perf_counter(), run.seeds(run.flags.seeds)

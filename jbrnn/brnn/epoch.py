@@ -111,7 +111,7 @@ def _validation_loss(problem: Problem, params: Array) -> Array:
 
     def term(part: Rows) -> Array:
         f, noise = problem.outputs(params, part.x), problem.noise_at(params)
-        return problem.config.likelihood._loss(f, problem.targets(f, part), part.weights, noise)[0]
+        return problem.whole(problem.loss_at(f, part, noise))
 
     loss = rows.total(term, held_out, chunk=device.chunk_rows(32))
     return (loss - normalizer) / count + problem.validation_log_slope

@@ -40,7 +40,7 @@ def laplace(
     inverse = solver.invert(linearization, None if partition.improper else precision)
     checks.shaped("The solver's effective", inverse.effective, (m,))
     log_det = len(params) * jnp.log(problem.count) if partition.improper else inverse.log_det
-    objective = linearization.loss.value + precision @ params[:m] ** 2 / 2
+    objective = problem.whole(linearization.loss) + precision @ params[:m] ** 2 / 2
     normalizer, variance = problem.log_normalizer(alpha), problem.spread.scale**2
     gamma = inverse.effective.sum() + problem.other_gamma
     estimates = Estimates(normalizer - objective - log_det / 2, gamma, problem.count, variance)

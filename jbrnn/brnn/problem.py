@@ -138,6 +138,10 @@ class Problem(lm.Problem):
             value = loss(f, y, cell_weights(part, noise.beta), noise)[0]
         return lm.Loss(value, errors)
 
+    def whole(self, loss: lm.Loss) -> Array:
+        """Minus the log-likelihood, but for the likelihood's `log_normalizer`."""
+        return loss.value + self.config.likelihood._left_out(loss.aux, self.noise.beta)
+
     def _loss(self, params: Array, part: Rows) -> lm.Loss:
         return self.loss_at(self.outputs(params, part.x), part, self.noise_at(params))
 

@@ -12,7 +12,7 @@ from jbrnn.brnn.marginal.base import OFF
 from jbrnn.brnn.model import Model, by_member, members
 from jbrnn.core.status import Status
 from jbrnn.core.warping import Logged
-from jbrnn.likelihoods import Gaussian
+from jbrnn.likelihoods import Gaussian, Heteroscedastic, NegativeBinomial
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.networks.constant import Constant
 from jbrnn.networks.fixed import bare
@@ -151,8 +151,10 @@ def _alpha(alpha: jax.Array) -> str:
 
 
 def _noise(m: Model) -> str:
+    if isinstance(m._likelihood, NegativeBinomial):
+        return f"{_figures(m.beta)} (the variance is mean + mean^2 / beta)"
     if not isinstance(m._likelihood, Continuous):
-        return _figures(m.beta)
+        return "" if isinstance(m._likelihood, Heteroscedastic) else _figures(m.beta)
     kind = "sd" if m._likelihood == Gaussian() else "scale"
     noise = _figures(m.y_scaling.scale / np.sqrt(2 * m.beta))
     return f"{_figures(m.beta)} (noise of {kind} {noise} in {'log ' * _is_logged(m)}y's units)"

@@ -115,6 +115,10 @@ class Likelihood(Part):
         """The log-likelihood plus the loss: any part of it that the loss leaves out."""
         return jnp.zeros_like(n)
 
+    def _left_out(self, errors: Errors, beta: Array) -> Array | float:
+        """Any part of minus the log-likelihood that the outputs move and the loss leaves out."""
+        return 0.0
+
     def _scaling(self, usual: Scaler, data: Rows) -> Scaling:
         """The units that y is fitted in."""
         return scaling.identity(data.y, data.weights)

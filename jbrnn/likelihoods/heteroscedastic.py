@@ -1,6 +1,7 @@
 """Normal noise whose level depends on the inputs."""
 
 import math
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +14,13 @@ from jbrnn.likelihoods.base import Errors, Likelihood, Noise, Quadratic
 
 
 class Heteroscedastic(Likelihood):
-    """The outputs are each column's mean, and then the log of each one's standard deviation."""
+    """The outputs are each column's mean, and then the log of each one's standard deviation.
+
+    The training residuals are smaller than the noise. So, as for a single variance, their squares
+    count against n - gamma rows: the loss has beta = 1 - gamma / n times the log deviations.
+    """
+
+    learns_beta: ClassVar[bool] = True
 
     def __str__(self) -> str:
         return "normal, with a variance that depends on the inputs"
@@ -35,14 +42,22 @@ class Heteroscedastic(Likelihood):
 
     def _loss(self, f: Array, y: Array, weights: Array, noise: Noise) -> tuple[Array, Errors]:
         mean, logs = jnp.split(rows.mask(f, weights), 2, axis=1)
-        losses = ((y - mean) ** 2 + _least(f)) * jnp.exp(-2 * logs) / 2 + logs + _CONSTANT
-        squared = rows.sums((y - mean) ** 2, weights).squeeze()
-        return rows.sums(losses, weights).sum(), Errors(squared)
+        squares = (y - mean) ** 2
+        losses = (squares + _least(f)) * jnp.exp(-2 * logs) / 2 + noise.beta * logs + _CONSTANT
+        loss, squared, logs = (rows.sums(a, weights) for a in (losses, squares, logs))
+        return loss.sum(), Errors(squared.squeeze(), logs.sum())
+
+    def _next_beta(self, beta: Array, errors: Errors, gamma: Array, n: Array) -> Array:
+        return jnp.maximum(1 - gamma / n, 0.1)
+
+    def _left_out(self, errors: Errors, beta: Array) -> Array:
+        assert errors.for_beta is not None
+        return (1 - beta) * errors.for_beta
 
     def _quadratic(self, f: Array, y: Array, weights: Array, noise: Noise) -> Quadratic:
         mean, logs = jnp.split(rows.mask(f, weights), 2, axis=1)
         unit, count = jnp.exp(-logs), scaling.root(weights)[:, None]
-        excess = ((y - mean) ** 2 + _least(f)) * unit**2 - 1
+        excess = ((y - mean) ** 2 + _least(f)) * unit**2 - noise.beta
         root = jnp.hstack([unit, jnp.full_like(unit, math.sqrt(2))])
         sides = jnp.hstack([(y - mean) * unit, excess / math.sqrt(2)])
         return Quadratic.diagonal(count * root, count * sides)
@@ -52,7 +67,10 @@ class Heteroscedastic(Likelihood):
     ) -> Array:
         variance = scaling.standard(data.y, data.weights, data.axis).scale ** 2 + _least(data.y)
         level = jnp.sum(jnp.log(variance) / 2 + 1 / 2 + _CONSTANT)
-        return loss >= rows.count(data.weights, data.axis) * level - 0.25
+        return (
+            loss + self._left_out(errors, noise.beta)
+            >= rows.count(data.weights, data.axis) * level - 0.25
+        )
 
 
 _CONSTANT = math.log(2 * math.pi) / 2

@@ -47,7 +47,9 @@ def test_a_linear_model_is_a_penalised_poisson_regression():
     theirs = PoissonRegressor(alpha=40 / years.sum(), tol=1e-12, solver="newton-cholesky")
     theirs.fit(X, y / years, sample_weight=years)
     np.testing.assert_allclose(model.params.weights[0][:, 0], [*theirs.coef_, 0], atol=1e-7)
-    np.testing.assert_allclose(jbrnn.predict(model, np.c_[X, years]), years * theirs.predict(X), 1e-6)
+    np.testing.assert_allclose(
+        jbrnn.predict(model, np.c_[X, years]), years * theirs.predict(X), 1e-6
+    )
     design, mean = np.c_[X, np.ones(300)], years * theirs.predict(X)
     hessian = design.T * mean @ design + np.diag(precision := [40, 40, 40, 2e-9])
     evidence = stats.poisson.logpmf(y, mean).sum() - 20 * theirs.coef_ @ theirs.coef_
@@ -55,7 +57,9 @@ def test_a_linear_model_is_a_penalised_poisson_regression():
     assert model.log_evidence == pytest.approx(evidence, abs=1e-4)
     logs = jbrnn.predictive(model, np.c_[X, years], noise=False)
     np.testing.assert_allclose(logs.mean, np.log(mean), atol=1e-6)
-    np.testing.assert_allclose(logs.covariance(), design @ np.linalg.solve(hessian, design.T), atol=1e-8)
+    np.testing.assert_allclose(
+        logs.covariance(), design @ np.linalg.solve(hessian, design.T), atol=1e-8
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -69,7 +73,9 @@ def test_the_distributions_are_scipys_from_rare_events_to_millions(dtype):
     below = counts.at_most(given, jnp.asarray(mean, dtype), noise.beta)
     np.testing.assert_allclose(below, theirs.cdf(y), atol=0.005)
     if dtype == "float64":
-        np.testing.assert_allclose(Poisson().log_prob(given, logs, noise), stats.poisson.logpmf(y, mean))
+        np.testing.assert_allclose(
+            Poisson().log_prob(given, logs, noise), stats.poisson.logpmf(y, mean)
+        )
 
 
 @each_model
@@ -99,7 +105,8 @@ def test_counts_follow_their_exposure_with_whole_intervals(settings):
 @each_model
 def test_the_negative_binomial_finds_the_dispersion_or_its_absence(settings):
     spread, plain = (
-        fit(EXPOSED, y, likelihood=NegativeBinomial(exposure=3), **settings) for y in (SPREAD, COUNTS)
+        fit(EXPOSED, y, likelihood=NegativeBinomial(exposure=3), **settings)
+        for y in (SPREAD, COUNTS)
     )
     assert 4 < spread.beta < 6.5
     assert plain.beta > 300

@@ -92,7 +92,10 @@ def test_the_units_do_not_matter():
 def test_any_pytree_serves_as_parameters_arguments_and_residuals():
     def residuals(p, data, name, power):
         errors = decay([p["size"], *p["rest"]], data["t"] ** power, data[name])
-        return {"first": jax.lax.complex(errors[:10], errors[10:20]), "second": errors[20:].reshape(4, 5)}
+        return {
+            "first": jax.lax.complex(errors[:10], errors[10:20]),
+            "second": errors[20:].reshape(4, 5),
+        }
 
     start = {"size": 1, "rest": [1.0, np.float64(1)]}
     found = least_squares(residuals, start, ({"t": T, "y": Y}, "y", 1))
@@ -226,7 +229,9 @@ def test_derivatives_are_those_of_the_minimum(way):
 
 
 def test_a_closure_is_differentiated_without_jit_and_a_bound_is_refused():
-    assert jax.grad(lambda a: least_squares(lambda p: p**2 - a, 1.0).params)(4.0) == pytest.approx(0.25)
+    assert jax.grad(lambda a: least_squares(lambda p: p**2 - a, 1.0).params)(4.0) == pytest.approx(
+        0.25
+    )
     with pytest.raises(ValueError, match="no derivative in bounds"):
         jax.grad(lambda a: least_squares(lambda p: p, 2.0, bounds=(a, None)).params)(1.0)
 
@@ -238,7 +243,9 @@ def test_split_rows_give_the_fit_of_all_and_its_derivative(solver):
 
     devices = jax.devices("cpu")[:4]
     mesh = jax.sharding.Mesh(devices, "rows")
-    split = jax.jit(jax.shard_map(fit, mesh=mesh, in_specs=PartitionSpec("rows"), out_specs=PartitionSpec()))
+    split = jax.jit(
+        jax.shard_map(fit, mesh=mesh, in_specs=PartitionSpec("rows"), out_specs=PartitionSpec())
+    )
     agrees(split(Y, T), None if solver == "iterative" else COVARIANCE)
     if solver == "auto":
         slopes = jax.grad(lambda y: split(y, T).params[1])(Y)
@@ -259,7 +266,9 @@ def test_functions_with_only_one_mode_of_differentiation():
         return odeint(lambda y, _, k: -k * (y - p[2]), p[0] + p[2], T, p[1]) - Y
 
     def forward(p):
-        return decay(jax.lax.while_loop(lambda a: a[0] < 1, lambda a: (1, a[1] * 2), (0, p / 2))[1], T, Y)
+        return decay(
+            jax.lax.while_loop(lambda a: a[0] < 1, lambda a: (1, a[1] * 2), (0, p / 2))[1], T, Y
+        )
 
     for found in least_squares(reverse, START, jacobian="reverse"), least_squares(forward, START):
         np.testing.assert_allclose(found.params, BEST.x, rtol=1e-4)

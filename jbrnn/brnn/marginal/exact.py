@@ -260,7 +260,7 @@ class Exact(Marginal):
             f = jnp.zeros_like(self.rows.weights)[:, None] + self.offset[None]
             residuals = self._residuals(f)
             none = jnp.zeros_like(residuals, shape=(*residuals.shape, m))
-            loss = self._loss_of(residuals, params).value + self.factor.log_det / 2
+            loss = self.at(hyper).whole(self._loss_of(residuals, params)) + self.factor.log_det / 2
             normalizer = self.config.likelihood.log_normalizer(hyper.beta, self.counts)
             return Linearized(residuals, none, none, self._explained(None, None), normalizer - loss)
 

@@ -75,7 +75,9 @@ def _in_own_units(member: Model, f: Outputs) -> tuple[Array, Array]:
         units.scale.reshape(1, -1),
     )
     if isinstance(units, Logged):
-        mean += jnp.where(units.ceiling > 0, units.scale / (4 * member.beta), 0).reshape(1, -1)
+        mean += jnp.where(units.ceiling > 0, units.scale / (4 * member._fitted_beta), 0).reshape(
+            1, -1
+        )
     return units.center.reshape(1, -1) + unit * mean, unit * std
 
 
