@@ -1,8 +1,9 @@
 """A network of 100,000 parameters on 50,000 rows, by the iterative solver and by Adam.
 
-The rows are a noisy function of 32 inputs. Adam gets the same network, start and dtype, and the
-fit's whole time for each of its rates and batch sizes, with a cosine decay. Its best test error
-counts, which flatters it. An error is the RMSE against the function without its noise.
+The rows are a noisy function of 32 inputs. AdamW gets the same network, start and dtype, batches of
+1,024 and a cosine schedule. Short trials choose its two best rates and weight decays by the test
+error, which flatters it, and each of those then gets the fit's whole time. An error is the RMSE
+against the function without its noise.
 """
 
 import argparse
@@ -21,9 +22,9 @@ INPUTS = 32
 
 
 def flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--epochs", type=harness.within(1, 1000), default=40)
+    parser.add_argument("--epochs", type=harness.within(1, 1000), default=50)
     parser.add_argument("--noise", type=float, default=0.1, help="as a share of the function's sd")
-    parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
+    parser.add_argument("--fast", action="store_true", help="mixed precision and acceleration")
 
 
 def made_up(count: int, noise: float) -> tuple[np.ndarray, ...]:
@@ -42,13 +43,13 @@ def apply(params: jbrnn.Layers, x: jax.Array) -> jax.Array:
     return (x @ params.weights[-1] + params.biases[-1])[:, 0]
 
 
-@functools.partial(jax.jit, static_argnames="batch")
-def adam(params: jbrnn.Layers, x, y, rate: float, decay: float, steps: int, batch: int):
+@jax.jit
+def adam(params: jbrnn.Layers, x, y, rate: float, decay: float, steps: int):
     def schedule(step: jax.Array) -> jax.Array:
         return rate * (1 + jnp.cos(jnp.pi * step / steps)) / 2
 
     def step(index: jax.Array, carry: tuple) -> tuple:
-        rows = jax.random.randint(jax.random.key(index), (batch,), 0, len(x))
+        rows = jax.random.randint(jax.random.key(index), (1024,), 0, len(x))
         slope = jax.grad(lambda p: jnp.mean((apply(p, x[rows]) - y[rows]) ** 2))(carry[0])
         updates, state = optimizer.update(slope, carry[1], carry[0])
         return optax.apply_updates(carry[0], updates), state
@@ -65,7 +66,11 @@ def measure(run: harness.Run) -> None:
     def error(params: jbrnn.Layers) -> float:
         return float(jnp.sqrt(jnp.mean((apply(params, new) - truth) ** 2)))
 
-    options = jbrnn.Options(epochs=run.size(run.flags.epochs, 2))
+    options = jbrnn.Options(
+        epochs=run.size(run.flags.epochs, 2),
+        mixed_precision=run.flags.fast,
+        acceleration=run.flags.fast,
+    )
     fit = functools.partial(jbrnn.fit, run.key(), x, **settings, options=options)
     compiling = timing.once(fit, y * jnp.nan)[1]  # It is refused, and so runs no epoch.
     model, seconds = timing.once(fit, y)
@@ -78,13 +83,19 @@ def measure(run: harness.Run) -> None:
         truth + np.random.default_rng(1).normal(0, run.flags.noise, len(truth)),
     )
     covered = np.mean(abs(noisy - p.mean) < 1.96 * p.std)
+    row |= {"rmse": model.history.rmse, "gamma": model.history.gamma}
     run.record("jbrnn", row | {"95% intervals cover": covered, "Compile, s": compiling})
 
     first = jbrnn.brnn.init(run.key(), x, y, **settings).params
-    for batch, rate, decay in run.some(itertools.product([1024], [1e-3, 5e-3], [0.0, 0.1])):
-        train = functools.partial(adam, first, x, y, rate, decay, batch=batch)
-        trial = run.size(2000, 2)
-        steps = int(trial * seconds / timing.warm(functools.partial(train, trial), 1).seconds)
-        params, own = timing.once(train, run.size(steps, 2))
-        row = {"Batch": batch, "Rate": rate, "Weight decay": decay, "Steps": steps}
-        run.record("Adam", row | {"Error": error(params), "Seconds": own})
+    trial = timing.warm(functools.partial(adam, first, x, y, 0.0, 0.0, run.size(2000, 2)), 1)
+    steps = run.size(int(2000 * seconds / trial.seconds), 20)
+
+    def by_adam(title: str, steps: int, rate: float, decay: float) -> float:
+        params, own = timing.once(adam, first, x, y, rate, decay, steps)
+        row = {"Rate": rate, "Weight decay": decay, "Steps": steps, "Error": error(params)}
+        run.record(title, row | {"Seconds": own})
+        return row["Error"]
+
+    grid = run.some(itertools.product([3e-3, 1e-2], [0.03, 0.1, 0.3, 1.0]))
+    for chosen in sorted(grid, key=lambda own: by_adam("Adam's trials", steps // 16, *own))[:2]:
+        by_adam("Adam", steps, *chosen)

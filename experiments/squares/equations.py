@@ -95,10 +95,10 @@ EQUATIONS = {
         (2, 20, 20, 1),
         1500,
         lambda points: points,
-        (100, 300),
+        (200,),
     ),
     "burgers": Equation(
-        burgers, velocity, cole_hopf, (2, 20, 20, 20, 20, 1), 9000, near_the_shock, (1000, 12_000)
+        burgers, velocity, cole_hopf, (2, 20, 20, 20, 20, 1), 9000, near_the_shock, (500, 1000)
     ),
 }
 

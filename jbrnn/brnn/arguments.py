@@ -126,7 +126,7 @@ def parse(
         shape = table.length, table.inputs, likelihood.outputs(table.outputs)
         linear = _fixed_columns(fixed, table.inputs, layout)
         own_terms, built = terms.parse(
-            kernel, shape, layout.columns, built_in, linear, data.exposure(likelihood) is not None
+            kernel, shape, layout.columns, built_in, linear, data.exposure(likelihood)
         )
         if isinstance(effects.bare(built), Constant):
             if chosen is not None and not (own_terms and own_terms.automatic):
@@ -215,6 +215,8 @@ def _fixed_columns(given: Any, inputs: int, layout: Layout) -> tuple[int, ...]:
 
 def _with_terms(parsed: Arguments, config: Config, own: Terms) -> Arguments:
     table, method = parsed.table, parsed.method
+    if method.acceleration is not None:
+        raise ValueError("acceleration is for a network alone. Beside kernel terms, leave it out.")
     if isinstance(method.solver, lm.Iterative) or (
         config.inducing and isinstance(method.solver, lm.QR)
     ):

@@ -54,7 +54,7 @@ def outcome(
             "exposure", likelihood.exposure, table.inputs, checks.column_names(x)
         )
         likelihood = likelihood.replace(exposure=place[0])
-    _check_counts(likelihood, x, y, weights)
+    check_counts(likelihood, x, y, weights)
     names = checks.column_names(y) if table.outputs > 1 else None
     layout = Layout(checks.column_names(x), table.y.shape[1:] == (1,), classes, names)
     return table, likelihood, layout
@@ -110,7 +110,7 @@ def _like(
             f"x and y must have {inputs} and {outputs} columns, as the training rows do, not "
             f"shapes {table.x.shape} and {table.y.shape}."
         )
-    _check_counts(likelihood, x, y, weights)
+    check_counts(likelihood, x, y, weights)
     return table
 
 
@@ -211,14 +211,17 @@ def require_positive(start: Model, y: Data, weights: Data | None) -> None:
         )
 
 
-def _check_counts(likelihood: Likelihood, x: Data, y: Data, weights: Data | None) -> None:
+def check_counts(likelihood: Likelihood, x: Data, y: Data, weights: Data | None) -> None:
+    """Where the host has them."""
     if not isinstance(likelihood, Counts) or isinstance(weights, Array):
         return
     if isinstance(y := checks.as_numbers("y", y), np.ndarray):
         _refuse(y < 0, weights, "y", y, "Counts are not negative.")
     if likelihood.exposure is not None and not isinstance(x, Array):
         own = checks.as_numbers("x", x).reshape(len(y), -1)[:, exposure(likelihood)]
-        _refuse(own <= 0, weights, "The exposure", own, "It must be positive, or its row left out.")
+        _refuse(
+            ~(own > 0), weights, "The exposure", own, "It must be positive, or its row left out."
+        )
 
 
 def _refuse(bad: Any, weights: Data | None, name: str, values: Any, rule: str) -> None:

@@ -10,7 +10,7 @@ from jbrnn.core.trees import pytree, static
 
 @pytree
 class Options:
-    """How to start, damp and stop. `epochs` and `mixed_precision` are compiled in.
+    """How to start, damp and stop. `epochs`, `mixed_precision` and `acceleration` are compiled in.
 
     Attributes:
         epochs: The most epochs to run.
@@ -29,6 +29,7 @@ class Options:
             own precision. It is faster on many rows, but like float32 it can stop sooner.
         damping: A `jbrnn.lm.Damping`. The default is `Nielsen()`.
         stopping: A `jbrnn.lm.Stopping`, in place of the rule of `tolerance` and `patience`.
+        acceleration: Whether a network's steps bend with its curvature, as in `least_squares`.
     """
 
     epochs: int = static(default=1000)
@@ -40,6 +41,7 @@ class Options:
     mixed_precision: bool = static(default=False)
     damping: lm.Damping | None = None
     stopping: lm.Stopping | None = None
+    acceleration: bool = static(default=False)
 
     def _parts(self, solver: lm.Solver) -> tuple[lm.Method, MacKay]:
         """Checks the options, and makes the parts that they describe."""
@@ -49,10 +51,13 @@ class Options:
         checks.within("occam", self.occam, 0, 1)
         checks.within("hold", self.hold, 0, 1)
         checks.switch("mixed_precision", self.mixed_precision)
+        checks.switch("acceleration", self.acceleration)
         plateau = Plateau(self.tolerance, self.patience, self.warmup, self.hold)
         damping = lm.Nielsen() if self.damping is None else self.damping
         method = lm.Method(solver, damping, plateau if self.stopping is None else self.stopping)
         method._check()
+        if self.acceleration:
+            method = method._replace(acceleration=lm.Geodesic())
         if self.mixed_precision:
             method = method._replace(solver=solver.replace(mixed_precision=True))
         return method, MacKay(self.warmup, self.occam, self.hold, self.patience)

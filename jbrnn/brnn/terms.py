@@ -31,21 +31,22 @@ def parse(
     columns: checks.Names,
     built_in: dict[str, Any],
     fixed: tuple[int, ...],
-    has_exposure: bool,
+    exposure: int | None,
 ) -> tuple[Terms | None, Architecture]:
     """The terms and the network for (rows, inputs, outputs). `built_in` describes the network."""
     if kernel is None and not fixed:
-        return None, architecture(shape, columns, **built_in, spare=has_exposure)
+        return None, architecture(shape, columns, **built_in, spare=exposure is not None)
     if isinstance(kernel, str):
         checks.choice("A kernel that is no jbrnn.kernels.Kernel", kernel, ("auto",))
         kernel = Automatic()
     terms: Terms | None
+    idle = (*fixed, *([] if exposure is None else [exposure]))  # In no term and no network.
     if isinstance(kernel, Automatic):
-        terms, apart = kernel.terms(*shape[:2], fixed), kernel.columns_apart
+        terms, apart = kernel.terms(*shape[:2], idle), kernel.columns_apart
     else:
-        terms = None if kernel is None else Terms.of(kernel, shape[1], columns, fixed)
+        terms = None if kernel is None else Terms.of(kernel, shape[1], columns, idle)
         apart = set(terms.codes if terms else ())
-    network = _network(shape, columns, built_in, {*apart, *fixed}, terms)
+    network = _network(shape, columns, built_in, {*apart, *idle}, terms)
     return terms, Fixed(network, fixed) if fixed else network
 
 

@@ -54,10 +54,10 @@ def read(
     prepare = functools.partial(
         herds.for_new, encoder.animals, herd.reference, new.animals, calls, parents
     )
-    absent = [name for name in encoder.fixed if name not in new.table.positions]
+    absent = [name for name in encoder.effects if name not in new.table.positions]
     table = new.table.with_gaps_in(absent)
-    if (gaps := table.gaps(encoder.fixed)).any():
-        lacking = listed(np.array(encoder.fixed)[gaps.any(axis=0)])
+    if (gaps := table.gaps(encoder.effects)).any():
+        lacking = listed(np.array(encoder.effects)[gaps.any(axis=0)])
         note(
             f"{gaps.any(axis=1).sum():,} rows have no record of {lacking}, and take the training "
             "rows' means."

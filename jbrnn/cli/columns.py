@@ -25,7 +25,7 @@ class Wanted(NamedTuple):
     roles: Roles
     mixed: Mixed
     targets: Sequence[str]
-    special: Sequence[str]  # The weights and the folds.
+    special: Sequence[str]  # The weights, the folds, the exposure and the known variances.
     terms: tuple[str, ...] | None  # Of the markers, unless they are inputs like any others.
     is_chosen: bool  # Whether a flag says what to do with the inputs.
 
@@ -79,12 +79,15 @@ def by_name(asked: Wanted, table: Table, other: Table | None) -> Wanted:
         a: found(getattr(roles, a), f"--{a}", table) for a in ("id", "drop", "categorical")
     }
     own["weights"] = roles.weights and found([roles.weights], "--weights", table)[0]
+    own["exposure"] = roles.exposure and found([roles.exposure], "--exposure", table)[0]
+    own["noise"] = [found([name], "--noise", records)[0] for name in roles.noise or ()]
+    given, names = ([a["weights"], a["exposure"], *(a["noise"] or ())] for a in (vars(roles), own))
     effects: dict = {a: found(getattr(mixed, a), f"--{a}", records) for a in ("fixed", "random")}
     return asked._replace(
         roles=dataclasses.replace(roles, **own),
         mixed=dataclasses.replace(mixed, **effects),
         targets=[records.find(name, "--target") for name in asked.targets],
-        special=[own["weights"] if name == roles.weights else name for name in asked.special],
+        special=[names[given.index(name)] if name in given else name for name in asked.special],
     )
 
 

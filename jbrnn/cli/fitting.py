@@ -51,6 +51,8 @@ def fit(
         outcome = labels[y[:, 0].astype(int)]
     if settings.preset:
         return _as_in_r(key, named, outcome, data.likelihood, settings, progress)
+    if (likelihood := data.likelihood) and encoder.exposure:
+        likelihood = likelihood.replace(exposure=encoder.positions[encoder.exposure][0])
     patience = settings.patience or jbrnn.Options.patience
     members = settings.members if start is None else np.size(start.status)
     over = "members" if members >= devices else "rows"
@@ -68,7 +70,8 @@ def fit(
         named,
         outcome,
         activation=settings.activation,
-        likelihood=data.likelihood,
+        likelihood=likelihood,
+        noise=None if data.noise is None else data.noise[rows],
         prior=settings.prior and settings.prior.value,
         weights=weights,
         members=settings.members,
@@ -92,16 +95,26 @@ def check(settings: Settings, roles: Roles, mixed: Mixed, *, resumed: bool = Fal
         raise ValueError("--activation and --prior are a network's. Pass --neurons too.")
     if settings.nu != Settings.nu and settings.likelihood != "student":
         raise ValueError("--nu goes with --likelihood student.")
+    if (
+        roles.exposure
+        and not resumed
+        and settings.likelihood not in ("poisson", "negative-binomial")
+    ):
+        raise ValueError("--exposure goes with --likelihood poisson or negative-binomial.")
+    if roles.noise and (settings.likelihood not in ("auto", "gaussian") or settings.order):
+        raise ValueError("--noise holds the variances of normal noise. Leave out --likelihood.")
     if resumed:
         given = settings.changed({"epochs", "patience", "prior", "inducing"})
         given += [flag for flag in mixed.changed() if flag in ("--fixed", "--random")]
-        if given := given + [f"--{n}" for n in ("drop", "categorical") if getattr(roles, n)]:
+        if given := given + [
+            f"--{n}" for n in ("drop", "categorical", "exposure") if getattr(roles, n)
+        ]:
             raise ValueError(f"--resume keeps the model as it was set up. Leave out {given[0]}.")
     if settings.preset:
         given = settings.changed({"preset", "neurons", "epochs", "likelihood", "order"})
         given = [name for name in given if name != "--kernel" or kernel]
         given += [flag for flag in mixed.changed() if flag not in ("--maf", "--call-rate")]
-        if given := given + ["--weights"] * bool(roles.weights):
+        if given := given + [f"--{n}" for n in ("weights", "noise") if getattr(roles, n)]:
             raise ValueError(f"R's brnn has nothing like {given[0]}. Leave out that or --preset.")
 
 

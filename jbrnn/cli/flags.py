@@ -102,6 +102,12 @@ class Roles:
     categorical: Annotated[Many, _columns("Holds categories, though they are numbers.")] = None
     weights: Annotated[str | None, _columns("Says how many times each row counts.")] = None
     impute: Impute = None
+    exposure: Annotated[str | None, _columns("What counts are in proportion to, such as time.")] = (
+        None
+    )
+    noise: Annotated[Many, _columns("Holds a target's known variances. One for each target.")] = (
+        None
+    )
 
 
 Pedigree = Annotated[File, _mixed("A table of animal, sire and dam.", metavar="FILE")]
@@ -144,6 +150,9 @@ class Likelihood(enum.StrEnum):
     student = enum.auto()
     classes = enum.auto()
     ordinal = enum.auto()
+    poisson = enum.auto()
+    negative_binomial = "negative-binomial"
+    heteroscedastic = enum.auto()
 
 
 class Prior(enum.StrEnum):
@@ -180,8 +189,9 @@ class Settings:
     likelihood: Annotated[
         Likelihood,
         _model(
-            "gaussian (the default for numbers), student (for outliers), classes (the default for "
-            "text) or ordinal.",
+            "gaussian (the default for numbers), student (for outliers), heteroscedastic (for "
+            "noise that varies), poisson or negative-binomial (for counts), classes (the default "
+            "for text) or ordinal.",
             metavar="NAME",
         ),
     ] = Likelihood.auto

@@ -28,9 +28,19 @@ class Predictions(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: jbrnn.Model, encoder: Encoder, x: np.ndarray, y: np.ndarray, level: float
+        cls,
+        model: jbrnn.Model,
+        encoder: Encoder,
+        x: np.ndarray,
+        y: np.ndarray,
+        level: float,
+        noise: np.ndarray | None = None,
     ) -> "Predictions":
-        return cls._of(unknown.predictive(encoder, model, x), model, y, level)
+        """A row whose known `noise` is NaN takes the training rows' mean."""
+        if noise is not None:
+            usual = np.reshape(model.variances["noise"], (-1, *2 * noise.shape[1:])).mean(axis=0)
+            noise = np.where(np.isnan(noise), np.diagonal(usual), noise)
+        return cls._of(unknown.predictive(encoder, model, x, noise), model, y, level)
 
     @classmethod
     def imputed(

@@ -26,7 +26,7 @@ _TITLES = {
 }
 _OF_COLUMNS = (
     *("inputs", "categories", "identifiers", "targets"),
-    *("dates", "booleans", "units", "indicators", "ignored", "fixed"),
+    *("dates", "booleans", "units", "indicators", "ignored", "fixed", "exposure", "noise"),
 )
 _FORMATS = {"rows": ",", "accuracy": ".1%", "coverage": ".1%", "rmse": ".5g"}
 
@@ -54,7 +54,7 @@ class Report:
         facts = {**herd.facts} if herd else {}
         markers = list(herd.source.inputs) if herd and herd.reference else []
         filled = int(encoder.gaps(table, rows).sum()) + facts.get("missing_calls", 0)
-        inputs = [name for name in encoder.inputs if name not in encoder.fixed]
+        inputs = [name for name in encoder.inputs if name not in encoder.effects]
         animals = (
             f"{facts['animals']:,}, {facts['recorded']:,} of them with records"
             if encoder.animals
@@ -82,6 +82,8 @@ class Report:
             "target": listed(encoder.targets),
             "matched by": matched,
             "weights": listed(filter(None, [encoder.weights])),
+            "exposure": listed(filter(None, [encoder.exposure])),
+            "known variances": listed(encoder.noise),
             "gaps": f"{filled:,} filled with means" * (filled > 0),
             "gaps marked in": listed(encoder.indicators, 6),
             "empty": listed(encoder.ignored),

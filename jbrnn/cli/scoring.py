@@ -13,6 +13,7 @@ from jbrnn.genetics.pedigrees import Parents
 from jbrnn.tables import alignment, identifiers, matching, reading, targets
 from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.genotypes import Genotypes
+from jbrnn.tables.messages import note
 from jbrnn.tables.table import Dialect, Table
 from jbrnn.tables.targets import Targets
 
@@ -23,6 +24,7 @@ class Rows(NamedTuple):
     names: dict[str, np.ndarray]
     animals: Sequence[str] = ()  # Those that x's last column numbers,
     prepare: Any = None  # and what makes a model take them.
+    noise: np.ndarray | None = None  # y's known variances.
 
     def taken_by(self, model: Any) -> Any:
         return self.prepare(model) if self.prepare else model
@@ -60,7 +62,7 @@ def read(
     other = training.read_targets(own_file if wanted else None, dialect, expected, header, traits)
     if herd:
         assert wanted is not None
-        other = other and _with_targets(other, wanted, [*encoder.fixed, *encoder.levels])
+        other = other and _with_targets(other, wanted, [*encoder.effects, *encoder.levels])
         source, animals, prepare = candidates.read(
             source, other, encoder, herd, ids or (), parents or {}
         )
@@ -69,7 +71,7 @@ def read(
     table = table.with_gaps_in([name for name in encoder.levels if name not in table.positions])
     rows, used = (
         np.arange(len(table)),
-        {*encoder.inputs, *encoder.codes, *(wanted.names if wanted else ())},
+        {*encoder.inputs, *encoder.codes, *encoder.noise, *(wanted.names if wanted else ())},
     )
     carried = [
         table.find(name, "--id") for name in ids or () if not own_file or name in table.names
@@ -78,13 +80,18 @@ def read(
     names = identifiers.carried(table, carried or identifiers.find(table, used), rows)
     x = encoder.with_impute(True if herd and not encoder.free else None).encode(table, rows)
     y = np.full((len(x), len(wanted.names) if wanted else 0), np.nan)
+    noise = None
     if wanted is not None:
         found = matching.match(table, other, ids or carried, wanted.names)
         if set(wanted.names) <= set(found.table.names).difference(() if other else encoder.inputs):
             y = wanted.read(found)
         elif other:
-            y = wanted.read(found, _chosen(found, wanted, ()))
-    return Rows(x, y, names, animals if encoder.animals else (), prepare)
+            y = wanted.read(found, _chosen(found, wanted, encoder.noise))
+        if {*encoder.noise} <= {*table.names, *found.table.names}:
+            noise = training.known_noise(table, found, encoder.noise, np.zeros(y.shape, bool))
+        else:
+            note(f"{table.path} lacks the model's --noise, so the intervals have its mean.")
+    return Rows(x, y, names, animals if encoder.animals else (), prepare, noise)
 
 
 def _chosen(found: matching.Match, wanted: Targets, besides: Sequence[str]) -> list[str]:

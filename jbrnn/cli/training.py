@@ -13,6 +13,7 @@ from jbrnn.cli.flags import Mixed, Roles, Settings
 from jbrnn.cli.herds import Herd
 from jbrnn.cli.saved import Saved
 from jbrnn.likelihoods import Likelihood
+from jbrnn.likelihoods.counts import Counts
 from jbrnn.tables import alignment, learning, matching, meaning, plink, reading, targets
 from jbrnn.tables.encoder import Encoder, Impute
 from jbrnn.tables.genotypes import Genotypes
@@ -32,6 +33,7 @@ class Training(NamedTuple):
     weights: np.ndarray
     rows: np.ndarray  # Those to fit on.
     herd: Herd | None
+    noise: np.ndarray | None  # Like y.
 
 
 class _Tables(NamedTuple):
@@ -56,7 +58,10 @@ def read(
 ) -> Training:
     """`named` is --target, `besides` more columns that are no inputs, and `earlier` a model."""
     counts = roles.weights or (earlier.encoder.weights if earlier else None)
-    special = [*besides, *filter(None, [counts])]
+    if earlier:
+        known = roles.noise or list(earlier.encoder.noise)
+        roles = dataclasses.replace(roles, exposure=earlier.encoder.exposure, noise=known)
+    special = [*besides, *filter(None, [counts, roles.exposure]), *(roles.noise or ())]
     asked = Wanted(
         roles,
         mixed,
@@ -74,7 +79,7 @@ def read(
     named, (fixed, random) = asked.targets, (asked.mixed.fixed or [], asked.mixed.random or [])
     if before and not named and set(before.names) <= set(found.table.names):
         named = before.names
-    names = targets.choose(found, named, own_file=apart, besides=special)
+    names = targets.choose(found, named, own_file=apart, besides=asked.special)
     if before and len(names) != len(before.names):
         raise ValueError(f"The model has {len(before.names)} targets, not {len(names)}.")
     if twice := ({*names} & {*fixed, *random}) | ({*fixed} & {*random}):
@@ -96,6 +101,14 @@ def read(
         raise ValueError(f"A fit needs 2 rows with a target, and {table.path} has {len(rows)}.")
     if (few := np.sum(~np.isnan(y[rows]), axis=0) < 2).any():
         raise ValueError(f"{found.table.path}: {names[few.argmax()]!r} has fewer than 2 values.")
+    exposure, variances = asked.roles.exposure, asked.roles.noise or []
+    if twice := {*names, *fixed, *random}.intersection([exposure, *variances]):
+        raise ValueError(f"{min(twice)!r} has another role than --exposure or --noise.")
+    if variances and len(variances) != len(names):
+        raise ValueError(f"--noise needs a column for each of the {len(names)} targets.")
+    noise = known_noise(table, found, variances, ~np.isnan(y) & (weights > 0)[:, None])
+    if isinstance(earlier.model._likelihood if earlier else likelihood, Counts):
+        _check_counts(table, found, names, y, exposure, rows)
     if earlier:
         encoder = earlier.encoder.with_impute(roles.impute)
     else:
@@ -104,22 +117,33 @@ def read(
         ]
         own += [*random, *(() if apart else names)]
         encoder = encoder_of(
-            table, asked.roles, own, found.table if apart else None, fixed, bool(random or animals)
+            table,
+            asked.roles,
+            own,
+            found.table if apart else None,
+            [*fixed, *filter(None, [exposure])],
+            bool(random or animals),
         )
         encoder = dataclasses.replace(
-            encoder, targets=names, units={**encoder.units, **wanted.units}
+            encoder,
+            targets=names,
+            units={**encoder.units, **wanted.units},
+            fixed=fixed,
+            exposure=exposure,
         )
     levels = {
         name: learning.levels(table, name, rows, encoder.levels.get(name, ())) for name in random
     }
-    encoder = dataclasses.replace(encoder, weights=counts, levels=levels, animals=animals)
+    encoder = dataclasses.replace(
+        encoder, weights=counts, noise=variances, levels=levels, animals=animals
+    )
     if wanted.classes is None and settings.likelihood == "auto" and len(np.unique(y[rows])) == 2:
         note("The target has two values. --likelihood classes gives probabilities.")
     if wanted.classes is None:
         targets.note_marks(found.table, names, y)
     if animals:
         herds.note_repeats(table, rows, encoder)
-    return Training(table, found, encoder, wanted, likelihood, y, weights, rows, herd)
+    return Training(table, found, encoder, wanted, likelihood, y, weights, rows, herd, noise)
 
 
 def _tables(
@@ -230,6 +254,41 @@ def row_weights(table: Table, found: Match, name: str | None, needed: np.ndarray
         place = source.table.place(source.rows[bad.argmax()], name)
         raise ValueError(f"{place}: a weight counts its row, so it cannot be negative or missing.")
     return np.nan_to_num(weights)
+
+
+def known_noise(
+    table: Table, found: Match, names: Sequence[str], needed: np.ndarray
+) -> np.ndarray | None:
+    """(n, targets), with NaN where a variance is neither given nor needed."""
+    each = []
+    for name, wanted in zip(names, needed.T, strict=False):
+        source = beside_or_own(table, found, name)
+        each.append(values := source.spread(meaning.finite_numbers(source.table, name)))
+        if (bad := (values < 0) | (np.isnan(values) & wanted)).any():
+            place = source.table.place(source.rows[bad.argmax()], name)
+            raise ValueError(f"{place}: a known variance cannot be negative or missing.")
+    return np.column_stack(each) if each else None
+
+
+def _check_counts(
+    table: Table,
+    found: Match,
+    names: Sequence[str],
+    y: np.ndarray,
+    exposure: str | None,
+    rows: np.ndarray,
+) -> None:
+    for row, j in np.argwhere(y[rows] < 0)[:1]:
+        place = found.table.place(found.rows[rows[row]], names[j])
+        raise ValueError(f"{place}: a count cannot be negative. For a gap, see --missing.")
+    if exposure is None:
+        return
+    if exposure not in table.positions:
+        raise ValueError(f"--exposure: {exposure!r} must be beside the inputs, in {table.path}.")
+    unit = meaning.of(table, exposure).unit
+    if (bad := ~(meaning.finite_numbers(table, exposure, unit)[rows] > 0)).any():
+        place = table.place(rows[bad.argmax()], exposure)
+        raise ValueError(f"{place}: a row with a count needs a positive exposure.")
 
 
 def beside_or_own(table: Table, found: Match, name: str) -> Match:

@@ -35,13 +35,16 @@ def jitter(diagonal: Array) -> Array:
     return 4 * math.sqrt(len(diagonal)) * jnp.finfo(diagonal.dtype).eps * diagonal
 
 
-def solve(matrix: Array, diagonal: Array, vector: Array) -> Array:
-    """(matrix + diag(diagonal))^-1 vector, or columns, where the sum is positive definite."""
+def solve(matrix: Array, diagonal: Array, vector: Array, *, again: bool = False) -> Array:
+    """(matrix + diag(diagonal))^-1 vector, or columns, where the sum is positive definite.
+
+    `again` keeps the vector out of the factorization, so that XLA can share that with another call.
+    """
 
     def single(matrix: Array, diagonal: Array, vector: Array) -> Array:
         return cho_solve((_factor(matrix, diagonal), True), vector)
 
-    if not device.on_cpu():
+    if not device.on_cpu() and not again:
         return _solve_by_bordering(matrix, diagonal, vector)
     return unbatched_on_cpu(single)(matrix, diagonal, vector)
 

@@ -76,6 +76,15 @@ def cast(tree: T, dtype: DTypeLike) -> T:
     return jax.tree.map(lambda a: a.astype(dtype), tree)
 
 
+def floats_as(tree: T, dtype: DTypeLike) -> T:
+    """`cast`, for the arrays of floats alone."""
+
+    def leaf(a: Any) -> Any:
+        return a.astype(dtype) if jnp.issubdtype(getattr(a, "dtype", bool), jnp.floating) else a
+
+    return jax.tree.map(leaf, tree)
+
+
 def loop(goes_on: Callable[[T], Array], step: Callable[[T], T], first: T) -> T:
     """`lax.while_loop`, for a carry that starts with constants beside the data's own values."""
     return jax.lax.while_loop(goes_on, step, varying_like(first, first))

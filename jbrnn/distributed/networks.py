@@ -131,7 +131,7 @@ def _expected(settings: dict[str, Any], progress: Progress) -> tuple[Layout | No
     if "axis_name" in settings:
         raise ValueError("jbrnn.distributed makes its own axis. Pass axis_name to jbrnn.fit.")
     if settings.get("noise") is not None:
-        raise ValueError("Known variances are not split here. Pass axis_name to jbrnn.fit.")
+        raise ValueError("Known variances need one device, or jbrnn.fit with an axis_name.")
     if (start := settings.get("start")) is not None:
         model.members(start, "start")
         return start._layout, start.classes is not None
@@ -185,4 +185,5 @@ def _work(parsed: Arguments) -> dict[str, Any]:
         "use of observed": parsed.config.has_gaps,
         "solver": type(solver).__name__,
         "mixed_precision": mixed,
+        "acceleration": parsed.method.acceleration is not None,
     }

@@ -10,7 +10,7 @@ from jax import Array
 from jbrnn.core import axes, checks, device, rows, trees
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.rows import Rows
-from jbrnn.lm import dual
+from jbrnn.lm import dual, primal
 from jbrnn.lm.linearization import Linearization
 from jbrnn.lm.problem import Problem
 from jbrnn.lm.solvers import Iterative, Solver
@@ -29,31 +29,42 @@ class Geodesic(TracedPart):
         checks.within("limit", self.limit, 0, ends=False)
 
 
+def shared(linearization: Linearization) -> Linearization:
+    """Such that a step and its correction share one factorization."""
+    if not isinstance(curvature := linearization._curvature, primal.Curvature | dual.Curvature):
+        return linearization
+    return dataclasses.replace(linearization, _curvature=dataclasses.replace(curvature, again=True))
+
+
 def along(
     problem: Problem, solver: Solver, linearization: Linearization
 ) -> Callable[[Array], Linearization]:
     """From a step to the linearization that has the second derivative along it as its residuals."""
     params, curvature = linearization.params, linearization._curvature
-    unpenalized = dataclasses.replace(linearization, params=0 * params)
+    border = linearization._border and (linearization._border[0], 0 * linearization._border[1])
+    unpenalized = dataclasses.replace(linearization, params=0 * params, _border=border)
 
     def in_dual(step: Array) -> Linearization:
         assert isinstance(curvature, dual.Curvature)
         each = (_second(own, params, step, rows.gather(own.rows)).ravel() for own in problem._sets)
-        sides = -jnp.concatenate(list(each)).reshape(curvature.sides.shape)
-        changed = dataclasses.replace(curvature, sides=sides)
+        first = -jnp.concatenate(list(each)).reshape(curvature.sides.shape[1:])
+        changed = dataclasses.replace(curvature, sides=curvature.sides.at[0].set(first))
         return dataclasses.replace(unpenalized, _curvature=changed)
 
     if isinstance(curvature, dual.Curvature):
         return in_dual
     scores = [_score(own, params, isinstance(solver, Iterative)) for own in problem._sets]
-    return lambda step: dataclasses.replace(
-        unpenalized, _scores=jnp.stack([score(step) for score in scores]).sum(0, keepdims=True)
-    )
+
+    def in_primal(step: Array) -> Linearization:
+        first = jnp.stack([score(step) for score in scores]).sum(axis=0)
+        return dataclasses.replace(unpenalized, _scores=linearization._scores.at[0].set(first))
+
+    return in_primal
 
 
 def _score(problem: Problem, params: Array, matrix_free: bool) -> Callable[[Array], Array]:
     """From a step to minus J' times the second derivative, for one set of rows."""
-    data, own = problem.rows, trees.varying_like(params, problem.rows)
+    data = problem.rows
     n, q = jax.eval_shape(lambda: problem._local(params, data).sides).shape[:2]
     chunk = device.large_chunk_rows(q * len(params) * params.dtype.itemsize)
     if n <= chunk and not matrix_free:  # XLA shares this J with the solver.
@@ -65,12 +76,14 @@ def _score(problem: Problem, params: Array, matrix_free: bool) -> Callable[[Arra
         )
 
     def term(step: Array, part: Rows) -> Array:
-        pull = jax.vjp(problem._local(params, part).outputs, own)[1]
+        local = problem._local(params, part)
+        pull = jax.vjp(local.outputs, trees.varying_like(local.point, part))[1]
         return pull(-_second(problem, params, step, part))[0]
 
     return lambda step: rows.total(lambda part: term(step, part), data, chunk=chunk)
 
 
 def _second(problem: Problem, params: Array, step: Array, part: Rows) -> Array:
-    outputs = problem._local(params, part).outputs
-    return jax.jvp(lambda at: jax.jvp(outputs, [at], [step])[1], [params], [step])[1]
+    point, outputs, *_ = problem._local(params, part)
+    step = step[: len(point)]
+    return jax.jvp(lambda at: jax.jvp(outputs, [at], [step])[1], [point], [step])[1]

@@ -5,6 +5,7 @@ block's share of J J' is (X X') * (D D') elementwise. Its columns have one preci
 X X' that does not change is computed once, or one for each input, which goes between the X's.
 """
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -65,6 +66,7 @@ class Curvature:
     sides: Array  # (1 + r, n, q)
     kernels: tuple[Array | None, ...]  # J J' of each factored block that has one precision.
     by_output: bool = static(default=False)
+    again: bool = static(default=False)  # Whether each damping has two solves.
 
     def matvec(self, vector: Array) -> Array:
         return self.jacobian.transpose_times(self.jacobian.times(vector))
@@ -75,12 +77,13 @@ class Curvature:
     def solve(self, scores: Array, offsets: Array, precision: Array, damping: Array) -> Array:
         """From the sides and not their scores, whose rounding a small precision would magnify."""
         if damping.ndim:  # A damping for each parameter has no use for the factors.
-            self = Curvature(jacobian=self.jacobian.unfactored(), sides=self.sides, kernels=(None,))
+            self = dataclasses.replace(self, jacobian=self.jacobian.unfactored(), kernels=(None,))
         added = precision + damping
         shrink = -offsets / added[None]  # The step that the penalty alone would take.
         left = self.sides - _each(self.jacobian.times, shrink)
         kernel, jitter = self._kernel(added)
-        dual = linalg.solve(kernel, 1 + jitter, left.reshape(len(left), -1).T).T.reshape(left.shape)
+        dual = linalg.solve(kernel, 1 + jitter, left.reshape(len(left), -1).T, again=self.again)
+        dual = dual.T.reshape(left.shape)
         return shrink + _each(self.jacobian.transpose_times, dual) / added[None]
 
     def invert(self, precision: Array | None) -> Inverse:

@@ -16,7 +16,7 @@ from jbrnn.lm.acceleration import Geodesic
 from jbrnn.lm.damping import Damping, Nielsen, Trial
 from jbrnn.lm.linearization import Linearization
 from jbrnn.lm.problem import Loss, Problem
-from jbrnn.lm.solvers import Solver
+from jbrnn.lm.solvers import Iterative, Solver
 from jbrnn.lm.stopping import Info, Stopping, Tolerance
 
 _MOST_TRIALS = 1000
@@ -109,6 +109,7 @@ def step(
     """
     solver, damping, stopping, geodesic = method
     linearization = linearization or solver.linearize(problem, state.params)
+    linearization = acceleration.shared(linearization) if geodesic else linearization
     before, gradient = linearization.objective, linearization.gradient
     finite = jnp.isfinite(before) & jnp.isfinite(gradient).all()
     scaled = damping.scale(state.damping, linearization)
@@ -129,7 +130,7 @@ def step(
         if held is not None:
             change = (params := bounds.within(problem, params)) - state.params
             predicted = -change @ (gradient + linearization.matvec(change) / 2)
-        if geodesic and curved:  # XLA lets the two solves share one factorization.
+        if geodesic and curved:
             bend = solve(curved(change), mu)
             is_small = jnp.sum(scale * bend**2) <= geodesic.limit**2 * jnp.sum(scale * change**2)
             params = jnp.where(is_small, bounds.bent(problem, params, bend / 2), jnp.nan)
@@ -156,7 +157,8 @@ def step(
 
     here = state.params, linearization.loss, before
     search = _Search(here, jnp.zeros((), bool), state.mu, jnp.zeros_like(state.steps))
-    if not device.on_cpu():  # Each test of a loop waits for a GPU, and this one seldom says no.
+    # Each test of a loop waits for a GPU, and this one seldom says no.
+    if not device.on_cpu() and not isinstance(solver, Iterative):
         search = trees.where(goes_on(search), attempt(search), search)
     search = lax.while_loop(goes_on, attempt, trees.varying_like(search, state))
 

@@ -11,15 +11,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jbrnn.core import linalg, trees
 from jbrnn.core.trees import pytree, static
 from jbrnn.lm.linearization import Inverse
 from jbrnn.lm.primal import PrimalCovariance
-from jbrnn.lm.problem import Problem
 from jbrnn.lm.products import BATCH, Products
 
+_TF32 = 1e-3  # The relative error of its products.
 DRAWS = 32  # Of the posterior, for what lies outside the sketch.
 
 
@@ -28,9 +29,9 @@ def working_size(m: int, rank: int, probes: int) -> int:
     return m * (6 * min(rank, m) + 8 * max(probes, DRAWS) + 20)
 
 
-def linearize(problem: Problem, params: Array, rank: int, **settings: Any) -> dict[str, Any]:
+def linearize(products: Products, rank: int, **settings: Any) -> dict[str, Any]:
     """The fields of a `Linearization` that come from the rows."""
-    scores, loss, border = (products := Products(problem=problem, params=params)).sums()
+    (scores, loss, border), problem, params = products.sums(), products.problem, products.params
     m, limits = scores.shape[1], jnp.finfo(params.dtype)
     squares = jnp.mean(products.random(BATCH) ** 2, axis=0)
     precision = jnp.broadcast_to(jnp.asarray(problem.precision, params.dtype), params.shape)[:m]
@@ -38,7 +39,8 @@ def linearize(problem: Problem, params: Array, rank: int, **settings: Any) -> di
     unit = jnp.where(precision.min() > 0, precision, jnp.where(squares > 0, squares, 1)) ** -0.5
     tests = _signs(0, min(rank, m), scores) / m**0.5 if rank < m else jnp.diag(unit**0)
     images = products.times(tests * unit[None]) * unit[None]
-    shift = 4 * m**0.5 * limits.eps * abs(images).max() + float(limits.tiny) ** 0.5
+    rounding = _TF32 if products.mixed else 4 * m**0.5 * limits.eps
+    shift = rounding * abs(images).max() + float(limits.tiny) ** 0.5
     images += shift * tests  # Or the core would be singular wherever J'J is.
     core = linalg.unfolded(tests @ images.T)
     root = linalg.inverse_root(core, shift + 0 * core[0])
@@ -67,9 +69,17 @@ class Solved(NamedTuple):
     residuals: Array
     directions: Array
     squares: Array  # The residuals' in the preconditioner's norm, (k,).
-    iterations: Array
-    lengths: Array  # Of each iteration's step, (most, k), or 0 once that side is solved.
+    counts: Array  # Of each side's iterations, (k,).
+    lengths: Array  # Of each iteration's step, (k, most + 1), or 0 once that side is solved.
     ratios: Array  # Of each iteration's squares to those before.
+    longest: Array  # The next step's length if the matrix had an eigenvalue of 1, (k,).
+
+    def by_radau(self) -> "Solved":
+        """With that step. Cut short, plain iterations overstate gamma by far more than it lacks."""
+        return self._replace(
+            solutions=self.solutions + self.longest[:, None] * self.directions,
+            lengths=self.lengths.at[np.arange(len(self.counts)), self.counts].set(self.longest),
+        )
 
 
 @pytree
@@ -105,12 +115,13 @@ class Curvature:
         values, vectors, _ = sketched = self._sketched(unit := precision[None] ** -0.5)
         signs = _signs(1, self.probes, self.sketch)
         sides = sketched.power(0.5, signs)
-        found, shares = self._solved(unit, sketched, sides, self.tolerance), values / (1 + values)
+        found = self._solved(unit, sketched, sides, self.tolerance / 3).by_radau()
+        shares = values / (1 + values)
         # (I + M)^-1 falls short of the sketch's own by what the sketch has missed.
         missed = sides - (sides @ vectors.T * shares[None]) @ vectors - found.solutions
         effective = shares @ vectors**2 + jnp.mean(missed * sketched.power(-0.5, signs), axis=0)
         log_det = jnp.sum(jnp.log(jnp.maximum((1 + values) / (1 + sketched.level), 1)))
-        log_det += len(precision) * jax.vmap(_mean_log, 1)(found.lengths, found.ratios).mean()
+        log_det += len(precision) * jax.vmap(_mean_log)(found.lengths, found.ratios).mean()
         return Inverse(SampledCovariance(self._root(unit, sketched) * unit), effective, log_det)
 
     def _root(self, unit: Array, sketched: Sketched) -> Array:
@@ -124,7 +135,7 @@ class Curvature:
         half = linalg.inverse_root(linalg.unfolded(basis @ images.T), unused)
         sides = _signs(2, DRAWS, basis) + self.products.random(DRAWS) * unit
         sides -= (sides @ basis.T @ half.T @ half) @ images
-        draws = self._solved(unit, sketched, sides, self.tolerance**2).solutions
+        draws = self._solved(unit, sketched, sides, self.tolerance).solutions
         return jnp.vstack([half @ basis, draws / DRAWS**0.5])
 
     def _times(self, unit: Array, rows: Array) -> Array:
@@ -142,32 +153,36 @@ class Curvature:
         """(I + M)^-1 times each row. No eigenvalue of the preconditioned matrix is under 1."""
 
         def is_open(now: Solved) -> Array:
-            gained = jnp.sum(now.solutions * sides, axis=1)
-            return now.squares > tolerance**2 * jnp.minimum(gained, squares)
+            """Its error in the matrix's norm is at most `longest` times `squares`."""
+            size = jnp.minimum(jnp.sum(now.solutions * sides, axis=1), squares)
+            return (now.longest * now.squares > tolerance**2 * size) & (
+                now.counts < self.iterations
+            )
 
         def iterate(now: Solved) -> Solved:
-            images, going = self._times(unit, now.directions), is_open(now)
-            length = jnp.where(going, now.squares / jnp.sum(now.directions * images, axis=1), 0)
+            images, index = self._times(unit, now.directions), now.counts.max()
+            length = now.squares / jnp.sum(now.directions * images, axis=1)
             residuals = now.residuals - length[:, None] * images
             descent = sketched.power(-1, residuals)
-            squares = jnp.sum(residuals * descent, axis=1)
-            ratio = jnp.where(going, squares / now.squares, 0)
-            return Solved(
+            ratio = (squares := jnp.sum(residuals * descent, axis=1)) / now.squares
+            spare = jnp.maximum(now.longest - length, jnp.finfo(length.dtype).eps * length)
+            moved = Solved(
                 now.solutions + length[:, None] * now.directions,
                 residuals,
                 descent + ratio[:, None] * now.directions,
                 squares,
-                now.iterations + 1,
-                now.lengths.at[now.iterations].set(length),
-                now.ratios.at[now.iterations].set(ratio),
+                now.counts + 1,
+                now.lengths.at[:, index].set(length),
+                now.ratios.at[:, index].set(ratio),
+                spare / (spare + ratio),
             )
+            return jax.vmap(trees.where)(is_open(now), moved, now)
 
         squares = jnp.sum(sides * (descent := sketched.power(-1, sides)), axis=1)
-        log, zero = jnp.zeros((self.iterations, len(sides)), sides.dtype), jnp.zeros((), jnp.int32)
-        first = Solved(0 * descent, sides, descent, squares, zero, log, log)
-        return trees.loop(
-            lambda now: is_open(now).any() & (now.iterations < self.iterations), iterate, first
-        )
+        log = jnp.zeros((len(sides), self.iterations + 1), sides.dtype)
+        counts, ones = jnp.zeros(len(sides), jnp.int32), jnp.ones_like(squares)
+        first = Solved(0 * descent, sides, descent, squares, counts, log, log, ones)
+        return trees.loop(lambda now: is_open(now).any(), iterate, first)
 
 
 class SampledCovariance(PrimalCovariance):

@@ -11,7 +11,7 @@ from jax import Array
 from jbrnn.core import device, linalg, trees
 from jbrnn.core.jacobian import Jacobian, inner
 from jbrnn.core.rows import Rows, total
-from jbrnn.core.trees import pytree
+from jbrnn.core.trees import pytree, static
 from jbrnn.lm import gram
 from jbrnn.lm.linearization import Covariance, Inverse
 from jbrnn.lm.problem import Linear, Problem
@@ -88,6 +88,7 @@ def _in_flat_order(product: Array, jacobian: Jacobian) -> Array:
 class Curvature:
     matrix: Array  # J'J, which may have less precision than the vectors.
     by_output: Array | None  # Each output's own [J e]'[J e].
+    again: bool = static(default=False)  # Whether each damping has two solves.
 
     def matvec(self, vector: Array) -> Array:
         return self.matrix.astype(vector.dtype) @ vector
@@ -97,7 +98,9 @@ class Curvature:
 
     def solve(self, scores: Array, offsets: Array, precision: Array, damping: Array) -> Array:
         added, sides = trees.cast((precision + damping, scores - offsets), self.matrix.dtype)
-        steps = linalg.solve(self.matrix, added + linalg.jitter(self.diagonal()), sides.T)
+        steps = linalg.solve(
+            self.matrix, added + linalg.jitter(self.diagonal()), sides.T, again=self.again
+        )
         return steps.T.astype(scores.dtype)
 
     def invert(self, precision: Array | None) -> Inverse:

@@ -1,5 +1,6 @@
 """Products with J'J from `jvp` and `vjp`, a chunk of rows at a time, so that J never exists."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from jax import Array, lax
 
 from jbrnn.core import axes, device, rows, trees
 from jbrnn.core.rows import Rows
-from jbrnn.core.trees import pytree
+from jbrnn.core.trees import pytree, static
 from jbrnn.lm.problem import Local, Problem
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ BATCH = 8  # Vectors that pass through the rows together.
 class Products:
     problem: Problem
     params: Array
+    mixed: bool = static(default=False)  # Whether `times` is in float32, and on a GPU in TF32.
 
     def sums(self) -> tuple[Any, ...]:
         """J' times each side, the loss and the border."""
@@ -38,7 +40,11 @@ class Products:
             own = trees.varying_like(vectors, local.sides)
             return lax.map(lambda vector: pull(push(vector)), own, batch_size=BATCH)
 
-        return self._total(term, len(vectors))
+        if not self.mixed:
+            return self._total(term, len(vectors))
+        with jax.default_matmul_precision("tensorfloat32"):
+            narrow, own = trees.floats_as((self, vectors), jnp.float32)
+            return dataclasses.replace(narrow, mixed=False).times(own).astype(vectors.dtype)
 
     def random(self, count: int) -> Array:
         """(count, m): J' times fixed random signs, and so vectors of covariance J'J."""

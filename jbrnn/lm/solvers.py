@@ -16,6 +16,7 @@ from jbrnn.core.rows import Rows
 from jbrnn.lm import dual, iterative, primal, qr
 from jbrnn.lm.linearization import Inverse, Linearization
 from jbrnn.lm.problem import Linear, Problem
+from jbrnn.lm.products import Products
 
 Traced: TypeAlias = tuple[Problem, Callable[[Rows], Linear], Linear]  # With the result's shapes.
 
@@ -109,13 +110,14 @@ class Iterative(Primal):
     """
 
     rank: int = 128
-    iterations: int = 100
+    iterations: int = 60
     tolerance: Array | float = 0.03
-    probes: int = 2
+    probes: int = 1
 
     def _from_rows(self, problem: Problem, params: Array) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in ("iterations", "tolerance", "probes")}
-        return iterative.linearize(problem, params, self.rank, **settings)
+        products = Products(problem=problem, params=params, mixed=self.mixed_precision)
+        return iterative.linearize(products, self.rank, **settings)
 
     def _preconditioner(self, at: Linearization, precision: Array) -> Callable[[Array], Array]:
         assert isinstance(at._curvature, iterative.Curvature)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import axes, checks
+from jbrnn.core import axes, checks, trees
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree, Unravel
 from jbrnn.lm.implicit import refused
@@ -66,17 +66,17 @@ def parse(
     sets = [(name, call, _rows(label, own)) for name, call, label, own in _sets(residuals, rows)]
     given = [a for a in jax.tree.leaves((params, args)) if hasattr(a, "dtype")]
     dtype = checks.working_dtype(*given, *jax.tree.leaves([own for *_, own in sets]))
-    start, traced = _start(params, dtype), _in(dtype, traced)
+    start, traced = _start(params, dtype), trees.floats_as(traced, dtype)
     terms, unravel = [], Unravel.of(start)
     for name, function, own in sets:
         n = len(jax.tree.leaves(own)[0]) if own is not None else 1
         axis = None if own is None else axes.named(axis_name, n)
-        data = Rows(_in(dtype, own), None, np.ones(n, dtype), axis)  # type: ignore[arg-type]
+        data = Rows(trees.floats_as(own, dtype), None, np.ones(n, dtype), axis)  # type: ignore[arg-type]
         call, its_args = _closed(_Call(function, structure, fixed), start, data.x, traced)
         terms.append((data, its_args, Function(call, unravel, name, losses.checked(loss), mode)))
     every_rows, every_args, functions = zip(*terms, strict=True)
     flat = None if bounds is None else refused(limits.flat(bounds, start, dtype), "bounds")
-    return Sum(every_rows, every_args, _in(dtype, _as_array(scale, float)), flat, functions), start
+    return Sum(every_rows, every_args, _as_array(scale).astype(dtype), flat, functions), start
 
 
 def _sets(residuals: Any, rows: PyTree) -> list[tuple[str, Any, str, PyTree]]:
@@ -155,8 +155,8 @@ def _is_traced(leaf: Any) -> bool:
     return is_array or isinstance(leaf, float | complex)
 
 
-def _as_array(leaf: Any, dtype: Any = None) -> Any:
-    return leaf if isinstance(leaf, Array) else np.asarray(leaf, dtype)
+def _as_array(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, Array) else np.asarray(leaf)
 
 
 def _hashable(leaf: Any) -> tuple[type, Any]:
@@ -167,10 +167,3 @@ def _hashable(leaf: Any) -> tuple[type, Any]:
             f"args holds a {type(leaf).__name__}: neither an array nor hashable."
         ) from None
     return type(leaf), leaf
-
-
-def _in(dtype: np.dtype, tree: PyTree) -> PyTree:
-    def cast(a: Any) -> Any:
-        return a.astype(dtype) if jnp.issubdtype(a.dtype, jnp.floating) else a
-
-    return jax.tree.map(cast, tree)

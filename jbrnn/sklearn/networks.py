@@ -14,11 +14,14 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits
 
 import jbrnn
+from jbrnn.brnn import data
 from jbrnn.brnn.arguments import Kernels
-from jbrnn.core import checks, labels
+from jbrnn.core import checks, columns, labels
 from jbrnn.core.checks import Data
 from jbrnn.core.trees import PyTree
-from jbrnn.likelihoods import Bernoulli, Categorical, Likelihood, Ordinal, StudentT
+from jbrnn.likelihoods import BY_NAME, Bernoulli, Categorical, Likelihood, Ordinal, StudentT
+from jbrnn.likelihoods.classes import Classes
+from jbrnn.likelihoods.counts import Counts
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.starts import default_neurons
@@ -129,17 +132,31 @@ class _Network(Estimator):
             return found
         return {"neurons": default_neurons(rows, len(self.means_)) if neurons is None else neurons}
 
+    def _on_features(self, likelihood: Likelihood | None) -> Likelihood | None:
+        if likelihood is None or (column := data.exposure(likelihood)) is None:
+            return likelihood
+        return likelihood.replace(exposure=self._encoder.positions[self._encoder.header[column]][0])
+
     def _fit_network(
-        self, x: Table, y: np.ndarray, weights: np.ndarray, likelihood: Likelihood | None
+        self,
+        x: Table,
+        y: np.ndarray,
+        weights: np.ndarray,
+        likelihood: Likelihood | None,
+        noise: np.ndarray | None = None,
     ) -> None:
-        def fit(key: Array, x: Data, y: np.ndarray, weights: np.ndarray) -> jbrnn.Model:
+        """Known variances travel as more columns of y."""
+
+        def fit(key: Array, x: Data, cells: np.ndarray, weights: np.ndarray) -> jbrnn.Model:
+            own, known = (cells, None) if noise is None else np.split(cells, 2, axis=1)
             shared = ("activation", "network", "members", "solver")
             return jbrnn.fit(
                 key,
                 x,
-                y,
+                own.reshape(-1, *y.shape[1:]),
                 weights=weights,
-                likelihood=likelihood,
+                noise=known,
+                likelihood=self._on_features(likelihood),
                 prior=None if isinstance(self.prior, str) and self.prior == "layer" else self.prior,
                 options=jbrnn.Options(
                     epochs=self.epochs, tolerance=self.tolerance, patience=self.patience
@@ -152,7 +169,7 @@ class _Network(Estimator):
         # Between the automatic model's factorizations, idle threads would spin on XLA's cores.
         is_small = self._is_automatic and self.inducing == "auto"
         with threadpool_limits(1 if is_small else None, "blas"):
-            self._fit(fit, x, y, weights)
+            self._fit(fit, x, y if noise is None else np.column_stack([y, noise]), weights)
         self.n_iter_ = int(self.model_.epochs.max())
 
 
@@ -172,6 +189,8 @@ class BRNNRegressor(RegressorMixin, _Network):
         random_state: A seed for the starting weights.
         verbose: Whether to draw a progress bar.
         nu: If given, the noise is Student's t with these degrees of freedom, for outliers.
+        likelihood: "poisson" or "negative-binomial" for counts, "heteroscedastic" for noise that
+            depends on X, or a `Likelihood` for numbers. Its `exposure` is a column of X.
 
     Attributes:
         model_: The `jbrnn.Model`.
@@ -180,19 +199,54 @@ class BRNNRegressor(RegressorMixin, _Network):
     """
 
     nu: float | None = None
+    likelihood: Likelihood | str | None = None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
+        tags.target_tags.positive_only = isinstance(self._given, Counts)
         return tags
 
-    def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
-        """`sample_weight` counts rows: 2 is the row twice, and 0 leaves it out."""
-        x, y, weights = self._training_rows(X, y, sample_weight, dtype=np.float64)
+    def fit(
+        self, X: Data, y: Data, sample_weight: Data | None = None, noise: Data | None = None
+    ) -> Self:
+        """`sample_weight` counts rows: 2 is the row twice, and 0 leaves it out.
+
+        `noise` holds y's known variances, like y or as one number.
+        """
+        given, (x, y, weights) = y, self._training_rows(X, y, sample_weight, dtype=np.float64)
+        known = data.variances(noise, given, weights, None)
         remedy = "Fill it in, or leave the row out by giving it 0 in sample_weight."
         checks.check_finite("y", y, None, remedy, weights > 0)
-        self._fit_network(x, y, weights, None if self.nu is None else StudentT(self.nu))
+        likelihood = self._checked(x, y, weights)
+        self._fit_network(
+            x, y, weights, likelihood, None if known is None else np.array(known, float)
+        )
         return self
+
+    @property
+    def _given(self) -> Any:
+        return BY_NAME.get(self.likelihood) if isinstance(self.likelihood, str) else self.likelihood
+
+    @property
+    def _takes_all_columns(self) -> bool:
+        return super()._takes_all_columns or data.exposure(self._given) is not None
+
+    def _checked(self, table: Table, y: np.ndarray, weights: np.ndarray) -> Likelihood | None:
+        """The likelihood, once the rows are known to suit it. The fit has them in another order."""
+        if self.likelihood is None:
+            return None if self.nu is None else StudentT(self.nu)
+        if self.nu is not None:
+            raise ValueError("nu chooses Student's t. Pass either that or likelihood.")
+        if isinstance(self.likelihood, str):
+            checks.choice("likelihood", self.likelihood, BY_NAME)
+        if isinstance(likelihood := self._given, Classes):
+            raise ValueError("For classes, use BRNNClassifier or BRNNOrdinal.")
+        if (column := data.exposure(likelihood)) is not None:
+            (column,) = columns.positions("exposure", column, len(table.names), tuple(table.names))
+            likelihood = likelihood.replace(exposure=column)
+        data.check_counts(likelihood, table.values, y, weights)
+        return likelihood
 
     def predict(self, X: Data, return_std: bool = False) -> Any:
         """The mean of y, and with `return_std` also its deviation, noise included."""

@@ -21,7 +21,7 @@ ANIMAL = "the animal's number"  # A column that a table of records gets.
 
 _OPTIONAL = (
     *("dates", "units", "booleans", "indicators", "ignored", "averages", "missing"),
-    *("fixed", "levels", "animals"),
+    *("fixed", "levels", "animals", "exposure", "noise"),
 )
 
 
@@ -50,6 +50,8 @@ class Encoder:
     fixed: Sequence[str] = ()  # Among the inputs. The first category of each has no feature.
     levels: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # Of --random.
     animals: Sequence[str] = ()  # Those that ANIMAL numbers.
+    exposure: str | None = None  # Among the inputs.
+    noise: Sequence[str] = ()  # The columns of the targets' known variances.
 
     @classmethod
     def of_numbers(
@@ -84,10 +86,15 @@ class Encoder:
         return [*self.levels, *[ANIMAL] * bool(self.animals)]
 
     @property
+    def effects(self) -> list[str]:
+        """The inputs that belong to a record, and are in no kernel and no network."""
+        return [*self.fixed, *filter(None, [self.exposure])]
+
+    @property
     def free(self) -> list[int]:
-        """The features that are neither codes nor fixed effects."""
+        """The features that are neither codes, fixed effects nor the exposure."""
         own = self.sources[: len(self.sources) - len(self.codes)]
-        return [j for j, (name, _) in enumerate(own) if name not in self.fixed]
+        return [j for j, (name, _) in enumerate(own) if name not in self.effects]
 
     @property
     def markers(self) -> dict[str, str]:

@@ -103,8 +103,8 @@ def learn(
         raise ValueError(f"--order is for ordered classes, not for --likelihood {kind}.")
     if kind == "auto":
         kind = "ordinal" if order is not None else "classes" if text else "gaussian"
-    if kind == "gaussian":
-        return numbers, likelihoods.Gaussian()
+    if kind in likelihoods.BY_NAME:
+        return numbers, likelihoods.BY_NAME[kind]
     if kind == "student":
         return numbers, likelihoods.StudentT(nu)
     if len(names) > 1:

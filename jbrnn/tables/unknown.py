@@ -17,13 +17,19 @@ from jbrnn.tables.encoder import Encoder
 DRAWS = 64
 
 
-def predictive(encoder: Encoder, model: jbrnn.Model, x: np.ndarray) -> jbrnn.Predictive:
+def predictive(
+    encoder: Encoder, model: jbrnn.Model, x: np.ndarray, noise: np.ndarray | None = None
+) -> jbrnn.Predictive:
     """`jbrnn.predictive` of encoded rows. The categories' spread is part of the uncertainty."""
-    found, unknown = jbrnn.predictive(model, x), _features(encoder, x)
+    found, unknown = (
+        jbrnn.predictive(model, x, noise=True if noise is None else noise),
+        _features(encoder, x),
+    )
     if not len(rows := np.flatnonzero(unknown.any(axis=1))):
         return found
     padded = np.resize(rows, max(16, 1 << (len(rows) - 1).bit_length()))  # Few sizes to compile.
-    averaged = prediction.over_draws(model, x[padded], unknown[padded], _draws(encoder))
+    known = None if noise is None else noise[padded]
+    averaged = prediction.over_draws(model, x[padded], unknown[padded], _draws(encoder), known)
 
     def merged(whole: jax.Array, part: jax.Array) -> np.ndarray:
         (copy := np.array(whole))[rows] = np.asarray(part)[: len(rows)]

@@ -55,6 +55,7 @@ def test_auto_takes_it_where_neither_matrix_fits(monkeypatch):
     assert 0.09 < np.median(p.std) < 0.13
 
 
+@pytest.mark.slow
 def test_ordered_classes_step_their_thresholds_too():
     grades = np.digitize(Y, [0, 0.8])
     exact, model = (fit(X, grades, likelihood=Ordinal(3), solver=a) for a in ("auto", "iterative"))
@@ -66,3 +67,15 @@ def test_ordered_classes_step_their_thresholds_too():
 def test_it_is_refused_beside_kernel_terms():
     with pytest.raises(ValueError, match="network alone"):
         jbrnn.fit(jax.random.key(0), X, Y, kernel="auto", solver="iterative")
+
+
+@pytest.mark.parametrize("solver", ["dual", pytest.param("iterative", marks=pytest.mark.slow)])
+def test_accelerated_steps_are_the_same_in_every_form(solver):
+    grades, options = np.digitize(Y, [0, 0.8]), Options(epochs=3, acceleration=True)
+    tight = lm.Iterative(tolerance=1e-8) if solver == "iterative" else solver
+    exact, model = (
+        fit(X, grades, likelihood=Ordinal(3), solver=a, options=options) for a in ("auto", tight)
+    )
+    np.testing.assert_allclose(model.history.objective, exact.history.objective, rtol=1e-6)
+    plain = fit(X, grades, likelihood=Ordinal(3)).history.objective[:3]
+    assert abs(plain - exact.history.objective).max() > 0.1

@@ -226,7 +226,9 @@ def marked(p: Predictive, model: Model, x: Array) -> Predictive:
 @device.of_data
 @jax.jit
 @full_precision
-def over_draws(model: Model, x: Array, unknown: Array, draws: Array) -> Predictive:
+def over_draws(
+    model: Model, x: Array, unknown: Array, draws: Array, noise: Array | None
+) -> Predictive:
     """Where x is `unknown`, it is any row of `draws`. The outputs' two moments are matched."""
 
     def outputs(member: Model, part: tuple[Array, Array]) -> Outputs:
@@ -237,7 +239,7 @@ def over_draws(model: Model, x: Array, unknown: Array, draws: Array) -> Predicti
         spread = apart[..., None] * apart[..., None, :]
         return Outputs(f.mean.mean(axis=0), jnp.mean(f.covariance + spread, axis=0))
 
-    return marked(combine(model, outputs, (x, unknown)), model, x)
+    return marked(combine(model, outputs, (x, unknown), noise), model, x)
 
 
 @jax.jit

@@ -156,8 +156,9 @@ def _left_out(
     x = learning.widened(encoder.with_means(raw[train], counts).finished(raw), encoder, shared)
     x[:, list(learning.dependent(shared, x[train]))] = 0  # Levels that this fold cannot tell apart.
     model = fitting.fit(given, shared, x[train], rows[train], counts, settings, seed, False)
+    noise = None if given.noise is None else given.noise[rows[full]]
     found = Predictions.of(
-        model, shared.with_means(x[train], counts), x[full], given.y[rows[full]], level
+        model, shared.with_means(x[train], counts), x[full], given.y[rows[full]], level, noise
     )
     if shared.animals and (shared.fixed or shared.levels) and not model.classes:
         values = jbrnn.genetics.values(model, x[full], list(matrices_of(model))).value

@@ -95,7 +95,8 @@ def fit(
 
     def own(rows: np.ndarray, x: np.ndarray) -> scoring.Rows:
         names = identifiers.carried(table, encoder.identifiers, rows)
-        return scoring.Rows(x, given.y[rows], names, encoder.animals)
+        noise = None if given.noise is None else given.noise[rows]
+        return scoring.Rows(x, given.y[rows], names, encoder.animals, noise=noise)
 
     # Everything is read before the fit, so that a mistake in it costs no time.
     sets, rest = {"train": own(rows, x)}, np.setdiff1d(np.arange(len(table)), rows)
@@ -124,7 +125,8 @@ def fit(
         saved.save(out, model, encoder, herd)
     models = {name: part.taken_by(model) for name, part in sets.items()}
     found = {
-        name: Predictions.of(models[name], encoder, *part[:2], level) for name, part in sets.items()
+        name: Predictions.of(models[name], encoder, *part[:2], level, part.noise)
+        for name, part in sets.items()
     }
     if write and (empty := np.isnan(y := given.y[rows])).any():
         found["train"] = found["train"].with_cells(

@@ -57,7 +57,7 @@ def predict(
         from jbrnn.cli import pictures
     if isinstance(result, jbrnn.Model):
         assert wanted is not None
-        found = Predictions.of(result, encoder, rows.x, rows.y, level)
+        found = Predictions.of(result, encoder, rows.x, rows.y, level, rows.noise)
         values = breeding.values(result, len(rows.animals), wanted.names)
         columns = found.columns(wanted) | breeding.by_row(values, rows.x)
         if ranking:
