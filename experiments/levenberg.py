@@ -51,7 +51,6 @@ def by_residuals(
         start.params,
         rows={"rows": (x, y), "prior": None},
         steps=STEPS,
-        damping=jbrnn.lm.Nielsen(),
         acceleration=acceleration,
     )
     return found.params, found.steps

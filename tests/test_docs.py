@@ -14,7 +14,7 @@ from jbrnn.cli import app
 from tests.cases import ROOT, python
 
 BASE_PAGES = "fitting", "jax", "models", "choosing", "r", "clustering", "baselines", "extending"
-BASE_PAGES += ("kernels", "mixed-models")
+BASE_PAGES += ("kernels", "mixed-models", "least-squares", "posterior")
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in BASE_PAGES)])

@@ -98,13 +98,14 @@ EQUATIONS = {
         (200,),
     ),
     "burgers": Equation(
-        burgers, velocity, cole_hopf, (2, 20, 20, 20, 20, 1), 9000, near_the_shock, (500, 1000)
+        burgers, velocity, cole_hopf, (2, 20, 20, 20, 20, 1), 9000, near_the_shock, (1000,)
     ),
 }
 
 
 def flags(parser: argparse.ArgumentParser) -> None:
     harness.choose(parser, "equations", EQUATIONS)
+    harness.choose(parser, "--acceleration", ["on", "off"])
     parser.add_argument("--steps", nargs="*", type=harness.within(1, 10**6), help="the budgets")
     parser.add_argument("--starts", type=harness.within(1, 100), default=3)
 
@@ -123,9 +124,9 @@ def measure(run: harness.Run) -> None:
         points, sizes = jax.device_put(points), run.size(equation.sizes, (2, 3, 1))
         starts = [layers(jax.random.key(seed), sizes) for seed in run.seeds(run.flags.starts)]
         for steps, acceleration in run.some(
-            itertools.product(run.flags.steps or equation.steps, (True, False))
+            itertools.product(run.flags.steps or equation.steps, run.flags.acceleration)
         ):
-            settings = {"steps": steps, "acceleration": acceleration, "damping": jbrnn.lm.Nielsen()}
+            settings = {"steps": steps, "acceleration": acceleration == "on"}
             solve = functools.partial(
                 jbrnn.least_squares, equation.residual, rows=points, **settings
             )

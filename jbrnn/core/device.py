@@ -121,7 +121,8 @@ def in_blocks(function: Callable[..., T], size: int) -> Callable[..., T]:
 
 def chunk_rows(bytes_per_row: int) -> int:
     """How many rows to work on at once: what a CPU's cache holds, or enough to fill a GPU."""
-    return max(128, (2**22 if on_cpu() else 2**30) // bytes_per_row)
+    least = min(128, -(-(2**31) // bytes_per_row))
+    return max(least, (2**22 if on_cpu() else 2**30) // bytes_per_row)
 
 
 def large_chunk_rows(bytes_per_row: int) -> int:

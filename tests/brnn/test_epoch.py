@@ -59,7 +59,7 @@ def log_probs(name, f, thresholds):
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def by_definition(name, network, unravel, data, theta, noise):
     """The log-likelihood, its gradient and each output's Fisher information, in all parameters."""
-    (x, y, weights, _), m = data, len(theta)
+    (x, y, weights, *_), m = data, len(theta)
     free, std = jnp.concatenate([theta, noise.thresholds]), (2 * noise.beta.reshape(1, -1)) ** -0.5
 
     def outputs(free):

@@ -58,14 +58,14 @@ BAD = {
     r"epochs can be at most 1,000,000": {"options": jbrnn.Options(epochs=10**9)},
     r"tolerance must be one number": {"options": jbrnn.Options(tolerance=float("nan"))},
     r"occam must be one number in \[0, 1\]": {"options": jbrnn.Options(occam=2)},
-    r'primal form.*5,000,001 parameters needs.*GB.*solver="dual"': {
+    r'primal form.*5,000,001 parameters needs.*GB.*solver="auto"': {
         "neurons": 10**6,
         "solver": "primal",
     },
-    r"dual form for 500,000 rows.*GB.*fewer neurons": {
+    r"iterative form for 500,000 rows.*GB.*fewer neurons": {
         "x": np.arange(500_000.0),
         "y": np.arange(500_000.0),
-        "neurons": 10**6,
+        "neurons": 10**8,
     },
 }
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 import jbrnn
-from jbrnn import baselines, kernels, upscale
+from jbrnn import baselines, kernels, likelihoods, upscale
 from jbrnn.genetics.herds import GenomicModel
 from jbrnn.genetics.markers import Reference, packed
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
@@ -97,6 +97,18 @@ def results():
     terms = {name: kernels.Given(matrix, column=0) for name, matrix in own.items()}
     yield "genomic", (saved := GenomicModel(fit(np.arange(10), Y[:10], kernel=terms), reference))
     yield "markers", saved.on_markers()
+    counts, exposed = np.arange(12) % 4, np.c_[X, CODED[:, 3] + 1]
+    model = fit(exposed, counts, neurons=1, likelihood=likelihoods.NegativeBinomial(exposure=3))
+    yield "counts", jbrnn.condition(model, exposed[:2], counts[:2])
+    yield "counted", jbrnn.predictive(model, exposed)
+    yield (
+        "iterative",
+        fit(X, counts, neurons=1, likelihood=likelihoods.Poisson(), solver="iterative"),
+    )
+    model = fit(X, Y, neurons=1, likelihood=likelihoods.Heteroscedastic(), solver="dual")
+    yield "conditioned", jbrnn.condition(model, X[:2], Y[:2])
+    params = {"w": X[0], "b": [np.ones(())]}
+    yield "subset", jbrnn.laplace(CODE["network"], params, X, Y, subset="w")
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)
     yield "backprop-custom", baselines.backprop(key, X, Y, network=CODE["network"], epochs=8)
