@@ -97,6 +97,7 @@ def finish(
         params, hyper = fallback.result(problem, last)
         if first is not None:
             hyper = jax.tree.map(functools.partial(_held, slope), first.hyper, hyper)
+            hyper = hyper if problem.rows.noise is None else hyper._replace(beta=first.hyper.beta)
             params = implicit.minimum(problem.at(hyper), problem.method.solver, params)
         return laplace.model(problem.at(hyper), params, hyper, last, interrupted, problem.rows)
 

@@ -38,7 +38,9 @@ def of_fit(
     numeric = len(encoder.numeric)
     slopes = fits.steepness(model, x)[:numeric]
     scores = np.r_[slopes, _by_category(model, x, encoder)]
-    fits.bars(below[2], scores, (*encoder.features[:numeric], *encoder.categories), 15)
+    names = np.array([*encoder.features[:numeric], *encoder.categories])
+    shown = names != encoder.exposure
+    fits.bars(below[2], scores[shown], tuple(names[shown].tolist()), 15)
     if x.shape[1] == numeric == 2:
         plot.surface(model, x, y, ax=below[1])
         figure.axes[-1].set_ylabel(f"predicted {canvas.text(targets.names[0])}")  # The colour bar.

@@ -163,9 +163,13 @@ def step(
     search = lax.while_loop(goes_on, attempt, trees.varying_like(search, state))
 
     (params, loss, objective), accepted, mu, trials = search
-    found = params, params - state.params, objective, loss, accepted, trials, aux
+    change, added, diagonal = params - state.params, state.mu * scale, linearization.diagonal()
+    damped = jnp.sum(added * change**2) > abs(gradient @ change) / 2
+    damped |= jnp.any((diagonal > 0) & (100 * added > diagonal))
+    damped &= (trials == 1) & (mu < state.mu)
+    found = params, change, objective, loss, accepted, trials, aux, problem._size(linearization)
     slope = gradient if held is None else jnp.where(held, 0, gradient)
-    info = Info(state.steps, before, slope, linearization.diagonal(), *found)
+    info = Info(state.steps, before, slope, diagonal, *found, damped)
     answer = stopping.should_stop(state.stopping, info)
     converged, stopping_state = _with_state("Stopping.should_stop", answer, state.stopping, ())
     endings: list[status.Case] = [

@@ -96,6 +96,10 @@ class Problem(TracedPart):
         """With any part of the loss that is not a sum over rows."""
         return linearization
 
+    def _size(self, linearization: "Linearization") -> Array:
+        """What a fall of the objective is small beside."""
+        return abs(linearization.objective)
+
     def _rounding(self, linearization: "Linearization") -> Array | None:
         """The objective's, where it is more than that of a sum."""
         return None

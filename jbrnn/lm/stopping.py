@@ -23,6 +23,8 @@ class Info(NamedTuple):
         objective, loss: Their values after it.
         accepted, trials: Whether a trial was accepted, and how many were made.
         aux: Whatever the caller of `step` passed.
+        size: The part of the objective that a step can lower, as far as the problem can tell.
+        damped: Whether a damping that is still falling held the step back, in any parameter.
     """
 
     steps: Array
@@ -36,6 +38,8 @@ class Info(NamedTuple):
     accepted: Array
     trials: Array
     aux: PyTree
+    size: Array
+    damped: Array
 
 
 class Stopping(TracedPart):
@@ -61,14 +65,15 @@ class Tolerance(Stopping):
     gtol: Array | float = 0.0
 
     def should_stop(self, state: None, info: Info) -> tuple[Array, None]:
-        eps, size = jnp.finfo(info.objective.dtype).eps, abs(info.previous)
+        eps, size = jnp.finfo(info.objective.dtype).eps, info.size
         exact = 256 * eps**2 * info.diagonal @ info.params**2  # What rounding leaves of a fit.
         level = info.previous - info.objective <= jnp.maximum(self.ftol, eps) * size
+        level &= abs(info.previous) <= 64 * size  # Or the rest of it would hide any fall.
         level |= abs(info.gradient @ info.step) <= 16 * eps * size + exact  # Any fall is rounding.
         # What an undamped step along one parameter could gain.
         least = jnp.maximum(self.ftol, eps**0.5) * size + exact
-        level &= jnp.all(info.gradient**2 <= least * info.diagonal)
-        return level | (abs(info.gradient).max() <= self.gtol), state
+        level &= jnp.all(abs(info.gradient) <= jnp.sqrt(least) * jnp.sqrt(info.diagonal))
+        return (level & ~info.damped) | (abs(info.gradient).max() <= self.gtol), state
 
     def _check(self) -> None:
         checks.within("ftol", self.ftol, 0)

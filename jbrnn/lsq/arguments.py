@@ -1,6 +1,7 @@
 """Checks the arguments of `least_squares`, and places them."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -60,7 +61,8 @@ def parse(
         raise ValueError(f"args must be a tuple, as in args=(x, y), not a {type(args).__name__}.")
     if axis_name is not None and not jax.tree.leaves(rows):
         raise ValueError("axis_name is the axis that `rows` are split over. Pass rows too.")
-    leaves, structure = jax.tree.flatten(tuple(args))
+    args, rows, params = _plain(tuple(args)), _plain(rows), _by_label(params)
+    leaves, structure = jax.tree.flatten(args)
     traced = [_as_array(leaf) for leaf in leaves if _is_traced(leaf)]
     fixed = tuple(None if _is_traced(leaf) else _hashable(leaf) for leaf in leaves)
     sets = [(name, call, _rows(label, own)) for name, call, label, own in _sets(residuals, rows)]
@@ -77,6 +79,28 @@ def parse(
     every_rows, every_args, functions = zip(*terms, strict=True)
     flat = None if bounds is None else refused(limits.flat(bounds, start, dtype), "bounds")
     return Sum(every_rows, every_args, _as_array(scale).astype(dtype), flat, functions), start
+
+
+def _plain(data: PyTree) -> PyTree:
+    """With a list of numbers as an array, and a data frame as a dict of its columns."""
+
+    def is_numbers(node: Any) -> bool:
+        return isinstance(node, list) and all(isinstance(cell, numbers.Number) for cell in node)
+
+    def plain(leaf: Any) -> Any:
+        if hasattr(leaf, "columns"):
+            return {name: np.asarray(leaf[name]) for name in leaf.columns}
+        return np.asarray(leaf) if isinstance(leaf, list) else leaf
+
+    return jax.tree.map(plain, data, is_leaf=is_numbers)
+
+
+def _by_label(params: PyTree) -> PyTree:
+    """A pandas series with names as a dict."""
+    is_named = hasattr(params, "to_dict") and all(
+        isinstance(name, str) for name in params.to_dict()
+    )
+    return params.to_dict() if is_named else params
 
 
 def _sets(residuals: Any, rows: PyTree) -> list[tuple[str, Any, str, PyTree]]:
@@ -108,15 +132,12 @@ def _by_identity(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
 def _rows(label: str, rows: PyTree) -> PyTree:
     if rows is None:
         return None
-    found = jax.tree.map_with_path(
-        lambda path, leaf: (
-            checks.as_numbers(label + jax.tree_util.keystr(path), leaf)
-            if not jnp.iscomplexobj(leaf if isinstance(leaf, Array | np.ndarray) else 0)
-            else leaf
-        ),
-        rows,
-        is_leaf=lambda a: isinstance(a, list) and all(np.isscalar(cell) for cell in a),
-    )
+
+    def checked(path: Any, leaf: Any) -> Any:
+        is_complex = isinstance(leaf, Array | np.ndarray) and jnp.iscomplexobj(leaf)
+        return leaf if is_complex else checks.as_numbers(label + jax.tree_util.keystr(path), leaf)
+
+    found = jax.tree.map_with_path(checked, rows)
     shapes = [leaf.shape for leaf in jax.tree.leaves(found)]
     if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
         raise ValueError(
@@ -132,7 +153,13 @@ def _rows(label: str, rows: PyTree) -> PyTree:
 
 def _start(params: PyTree, dtype: np.dtype) -> PyTree:
     def checked(path: Any, leaf: Any) -> Any:
-        leaf = checks.as_numbers(name := "params" + jax.tree_util.keystr(path), leaf)
+        name = "params" + jax.tree_util.keystr(path)
+        if callable(leaf):
+            raise ValueError(
+                f"{name} is a function. Keep all that is not fitted outside params, as with "
+                "equinox.partition(model, equinox.is_inexact_array)."
+            )
+        leaf = checks.as_numbers(name, leaf)
         if isinstance(leaf, np.ndarray) and not np.isfinite(leaf).all():
             raise ValueError(f"{name} is not finite. Start from finite values.")
         return leaf.astype(dtype)
@@ -151,6 +178,8 @@ def _closed(call: _Call, start: PyTree, rows: PyTree, traced: PyTree) -> tuple[A
 
 
 def _is_traced(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUSM":
+        raise ValueError(f"args holds an array of {leaf.dtype}. Pass only the columns of numbers.")
     is_array = hasattr(leaf, "__array__") or isinstance(leaf, Array)
     return is_array or isinstance(leaf, float | complex)
 

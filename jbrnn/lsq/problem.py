@@ -1,6 +1,7 @@
 """A user's residuals as an `lm.Problem`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -86,10 +87,11 @@ class Term(lm.Problem):
         return _by_row(self.residuals, params, part)
 
     def _weighed(self, values: Array, part: Rows) -> tuple[lm.Loss, Array]:
-        """The cost, and the root of each residual's weight."""
+        """The cost, with half the influences' squares, and the root of each residual's weight."""
         cost, weight = losses.weighted(self.function.rho, values, self.scale)
         counts = part.weights[:, None]
-        return lm.Loss(jnp.sum(counts * cost)), scaling.root(counts * jnp.maximum(weight, 0))
+        loss = lm.Loss(jnp.sum(counts * cost), jnp.sum(counts * (weight * values) ** 2) / 2)
+        return loss, scaling.root(counts * jnp.maximum(weight, 0))
 
     def _total(self, term: Callable[[Array, Rows], Any], params: Array) -> Any:
         """A row's function may work with as many numbers as there are parameters."""
@@ -107,10 +109,14 @@ class Sum(lm.Problem):
     functions: tuple[Function, ...] = static()
 
     def loss(self, params: Array) -> lm.Loss:
-        return lm.Loss(jnp.stack([term.loss(params).value for term in self._sets]).sum())
+        return functools.reduce(trees.add, (term.loss(params) for term in self._sets))
 
     def size(self, params: Array) -> int:
         return sum(term.size(params) for term in self._sets)
+
+    def _size(self, linearization: lm.Linearization) -> Array:
+        """The cost, without what outliers add to a robust one."""
+        return linearization.loss.aux
 
     def _rounding(self, linearization: lm.Linearization) -> Array:
         """A residual is a difference, and has the rounding of the values that cancel in it."""

@@ -122,7 +122,12 @@ def least_squares(
     method = lm.Method(solvers.checked(solver), *rules, geodesic)
     method._check()
     method = parts.as_arrays(implicit.refused(method, "the parts"), problem.scale.dtype)
-    return _solve(problem, start, method, checks.whole_number("steps", steps, most=1_000_000))
+    try:
+        return _solve(problem, start, method, checks.whole_number("steps", steps, most=1_000_000))
+    except TypeError as error:
+        if "custom_vjp" in str(error):
+            error.add_note('These residuals have no forward derivative. Pass jacobian="reverse".')
+        raise
 
 
 @compiling.program(compiling.NETWORKS, "steps")

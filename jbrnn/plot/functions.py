@@ -7,6 +7,7 @@ from jbrnn.brnn.model import Model
 from jbrnn.brnn.posterior import prediction
 from jbrnn.brnn.posterior.predictive import predictive
 from jbrnn.core.checks import Data
+from jbrnn.likelihoods.counts import Counts
 from jbrnn.plot import canvas
 
 
@@ -50,9 +51,15 @@ def curve(
             ax.fill_between(grid, low, high, alpha=0.2, lw=0, label=f"{100 * level:g}% interval")
             ax.plot(grid, mean, label="prediction")
             if truth is not None:
-                residuals = truth - _of(prediction.predict(model, x), index)
-                label = "observed" if x.shape[1] == 1 else "curve + residual"
-                heights = truth if x.shape[1] == 1 else np.interp(x[:, j], grid, mean) + residuals
+                fitted, curve_at = (
+                    _of(prediction.predict(model, x), index),
+                    np.interp(x[:, j], grid, mean),
+                )
+                label, heights = "curve + residual", curve_at + truth - fitted
+                if x.shape[1] == 1:
+                    label, heights = "observed", truth
+                elif isinstance(model._likelihood, Counts):
+                    label, heights = "curve x observed / predicted", curve_at * truth / fitted
                 canvas.dots(ax, x[:, j], heights, color="0.25", alpha=0.6, label=label)
             ax.legend()
     ax.set(xlabel=canvas.name(model.columns, j), ylabel="probability" if model.classes else name)

@@ -183,6 +183,26 @@ def test_without_a_signal_few_rows_leave_the_function_uncertain(settings):
     have_moments(jbrnn.draw(KEY, model, AT, count=4000), np.array(f.mean), np.array(f.covariance()))
 
 
+def test_the_automatic_model_doubts_a_plane_through_a_few_rows_and_conditions_as_it_predicts():
+    def automatic(y, n):
+        return fit(X[:40], y, neurons=None, kernel="auto", weights=np.arange(40) < n)
+
+    for seed in range(10):
+        y = np.random.default_rng(seed).normal(size=40)
+        f = jbrnn.predictive(automatic(y, 4), AT, noise=False)
+        assert np.median(f.std) > 0.1 * y[:4].std()
+    model = automatic(Y[:40], 40)
+    f, p = (jbrnn.predictive(model, AT, noise=noise) for noise in (False, True))
+    moved = jbrnn.predict(jbrnn.condition(model, AT[:1], p.mean[:1] + 1), AT) - p.mean
+    np.testing.assert_allclose(moved, f.covariance()[0] / p.std[0] ** 2, atol=1e-6)
+
+
+def test_in_float32_the_rmse_is_that_of_the_predictions():
+    x, y = X.astype("f4"), truth(X).astype("f4")
+    model = fit(x, y, neurons=None, kernel=kernels.Matern52(), noise=0)
+    assert model.rmse == pytest.approx(rmse(jbrnn.predict(model, x), y), rel=0.3)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_known_variances_give_the_closed_form(form):
     settings, prior = FORMS[form]
@@ -235,6 +255,16 @@ def test_known_variances_discount_the_noisy_cells_of_each_column(settings):
     model = fit(X, y, noise=variances, observed=~np.isnan(y), **settings)
     assert rmse(jbrnn.predict(model, NEW), truth(NEW)[:, None]) < 0.12
     np.testing.assert_allclose(np.diag(model.variances["noise"]), np.nanmean(variances, axis=0))
+
+
+def test_a_fit_has_derivatives_in_its_known_variances():
+    @jax.jit
+    def upper(factor):
+        settings = {"neurons": (), "alpha": 1.0, "options": HELD}
+        p = jbrnn.predictive(fit(X, NOISY, noise=VARIANCES**factor, **settings), AT)
+        return p.mean[0] + p.std[0]
+
+    assert jax.grad(upper)(1.0) == pytest.approx(float(upper(1.0001) - upper(0.9999)) / 2e-4, 1e-4)
 
 
 def test_folds_keep_their_rows_variances():

@@ -37,7 +37,12 @@ def moments(p):
 )
 def test_the_command_gives_the_librarys_numbers(run, flags, likelihood):
     FRAME.assign(y=COUNTS).to_csv("t.csv", index=False)
-    assert run(f"fit t.csv --target y --neurons 4 --out m.npz --likelihood {flags}").status == 0
+    assert (
+        run(
+            f"fit t.csv --target y --neurons 4 --out m.npz --plot p.png --likelihood {flags}"
+        ).status
+        == 0
+    )
     assert run("predict m.npz t.csv --out p.csv").status == 0
     expected = jbrnn.predictive(fit(FRAME, COUNTS, likelihood=likelihood), FRAME)
     np.testing.assert_allclose(written("p.csv"), moments(expected), rtol=1e-5)

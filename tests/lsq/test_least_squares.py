@@ -6,6 +6,7 @@ import os
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.optimize
 from jax.experimental.ode import odeint
@@ -87,6 +88,33 @@ def test_the_units_do_not_matter():
     np.testing.assert_allclose(found.params / units, plain.params, rtol=1e-8)
     np.testing.assert_allclose(found.stderr / units, plain.stderr, rtol=1e-6)
     np.testing.assert_allclose(1e12 * found.history.cost[:5], plain.history.cost[:5], rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("start", "unit", "outlier"), [(-3, 1, 0), (-10, 1, 0), (1, 1e-10, 0), (1, 1, 1e6), (1, 1, 1e8)]
+)
+def test_float32_does_not_stop_for_a_stale_damping_or_a_vast_outlier(start, unit, outlier):
+    y = Y - 0.5 + np.where(np.arange(40) == 20, outlier, 0)
+    given = [a.astype("f4") for a in (np.array([1, start]), T, unit * y)]
+    found = least_squares(
+        plain_decay, given[0], given[1:], **{"loss": "huber", "scale": 0.1} if outlier else {}
+    )
+    np.testing.assert_allclose(found.params / np.float32([unit, 1]), [3, 0.7], rtol=0.02)
+    assert found.status == Status.CONVERGED
+
+
+def plain_decay(p, t, y):
+    return p[0] * jnp.exp(-p[1] * t) - y
+
+
+def test_frames_series_and_lists_are_taken_as_people_mean_them():
+    def named(p, data, scale):
+        return scale[0] * decay([p["a"], p["b"], p["c"]], data["t"], data["y"])
+
+    frame, start = pd.DataFrame({"t": T, "y": Y}), pd.Series(1.0, index=list("abc"))
+    for given in {"args": (frame, [2.0, 3.0])}, {"rows": frame, "args": ([2.0, 3.0],)}:
+        found = least_squares(named, start, **given)
+        np.testing.assert_allclose([*found.params.values()], BEST.x, rtol=1e-7)
 
 
 def test_any_pytree_serves_as_parameters_arguments_and_residuals():
@@ -272,6 +300,8 @@ def test_functions_with_only_one_mode_of_differentiation():
 
     for found in least_squares(reverse, START, jacobian="reverse"), least_squares(forward, START):
         np.testing.assert_allclose(found.params, BEST.x, rtol=1e-4)
+    with pytest.raises(TypeError, match='jacobian="reverse"'):
+        least_squares(reverse, START)
 
 
 def test_a_bad_start_and_a_limit_on_steps_are_statuses():
@@ -300,6 +330,7 @@ def test_auto_turns_to_the_iterative_solver_and_the_others_are_refused(monkeypat
     ("changes", "message"),
     [
         ({"params": [1, np.nan, 1]}, r"params\[1\] is not finite"),
+        ({"params": [jnp.tanh]}, "equinox.partition"),
         ({"params": {}}, "at least one number"),
         ({"args": T}, "args must be a tuple"),
         ({"residuals": Y}, "residuals must be a function"),

@@ -1,6 +1,7 @@
 """How the automatic model takes its rows, and where it starts."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jbrnn.brnn import ridge
@@ -68,7 +69,7 @@ def variances(
 
     From a smaller start it would miss a signal along a direction in which x hardly varies.
     """
-    linear = jnp.zeros_like(variance)
+    linear, whole = jnp.zeros_like(variance), variance
     if isinstance(problem.config.likelihood, Continuous | Classes):
         found, scale = ridge.fit(data), scaling.standard(data.x, data.weights).scale
         linear, left = found.prior * jnp.sum(scale**2), jnp.maximum(found.noise, 1e-6 * variance[0])
@@ -79,9 +80,17 @@ def variances(
     each = [variance * (1 if name == SMOOTH else 0.1) for name in terms.names]
     if terms.names[0] == LINEAR:
         each[0] = jnp.maximum(each[0], linear)
+    each = list(map(jnp.maximum, each, least_variances(terms, data) * whole[None]))
     return jnp.minimum(0.3, most_noise(terms, data)) * variance, each
 
 
 def most_noise(terms: Terms, data: Rows) -> Array | float:
     """As a share of y's variance. A handful of rows cannot show noise, so they are reproduced."""
     return jnp.minimum(10, (data.weights.sum() / 12) ** 4) if terms.automatic else 10.0
+
+
+def least_variances(terms: Terms, data: Rows) -> Array:
+    """As shares of y's, (terms, 1). A plane through a handful of rows does not show y to be one."""
+    n, is_smooth = data.weights.sum(), np.array(terms.names) == SMOOTH
+    share = jnp.where(n < 30, jnp.minimum(0.5, (4 / n) ** 4), 0)
+    return jnp.where(is_smooth[:, None] & terms.automatic, share, 0)

@@ -195,7 +195,9 @@ class Exact(Marginal):
             calibration=calibration,
             errors=None if self.terms.automatic else self._errors(found, leverages, hyper.beta),
         )
-        return Posterior(process, self.fitted(belief.mean, data, noise), leverages.sum(), beta)
+        # In float32 the factor's jitter can exceed the noise, and the belief leaves it out.
+        mean = self.outputs(params, data.x) if params.dtype == jnp.float32 else belief.mean
+        return Posterior(process, self.fitted(mean, data, noise), leverages.sum(), beta)
 
     def kernel_mean(self, params: Array, *, alone: bool = False) -> tuple[Array, Array]:
         f = self.network(params, self.rows.x)

@@ -73,7 +73,8 @@ def _exact(
     logs, size = terms.logs(), terms.scales.size
     rounding = max(1e-8, 30 * float(jnp.finfo(logs.dtype).eps))
     level = jnp.log(jnp.broadcast_to(variance[None], terms.scales.shape)).ravel()
-    low = [jnp.minimum(level, logs[:size]) - 20, logs[size:] - 10]
+    least = jnp.log(automatic.least_variances(terms, data) * variance[None]).ravel()
+    low = [jnp.maximum(jnp.minimum(level, logs[:size]) - 20, least), logs[size:] - 10]
     high = [jnp.maximum(level, logs[:size]) - jnp.log(rounding) / 2, logs[size:] + 10]
     if isinstance(shared["config"].likelihood, Continuous):
         logs = jnp.concatenate([logs, -jnp.log(2 * shared["noise"].beta).ravel()])

@@ -91,7 +91,10 @@ def _of_member(member: Model, raw: Rows, has_gaps: bool) -> Model:
     count, x = member._count + raw.weights.sum(), rows.mask(raw.x, raw.weights)
     raw = raw._replace(weights=raw.weights * (process.share if process else 1))
     data = scaled(raw, member.x_scaling, member.y_scaling, likelihood, has_gaps)
-    noise = member._noise._replace(beta=member._fitted_beta)
+    # The update is of variances before the automatic model's widening, so the noise is narrowed.
+    noise = member._noise._replace(beta=member.beta * member._inflation)
+    if data.noise is not None:
+        data = data._replace(noise=data.noise / jnp.reshape(member._inflation, (1, -1)))
 
     def belief(model: Model) -> Belief:
         f = prediction.as_fitted(model, x)[0]
