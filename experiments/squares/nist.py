@@ -68,7 +68,10 @@ def measure(run: harness.Run) -> None:
                     drawn.append(certified.digits(found[0], problem.params) >= 4)
         params, errors = np.transpose(given)
         row = {"Method": name, "Starts": len(params), "6 digits": np.sum(params >= 6)}
-        row |= {"Fewest digits": params.min(), "Standard errors to 3": np.sum(errors >= 3)}
+        row |= {
+            "Fewest digits": params.min(),
+            "Standard errors to 3": np.sum(errors >= 3) if method is not by_optimistix else None,
+        }
         run.record("NIST", row | {"Drawn starts solved, %": 100 * np.mean(drawn)})
         jax.clear_caches()
 

@@ -180,17 +180,16 @@ def square_root(matrices: Array) -> Array:
 
 
 def semidefinite_root(matrix: Array) -> Array:
-    """A Cholesky factor, with no more added to the diagonal than the matrix's rounding requires."""
+    """A Cholesky factor of a matrix with entries up to 1, after adding what its rounding needs."""
 
-    def single(matrix: Array) -> Array:
-        def failed(added: Array) -> Array:
-            return jnp.isnan(_factor(fixed, added)[-1, -1]) & (added[0] < 10 * fixed[0, 0])
+    def least(matrix: Array) -> Array:
+        def fails(added: Array) -> Array:
+            return jnp.isnan(_factor(matrix, added)[-1, -1]) & (added[0] < 1)
 
-        fixed = lax.stop_gradient(matrix)
-        return lax.while_loop(failed, lambda added: 10 * added, jitter(jnp.diagonal(fixed)))
+        return lax.while_loop(fails, lambda added: 4 * added, jitter(jnp.ones_like(matrix[0])))
 
-    added = unbatched_on_cpu(single)(lax.stop_gradient(matrix))
-    return jnp.linalg.cholesky(matrix + jnp.diag(added))
+    added = unbatched_on_cpu(least)(lax.stop_gradient(matrix))
+    return jnp.linalg.cholesky(matrix + jnp.diag(2 * added))
 
 
 def solve_each(matrices: Array, sides: Array) -> Array:

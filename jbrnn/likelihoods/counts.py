@@ -167,6 +167,7 @@ def at_most(y: Array, mean: Array, size: Array) -> Array:
     the F distribution, which is then all but normal, stands in for it.
     """
     count, limit = jnp.maximum(y, 0) + 1, 1e3 if y.dtype == jnp.float32 else 1e6
+    size = jnp.where(count < 30, jnp.minimum(size, limit - 31), size)  # Poisson's, either way.
     is_small = size + count < limit
     a, b = (jnp.where(is_small, each, 1) for each in (size, count))
     ratio, first, second = jnp.cbrt(count / mean), 1 / (9 * size), 1 / (9 * count)

@@ -1,5 +1,6 @@
 """The Levenberg-Marquardt step, and a minimisation by such steps."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -107,34 +108,14 @@ def step(
     Returns:
         The next `State`, and the step's `Info`.
     """
-    solver, damping, stopping, geodesic = method
+    solver, damping, stopping, _ = method
     linearization = linearization or solver.linearize(problem, state.params)
-    linearization = acceleration.shared(linearization) if geodesic else linearization
     before, gradient = linearization.objective, linearization.gradient
     finite = jnp.isfinite(before) & jnp.isfinite(gradient).all()
     scaled = damping.scale(state.damping, linearization)
     scale, damping_state = _with_state("Damping.scale", scaled, state.damping, (), gradient.shape)
     held, least = bounds.held(problem, state.params, gradient), problem._rounding(linearization)
-    curved = geodesic and acceleration.along(problem, solver, linearization)
-
-    def solve(linearization: Linearization, mu: Array) -> Array:
-        added = mu * scale if held is None else mu * scale + bounds.holding(held, linearization)
-        change = solver.solve(linearization, added)
-        checks.shaped("The solver's step", change, gradient.shape)
-        return change if held is None else jnp.where(held, 0, change)
-
-    def propose(mu: Array) -> tuple[Array, Array]:
-        """The next parameters, and the fall that the quadratic model predicts."""
-        change = solve(linearization, mu)
-        predicted, params = change @ (mu * scale * change - gradient) / 2, state.params + change
-        if held is not None:
-            change = (params := bounds.within(problem, params)) - state.params
-            predicted = -change @ (gradient + linearization.matvec(change) / 2)
-        if geodesic and curved:
-            bend = solve(curved(change), mu)
-            is_small = jnp.sum(scale * bend**2) <= geodesic.limit**2 * jnp.sum(scale * change**2)
-            params = jnp.where(is_small, bounds.bent(problem, params, bend / 2), jnp.nan)
-        return params, predicted
+    propose = _proposals(problem, method, linearization, scale, held)
 
     def goes_on(search: _Search) -> Array:
         # Under vmap, problems that have stopped still pass through here. They must not prolong it.
@@ -179,6 +160,38 @@ def step(
     ]
     ending = status.first(endings, otherwise=Status.RUNNING)
     return State(params, mu, state.steps + 1, ending, damping_state, stopping_state), info
+
+
+def _proposals(
+    problem: Problem, method: Method, linearization: Linearization, scale: Any, held: Array | None
+) -> Callable[[Array], tuple[Array, Array]]:
+    """From mu to the next parameters, and the fall that the quadratic model predicts."""
+    solver, geodesic, gradient = method.solver, method.acceleration, linearization.gradient
+    linearization = acceleration.shared(linearization) if geodesic else linearization
+    curved = geodesic and acceleration.along(problem, solver, linearization)
+
+    def solve(sides: Linearization, mu: Array) -> Array:
+        added = mu * scale if held is None else mu * scale + bounds.holding(held, sides)
+        change = solver.solve(sides, added)
+        checks.shaped("The solver's step", change, gradient.shape)
+        return change if held is None else jnp.where(held, 0, change)
+
+    def propose(mu: Array) -> tuple[Array, Array]:
+        change = solve(linearization, mu)
+        predicted, params = (
+            change @ (mu * scale * change - gradient) / 2,
+            linearization.params + change,
+        )
+        if held is not None:
+            change = (params := bounds.within(problem, params)) - linearization.params
+            predicted = -change @ (gradient + linearization.matvec(change) / 2)
+        if geodesic and curved:
+            bend = solve(curved(change), mu)
+            is_small = jnp.sum(scale * bend**2) <= geodesic.limit**2 * jnp.sum(scale * change**2)
+            params = jnp.where(is_small, bounds.bent(problem, params, bend / 2), jnp.nan)
+        return params, predicted
+
+    return propose
 
 
 def _with_state(name: str, pair: Any, old: PyTree, *shapes: tuple[int, ...]) -> tuple[Any, PyTree]:

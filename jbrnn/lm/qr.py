@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jbrnn.core import axes, device, rows, small, trees
 from jbrnn.core.jacobian import stacked
@@ -21,7 +21,8 @@ def linearize(problem: Problem, linear_at: Callable[[Rows], Linear], shapes: Lin
 
     def term(part: Rows) -> tuple[Array, Any]:
         jacobian, sides, loss, border = linear_at(part)
-        dense = stacked(jacobian.dense())
+        # Fused into the factorization's slices, J's columns came out wrong on a GPU (JAX 0.11.2).
+        dense = lax.optimization_barrier(stacked(jacobian.dense()))
         scores = jnp.sum(stacked(sides).T[:, None] * dense.T[None], axis=2)
         return small.triangle(dense), (scores, loss, border)
 

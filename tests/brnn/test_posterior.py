@@ -197,10 +197,12 @@ def test_the_automatic_model_doubts_a_plane_through_a_few_rows_and_conditions_as
     np.testing.assert_allclose(moved, f.covariance()[0] / p.std[0] ** 2, atol=1e-6)
 
 
-def test_in_float32_the_rmse_is_that_of_the_predictions():
+def test_in_float32_a_noiseless_fit_has_a_true_rmse_and_true_samples():
     x, y = X.astype("f4"), truth(X).astype("f4")
     model = fit(x, y, neurons=None, kernel=kernels.Matern52(), noise=0)
     assert model.rmse == pytest.approx(rmse(jbrnn.predict(model, x), y), rel=0.3)
+    f = jbrnn.predictive(model, np.r_[3 * AT, X], noise=False)
+    np.testing.assert_allclose(f.sample(KEY, 4000).std(axis=0)[:6], f.std[:6], rtol=0.06)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -69,16 +69,11 @@ def _in_own_units(member: Model, f: Outputs) -> tuple[Array, Array]:
     mean, std, units = f.mean, scaling.root(variance), member.y_scaling
     if not member._is_number:
         return mean, std
-    mean, std, unit = (
-        mean[:, : member._targets],
-        std[:, : member._targets],
-        units.scale.reshape(1, -1),
-    )
+    center, unit = (a.reshape(1, -1) for a in units)
     if isinstance(units, Logged):
-        mean += jnp.where(units.ceiling > 0, units.scale / (4 * member._fitted_beta), 0).reshape(
-            1, -1
-        )
-    return units.center.reshape(1, -1) + unit * mean, unit * std
+        half = units.scale**2 / (4 * member._fitted_beta)
+        center += jnp.where(units.ceiling > 0, half, 0).reshape(1, -1)
+    return center + unit * mean[:, : member._targets], unit * std[:, : member._targets]
 
 
 def _joint(member: Model, x: Array) -> tuple[Array, Array, Array]:
@@ -90,12 +85,9 @@ def _joint(member: Model, x: Array) -> tuple[Array, Array, Array]:
     slopes += 0 if process is None else process.at(member.x_scaling, z).slopes
     matrix = covariance._between(stacked(slopes))
     matrix = matrix.reshape(n, q, n, q) + (process.between(member.x_scaling, z) if process else 0)
-    factor = jnp.sqrt(jnp.ones_like(matrix[0, 0, :1]) * jnp.reshape(member._inflation, (1, -1)))[0]
-    matrix *= jnp.outer(factor, factor)[None, :, None]
-    matrix += (
-        undetected.correlation(z)[:, None, :, None]
-        * jnp.diag(undetected.variance(member)[0])[None, :, None]
-    )
+    factor, unseen = jnp.sqrt(member._inflation), jnp.diag(undetected.variance(member)[0])
+    matrix *= jnp.outer(factor, factor).astype(matrix.dtype)[None, :, None]
+    matrix += undetected.correlation(z)[:, None, :, None] * unseen[None, :, None]
     if isinstance(member._likelihood, Heteroscedastic):
         matrix = matrix[:, : q // 2, :, : q // 2]
     return mean.ravel(), std.ravel(), _correlations(matrix.reshape(mean.size, mean.size))
@@ -127,7 +119,12 @@ def _sample(p: Function, key: Array, count: int) -> Array:
     def drawn(own: tuple[Model, Array]) -> Array:
         mean, std, correlations = _joint(own[0], p._x)
         normals = jax.random.normal(own[1], (-(-count // size), len(mean)), mean.dtype)
-        return mean[None] + std[None] * (normals @ linalg.semidefinite_root(correlations).T)
+        # A row that is all but certain has correlations of mere rounding, so it must count little.
+        by_output = jnp.maximum(std.reshape(len(p._x), -1), jnp.finfo(std.dtype).tiny ** 0.5)
+        unit = jnp.tile(by_output.max(axis=0), len(p._x))
+        root = linalg.semidefinite_root(jnp.outer(std / unit, std / unit) * correlations)
+        root *= (std / jnp.linalg.norm(root, axis=1))[:, None]  # Whatever the factor has added.
+        return mean[None] + normals @ root.T
 
     size = len((ensemble := by_member(p._model)).status)
     found = jax.lax.map(drawn, (ensemble, jax.random.split(key, size)))
