@@ -21,7 +21,7 @@ def linearize(problem: Problem, linear_at: Callable[[Rows], Linear], shapes: Lin
 
     def term(part: Rows) -> tuple[Array, Any]:
         jacobian, sides, loss, border = linear_at(part)
-        # Fused into the factorization's slices, J's columns came out wrong on a GPU (JAX 0.11.2).
+        # Without the barrier, JAX 0.11.2 gives a wrong R on a GPU when its optimizations are off.
         dense = lax.optimization_barrier(stacked(jacobian.dense()))
         scores = jnp.sum(stacked(sides).T[:, None] * dense.T[None], axis=2)
         return small.triangle(dense), (scores, loss, border)
