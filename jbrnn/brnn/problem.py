@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jbrnn import lm
 from jbrnn.brnn.config import Config
@@ -201,8 +202,12 @@ def scaled(
     if raw.noise is None:
         return found
     noise = rows.mask(raw.noise, raw.weights, 1) / y_scaling.scale.reshape(1, -1) ** 2
-    least = max(1e-8, 30 * float(jnp.finfo(x.dtype).eps))  # As for a noise that is learned.
-    return found._replace(noise=jnp.maximum(noise, least))
+    return found._replace(noise=jnp.maximum(noise, least_noise(x.dtype)))
+
+
+def least_noise(dtype: DTypeLike) -> float:
+    """The floor of a noise's variance, as a share of y's."""
+    return max(1e-8, 30 * float(jnp.finfo(dtype).eps))
 
 
 def cell_weights(part: Rows, beta: Array) -> Array:

@@ -101,10 +101,8 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
         )
         held_out = scaled(held_out, x_scaling, y_scaling, likelihood, config.has_gaps)
     params = jax.eval_shape(config.network.init, arguments.key, x_scaling.scale)
-    params, (noise, log_noise) = (
-        subset.uncertain(config.network, params),
-        _known(data, likelihood._start(data)),
-    )
+    params = subset.uncertain(config.network, params)
+    noise, log_noise = _known(data, likelihood._start(data))
     problem = Problem(
         rows=data,
         validation=held_out,

@@ -37,6 +37,9 @@ class Counts(Likelihood):
                 "their own. Add the exposures to x as a column."
             )
 
+    def log_prob(self, y: Array, f: Array, noise: Noise) -> Array:
+        return -self._losses(f[None], y[None], noise)[0]
+
     def mean(self, f: Array, noise: Noise) -> Array:
         return jnp.exp(f)
 
@@ -95,9 +98,6 @@ class Counts(Likelihood):
 class Poisson(Counts):
     """Counts whose variance is their mean. It takes an `exposure`, which is a column of x."""
 
-    def log_prob(self, y: Array, f: Array, noise: Noise) -> Array:
-        return -self._losses(f[None], y[None], noise)[0]
-
     def _dispersion(self, noise: Noise) -> float:
         return 0.0
 
@@ -114,9 +114,6 @@ class NegativeBinomial(Counts):
 
     def __str__(self) -> str:
         return "negative binomial"
-
-    def log_prob(self, y: Array, f: Array, noise: Noise) -> Array:
-        return -self._losses(f[None], y[None], noise)[0]
 
     def _start(self, data: Rows) -> Noise:
         beta = jnp.ones(data.y.shape[1] // 2, data.y.dtype).squeeze()

@@ -178,10 +178,8 @@ def _proposals(
 
     def propose(mu: Array) -> tuple[Array, Array]:
         change = solve(linearization, mu)
-        predicted, params = (
-            change @ (mu * scale * change - gradient) / 2,
-            linearization.params + change,
-        )
+        predicted = change @ (mu * scale * change - gradient) / 2
+        params = linearization.params + change
         if held is not None:
             change = (params := bounds.within(problem, params)) - linearization.params
             predicted = -change @ (gradient + linearization.matvec(change) / 2)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -27,7 +26,7 @@ def linearize(problem: Problem, linear_at: Callable[[Rows], Linear], shapes: Lin
         return small.triangle(dense), (scores, loss, border)
 
     def join(a: tuple[Array, Any], b: tuple[Array, Any]) -> tuple[Array, Any]:
-        return joined([a[0], b[0]]), jax.tree.map(jnp.add, a[1], b[1])
+        return joined([a[0], b[0]]), trees.add(a[1], b[1])
 
     (_, q, m), axis = shapes.jacobian.shape, problem.rows.axis
     chunk = max(device.large_chunk_rows(2 * q * m * shapes.sides.dtype.itemsize), 4 * m // q)

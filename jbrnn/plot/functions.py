@@ -51,10 +51,8 @@ def curve(
             ax.fill_between(grid, low, high, alpha=0.2, lw=0, label=f"{100 * level:g}% interval")
             ax.plot(grid, mean, label="prediction")
             if truth is not None:
-                fitted, curve_at = (
-                    _of(prediction.predict(model, x), index),
-                    np.interp(x[:, j], grid, mean),
-                )
+                fitted = _of(prediction.predict(model, x), index)
+                curve_at = np.interp(x[:, j], grid, mean)
                 label, heights = "curve + residual", curve_at + truth - fitted
                 if x.shape[1] == 1:
                     label, heights = "observed", truth

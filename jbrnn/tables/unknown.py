@@ -21,10 +21,8 @@ def predictive(
     encoder: Encoder, model: jbrnn.Model, x: np.ndarray, noise: np.ndarray | None = None
 ) -> jbrnn.Predictive:
     """`jbrnn.predictive` of encoded rows. The categories' spread is part of the uncertainty."""
-    found, unknown = (
-        jbrnn.predictive(model, x, noise=True if noise is None else noise),
-        _features(encoder, x),
-    )
+    found = jbrnn.predictive(model, x, noise=True if noise is None else noise)
+    unknown = _features(encoder, x)
     if not len(rows := np.flatnonzero(unknown.any(axis=1))):
         return found
     padded = np.resize(rows, max(16, 1 << (len(rows) - 1).bit_length()))  # Few sizes to compile.

@@ -14,7 +14,7 @@ from jbrnn.brnn.marginal.coupled import Coupled
 from jbrnn.brnn.marginal.exact import Exact
 from jbrnn.brnn.marginal.inducing import Inducing
 from jbrnn.brnn.marginal.repeats import Repeats
-from jbrnn.brnn.problem import Hyperparameters, Problem
+from jbrnn.brnn.problem import Hyperparameters, Problem, least_noise
 from jbrnn.brnn.process import Process, inputs
 from jbrnn.core import cells, device, linalg, rows, scaling, trees, warping
 from jbrnn.core.rows import Rows
@@ -71,7 +71,7 @@ def _exact(
     shared: dict[str, Any], terms: Terms, data: Rows, variance: Array, units: Repeats | None
 ) -> Exact:
     logs, size = terms.logs(), terms.scales.size
-    rounding = max(1e-8, 30 * float(jnp.finfo(logs.dtype).eps))
+    rounding = least_noise(logs.dtype)
     level = jnp.log(jnp.broadcast_to(variance[None], terms.scales.shape)).ravel()
     least = jnp.log(automatic.least_variances(terms, data) * variance[None]).ravel()
     low = [jnp.maximum(jnp.minimum(level, logs[:size]) - 20, least), logs[size:] - 10]
