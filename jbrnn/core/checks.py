@@ -99,7 +99,7 @@ def table(
     return Table(_place_rows(x, dtype), place(y, dtype), placed, axis)
 
 
-def points(x: Data, weights: Data | None) -> tuple[Array, Array | None]:
+def points(x: Data, weights: Data | None, *, keep_half: bool = False) -> tuple[Array, Array | None]:
     """Checks rows that have no target, and places them. Their weights may add up to little."""
     names, x = column_names(x), as_numbers("x", x)
     weights = None if weights is None else as_numbers("weights", weights)
@@ -108,7 +108,8 @@ def points(x: Data, weights: Data | None) -> tuple[Array, Array | None]:
     if isinstance(weights, np.ndarray):
         _check_weights(weights, dtype, float(np.finfo(dtype).tiny), "more than 0")
     _check_values("x", x, names, weights, dtype)
-    return place(x, dtype), None if weights is None else place(weights, dtype)
+    placed = place(x, stored_dtype(x) if keep_half else dtype)
+    return placed, None if weights is None else place(weights, dtype)
 
 
 def typed_points(x: Array, weights: Array | None) -> tuple[Array, Array]:
@@ -134,7 +135,9 @@ def part(x: Data, y: Data | None, weights: Data | None) -> tuple[Any, Any, Any]:
     return x, y, weights
 
 
-def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
+def new_rows(
+    x: Data, inputs: int, names: Names, dtype: np.dtype, *, keep_half: bool = False
+) -> Array:
     """Checks rows to predict for, matching named columns by name, and places them."""
     row_hint = "x.to_frame().T" if hasattr(x, "to_frame") else "x[None]"
     x = as_numbers("x", in_order("x", x, names, inputs))
@@ -144,9 +147,9 @@ def new_rows(x: Data, inputs: int, names: Names, dtype: np.dtype) -> Array:
     if isinstance(x, np.ndarray) and _are_bytes(x):
         return jax.device_put(x).astype(dtype)
     if isinstance(x, np.ndarray):
-        x = _cast(x, dtype)
+        x = x if keep_half and _are_halves(x) else _cast(x, dtype)
         check_finite("x", x, names, f"Drop the row, or fill in a value that {dtype} can hold.")
-    return place(x, dtype)
+    return place(x, x.dtype)
 
 
 def array(name: str, data: Data, *shape: int) -> Values:
@@ -250,6 +253,11 @@ def working_dtype(*arrays: Values) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
 
 
+def stored_dtype(x: Values) -> np.dtype:
+    """The working dtype, unless that would double the size of float16 or bfloat16."""
+    return x.dtype if _are_halves(x) else working_dtype(x)
+
+
 def place(values: Any, dtype: np.dtype) -> Array:
     """Moves a host value to the device explicitly, which `jax.transfer_guard` allows."""
     return values if isinstance(values, Array) else jax.device_put(_cast(values, dtype))
@@ -313,6 +321,10 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> None:
 
 def _are_bytes(values: Values) -> bool:
     return values.dtype in (np.int8, np.uint8)
+
+
+def _are_halves(values: Values) -> bool:
+    return values.dtype in (np.float16, jnp.bfloat16)
 
 
 def _place_rows(x: Values, dtype: np.dtype) -> Array:

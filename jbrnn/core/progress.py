@@ -15,7 +15,8 @@ from jax import Array
 
 T = TypeVar("T")
 
-# It hears the epochs so far and the log evidence, and stops the fit by returning True.
+# It hears the epochs so far and the log evidence (or the rounds and the inertia), and
+# stops the fit by returning True.
 Listener: TypeAlias = Callable[[int, float], bool | None]
 Progress: TypeAlias = bool | Listener
 
@@ -118,11 +119,17 @@ def check(progress: Any) -> None:
 
 
 @contextlib.contextmanager
-def listening(progress: Progress, limit: int) -> Iterator[Callable[[Report], bool]]:
-    """A function that shows a report, and says whether the caller or Ctrl-C has ended the fit."""
+def listening(
+    progress: Progress, limit: int, describe: Callable[[int, float], tuple[int, str]] | None = None
+) -> Iterator[Callable[[Report], bool]]:
+    """A function that shows a report, and says whether the caller or Ctrl-C has ended the fit.
 
-    def draw(epochs: int, evidence: float) -> None:
-        bar.show(epochs, f"epoch {epochs} of at most {limit}, log evidence {evidence:.1f}")
+    `describe` gives the bar's length and text, for a fit that does not count epochs.
+    """
+
+    def draw(done: int, score: float) -> None:
+        epochs = done, f"epoch {done} of at most {limit}, log evidence {score:.1f}"
+        bar.show(*describe(done, score) if describe else epochs)
 
     if not progress:
         yield lambda _: False

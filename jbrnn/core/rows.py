@@ -37,6 +37,21 @@ def total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:
     return axes.add(fold(trees.add, 0, term, rows, chunk), rows.axis)
 
 
+def compensated_total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:
+    """`total`, which carries each addition's rounding error along (Knuth's two-sum)."""
+
+    def add(a: Array, b: Array) -> Array:
+        value = a[0] + b[0]
+        taken = value - a[0]
+        return jnp.stack([value, a[1] + ((a[0] - (value - taken)) + (b[0] - taken))])
+
+    def with_error(part: R) -> T:
+        return jax.tree.map(lambda a: jnp.stack([a, jnp.zeros_like(a)]), term(part))
+
+    found = fold(lambda a, b: jax.tree.map(add, a, b), 0, with_error, rows, chunk)
+    return axes.add(jax.tree.map(lambda a: a[0] + a[1], found), rows.axis)
+
+
 def fold(
     join: Callable[[T, T], T],
     neutral: float,

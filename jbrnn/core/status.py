@@ -74,9 +74,9 @@ _ADVICE = {
         "and add rows or drop inputs."
     ),
     Status.NONFINITE_INPUT: (
-        "The data holds NaN, infinity or a negative variance, so nothing was fitted and the "
-        "results are NaN. Fill in those values or give their rows weight 0. Pass NumPy arrays to "
-        "be told where they are."
+        "The data holds NaN, infinity, a negative variance or, for cosines, a row of zeros, so "
+        "nothing was fitted and the results are NaN. Fill in those values or give their rows "
+        "weight 0. Pass NumPy arrays to be told where they are."
     ),
     Status.BAD_WEIGHTS: (
         "Weights are counts: they must be finite, not negative, and add up to at least 2 (for "
@@ -110,7 +110,8 @@ _ADVICE = {
     ),
     Status.INTERRUPTED: (
         "The fit was interrupted, and the model is that of its last epoch. It can be used, or "
-        "continued: pass it to fit as start, or to the command as --resume."
+        "continued: pass it to fit as start, or to the command as --resume. Clusters are the best "
+        "so far, and xcm.fit goes on from them as its centers."
     ),
     Status.DIVERGED: (
         "The error grew instead of falling, or is not finite, so do not use this result. Lower "

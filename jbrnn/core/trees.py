@@ -106,3 +106,26 @@ def varying_like(tree: T, like: PyTree, *, besides: Collection[Hashable] = ()) -
 
     wanted = frozenset[str]().union(*map(axes, jax.tree.leaves(like))).difference(besides)
     return jax.tree.map(mark, tree)
+
+
+def per_shard(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls a function that knows nothing of `shard_map`'s types, such as a Pallas kernel."""
+    arguments = varying_like(arguments, arguments)
+    if not jax.typeof(arguments[0]).manual_axis_type.varying:
+        return function(*arguments)
+    spec = jax.sharding.PartitionSpec()
+    unchecked = jax.shard_map(
+        function, in_specs=spec, out_specs=spec, axis_names=frozenset(), check_vma=False
+    )
+    return varying_like(unchecked(*arguments), arguments)
+
+
+@jax.custom_batching.custom_vmap
+def in_any(condition: Array) -> Array:
+    """Under `vmap`, whether it holds anywhere in the batch, so that a `cond` runs one branch."""
+    return condition
+
+
+@in_any.def_vmap
+def _in_any_batched(_: int, __: Any, conditions: Array) -> tuple[Array, bool]:
+    return in_any(conditions.any()), False

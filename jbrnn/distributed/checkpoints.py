@@ -8,7 +8,7 @@ import json
 import os
 import pathlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -88,9 +88,10 @@ def digest(tree: PyTree) -> str:
     return hashed.hexdigest()[:16]
 
 
-def numbers(settings: Any) -> dict[str, float]:
+def numbers(settings: Any, besides: Collection[str] = ()) -> dict[str, float]:
     """A dataclass of scalars, as JSON."""
-    values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    names = (field.name for field in dataclasses.fields(settings))
+    values = {name: getattr(settings, name) for name in names if name not in besides}
     return {name: float(value) for name, value in jax.device_get(values).items()}
 
 

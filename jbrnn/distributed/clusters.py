@@ -7,18 +7,22 @@ import jax
 from jax import Array
 
 from jbrnn.brnn.model import Layout
-from jbrnn.core import checks, device, progress
+from jbrnn.core import checks, device
+from jbrnn.core import progress as host
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
-from jbrnn.core.progress import Report
+from jbrnn.core.progress import Progress
 from jbrnn.distributed import checkpoints
 from jbrnn.distributed.processes import Devices, Processes, explaining_lost_processes
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.runner import DistributedRunner, require_host
 from jbrnn.distributed.sources import Piece, Stream
-from jbrnn.xcm import Clusters, History, Options, fitting, program
+from jbrnn.xcm import Clusters, History, Options, arguments, driver, fitting, metrics
+from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.lloyd import LloydState, Solution
-from jbrnn.xcm.program import Problem, State
+from jbrnn.xcm.problem import State
+
+_whole = full_precision(driver.whole)
 
 
 def _under(prefix: str, names: str) -> list[Any]:
@@ -39,6 +43,10 @@ class _Runner(DistributedRunner):
     def keyed(self, state: State) -> tuple[State, State]:
         return _KEYS, state
 
+    def save(self, state: Any, *, last: bool) -> None:
+        if isinstance(state, State):  # The search among minima is not kept.
+            super().save(state, last=last)
+
 
 @device.of_data
 @explaining_lost_processes
@@ -49,17 +57,19 @@ def cluster(
     *,
     weights: Data | None = None,
     centers: Data | None = None,
+    metric: str = "euclidean",
     options: Options = fitting.DEFAULTS,
     devices: Devices = None,
     over: str = "rows",
     checkpoint: checkpoints.Path = None,
     checkpoint_seconds: float = 60,
+    progress: Progress = False,
 ) -> Clusters:
     """`xcm.fit` on several devices and hosts, or on a stream. The labels are of this host's rows.
 
     Args:
         x, weights: This host's rows, of any number: (n, d) and (n,). Or x is a `Stream` of both.
-        key, k, centers, options: As in `xcm.fit`.
+        key, k, centers, metric, options, progress: As in `xcm.fit`.
         devices: How many to use on each host, or which. The default is all.
         over: What the devices divide among them: the "rows", or the search's "starts" and their
             descendants. For starts, every host passes all rows.
@@ -73,56 +83,49 @@ def cluster(
     require_host(key)
     processes = Processes.of(devices)
     key, k = processes.attempt(lambda: (checks.key(key), checks.whole_number("k", k)))
+    processes.attempt(lambda: host.check(progress))
     runner = _Runner(
         processes, Piece(x, None, weights), over, "starts", checkpoint, checkpoint_seconds
     )
-    sample, axis = runner.read()
-    names, (few, _) = checks.column_names(sample.x), checks.points(sample.x, sample.weights)
-    given, options = processes.attempt(
-        lambda: fitting.check_arguments(few, axis, names, k, centers, options)
+    sample, axis = runner.read(
+        check=lambda x, weights: metrics.require_directions("x", x, weights, metric)
     )
-
+    shard_rows = (
+        1
+        if runner.source.streamed
+        else axis.rows // (len(processes.devices) if runner.by_rows else 1)
+    )
+    parsed = processes.attempt(
+        lambda: arguments.parse(
+            sample.x, k, sample.weights, centers, metric, options, axis, max(1, shard_rows)
+        )
+    )
+    names, few = checks.column_names(sample.x), parsed.x
     shapes, dtype = {"x": few.shape[1:], "weights": ()}, checks.working_dtype(few)
-    identity = {
-        "method": "clusters",
-        "key": checkpoints.digest(key),
-        "dtype": dtype.name,
-        "k": k,
-        "centers": checkpoints.digest(given),
-        "options": checkpoints.numbers(options),
-    }
-    rows = runner.place(
-        Reader(runner.source, runner.lengths, Layout(names), shapes, dtype), identity
+    reader = Reader(
+        runner.source, runner.lengths, Layout(names), shapes, dtype, checks.stored_dtype(few)
     )
-    arguments = rows["x"], rows["weights"], rows["axis"], given, options
-    if checkpoint is None:
-        found = runner.call(_fit, key, *arguments, k=k, workers=runner.workers)
+    processes.require_same(lambda: {"use of progress": bool(progress)})
+    rows = runner.place(reader, _identity(key, parsed, options))
+    parsed = dataclasses.replace(parsed, **rows, workers=runner.workers)
+    if checkpoint is None and not progress:
+        found = runner.fetch(runner.call(_whole, key, parsed))
     else:
-        problem, limit = runner.call(_problem, *arguments), int(jax.device_get(options.iterations))
-        state = runner.checkpoint.read(_KEYS)
-        state = state or runner.call(_search, key, problem, k=k, workers=runner.workers)
-        state, _ = progress.in_slices(_advance, problem, state, limit, runner)
-        found = runner.call(_finish, problem, state)
-    found = runner.fetch(found)
+        found = driver.in_slices(key, parsed, runner, progress, runner.checkpoint.read(_KEYS))
     labels = runner.placement.own_rows(found.labels, runner.lengths[processes.rank])
     return dataclasses.replace(found, labels=labels, columns=names)
 
 
-@full_precision
-def _fit(key: Array, *arguments: Any, k: int, workers: str | None) -> Clusters:
-    return program.run(key, *fitting.cast_arguments(*arguments), k=k, workers=workers)
-
-
-@full_precision
-def _problem(*arguments: Any) -> Problem:
-    return program.make_problem(*fitting.cast_arguments(*arguments))
-
-
-@full_precision
-def _advance(problem: Problem, state: State, until: Array) -> tuple[State, Report]:
-    state = program.advance(problem, state, until)
-    best, *_, done, steps = state.descent
-    return state, Report(~done & problem.options.lloyd, steps, best.inertia)
-
-
-_search, _finish = full_precision(program.search), full_precision(program.finish)
+def _identity(key: Array, parsed: Arguments, given: Options) -> dict[str, Any]:
+    """What decides the fit. A setting that the first checkpoints lack is None at its default."""
+    later = {name: getattr(given, name) for name in ("search", "sample", "tolerance")}
+    later["tolerance"] = None if given.tolerance is None else float(jax.device_get(given.tolerance))
+    later["sample"], later["metric"] = given.sample and int(given.sample), parsed.metric
+    return {
+        "method": "clusters",
+        "key": checkpoints.digest(key),
+        "dtype": checks.working_dtype(parsed.x).name,
+        "k": parsed.k,
+        "centers": checkpoints.digest(parsed.centers),
+        "options": checkpoints.numbers(parsed.options, besides=later),
+    } | {name: None if value in ("auto", "euclidean") else value for name, value in later.items()}

@@ -8,8 +8,8 @@ import dataclasses
 import functools
 import itertools
 import types
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from jbrnn.distributed.processes import Processes
 from jbrnn.distributed.sources import Piece, Source, ahead
 
 _VALUES = 2**20  # How many to check at once.
+
+Check: TypeAlias = Callable[[Data, Data | None], None]  # A method's own, of some x and weights.
 
 
 class _Column(NamedTuple):
@@ -38,13 +40,17 @@ class _Summary(NamedTuple):
 
 
 def inspect(
-    source: Source, processes: Processes, layout: Layout | None, has_classes: bool
+    source: Source,
+    processes: Processes,
+    layout: Layout | None,
+    has_classes: bool,
+    check: Check | None = None,
 ) -> tuple[list[int], Piece]:
     """Each host's number of rows, and rows that stand in for all.
 
     `layout` is what is known beforehand, and `has_classes` says that y holds classes.
     """
-    hosts = processes.ask(lambda: _read(source, layout, has_classes))
+    hosts = processes.ask(lambda: _read(source, layout, has_classes, check))
     found = [
         _Summary(n, w, [_Column(*c) for c in columns]) for n, w, columns in filter(None, hosts)
     ]
@@ -70,7 +76,9 @@ def in_order(piece: Piece, layout: Layout) -> Piece:
     return piece._replace(x=x, y=layout.in_order(piece.y))
 
 
-def _read(source: Source, layout: Layout | None, has_classes: bool) -> _Summary | None:
+def _read(
+    source: Source, layout: Layout | None, has_classes: bool, check: Check | None
+) -> _Summary | None:
     pieces = (piece for piece in source.pieces() if piece.length)
     if (first := next(pieces, None)) is None:
         return None
@@ -86,7 +94,10 @@ def _read(source: Source, layout: Layout | None, has_classes: bool) -> _Summary 
 
     def summary(part: tuple[int, Piece]) -> _Summary:
         try:
-            return _summary(in_order(part[1], layout), layout, has_classes)
+            found = _summary(piece := in_order(part[1], layout), layout, has_classes)
+            if check:
+                check(piece.x, piece.weights)
+            return found
         except ValueError as error:
             where = f"Counting from row {part[0]}: " if part[0] else ""
             raise ValueError(f"{where}{error}") from None

@@ -19,21 +19,27 @@ class Reader:
     layout: Layout
     shapes: dict[str, tuple[int, ...]]  # Of one row of x, the weights and any y.
     dtype: np.dtype
+    x_dtype: np.dtype | None = None  # If x keeps a narrower one.
+
+    def dtype_of(self, name: str) -> np.dtype:
+        return self.x_dtype if name == "x" and self.x_dtype is not None else self.dtype
 
     @property
     def row_bytes(self) -> int:
-        return sum(int(np.prod(shape)) for shape in self.shapes.values()) * self.dtype.itemsize
+        return sum(
+            int(np.prod(row)) * self.dtype_of(name).itemsize for name, row in self.shapes.items()
+        )
 
     def column(self, name: str, batch: list[Piece], size: int) -> np.ndarray:
         """One of a batch's arrays. It is the source's own memory wherever that will do."""
-        shape = self.shapes[name]
+        shape, dtype = self.shapes[name], self.dtype_of(name)
         parts = [self._numbers(name, piece).reshape(-1, *shape) for piece in batch]
         if missing := size - sum(map(len, parts)):
-            parts.append(np.zeros((missing, *shape), self.dtype))
+            parts.append(np.zeros((missing, *shape), dtype))
         with np.errstate(over="ignore"):  # Rows of weight 0 may hold anything.
             if len(parts) == 1:
-                return np.ascontiguousarray(parts[0], self.dtype)
-            return np.concatenate(parts, dtype=self.dtype, casting="unsafe")
+                return np.ascontiguousarray(parts[0], dtype)
+            return np.concatenate(parts, dtype=dtype, casting="unsafe")
 
     def checksum(self) -> int:
         """Of this host's rows. Those of several hosts add up to that of the whole table."""
@@ -63,8 +69,8 @@ class Reader:
 
 def checksum(x: np.ndarray, weights: np.ndarray, y: np.ndarray | None = None) -> int:
     """Adds up a hash of each row that counts, so it does not depend on how they are split."""
-    columns = [a[weights > 0] for a in (x, y, weights) if a is not None]
-    bits = np.column_stack(columns).astype(np.float64).view(np.uint64)
+    columns = [a[weights > 0].astype(np.float64) for a in (x, y, weights) if a is not None]
+    bits = np.column_stack(columns).view(np.uint64)
     salts = np.arange(1, bits.shape[1] + 1, dtype=np.uint64)[None]
     return int(_mixed(_mixed(bits + salts).sum(axis=1)).sum())
 

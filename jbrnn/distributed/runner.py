@@ -9,6 +9,7 @@ from jbrnn.core.axes import Axis
 from jbrnn.core.progress import Runner
 from jbrnn.distributed import inspection
 from jbrnn.distributed.checkpoints import Checkpoint
+from jbrnn.distributed.inspection import Check
 from jbrnn.distributed.processes import AXIS, Processes
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.shards import Copies, Shards
@@ -51,9 +52,13 @@ class DistributedRunner(Runner):
         self.checkpoint = processes.attempt(lambda: Checkpoint(processes, *checkpoint))
         self.workers = None if self.by_rows else AXIS
 
-    def read(self, layout: Layout | None = None, has_classes: bool = False) -> tuple[Piece, Axis]:
+    def read(
+        self, layout: Layout | None = None, has_classes: bool = False, check: Check | None = None
+    ) -> tuple[Piece, Axis]:
         """Checks all rows. Gives a few that stand in for them, and an axis with their number."""
-        self.lengths, sample = inspection.inspect(self.source, self.processes, layout, has_classes)
+        self.lengths, sample = inspection.inspect(
+            self.source, self.processes, layout, has_classes, check
+        )
         self.axis = Axis(AXIS, sum(self.lengths) if self.by_rows else self.lengths[0])
         return sample, self.axis
 

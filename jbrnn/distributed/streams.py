@@ -52,7 +52,8 @@ class Batches:
         pinned = self.processes.attempt(self._pinned) if reader.source.pin else {}
         return {
             name: Column(
-                jax.ShapeDtypeStruct((self.size, *row), reader.dtype), pinned.get(name, name)
+                jax.ShapeDtypeStruct((self.size, *row), reader.dtype_of(name)),
+                pinned.get(name, name),
             )
             for name, row in reader.shapes.items()
         }

@@ -111,7 +111,7 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "Selection": (brnn.Selection, "model scores"),
     "Clusters": (
         xcm.Clusters,
-        "centers labels inertia sizes status history rounds columns dtype=_dtype",
+        "centers labels inertia sizes status history rounds columns metric? dtype=_dtype",
     ),
     "Stages": (xcm.History, "epsilon tau gamma objective inertia evaluations"),
     "Backprop": (

@@ -1,26 +1,34 @@
 """Xavier's continuation method: L-BFGS on a sequence of ever less smooth problems."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn.core import rows
-from jbrnn.xcm import lbfgs, smooth
+from jbrnn.xcm import lbfgs, metrics, smooth
+from jbrnn.xcm.metrics import Sphere
 from jbrnn.xcm.options import Options
-from jbrnn.xcm.points import Points, cluster_stats, nearest_two
 from jbrnn.xcm.result import History
 from jbrnn.xcm.roots import Smoothing
+from jbrnn.xcm.scaled import AnyPoints, ScaledPoints
 
-_TOLERANCE = 1e-4  # Of the first stage, relative to the value. It halves at each stage.
+# Of the first stage, relative to the value. It halves at each stage. A start only has to come near
+# a minimum, but smoothing that follows relocation gains by creeping along shallow valleys.
+_TOLERANCE, _LATE_TOLERANCE = 1e-4, 2e-6
 
 
-def solve(centers: Array, points: Points, options: Options) -> tuple[Array, History]:
+def solve(
+    centers: Array, points: AnyPoints, options: Options, sphere: Sphere | None
+) -> tuple[Array, History]:
     """Runs every stage, each from the centres that the last one found."""
     info = jnp.finfo(centers.dtype)
     min_length = float(info.tiny) ** 0.4  # A length whose square does not underflow.
     radius, margin = _radius_and_margin(centers, points)
+    late = isinstance(points, ScaledPoints)
+    terms = min(len(centers), smooth.NEIGHBORS) if late else len(centers)
     # In many dimensions the margin is far the smaller, and smoothing over more than that merges
     # centres. Every far centre adds about tau^2 / 4 to a root's equation, so k tau is limited too.
-    initial_tau = jnp.minimum(jnp.minimum(radius, margin) / 4, 2 / len(centers)) * options.smoothing
+    initial_tau = jnp.minimum(jnp.minimum(radius, margin) / 4, 2 / terms) * options.smoothing
 
     def stage(centers: Array, index: Array) -> tuple[Array, History]:
         smoothing = Smoothing(
@@ -28,29 +36,30 @@ def solve(centers: Array, points: Points, options: Options) -> tuple[Array, Hist
             tau=jnp.maximum(initial_tau * options.tau_factor**index, min_length),
             gamma=jnp.maximum(initial_tau / 100 * options.gamma_factor**index, min_length),
         )
-        sizes = cluster_stats(centers, points).sizes
+        sizes = points.with_stats(lambda stats_of: stats_of(centers)).on(sphere, centers).sizes
         # A diagonal preconditioner, which makes the curvature about 1 for every centre.
         scale = lax.rsqrt(2 * jnp.where(sizes > 0, sizes, sizes.mean()))[:, None]
 
         def objective(scaled: Array) -> tuple[Array, Array]:
-            value, gradient = smooth.value_and_gradient(scaled * scale, points, smoothing)
-            return value, gradient * scale
+            own, pull_back = jax.vjp(lambda a: metrics.project(a * scale, sphere), scaled)
+            value, gradient = smooth.value_and_gradient(own, points, smoothing)
+            return value, pull_back(gradient)[0]
 
-        tolerance = jnp.maximum(_TOLERANCE / 2**index, 4 * info.eps)
+        tolerance = jnp.maximum((_LATE_TOLERANCE if late else _TOLERANCE) / 2**index, 4 * info.eps)
         # A longer step can leave a centre far from all rows.
         max_step = (radius / 2 + min_length) / scale
         result = lbfgs.minimise(objective, centers / scale, max_step, tolerance, options.iterations)
-        centers = result.position * scale
-        inertia = cluster_stats(centers, points).inertia
+        centers = metrics.project(result.position * scale, sphere)
+        inertia = points.with_stats(lambda stats_of: stats_of(centers)).inertia
         epsilon, tau, gamma = smoothing
         return centers, History(epsilon, tau, gamma, result.value, inertia, result.evaluations)
 
     return lax.scan(stage, centers, jnp.arange(options.stages, dtype=centers.dtype))
 
 
-def _radius_and_margin(centers: Array, points: Points) -> tuple[Array, Array]:
+def _radius_and_margin(centers: Array, points: AnyPoints) -> tuple[Array, Array]:
     """The clusters' radius, and the mean margin between a row's two nearest centres."""
-    _, first, second = nearest_two(centers, points)
+    _, first, second = points.nearest_two(centers)
     by_row = jnp.column_stack([first, jnp.sqrt(second) - jnp.sqrt(first)])
     square, margin = rows.mean(lambda part: part, by_row, points.weights, points.axis)
     return jnp.sqrt(square), margin

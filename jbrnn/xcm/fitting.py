@@ -5,21 +5,22 @@ from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jbrnn.core import axes, checks, compiling, device
+from jbrnn.core import progress as host
 from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
-from jbrnn.xcm import options as settings
-from jbrnn.xcm import program, scaling, smooth
+from jbrnn.core.progress import Progress, Runner
+from jbrnn.xcm import arguments, derivatives, driver, labelling, sharing, smooth
+from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.options import Options
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.result import Clusters
 from jbrnn.xcm.roots import Smoothing
 
 DEFAULTS = Options()
-_MAX_CLUSTERS = 2**16  # `points.packed_argmin` stores a label in float32's 23-bit mantissa.
 
 
 @device.of_data
@@ -30,23 +31,30 @@ def fit(
     *,
     weights: Data | None = None,
     centers: Data | None = None,
+    metric: str = "euclidean",
     options: Options = DEFAULTS,
     axis_name: Hashable | None = None,
+    progress: Progress = False,
 ) -> Clusters:
     """Finds k centres with a low sum of squared distances to the rows, as one compiled program.
 
-    Several starts go through a sequence of smoothed problems. Relocation then searches among the
-    local minima, and Lloyd's steps make the centres exact means.
+    Relocation searches among the local minima, smoothing finds lower ones near them, and Lloyd's
+    steps make the centres their rows' means. The centres, sizes and inertia have derivatives in x
+    and the weights, with the labels held.
 
     Args:
         key: A random key for the starts and the search.
-        x: The rows, (n, d) or (n,). Columns are not rescaled against each other.
+        x: The rows, (n, d) or (n,). Columns are not rescaled against each other. Rows of float16
+            or bfloat16 are not copied to float32, but the results have that dtype.
         k: The number of clusters, at most n.
         weights: How many times each row counts, (n,). A row of weight 0 may hold anything.
         centers: The first start's initial centres, (k, d). By default they come from k-means++.
-        options: How hard to search. `Options.plain()` is the smoothing alone.
+        metric: "euclidean", or "cosine" to cluster the rows' directions (spherical k-means).
+        options: How hard to search. `Options.quick()` takes about as long as k-means.
         axis_name: The axis of a `pmap`, `shard_map` or `vmap` that the rows are split over. Every
             shard gets the centres of all rows, from the first one's key, and its own rows' labels.
+        progress: True shows a bar, and Ctrl-C then ends the fit with what it has. A function
+            hears the rounds and steps so far and the inertia, and ends the fit by returning True.
 
     Returns:
         `Clusters`, with `centers` (k, d), `labels` (n,) and a scalar `inertia`.
@@ -59,34 +67,14 @@ def fit(
     >>> sorted(clusters.centers.tolist()), float(clusters.inertia)
     ([[0.5, 2.0], [7.0, 0.0]], 4.5)
     """
-    key, columns, k = checks.key(key), checks.column_names(x), checks.whole_number("k", k)
-    x, weights = checks.points(x, weights)
-    axis = axes.named(axis_name, len(x))
-    centers, options = check_arguments(x, axis, columns, k, centers, options)
-    return dataclasses.replace(_fit(key, x, weights, axis, centers, options, k), columns=columns)
-
-
-def check_arguments(
-    x: Array, axis: Axis | None, columns: checks.Names, k: int, centers: Data, options: Options
-) -> tuple[Array | None, Options]:
-    """Checks `fit`'s other arguments against its rows, and places them."""
-    if k > (n := axes.length(x, axis)):
-        raise ValueError(
-            f"k can be at most the number of rows: k is {k} and x has shape {(n, *x.shape[1:])}."
-        )
-    checks.whole_number("k", k, most=_MAX_CLUSTERS)
-    options = settings.placed(options, checks.working_dtype(x), n * k)
-    _require_memory(x, k, options)
-    return None if centers is None else _centers(centers, x, columns, k), options
-
-
-def cast_arguments(
-    x: Array, weights: Array | None, axis: Axis | None, centers: Array | None, options: Options
-) -> tuple[Points, Array | None, Options]:
-    """The arguments in one dtype and in standard shapes. Call it inside the compiled program."""
-    data = Points(*checks.typed_points(x, weights), axis=axis)
-    initial_centers = None if centers is None else _like(centers, data.x)
-    return data, initial_centers, settings.cast(options, data.x.dtype)
+    key, columns = checks.key(key), checks.column_names(x)
+    host.check(progress)
+    parsed = arguments.parse(x, k, weights, centers, metric, options, axis_name)
+    if not progress:
+        return dataclasses.replace(_fit(key, parsed), columns=columns)
+    if compiling.traced(key, parsed):
+        raise ValueError("progress is shown by the host, so it cannot run under jit, vmap or grad.")
+    return dataclasses.replace(driver.in_slices(key, parsed, Runner(), progress), columns=columns)
 
 
 @device.of_data
@@ -99,19 +87,42 @@ def predict(clusters: Clusters, x: Data) -> Array:
             they are matched by name.
 
     Returns:
-        The labels, (n,) int32, from 0 to k - 1. A row of a JAX array that is not finite gets k.
+        The labels, (n,) int32, from 0 to k - 1. A row of a JAX array gets k if it is not
+        finite or, for cosines, if it is all zeros.
 
     >>> clusters = fit(jax.random.key(0), [[0, 1], [1, 3], [6, 0], [8, 0]], 2)
     >>> clusters.centers[predict(clusters, [[0, 0], [9, 1]])].tolist()
     [[0.5, 2.0], [7.0, 0.0]]
     """
-    if not isinstance(clusters, Clusters):
-        kind = type(clusters).__name__
-        raise ValueError(f"clusters must be the result of xcm.fit, not a {kind}.")
-    checks.single(clusters.status, "clusters")
-    checks.held(clusters._dtype)
-    centers = clusters.centers
-    return _predict(centers, checks.new_rows(x, centers.shape[1], clusters.columns, centers.dtype))
+    x = arguments.new_rows(clusters, x)
+    return _predict(clusters.centers, x, clusters.metric)
+
+
+@device.of_data
+def memberships(clusters: Clusters, x: Data, tau: float | Array | None = None) -> Array:
+    """Shares each row among the centres, by the weights that the smoothing gives them.
+
+    They are the derivatives of `objective`'s z_j in the distances theta_ij. Centres within about
+    4 tau of the nearest share the row, and the nearest has most of it.
+
+    Args:
+        clusters: The result of `xcm.fit`.
+        x: The rows, as in `predict`.
+        tau: A positive length in x's units: the larger, the softer. By default it is the last
+            that the fit used, but small enough that far centres take little together.
+
+    Returns:
+        The shares, (n, k). Each row adds up to 1, or is NaN where `predict` gives k.
+
+    >>> clusters = fit(jax.random.key(0), [-1.5, -0.5, 0.5, 1.5], 2)
+    >>> memberships(clusters, [0.0]).tolist()
+    [[0.5, 0.5]]
+    """
+    x = arguments.new_rows(clusters, x)
+    if tau is not None:
+        checks.within("tau", tau, 0, ends=False)
+        tau = checks.place(tau, clusters.centers.dtype)
+    return _memberships(clusters, x, tau)
 
 
 @device.of_data
@@ -156,49 +167,25 @@ def objective(
             checks.within(name, value, 0, ends=False)
     placed = jax.tree.map(lambda value: checks.place(value, checks.working_dtype(x)), parameters)
     axis = axes.named(axis_name, len(x))
-    return _objective(_centers(centers, x, columns), x, weights, axis, **placed)
+    return _objective(arguments.placed_centers(centers, x, columns), x, weights, axis, **placed)
 
 
-def _centers(centers: Data, x: Array, columns: checks.Names, k: int | None = None) -> Array:
-    """Checks centres against the rows. In one dimension they may be flat."""
-    if isinstance(centers, Clusters):
-        raise ValueError("centers must be an array. Pass clusters.centers.")
-    d = x.size // len(x)
-    centers = checks.as_numbers("centers", checks.in_order("centers", centers, columns, d))
-    k = k or max(1, len(centers) if centers.ndim else 0)
-    shape = (k,) if d == 1 and centers.ndim == 1 else (k, d)
-    return checks.place(checks.array("centers", centers, *shape), checks.working_dtype(x))
+@compiling.program(compiling.CLUSTERS)
+def _fit(key: Array, parsed: Arguments) -> Clusters:
+    if not parsed.options.lloyd:  # The centres are then no means, and follow the steps taken.
+        return driver.whole(key, parsed)
+    x, weights, _, axis = parsed.points()
+    return derivatives.attach(driver.whole(key, lax.stop_gradient(parsed)), x, weights, axis)
 
 
-def _require_memory(x: Array, k: int, options: Options) -> None:
-    n, d = len(x), x.size // len(x)
-    parallel = 1 if device.on_cpu() else options.starts
-    by_row = 4 * d + 8 * (1 if options.sketch else parallel)
-    values = n * by_row + options.starts * 8 * k * d + options.relocation * parallel * 16 * k * k
-    device.require_memory(
-        values * checks.working_dtype(x).itemsize,
-        f"Finding {k:,} clusters in {n:,} x {d:,} values",
-        "Use fewer rows, clusters or starts, or Options(relocation=False).",
-    )
+@compiling.program(compiling.CLUSTERS, "metric")
+def _predict(centers: Array, x: Array, metric: str) -> Array:
+    return labelling.labels(centers, x.reshape(len(x), centers.shape[1]), metric)
 
 
-@compiling.program(compiling.CLUSTERS, "k")
-def _fit(
-    key: Array,
-    x: Array,
-    weights: Array | None,
-    axis: Axis | None,
-    centers: Array | None,
-    options: Options,
-    k: int,
-) -> Clusters:
-    inputs = key, *cast_arguments(x, weights, axis, centers, options)
-    return program.run(*axes.varying_like(inputs, inputs, axis), k=k)
-
-
-@jax.jit
-def _predict(centers: Array, x: Array) -> Array:
-    return scaling.labels(centers, _like(x, centers))
+@compiling.program(compiling.CLUSTERS)
+def _memberships(clusters: Clusters, x: Array, tau: Array | None) -> Array:
+    return sharing.memberships(clusters, x.reshape(len(x), clusters.centers.shape[1]), tau)
 
 
 @jax.jit
@@ -217,8 +204,5 @@ def _objective(
     smoothing = Smoothing(*(jnp.where(a > 0, a.astype(x.dtype), jnp.nan) for a in parameters))
     # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
     kept = (weights[:, None] != 0) | (abs(x) < float(jnp.finfo(x.dtype).max) ** 0.4)
-    return smooth.value(_like(centers, x), points._replace(x=jnp.where(kept, x, 0)), smoothing)
-
-
-def _like(values: Array, table: Array) -> Array:
-    return values.astype(table.dtype).reshape(len(values), table.shape[1])
+    centers = centers.astype(x.dtype).reshape(len(centers), x.shape[1])
+    return smooth.value(centers, points._replace(x=jnp.where(kept, x, 0)), smoothing)

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn.core import trees
-from jbrnn.xcm import seeding
-from jbrnn.xcm.points import ClusterStats, Points, exact_cluster_stats, nearest, with_cluster_stats
+from jbrnn.xcm import metrics
+from jbrnn.xcm.metrics import Sphere
+from jbrnn.xcm.points import ClusterStats
+from jbrnn.xcm.scaled import AnyPoints
 
-FINAL_TOLERANCE = 1e-9  # On a step's relative decrease. Small tables reach exactly 0 first.
+SEARCH_TOLERANCE = 1e-5  # On a step's relative decrease in inertia, during a search.
 _MOMENTUM = 0.9
 _LOOKAHEAD = 10  # A descent stops early if this many steps at its rate would miss its target.
 
@@ -37,8 +39,9 @@ class LloydState(NamedTuple):
 
 def descend(
     centers: Array,
-    points: Points,
-    tolerance: float,
+    points: AnyPoints,
+    sphere: Sphere | None,
+    tolerance: Array | float,
     max_steps: Array | int,
     target: Array | float = jnp.inf,
 ) -> Solution:
@@ -46,20 +49,28 @@ def descend(
 
     It needs about half as many steps as Lloyd's algorithm, and escapes the shallowest minima.
     """
-    return advance(LloydState.at(centers), points, tolerance, max_steps, target).best
+    return advance(
+        LloydState.at(metrics.project(centers, sphere)),
+        points,
+        sphere,
+        tolerance,
+        max_steps,
+        target,
+    ).best
 
 
 def advance(
     first: LloydState,
-    points: Points,
-    tolerance: float,
+    points: AnyPoints,
+    sphere: Sphere | None,
+    tolerance: Array | float,
     max_steps: Array | int,
     target: Array | float = jnp.inf,
 ) -> LloydState:
     """Continues until the descent is done, or has taken `max_steps` steps in all."""
 
     def step(stats_of: Callable[[Array], ClusterStats], state: LloydState) -> LloydState:
-        stats = stats_of(state.trial)
+        stats = stats_of(state.trial).on(sphere, state.trial)
         moved = Solution(state.trial + stats.shifts, stats.inertia - stats.decrease)
         accepted = state.plain | (moved.inertia < state.best.inertia)
         best = trees.where(accepted, moved, state.best)
@@ -68,31 +79,12 @@ def advance(
         rate = jnp.maximum(improvement, state.decrease_rate / 2)
         done = ~(stats.decrease > tolerance * stats.inertia) & accepted
         done |= (best.inertia - _LOOKAHEAD * rate > target) & (state.steps >= 2)
-        trial, plain = best.centers + momentum, ~accepted | (state.steps < 2)
+        trial = metrics.project(best.centers + momentum, sphere)
+        plain = ~accepted | (state.steps < 2)
         return LloydState(best, trial, rate, plain, done, state.steps + 1)
 
     def run(stats_of: Callable[[Array], ClusterStats]) -> LloydState:
         body = functools.partial(step, stats_of)
         return trees.loop(lambda state: ~state.done & (state.steps < max_steps), body, first)
 
-    return with_cluster_stats(run, points)
-
-
-def refine(centers: Array, points: Points, max_steps: Array | int) -> tuple[Array, Array]:
-    """Exact steps, which also reseed empty clusters. Says whether they converged."""
-
-    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        centers, _, steps = carry
-        labels = nearest(centers, points.x)
-        stats = exact_cluster_stats(centers, points, labels)
-        means = centers + stats.shifts
-        # Far from the origin, rounding can lose part of a shift, and that part does not count.
-        decrease = stats.decrease - stats._replace(shifts=stats.shifts - (means - centers)).decrease
-        reseeded = seeding.reseed_empty(means, stats.sizes == 0, points, labels)
-        moving = decrease > FINAL_TOLERANCE * stats.inertia
-        moving |= (reseeded != means).any() & (stats.inertia > 0)
-        return reseeded, moving, steps + 1
-
-    first = centers, jnp.bool_(True), jnp.int32(0)
-    centers, moving, _ = trees.loop(lambda carry: carry[1] & (carry[2] < max_steps), step, first)
-    return centers, ~moving
+    return points.with_stats(run)

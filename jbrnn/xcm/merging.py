@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn.core import trees
-from jbrnn.xcm.points import Points, cluster_stats, packed_argmin, squared_distances
+from jbrnn.xcm.points import Points, packed_argmin, squared_distances
 
 
 def crossover(first: Array, second: Array, points: Points) -> Array:
     """Centres that follow whichever solution does better in each region."""
     pooled = jnp.concatenate([first, second])
-    stats = cluster_stats(pooled, points)
+    stats = points.with_stats(lambda stats_of: stats_of(pooled))
     return merge(pooled + stats.shifts, stats.sizes, len(first), points.needs_exact)
 
 

@@ -8,13 +8,49 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import axes, device, rows
+from jbrnn.core import axes, device, rows, trees
 from jbrnn.core.axes import Axis
 from jbrnn.core.rows import Rows
+from jbrnn.xcm import metrics, sums
+from jbrnn.xcm.metrics import Sphere
 
 T = TypeVar("T")
 
-_LOW_DIMENSION = 4  # Up to this many dimensions, a loop over them beats a matrix product.
+LOW_DIMENSION = 4  # Up to this many dimensions, a loop over them beats a matrix product.
+
+
+class Neighbors(NamedTuple):
+    """Each row's few nearest centres and its squared distances from them, nearest first."""
+
+    labels: list[Array]
+    squares: list[Array]
+
+
+class ClusterStats(NamedTuple):
+    """The statistics of the clusters that k centres define."""
+
+    sizes: Array  # Each cluster's total weight, (k,).
+    shifts: Array  # From each centre to its rows' mean, (k, d). 0 for a centre without rows.
+    inertia: Array
+
+    @classmethod
+    def of(cls, centers: Array, by_label: Array, inertia: Array) -> "ClusterStats":
+        sizes, means = sizes_and_means(by_label)
+        return cls(sizes, rows.mask(means - centers, sizes), inertia)
+
+    @property
+    def decrease(self) -> Array:
+        """The decrease in inertia if the centres move to the means and the labels stay."""
+        return jnp.sum(self.sizes[:, None] * self.shifts**2)
+
+    def on(self, sphere: Sphere | None, centers: Array) -> "ClusterStats":
+        """For centres that stay on a sphere, where a cluster pulls in proportion to its mean."""
+        if sphere is None:
+            return self
+        means = centers + self.shifts
+        pull = jnp.linalg.norm(means - sphere.middle[None], axis=1) / sphere.radius
+        shifts = rows.mask(metrics.project(means, sphere) - centers, self.sizes * pull)
+        return ClusterStats(self.sizes * pull, shifts, self.inertia)
 
 
 class Points(NamedTuple):
@@ -29,23 +65,61 @@ class Points(NamedTuple):
     def length(self) -> int:
         return axes.length(self.x, self.axis)
 
+    def nearest_two(self, centers: Array) -> tuple[Array, Array, Array]:
+        """Each row's label, and its squared distances from that centre and the next nearest."""
 
-class ClusterStats(NamedTuple):
-    """The statistics of the clusters that k centres define."""
+        def per_chunk(x: Array) -> tuple[Array, Array, Array]:
+            groups = _grouped_distances(centers, x, self.needs_exact)
+            labels, first = packed_argmin(*groups)
+            own = jnp.broadcast_to(labels, groups[0].shape)
+            others = (
+                jnp.where(_center_indices(i, own) == own, jnp.inf, a) for i, a in enumerate(groups)
+            )
+            return labels, first, packed_argmin(*others)[1]
 
-    sizes: Array  # Each cluster's total weight, (k,).
-    shifts: Array  # From each centre to its rows' mean, (k, d). 0 for a centre without rows.
-    inertia: Array
+        return rows.each(per_chunk, self.x, chunk=chunk_size(centers))
 
-    @property
-    def decrease(self) -> Array:
-        """The decrease in inertia if the centres move to the means and the labels stay."""
-        return jnp.sum(self.sizes[:, None] * self.shifts**2)
+    def with_stats(self, body: Callable[[Callable[[Array], ClusterStats]], T]) -> T:
+        """Calls `body` with a function from centres to statistics: the fast one, where it is safe.
+
+        The choice is made outside any loop of `body`, so that XLA can hoist loop invariants.
+        """
+        columns = self.x.T  # Hoisted too, this makes a CPU's product a third faster.
+
+        def fast(centers: Array) -> ClusterStats:
+            def term(part: Points) -> tuple[Array, Array]:
+                x = columns.T if part is self and device.on_cpu() else part.x
+                labels, errors = packed_argmin(*_grouped_distances(centers, x))
+                found = sums.by_label(part.x, part.weights, labels, len(centers))
+                return found, jnp.sum(part.weights * errors)
+
+            return ClusterStats.of(centers, *rows.total(term, self, chunk=chunk_size(centers)))
+
+        def exact(centers: Array) -> ClusterStats:
+            return exact_cluster_stats(centers, self, nearest(centers, self.x))
+
+        if self.needs_exact is None:
+            return body(fast)
+        return lax.cond(self.needs_exact, lambda: body(exact), lambda: body(fast))
 
 
 def chunk_size(centers: Array) -> int:
     """How many rows to take at once. A GPU may process a whole population in parallel."""
     return device.chunk_rows((2 if device.on_cpu() else 64) * sum(centers.shape))
+
+
+def exact_chunk_size(centers: Array) -> int:
+    """The same for distances by differences, which a CPU may write out for every column."""
+    return max(1, 2**22 // centers.size) if device.on_cpu() else max(64, 2**28 // centers.size)
+
+
+def pass_size(x: Array, labels: int = 0) -> int:
+    """The same for work that has no centres in it, or that adds up rows under this many labels."""
+    return (
+        max(4 * labels, device.chunk_rows(32 * x.shape[1]))
+        if device.on_cpu()
+        else device.chunk_rows(32 * x.shape[1])
+    )
 
 
 def squared_distances(centers: Array, x: Array, *, exact: Array | bool | None = None) -> Array:
@@ -66,16 +140,18 @@ def squared_distances(centers: Array, x: Array, *, exact: Array | bool | None = 
         norms = jnp.sum(centers**2, axis=1)[:, None] + jnp.sum(x**2, axis=1)[None]
         return jnp.maximum(norms - 2 * centers @ x.T, 0)
 
-    if d <= _LOW_DIMENSION or exact is True:
+    if d <= LOW_DIMENSION or exact is True:
         return by_differences()
     return by_product() if exact is None else lax.cond(exact, by_differences, by_product)
 
 
-def flag_precision(points: Points, variance: Array) -> Points:
-    """Sets `needs_exact` if rounding would blur clusters of this variance, with the rows' at 1."""
-    if points.x.shape[1] <= _LOW_DIMENSION:
-        return points
-    return points._replace(needs_exact=variance < 1000 * jnp.finfo(variance.dtype).eps)
+def needs_exact(d: int, variance: Array) -> Array | None:
+    """Whether rounding would blur clusters of this variance, with the rows' at 1."""
+    if d <= LOW_DIMENSION:
+        return None
+    return trees.in_any(
+        variance < 1000 * jnp.finfo(jnp.float32 if not device.on_cpu() else variance.dtype).eps
+    )
 
 
 def nearest(centers: Array, x: Array) -> Array:
@@ -84,7 +160,8 @@ def nearest(centers: Array, x: Array) -> Array:
     def labels(x: Array) -> Array:
         return lax.argmin(squared_distances(centers, x, exact=True), 0, jnp.int32)
 
-    return rows.each(labels, x, chunk=chunk_size(centers))
+    wide = x.shape[1] > 32 and device.on_cpu()
+    return rows.each(labels, x, chunk=exact_chunk_size(centers) if wide else chunk_size(centers))
 
 
 def packed_argmin(*groups: Array) -> tuple[Array, Array]:
@@ -104,19 +181,14 @@ def packed_argmin(*groups: Array) -> tuple[Array, Array]:
     return (best & mask).astype(jnp.int32), lax.bitcast_convert_type(best & ~mask, dtype)
 
 
-def nearest_two(centers: Array, points: Points) -> tuple[Array, Array, Array]:
-    """Each row's label, and its squared distances from that centre and from the next nearest."""
-
-    def per_chunk(x: Array) -> tuple[Array, Array, Array]:
-        groups = _grouped_distances(centers, x, points.needs_exact)
-        labels, first = packed_argmin(*groups)
-        own = jnp.broadcast_to(labels, groups[0].shape)
-        others = (
-            jnp.where(_center_indices(i, own) == own, jnp.inf, a) for i, a in enumerate(groups)
-        )
-        return labels, first, packed_argmin(*others)[1]
-
-    return rows.each(per_chunk, points.x, chunk=chunk_size(centers))
+def packed_least(squares: Array, count: int) -> Neighbors:
+    """`packed_argmin` of (k, n), for the few least."""
+    found = [packed_argmin(squares)]
+    index = lax.broadcasted_iota(jnp.int32, squares.shape, 0)
+    for _ in range(count - 1):
+        squares = jnp.where(index == found[-1][0][None], jnp.inf, squares)
+        found.append(packed_argmin(squares))
+    return Neighbors(*map(list, zip(*found, strict=True)))
 
 
 def _grouped_distances(centers: Array, x: Array, exact: Array | None = None) -> list[Array]:
@@ -125,7 +197,7 @@ def _grouped_distances(centers: Array, x: Array, exact: Array | None = None) -> 
     A CPU writes them all to memory before it reduces them, unless it can first compare a few groups
     elementwise. With more than four, or with a matrix product, XLA does not make that one loop.
     """
-    if not device.on_cpu() or x.shape[1] > _LOW_DIMENSION:
+    if not device.on_cpu() or x.shape[1] > LOW_DIMENSION:
         return [squared_distances(centers, x, exact=exact)]
     padded = jnp.pad(centers, ((0, -len(centers) % 4), (0, 0)), constant_values=jnp.inf)
     return [squared_distances(group, x) for group in jnp.split(padded, 4)]
@@ -136,66 +208,46 @@ def _center_indices(index: int, like: Array) -> Array:
     return index * len(like) + lax.broadcasted_iota(like.dtype, like.shape, 0)
 
 
-def with_cluster_stats(body: Callable[[Callable[[Array], ClusterStats]], T], points: Points) -> T:
-    """Calls `body` with a function from centres to statistics: the fast one, where it is safe.
+def exact_cluster_stats(
+    centers: Array, points: Points, labels: Array, read: Callable[[Array], Array] | None = None
+) -> ClusterStats:
+    """The statistics for fixed labels. It sums residuals, so an offset loses no precision.
 
-    The choice is made outside any loop of `body`, so that XLA can hoist loop invariants.
+    `read` converts the data to the centres' units, for a last pass that is right to every digit.
     """
-
-    columns = points.x.T  # Hoisted too, this makes a CPU's product a third faster.
-
-    def fast(centers: Array) -> ClusterStats:
-        def term(part: Points) -> tuple[Array, Array]:
-            x = columns.T if part is points and device.on_cpu() else part.x
-            labels, errors = packed_argmin(*_grouped_distances(centers, x))
-            return _sums(part.x, part.weights, labels, len(centers)), jnp.sum(part.weights * errors)
-
-        sums, inertia = rows.total(term, points, chunk=chunk_size(centers))
-        sizes, means = _means(sums)
-        return ClusterStats(sizes, rows.mask(means - centers, sizes), inertia)
-
-    def exact(centers: Array) -> ClusterStats:
-        return exact_cluster_stats(centers, points, nearest(centers, points.x))
-
-    if points.needs_exact is None:
-        return body(fast)
-    return lax.cond(points.needs_exact, lambda: body(exact), lambda: body(fast))
-
-
-def cluster_stats(centers: Array, points: Points) -> ClusterStats:
-    """One pass over points that are centred near the origin."""
-    return with_cluster_stats(lambda stats_of: stats_of(centers), points)
-
-
-def exact_cluster_stats(centers: Array, points: Points, labels: Array) -> ClusterStats:
-    """The statistics for fixed labels. It sums residuals, so an offset loses no precision."""
+    k, add = len(centers), sums.accurately if read else sums.by_label
 
     def term(part: Rows) -> tuple[Array, Array]:
-        residuals = part.x - centers[part.y]
-        inertia = jnp.sum(part.weights[:, None] * residuals**2)
-        return _sums(residuals, part.weights, part.y, len(centers)), inertia
+        residuals = rows.mask((read(part.x) if read else part.x) - centers[part.y], part.weights)
+        inertia = jnp.sum(part.weights * jnp.sum(residuals**2, axis=1))
+        return add(residuals, part.weights, part.y, k), inertia
 
-    labelled = Rows(points.x, labels, points.weights, points.axis)
-    sums, inertia = rows.total(term, labelled, chunk=chunk_size(centers))
-    return ClusterStats(*_means(sums), inertia)
+    labelled, total = (
+        Rows(points.x, labels, points.weights, points.axis),
+        rows.compensated_total if read else rows.total,
+    )
+    by_label, inertia = total(
+        term,
+        labelled,
+        chunk=min(pass_size(points.x, k), max(4096, 4 * k))
+        if device.on_cpu()
+        else pass_size(points.x),
+    )
+    return ClusterStats(*sizes_and_means(by_label), inertia)
 
 
 def means(points: Points, labels: Array, count: int) -> tuple[Array, Array]:
     """Each label's weight, and the mean of its points: 0 where it has none."""
 
     def term(part: Rows) -> Array:
-        return _sums(part.x, part.weights, part.y, count)
+        return sums.by_label(part.x, part.weights, part.y, count)
 
     values, weights, _, axis = points
     max_rows = device.chunk_rows(8 * values.shape[1] * (1 if device.on_cpu() else 128))
-    return _means(rows.total(term, Rows(values, labels, weights, axis), chunk=max_rows))
+    return sizes_and_means(rows.total(term, Rows(values, labels, weights, axis), chunk=max_rows))
 
 
-def _sums(values: Array, weights: Array, labels: Array, count: int) -> Array:
-    weighted = weights[:, None] * jnp.column_stack([jnp.ones_like(weights), values])
-    return rows.by_label(weighted, labels, count)
-
-
-def _means(sums: Array) -> tuple[Array, Array]:
-    sizes = sums[:, 0]
-    return sizes, sums[:, 1:] / jnp.where(sizes > 0, sizes, 1)[:, None]
+def sizes_and_means(by_label: Array) -> tuple[Array, Array]:
+    """From what `sums.by_label` gives."""
+    sizes = by_label[:, 0]
+    return sizes, by_label[:, 1:] / jnp.where(sizes > 0, sizes, 1)[:, None]

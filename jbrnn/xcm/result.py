@@ -10,9 +10,10 @@ from jbrnn.core.trees import pytree, static
 
 
 class History(NamedTuple):
-    """One entry for each stage of the best start, in the data's units.
+    """One entry for each stage of smoothing, in the data's units.
 
-    The sums are over the points that the stage ran on: by default, a sketch of a large table.
+    The sums are over the points that the stage ran on: by default, a sketch of a large table. The
+    genetic search reports its best start. The split-merge search smooths over two centres a row.
 
     Attributes:
         epsilon, tau, gamma: The smoothing parameters, each (stages,).
@@ -42,6 +43,8 @@ class Clusters:
         history: A `History` of the smoothing, whose arrays are (stages,).
         rounds: How many rounds of relocation ran, a scalar.
         columns: A data frame's d column labels, or None.
+        metric: "euclidean", or "cosine": then the centres have length 1, and the inertia is that
+            of the rows brought to length 1.
     """
 
     centers: Array
@@ -52,4 +55,5 @@ class Clusters:
     history: History
     rounds: Array
     columns: Names = static(default=None)
+    metric: str = static(default="euclidean")
     _dtype: np.dtype = static(repr=False)  # Unpickling without x64 would change the arrays' own.

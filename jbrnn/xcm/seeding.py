@@ -1,11 +1,16 @@
-"""k-means++ seeding, and the reseeding of empty clusters."""
+"""k-means++ seeding, in k passes or in a few, and the reseeding of empty clusters."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn.core import axes, rows
-from jbrnn.xcm.points import Points
+from jbrnn.xcm.points import Points, pass_size
+from jbrnn.xcm.scaled import ScaledPoints
+
+_BATCHES = 16
 
 
 def kmeans_plusplus(key: Array, points: Points, k: int) -> tuple[Array, Array]:
@@ -23,22 +28,54 @@ def kmeans_plusplus(key: Array, points: Points, k: int) -> tuple[Array, Array]:
     return jnp.concatenate([first, rest]), variance
 
 
-def reseed_empty(centers: Array, empty: Array, points: Points, labels: Array) -> Array:
-    """Moves each empty centre to the row with the largest error, while any row has one."""
+def in_batches(key: Array, points: ScaledPoints, k: int) -> tuple[Array, Array]:
+    """`kmeans_plusplus` in a few passes, each of which draws many rows by the same errors."""
+    (x, weights, _, axis), size = points.data, -(-k // _BATCHES)
+    batches = -(-k // size)
+
+    def place(errors: Array, levels: Array) -> tuple[Array, Array]:
+        mass = jnp.where(jnp.isinf(errors), weights, weights * errors)
+        centers = points.scaler.transform(rows.at_quantiles(x, mass, levels, axis))
+        # By differences, or rounding would draw rows that already have a centre.
+        (labels,), _ = points.nearest(centers, 1)
+        squares = points.each(lambda x, own: jnp.sum((x - centers[own]) ** 2, axis=1), labels)
+        return jnp.minimum(errors, squares), centers
+
+    # A draw from each stratum, so that no row is drawn twice unless it has that much of the error.
+    strata = jnp.arange(size, dtype=weights.dtype)[None]
+    levels = (strata + jax.random.uniform(key, (batches, 1), weights.dtype)) / size
+    errors, centers = lax.scan(place, jnp.full_like(weights, jnp.inf), levels)
+    variance = rows.count(weights * errors, axis) / rows.count(weights, axis)
+    return centers.reshape(batches * size, -1)[:k], variance
+
+
+def reseed_empty(
+    centers: Array, empty: Array, points: Points, labels: Array, read: Callable[[Array], Array]
+) -> Array:
+    """Moves each empty centre to the row with the largest error, while any row has one.
+
+    `read` converts the rows to the centres' units.
+    """
     x, weights, _, axis = points
+
+    def squares(center_of: Callable[[Array], Array]) -> Array:
+        def per_chunk(part: tuple[Array, Array]) -> Array:
+            return jnp.sum((read(part[0]) - center_of(part[1])) ** 2, axis=1)
+
+        return rows.mask(rows.each(per_chunk, (x, labels), chunk=pass_size(x)), weights)
 
     def place(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         centers, empty, errors = carry
         exhausted = rows.every(errors == 0, axis)
-        slot, center = jnp.argmax(empty), rows.at_largest(x, errors, axis)
-        centers = jnp.where(exhausted, centers, centers.at[slot].set(center))
+        slot, center = jnp.argmax(empty), read(rows.at_largest(x, errors, axis)[None])
+        centers = jnp.where(exhausted, centers, centers.at[slot].set(center[0]))
         return (
             centers,
             empty.at[slot].set(False) & ~exhausted,
-            jnp.minimum(errors, _squared_distances_to(center, x)),
+            jnp.minimum(errors, squares(lambda _: center)),
         )
 
-    errors = rows.mask(jnp.sum((x - centers[labels]) ** 2, axis=1), weights)
+    errors = squares(lambda own: centers[own])
     first = *axes.varying_like((centers, empty), errors, axis), errors
     return lax.while_loop(lambda carry: carry[1].any(), place, first)[0]
 

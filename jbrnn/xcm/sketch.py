@@ -6,27 +6,36 @@ from jax import Array, lax
 
 from jbrnn.core import rows
 from jbrnn.xcm.points import Points, means
+from jbrnn.xcm.scaled import ScaledPoints
+from jbrnn.xcm.scaling import Scaler
 
 _MAX_TREE_DIMENSION = 3  # In more dimensions, a cell is about as wide as a cluster.
 
 
-def fine(key: Array, points: Points, k: int) -> Points:
+def fine(key: Array, points: ScaledPoints, k: int, per_center: int) -> ScaledPoints:
     """Enough to tell close minima apart."""
-    return _sketch(key, points, cells=max(4096, 128 * k), draws=max(32768, 256 * k))
+    return _sketch(
+        key, points, cells=max(4096, min(128, per_center) * k), draws=max(32768, per_center * k)
+    )
 
 
-def coarse(key: Array, points: Points, k: int) -> Points:
+def coarse(key: Array, points: ScaledPoints, k: int) -> ScaledPoints:
     """Enough to place the centres roughly."""
     return _sketch(key, points, cells=max(256, 8 * k), draws=max(512, 32 * k))
 
 
-def _sketch(key: Array, points: Points, cells: int, draws: int) -> Points:
+def _sketch(key: Array, points: ScaledPoints, cells: int, draws: int) -> ScaledPoints:
     """Points that are few enough are kept as they are. Every shard gets the whole sketch."""
-    n, d = points.length, points.x.shape[1]
-    if d > _MAX_TREE_DIMENSION:
-        return importance_sample(key, points, draws) if n > draws else rows.gather(points)
-    depth = (cells - 1).bit_length()
-    return kd_cells(points, depth) if n > 2**depth else rows.gather(points)
+    n, d, depth = points.data.length, points.data.x.shape[1], (cells - 1).bit_length()
+    if d <= _MAX_TREE_DIMENSION and n > 2**depth:
+        found = kd_cells(points.whole(), depth)
+        return ScaledPoints(data=found, scaler=Scaler.identity(found.x))
+    if d > _MAX_TREE_DIMENSION and n > draws:
+        return importance_sample(key, points, draws)
+    data = points.data
+    if data.axis is not None:  # One exchange has one dtype.
+        data = rows.gather(data._replace(x=data.x.astype(data.weights.dtype)))
+    return ScaledPoints(data=data, scaler=points.scaler)
 
 
 def kd_cells(points: Points, depth: int) -> Points:
@@ -50,15 +59,18 @@ def kd_cells(points: Points, depth: int) -> Points:
     return Points(centers, sizes)
 
 
-def importance_sample(key: Array, points: Points, size: int) -> Points:
+def importance_sample(key: Array, points: ScaledPoints, size: int) -> ScaledPoints:
     """Draws rows, half by weight and half by squared distance from the origin.
 
     The second half finds small, far clusters. The new weights are inverse probability weights.
     """
-    x, weights, _, axis = points
-    squares = jnp.sum(x**2, axis=1)
+    x, weights, _, axis = points.data
+    squares = points.each(lambda x: jnp.sum(x**2, axis=1))
     mean_square = rows.count(weights * squares, axis) / rows.count(weights, axis)
     scores = 1 + squares / jnp.where(mean_square > 0, mean_square, 1)
-    strata = jnp.arange(size, dtype=x.dtype) + jax.random.uniform(key, (size,), x.dtype)
-    drawn, drawn_scores = rows.at_quantiles((x, scores), weights * scores, strata / size, axis)
-    return Points(drawn, rows.count(weights * scores, axis) / (size * drawn_scores))
+    strata = jnp.arange(size, dtype=weights.dtype) + jax.random.uniform(key, (size,), weights.dtype)
+    drawn, drawn_scores = (
+        rows.at_quantiles(a, weights * scores, strata / size, axis) for a in (x, scores)
+    )
+    data = Points(drawn, rows.count(weights * scores, axis) / (size * drawn_scores))
+    return ScaledPoints(data=data, scaler=points.scaler)

@@ -9,21 +9,32 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jbrnn.core import axes, rows
-from jbrnn.xcm import kernel, roots
+from jbrnn.xcm import roots, smooth_kernel
 from jbrnn.xcm.points import Points, chunk_size, squared_distances
 from jbrnn.xcm.roots import Smoothing
+from jbrnn.xcm.scaled import AnyPoints, ScaledPoints
+
+NEIGHBORS = 2  # More of a row's nearest centres cost more, and end no lower.
 
 
 def value(centers: Array, points: Points, smoothing: Smoothing) -> Array:
     """f in any units, for JAX to differentiate."""
-    implementation = fused if kernel.is_preferred(centers, points) else reference
+    implementation = fused if smooth_kernel.is_preferred(centers, points) else reference
     centers, smoothing = axes.common((centers, smoothing), points.axis)
     return axes.add(implementation(centers, points._replace(axis=None), smoothing), points.axis)
 
 
-def value_and_gradient(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
+def value_and_gradient(
+    centers: Array, points: AnyPoints, smoothing: Smoothing
+) -> tuple[Array, Array]:
     """f and its gradient in the centres, in one pass. The points must be near the origin."""
-    term = kernel.value_and_gradient if kernel.is_preferred(centers, points) else closed_form
+    if isinstance(points, ScaledPoints):
+        return over_neighbors(centers, points, smoothing)
+    term = (
+        smooth_kernel.value_and_gradient
+        if smooth_kernel.is_preferred(centers, points)
+        else closed_form
+    )
     chunk = chunk_size(centers)
     return rows.total(lambda part: term(centers, part, smoothing), points, chunk=chunk)
 
@@ -44,14 +55,42 @@ def reference(centers: Array, points: Points, smoothing: Smoothing) -> Array:
 def closed_form(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
     """df/dc_i = sum_j 2 weight_j z_j (phi'_ij / sum_l phi'_lj) (c_i - x_j) / theta_ij."""
     x, weights = points.x, points.weights
-    theta = jnp.sqrt(squared_distances(centers, x, exact=points.needs_exact) + smoothing.gamma**2)
+    squares = squared_distances(centers, x, exact=points.needs_exact)
+    total, coefficients = _terms(squares, weights, smoothing)
+    moments = coefficients @ jnp.column_stack([jnp.ones_like(weights), x])
+    return total, moments[:, :1] * centers - moments[:, 1:]
+
+
+def over_neighbors(
+    centers: Array, points: ScaledPoints, smoothing: Smoothing
+) -> tuple[Array, Array]:
+    """`closed_form`, where only a row's few nearest centres take part in its equation."""
+    labels, squares = points.nearest(centers, min(NEIGHBORS, len(centers)))
+    total, coefficients = _terms(jnp.stack(squares), points.weights, smoothing)
+    moments = points.sums([*coefficients], labels, len(centers))
+    return axes.add(total, points.axis), moments[:, :1] * centers - moments[:, 1:]
+
+
+def memberships(squares: Array, smoothing: Smoothing) -> Array:
+    """dz_j / dtheta_ij, from the squared distances (k, n). Each column adds up to 1."""
+    slope = _solved(squares, smoothing)[2]
+    return slope / roots.sum_over_centers(slope)[None]
+
+
+def _terms(squares: Array, weights: Array, smoothing: Smoothing) -> tuple[Array, Array]:
+    """f, and what multiplies each c_i - x_j in its gradient."""
+    theta, z, slope = _solved(squares, smoothing)
+    coefficients = (2 * weights * z / roots.sum_over_centers(slope))[None] * slope / theta
+    return jnp.sum(weights * z**2), coefficients
+
+
+def _solved(squares: Array, smoothing: Smoothing) -> tuple[Array, Array, Array]:
+    """theta, z, and phi's slopes at the root."""
+    theta = jnp.sqrt(squares + smoothing.gamma**2)
     min_theta = theta.min(axis=0)
     gaps = theta - min_theta[None]
     u = roots.root(gaps, smoothing)
-    z, slope = min_theta + u, roots.phi(u[None] - gaps, smoothing.tau)[1]
-    coefficients = (2 * weights * z / roots.sum_over_centers(slope))[None] * slope / theta
-    moments = coefficients @ jnp.column_stack([jnp.ones_like(z), x])
-    return jnp.sum(weights * z**2), moments[:, :1] * centers - moments[:, 1:]
+    return theta, min_theta + u, roots.phi(u[None] - gaps, smoothing.tau)[1]
 
 
 # The kernel gives the value and its first derivative in the centres. The two rules below send

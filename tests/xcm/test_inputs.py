@@ -189,5 +189,5 @@ def test_mistakes_are_named(arguments, message):
 
 def test_a_problem_too_large_for_the_device_is_refused(monkeypatch):
     monkeypatch.setattr(device, "memory", lambda: 10**9)
-    with pytest.raises(ValueError, match=r"5,000 clusters.*GB.*relocation=False"):
-        cluster(np.zeros(6000), 5000)
+    with pytest.raises(ValueError, match=r"5,000 clusters.*GB.*split-merge"):
+        cluster(np.zeros(6000), 5000, options=xcm.Options(search="genetic"))

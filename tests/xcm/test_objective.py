@@ -8,7 +8,7 @@ from scipy.optimize import brentq
 
 from jbrnn import xcm
 from jbrnn.core import device
-from jbrnn.xcm import kernel, smooth
+from jbrnn.xcm import smooth, smooth_kernel
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing
 from tests.clouds import inertia, squares
@@ -122,7 +122,7 @@ def test_the_kernel_lowers_without_a_gpu():
     """Pallas's interface changes between releases of JAX, and this shows it on any machine."""
     one = jnp.ones((), jnp.float32)
     arguments = one + np.zeros((30, 2), "f"), Points(*map(jnp.float32, (X[:, :2], WEIGHTS)))
-    export = jax.export.export(jax.jit(kernel.value_and_gradient), platforms=["cuda"])
+    export = jax.export.export(jax.jit(smooth_kernel.value_and_gradient), platforms=["cuda"])
     assert "mosaic_gpu" in export(*arguments, Smoothing(one, one, one)).mlir_module()
 
 

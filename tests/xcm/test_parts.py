@@ -6,8 +6,10 @@ import pytest
 from scipy.cluster.hierarchy import fcluster, ward
 
 from jbrnn.core import device
-from jbrnn.xcm import merging, points, sketch
+from jbrnn.xcm import merging, sketch
 from jbrnn.xcm.points import Points
+from jbrnn.xcm.scaled import ScaledPoints
+from jbrnn.xcm.scaling import Scaler
 from tests.clouds import blobs, inertia, squares
 
 RANDOM = np.random.default_rng(0)
@@ -23,7 +25,7 @@ def test_cluster_statistics_in_chunks(monkeypatch, on_cpu, d, k):
     generator = np.random.default_rng(k)
     x, weights = generator.normal(size=(1001, d)), generator.random(1001)
     centers = generator.normal(size=(k, d))
-    found = jax.jit(lambda *both: points.cluster_stats(*both))(centers, Points(x, weights))
+    found = jax.jit(lambda own: own.with_stats(lambda of: of(centers)))(Points(x, weights))
     own = weights[:, None] * np.eye(k)[squares(centers, x).argmin(axis=1)]
     np.testing.assert_allclose(found.sizes, own.sum(axis=0))
     np.testing.assert_allclose(found.inertia, inertia(centers, x, weights))
@@ -51,7 +53,8 @@ def test_cells_keep_the_inertia_up_to_a_constant():
 
 def test_a_sample_keeps_the_inertia_on_average():
     draw = jax.jit(sketch.importance_sample, static_argnums=2)
-    samples = [draw(jax.random.key(seed), CLOUD, 1000) for seed in range(40)]
+    cloud = ScaledPoints(data=CLOUD, scaler=Scaler.identity(CLOUD.x))
+    samples = [draw(jax.random.key(seed), cloud, 1000).data for seed in range(40)]
     mean = np.mean([inertia(CENTERS, *sample[:2]) for sample in samples])
     assert mean == pytest.approx(inertia(CENTERS, *CLOUD[:2]), rel=0.02)
     assert not np.isin(samples[0].x, CLOUD.x[CLOUD.weights == 0]).any()

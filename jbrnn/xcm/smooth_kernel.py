@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn.core import device
-from jbrnn.xcm import roots
+from jbrnn.xcm import nearest_kernel, roots
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing
 
@@ -58,15 +58,14 @@ def _padded_width(k: int) -> int:
 def _tile(gpu: Any, centers: Any, points: Any, sums: Any) -> None:
     """Writes each centre's contribution to the gradient and the value, for one tile of rows."""
     d, width, tile = centers.shape[0] - 1, centers.shape[1], lax.axis_index("tile")
-    smoothing, layout = Smoothing(*(centers[d, i] for i in range(3))), gpu.Layout.WGMMA
+    smoothing = Smoothing(*(centers[d, i] for i in range(3)))
     tile_rows, tau2 = jax.ds(tile * _TILE_ROWS, _TILE_ROWS), smoothing.tau * smoothing.tau
 
     def load(reference: Any, axis: int = 0) -> Array:
-        index = [()] if jax.__version_info__ < (0, 11) else []
-        return gpu.load(reference, *index, layout=layout.reduce(1 - axis), optimized=False)
+        return nearest_kernel.load(gpu, reference, axis)
 
     def broadcast(values: Array, axis: int = 0) -> Array:
-        return gpu.layout_cast(lax.broadcast_in_dim(values, (_TILE_ROWS, width), (axis,)), layout)
+        return nearest_kernel.broadcast(gpu, values, (_TILE_ROWS, width), axis)
 
     offsets = [
         broadcast(load(centers.at[a], 1), 1) - broadcast(load(points.at[a, tile_rows]))

@@ -1,0 +1,94 @@
+"""Each row's nearest centre, exactly, at about the speed of a product in low precision.
+
+The product names a few candidates, which are compared by their differences from the row. A bound on
+the product's error then shows that no other centre is nearer. The few rows where it does not are
+compared with every centre.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbrnn.core import device, rows, trees
+from jbrnn.xcm import metrics, products
+from jbrnn.xcm.points import (
+    LOW_DIMENSION,
+    chunk_size,
+    exact_chunk_size,
+    nearest,
+    packed_least,
+    squared_distances,
+)
+from jbrnn.xcm.scaling import power_of_two, prescale_of, read
+
+_MAX_DIRECT = 2048  # Up to this many centres x columns, differences alone are as fast.
+_HALF_CANDIDATES = 3
+
+
+def labels(centers: Array, x: Array, metric: str) -> Array:
+    """For rows of any dtype and in any units. Ties go to the first, and an unusable row gets k."""
+    k, d = centers.shape
+    prescale = prescale_of(centers)
+    centers, x = lax.stop_gradient((centers * prescale, x))
+
+    def prescaled(part: Array) -> Array:
+        return read(part, centers.dtype, metric) * prescale
+
+    def by_differences(part: Array) -> Array:
+        return nearest(centers, prescaled(part))
+
+    if d <= LOW_DIMENSION or k * d <= _MAX_DIRECT or k <= 2 * _HALF_CANDIDATES:
+        found = rows.each(by_differences, x, chunk=chunk_size(centers))
+    else:
+        # A median, since a far centre would drag a mean away from all the rows.
+        origin = jnp.median(centers[:: max(1, k // 15)], axis=0, keepdims=True)
+        chunk = chunk_size(centers) if device.on_cpu() else max(1024, 2**27 // d)
+        found, doubtful = rows.each(
+            lambda part: _by_product(centers, prescaled(part), origin), x, chunk=chunk
+        )
+        doubtful &= metrics.usable(x, metric) & jnp.isfinite(centers).all()
+        found = _redone(
+            found, doubtful, lambda at: by_differences(x[at]), exact_chunk_size(centers)
+        )
+    return jnp.where(metrics.usable(x, metric) & jnp.isfinite(centers).all(), found, k)
+
+
+def _by_product(centers: Array, x: Array, origin: Array) -> tuple[Array, Array]:
+    """The best of each row's candidates, and whether another centre could be as near."""
+    (k, d), info = centers.shape, jnp.finfo(centers.dtype)
+    extent = jnp.sqrt(jnp.sum((centers - origin) ** 2, axis=1).max())
+    scale = 1024 * power_of_two(extent, extent)  # Uses float16's range, and leaves room for rows.
+    near_centers, near_x = (centers - origin) * scale, (x - origin) * scale
+    if device.on_cpu():
+        few = packed_least(squared_distances(near_centers, near_x), 2)
+        norms, stored, added = jnp.sum(near_x**2, axis=1), info, info
+    else:
+        halved = products.Halved.of(near_x)
+        few = products.nearest_in_half(near_centers, halved, len(x), _HALF_CANDIDATES + 1)
+        norms = halved.norms[: len(x)].astype(x.dtype)
+        stored, added = jnp.finfo(jnp.float16), jnp.finfo(jnp.float32)
+    candidates = jnp.stack(few.labels[:-1])
+    squares = jnp.stack([jnp.sum((x - centers[each]) ** 2, axis=1) for each in few.labels[:-1]])
+    best = squares.min(axis=0)
+
+    # The most that the product could have given for a centre as near as the best candidate.
+    distance = scale * jnp.sqrt(best)
+    lengths = 2 * jnp.sqrt(norms) + distance  # Of the row and that centre together.
+    rounding = 0.51 * float(stored.eps) * lengths + d**0.5 * float(stored.smallest_subnormal)
+    most = (distance + rounding) ** 2 + (d + 8) * float(added.eps) * lengths**2
+    certain = (few.squares[-1] > most) & (norms < 0.9 * products.LIMIT**2)
+    return jnp.where(squares == best[None], candidates, k - 1).min(axis=0), ~certain
+
+
+def _redone(found: Array, doubtful: Array, redo: Callable[[Array], Array], block: int) -> Array:
+    """Replaces the doubtful entries by `redo(their indices)`, in as few blocks as hold them."""
+    block, ranks = min(block, len(found)), jnp.cumsum(doubtful, dtype=jnp.int32)
+
+    def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        found, done = carry
+        wanted = jnp.minimum(done + 1 + lax.iota(jnp.int32, block), ranks[-1])
+        at = jnp.searchsorted(ranks, wanted, method="scan" if device.on_cpu() else "scan_unrolled")
+        return found.at[at].set(redo(at)), done + block
+
+    return trees.loop(lambda carry: carry[1] < ranks[-1], step, (found, jnp.int32(0)))[0]

@@ -1,0 +1,56 @@
+"""The cosine metric, as Euclidean clustering of unit rows with the centres kept on their sphere."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.core import checks
+from jbrnn.core.checks import Data
+
+NAMES = ("euclidean", "cosine")
+
+
+class Sphere(NamedTuple):
+    """Where the unit sphere lies in some units."""
+
+    middle: Array
+    radius: Array
+
+
+def unit(x: Array) -> Array:
+    """Rows of length 1, however large or small they were. A row of zeros becomes NaN."""
+    x = x / abs(x).max(axis=1, keepdims=True)
+    return x / jnp.sqrt(jnp.sum(x**2, axis=1, keepdims=True))
+
+
+def project(centers: Array, sphere: Sphere | None) -> Array:
+    """The sphere's nearest points. All are as near to its middle, which takes the first axis."""
+    if sphere is None:
+        return centers
+    offsets, first_axis = centers - sphere.middle[None], np.eye(1, centers.shape[1], dtype=bool)
+    offsets = jnp.where((offsets == 0).all(axis=1, keepdims=True) & first_axis, 1, offsets)
+    return sphere.middle[None] + sphere.radius * unit(offsets)
+
+
+def usable(x: Array, metric: str) -> Array:
+    """Which rows have distances: those that are finite and, for cosines, not all 0."""
+    finite = jnp.isfinite(x).all(axis=1)
+    return finite & (x != 0).any(axis=1) if metric == "cosine" else finite
+
+
+def require_directions(name: str, x: Data, weights: Data | None, metric: str) -> None:
+    """Refuses checked host data with a row of zeros that counts, if the metric is the cosine."""
+    if metric != "cosine" or isinstance(x, Array) or isinstance(weights, Array):
+        return
+    values = checks.as_numbers(name, x)
+    zero = ~values.any(axis=tuple(range(1, values.ndim)))
+    if weights is not None:
+        zero &= checks.as_numbers("weights", weights) > 0
+    if len(found := np.flatnonzero(zero)):
+        more = f" (and in {len(found) - 1:,} more)" if len(found) > 1 else ""
+        raise ValueError(
+            f"{name} holds only zeros in row {found[0]}{more}, which has no direction and so no "
+            "cosine. Leave the row out, or use the Euclidean metric."
+        )
