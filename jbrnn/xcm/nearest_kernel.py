@@ -69,12 +69,12 @@ def _block(pallas: Any, gpu: Any, *references: Any) -> None:
     x, x_norms, columns, column_norms, labels, squares, *scratch = references
     x_slots, column_slots, x_ready, columns_ready = scratch
     (slots, width, _), shape = column_slots.shape, (TILE, TILE)
-    tiles, slices = jnp.int32(columns.shape[1] // TILE), jnp.int32(x.shape[1] // width)
+    tiles, slices = columns.shape[1] // TILE, x.shape[1] // width
     own, sliced = jax.ds(lax.axis_index("block") * TILE, TILE), width < x.shape[1]
 
     def fetch(step: Array, slot: Array | int) -> None:
-        part = jax.ds(lax.rem(step, slices) * width, width)
-        tile = columns.at[part, jax.ds(lax.div(step, slices) * TILE, TILE)]
+        part = jax.ds(lax.rem(step, jnp.int32(slices)) * width, width)
+        tile = columns.at[part, jax.ds(lax.div(step, jnp.int32(slices)) * TILE, TILE)]
         gpu.copy_gmem_to_smem(tile, column_slots.at[slot], columns_ready.at[slot])
         if sliced:
             gpu.copy_gmem_to_smem(x.at[own, part], x_slots.at[slot], x_ready.at[slot])
@@ -107,7 +107,7 @@ def _block(pallas: Any, gpu: Any, *references: Any) -> None:
     if not sliced:
         gpu.barrier_wait(x_ready.at[0])
     none = gpu.layout_cast(jnp.full(TILE, _LARGEST, jnp.int32), gpu.Layout.WGMMA.reduce(1))
-    found = lax.fori_loop(jnp.int32(0), tiles, search, [(none, none)] * labels.shape[0])
+    found = lax.fori_loop(jnp.int32(0), jnp.int32(tiles), search, [(none, none)] * labels.shape[0])
     for rank, (bits, label) in enumerate(found):
         labels[rank, own] = label
         squares[rank, own] = lax.bitcast_convert_type(bits & -TILE, jnp.float32)

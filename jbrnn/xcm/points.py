@@ -145,13 +145,12 @@ def squared_distances(centers: Array, x: Array, *, exact: Array | bool | None = 
     return by_product() if exact is None else lax.cond(exact, by_differences, by_product)
 
 
-def needs_exact(d: int, variance: Array) -> Array | None:
+def needs_exact(d: int, variance: Array, *, in_half: bool = False) -> Array | None:
     """Whether rounding would blur clusters of this variance, with the rows' at 1."""
     if d <= LOW_DIMENSION:
         return None
-    return trees.in_any(
-        variance < 1000 * jnp.finfo(jnp.float32 if not device.on_cpu() else variance.dtype).eps
-    )
+    eps = jnp.finfo(jnp.float32 if in_half and not device.on_cpu() else variance.dtype).eps
+    return trees.in_any(variance < 1000 * float(eps))
 
 
 def nearest(centers: Array, x: Array) -> Array:

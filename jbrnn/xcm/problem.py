@@ -58,10 +58,10 @@ class Problem:
 
     def all_rows(self, variance: Array) -> AnyPoints:
         """The rows for Lloyd's steps, given the variance within the clusters."""
-        x = self.data.x
-        data = self.data._replace(needs_exact=needs_exact(x.shape[1], variance))
-        points = ScaledPoints(data=data, scaler=self.scaler)
-        copied = self.options.search == "genetic" and x.dtype == data.weights.dtype
+        x, weights, *_ = self.data
+        copied = self.options.search == "genetic" and x.dtype == weights.dtype
+        exact = needs_exact(x.shape[1], variance, in_half=not copied)
+        points = ScaledPoints(data=self.data._replace(needs_exact=exact), scaler=self.scaler)
         return points.whole() if copied else points.halved()
 
 

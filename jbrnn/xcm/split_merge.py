@@ -27,7 +27,7 @@ def start(keys: Array, problem: Problem, fine: ScaledPoints, coarse: ScaledPoint
     """The population is the best solution so far, and then the one that the search is at."""
     seeds, variance = seeding.in_batches(keys[0], coarse.halved(), problem.k)
     seeds = seeds if problem.initial_centers is None else problem.initial_centers
-    points = fine.replace(needs_exact=needs_exact(seeds.shape[1], variance)).halved()
+    points = fine.replace(needs_exact=needs_exact(seeds.shape[1], variance, in_half=True)).halved()
     population = Solution(jnp.stack([seeds, seeds]), jnp.full(2, jnp.inf, seeds.dtype))
     return Search(keys[1], points, variance, None, Rounds.first(population))
 
