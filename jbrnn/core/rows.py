@@ -95,6 +95,18 @@ def each(value: Callable[[R], T], rows: R, *, chunk: int) -> T:
     )
 
 
+def redone(found: T, doubtful: Array, redo: Callable[[Array], T], block: int) -> T:
+    """Replaces the doubtful rows by `redo(their indices)`, in as few blocks as hold them."""
+    block, ranks = min(block, len(doubtful)), jnp.cumsum(doubtful, dtype=jnp.int32)
+
+    def step(carry: tuple[T, Array]) -> tuple[T, Array]:
+        found, done = carry
+        at = searchsorted(ranks, jnp.minimum(done + 1 + lax.iota(jnp.int32, block), ranks[-1]))
+        return jax.tree.map(lambda a, new: a.at[at].set(new), found, redo(at)), done + block
+
+    return trees.loop(lambda carry: carry[1] < ranks[-1], step, (found, jnp.int32(0)))[0]
+
+
 def count(weights: Array, axis: Axis | None) -> Array:
     """The number of rows, with each counted as often as its weight says."""
     return axes.add(jnp.sum(weights), axis)
@@ -237,10 +249,20 @@ def gather(rows: R) -> R:
     return axes.add(jax.tree.map(placed, rows._replace(axis=None)), axis)
 
 
+def searchsorted(ordered: Array, values: Array, side: str = "left") -> Array:
+    """`jnp.searchsorted`, which a GPU runs as one kernel and not as a loop of them."""
+    if len(values) < 16:
+        return jnp.searchsorted(ordered, values, side=side, method="compare_all")
+    if device.on_cpu():
+        return jnp.searchsorted(ordered, values, side=side)
+    # Without the barrier, XLA searches again for every column of the rows that it then gathers.
+    found = jnp.searchsorted(ordered, values, side=side, method="scan_unrolled")
+    return lax.optimization_barrier(found)
+
+
 def _passing(mass: Array, levels: Array) -> Array:
     running = jnp.cumsum(mass)
-    method = "compare_all" if len(levels) < 16 else "scan"
-    found = jnp.searchsorted(running, levels * running[-1], side="right", method=method)
+    found = searchsorted(running, levels * running[-1], side="right")
     return jnp.where(mass.at[found].get(mode="fill", fill_value=0) > 0, found, _largest(mass))
 
 

@@ -5,12 +5,10 @@ the product's error then shows that no other centre is nearer. The few rows wher
 compared with every centre.
 """
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device, rows, trees
+from jbrnn.core import device, rows
 from jbrnn.xcm import metrics, products
 from jbrnn.xcm.points import (
     LOW_DIMENSION,
@@ -48,8 +46,11 @@ def labels(centers: Array, x: Array, metric: str) -> Array:
             lambda part: _by_product(centers, prescaled(part), origin), x, chunk=chunk
         )
         doubtful &= metrics.usable(x, metric) & jnp.isfinite(centers).all()
-        found = _redone(
-            found, doubtful, lambda at: by_differences(x[at]), exact_chunk_size(centers)
+        found = rows.redone(
+            found,
+            doubtful,
+            lambda at: by_differences(lax.optimization_barrier(x[at])),
+            exact_chunk_size(centers),
         )
     return jnp.where(metrics.usable(x, metric) & jnp.isfinite(centers).all(), found, k)
 
@@ -79,16 +80,3 @@ def _by_product(centers: Array, x: Array, origin: Array) -> tuple[Array, Array]:
     most = (distance + rounding) ** 2 + (d + 8) * float(added.eps) * lengths**2
     certain = (few.squares[-1] > most) & (norms < 0.9 * products.LIMIT**2)
     return jnp.where(squares == best[None], candidates, k - 1).min(axis=0), ~certain
-
-
-def _redone(found: Array, doubtful: Array, redo: Callable[[Array], Array], block: int) -> Array:
-    """Replaces the doubtful entries by `redo(their indices)`, in as few blocks as hold them."""
-    block, ranks = min(block, len(found)), jnp.cumsum(doubtful, dtype=jnp.int32)
-
-    def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        found, done = carry
-        wanted = jnp.minimum(done + 1 + lax.iota(jnp.int32, block), ranks[-1])
-        at = jnp.searchsorted(ranks, wanted, method="scan" if device.on_cpu() else "scan_unrolled")
-        return found.at[at].set(redo(at)), done + block
-
-    return trees.loop(lambda carry: carry[1] < ranks[-1], step, (found, jnp.int32(0)))[0]

@@ -56,12 +56,14 @@ class Problem:
             workers=workers,
         )
 
+    def scaled(self, exact: Array | None = None) -> ScaledPoints:
+        return ScaledPoints(data=self.data._replace(needs_exact=exact), scaler=self.scaler)
+
     def all_rows(self, variance: Array) -> AnyPoints:
         """The rows for Lloyd's steps, given the variance within the clusters."""
         x, weights, *_ = self.data
         copied = self.options.search == "genetic" and x.dtype == weights.dtype
-        exact = needs_exact(x.shape[1], variance, in_half=not copied)
-        points = ScaledPoints(data=self.data._replace(needs_exact=exact), scaler=self.scaler)
+        points = self.scaled(needs_exact(x.shape[1], variance, in_half=not copied))
         return points.whole() if copied else points.halved()
 
 

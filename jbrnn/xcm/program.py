@@ -9,11 +9,11 @@ from jax import Array
 
 from jbrnn.core import axes, trees
 from jbrnn.core.progress import Report
-from jbrnn.xcm import finishing, genetic, lloyd, sketch, split_merge
+from jbrnn.xcm import bounds, finishing, genetic, lloyd, sketch, split_merge
 from jbrnn.xcm.lloyd import LloydState
+from jbrnn.xcm.points import needs_exact
 from jbrnn.xcm.problem import Problem, Rounds, Search, State
 from jbrnn.xcm.result import Clusters
-from jbrnn.xcm.scaled import ScaledPoints
 
 _SEARCHES = {"genetic": genetic, "split-merge": split_merge}
 
@@ -27,7 +27,7 @@ def run(key: Array, problem: Problem) -> Clusters:
 
 def start(key: Array, problem: Problem) -> Search:
     options, k = problem.options, problem.k
-    fine = coarse = ScaledPoints(data=problem.data, scaler=problem.scaler)
+    fine = coarse = problem.scaled()
     keys = jax.random.split(axes.first(key, problem.data.axis), 4)
     if options.sketch:
         assert options.sample is not None
@@ -63,10 +63,14 @@ def select(problem: Problem, search: Search) -> State:
 
 def descend(problem: Problem, state: State, until: Array | int) -> tuple[State, Report]:
     """Takes Lloyd's steps on all rows, up to `until` of them in all."""
-    options, descent = problem.options, state.descent
+    options, descent, sphere = problem.options, state.descent, problem.scaler.sphere
+    tolerance, bounded = jnp.asarray(options.tolerance), bounds.pays(problem.data, problem.k)
     if options.lloyd:
-        points, tolerance = problem.all_rows(state.variance), jnp.asarray(options.tolerance)
-        descent = lloyd.advance(descent, points, problem.scaler.sphere, tolerance, until)
+        steps = jnp.minimum(until, bounds.FIRST_STEP) if bounded else until
+        descent = lloyd.advance(descent, problem.all_rows(state.variance), sphere, tolerance, steps)
+    if options.lloyd and bounded:
+        points = problem.scaled(needs_exact(problem.data.x.shape[1], state.variance))
+        descent = lloyd.advance_within_bounds(descent, points, sphere, tolerance, until)
     inertia = problem.scaler.unscale_inertia(descent.best.inertia)
     report = Report(~descent.done & options.lloyd, descent.steps, inertia)
     return state._replace(descent=descent), report

@@ -20,6 +20,8 @@ from jbrnn.xcm.scaled import ScaledPoints
 _SPLIT_STEPS = 2  # Of 2-means within each cluster.
 _LLOYD_STEPS = 2  # After each round's moves.
 _FIRST_DISCOUNT = 0.6  # At first, a move is made if it gains this share of its cost.
+_CAUTION = 1.0
+_NEEDED = 0.3
 _MOST_MOVED = 4  # One centre in so many.
 
 
@@ -37,7 +39,7 @@ def step(key: Array, problem: Problem, points: ScaledPoints, rounds: Rounds) -> 
     best, current = (trees.take(rounds.population, i) for i in (0, 1))
     sphere, dtype = problem.scaler.sphere, best.inertia.dtype
     caution = rounds.stalled.astype(dtype) / jnp.asarray(problem.options.patience).astype(dtype)
-    discount = _FIRST_DISCOUNT + (1 - _FIRST_DISCOUNT) * caution
+    discount = _FIRST_DISCOUNT + (1 - _FIRST_DISCOUNT) * jnp.minimum(_CAUTION * caution, 1)
     moved, inertia = relocate(key, current.centers, points, sphere, discount)
     found = lloyd.descend(moved, points, sphere, 0, _LLOYD_STEPS)
     improved = found.inertia < (1 - IMPROVEMENT) * best.inertia
@@ -136,7 +138,7 @@ def _needed(points: ScaledPoints, near: Neighbors, sizes: Array, ranks: Array) -
     (own, other), k = near.labels, len(sizes)
     both = (ranks[own] < k) & (ranks[other] < k) & (sizes[own] > 0)
     later = jnp.where(ranks[own] > ranks[other], own, other)
-    return _totals(points, jnp.where(both, 1 / sizes[own], 0), later, k) > 0.3
+    return _totals(points, jnp.where(both, 1 / sizes[own], 0), later, k) > _NEEDED
 
 
 def _totals(points: ScaledPoints, values: Array, labels: Array, k: int) -> Array:

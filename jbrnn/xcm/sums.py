@@ -63,14 +63,14 @@ def _blocks(labels: Array, count: int) -> tuple[Array, Array, Array]:
 
     Blocks that are left over have the label `count`.
     """
-    n, search = len(labels), functools.partial(jnp.searchsorted, method="scan_unrolled")
+    n = len(labels)
     size = min(128, max(8, 2 ** (n // (4 * count)).bit_length()))
     keys = labels.astype(jnp.uint16 if count <= 2**16 else jnp.uint32)  # A radix sort's passes.
     keys, order = lax.sort((keys, lax.iota(jnp.int32, n)), num_keys=1, is_stable=True)
-    starts = search(keys.astype(jnp.int32), lax.iota(jnp.int32, count + 1))
+    starts = rows.searchsorted(keys.astype(jnp.int32), lax.iota(jnp.int32, count + 1))
     lengths = (jnp.diff(starts) + size - 1) // size
     ends, index = jnp.cumsum(lengths, dtype=jnp.int32), lax.iota(jnp.int32, n // size + count)
-    owners = search(ends, index, side="right")
+    owners = rows.searchsorted(ends, index, side="right")
     firsts = starts[owners] + size * (index - (ends - lengths)[owners])
     places = firsts[:, None] + lax.iota(jnp.int32, size)[None]
     return owners, order[places], places < starts[owners + 1][:, None]
