@@ -221,6 +221,23 @@ def clouds(rows: int, inputs: int, count: int, spread: float = 1) -> tuple[np.nd
     return middles[labels] + spread * generator.standard_normal((rows, inputs), np.float32), labels
 
 
+def embeddings(rows: int, inputs: int = 128) -> np.ndarray:
+    """3,000 overlapping groups of unequal size, whose columns' variances fall as 1 / j."""
+    generator, groups = np.random.default_rng(0), 3000
+    middles = generator.standard_normal((groups, inputs), np.float32)
+    x = middles[(groups * generator.random(rows) ** 2).astype(int)]
+    x += 0.7 * generator.standard_normal(x.shape, np.float32)
+    return x / np.sqrt(np.arange(1, inputs + 1, dtype=np.float32))[None]
+
+
+def patches(rows: int, side: int) -> np.ndarray:
+    """Distinct square windows of the training images' grey levels, from 0 to 1."""
+    greys = (np.asarray(Image.fromarray(each).convert("L")) for each in images("t91"))
+    windows = [np.lib.stride_tricks.sliding_window_view(each, (side, side)) for each in greys]
+    every = np.concatenate([each.reshape(-1, side * side) for each in windows])
+    return np.random.default_rng(0).choice(every, rows, replace=False).astype(np.float32) / 255
+
+
 def write_large(folder: str, gigabytes: float) -> None:
     """x.npy of about this size, with 25 overlapping clouds in float32, and a noisy y.npy."""
     inputs = 90

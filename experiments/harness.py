@@ -25,7 +25,7 @@ NAMES = [
     *("large", "optimisation"),
     *(f"ablations.{name}" for name in _ABLATIONS.split()),
     *(f"classic.{name}" for name in ("times", "subsets", "surface")),
-    *(f"clustering.{name}" for name in ("optima", "pictures", "ablation", "speed")),
+    *(f"clustering.{name}" for name in ("optima", "pictures", "ablation", "speed", "wide")),
     *(f"scale.{name}" for name in ("throughput", "capped", "model")),
     *("baselines", "upscaling", "command"),
 ]

@@ -1,7 +1,8 @@
 """What --plot draws."""
 
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -94,7 +95,21 @@ def of_predictions(path: pathlib.Path, by_set: Mapping[str, Predictions], target
 
 def of_clusters(path: pathlib.Path, clusters: jbrnn.xcm.Clusters, x: np.ndarray) -> None:
     figure = Figure((7.5, 6.5), layout="constrained")
-    plot.clusters(clusters, x, ax=figure.subplots())
+    plot.clusters(clusters, x[:: -(-x.size // 2**24)], ax=figure.subplots())
+    _save(figure, path)
+
+
+def of_counts(path: pathlib.Path, rows: Sequence[Mapping[str, Any]], chosen: int) -> None:
+    """The sum of squares and the silhouette against k."""
+    figure, ks = Figure((11, 4.2), layout="constrained"), [row["k"] for row in rows]
+    titles = {"inertia": "sum of squares", "silhouette": "silhouette (higher is better)"}
+    for ax, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        ax.plot(ks, [row[name] for row in rows], "o-")
+        ax.axvline(chosen, color="gray", linestyle=":", label=f"best silhouette: k = {chosen}")
+        ax.set(xlabel="k", ylabel=title, xscale="log" if ks[-1] > 4 * len(ks) * ks[0] else "linear")
+        ax.set_xticks(shown := ks[:: -(-len(ks) // 12)], map(str, shown))
+        ax.minorticks_off()
+    ax.legend()
     _save(figure, path)
 
 

@@ -96,6 +96,14 @@ class Report:
             | facts,
         )
 
+    def matrix(self, path: str, x: np.ndarray, encoder: Encoder) -> None:
+        """`data`, for an array that was taken as it is."""
+        self.add(
+            _block(path, {"rows": f"{len(x):,}", "inputs": f"{x.shape[1]:,}, in {x.dtype}"}),
+            data={"rows": len(x), "fitted": len(x), "imputed": 0, "random": []}
+            | {name: getattr(encoder, name) for name in _OF_COLUMNS},
+        )
+
     def model(self, model: jbrnn.Model) -> None:
         fields = ("epochs", "gamma", "log_evidence", "alpha", "beta", "relevance", "thresholds")
         numbers = jax.tree.map(

@@ -33,6 +33,8 @@ def clusters(
         centers = np.array(result.centers, float)
         x = canvas.rows(x, centers.shape[-1], result.columns)
         labels = np.array(xcm.predict(result, x))
+    if result.metric == "cosine":
+        x = x / np.linalg.norm(x, axis=1, keepdims=True)
     (k, d), ax = centers.shape, canvas.axes(ax)
     if d == 1 and along is None:
         x, centers = np.column_stack([x, labels]), np.column_stack([centers, np.arange(k)])

@@ -116,16 +116,19 @@ class Estimator(BaseEstimator):
         self.means_ = np.array(encoder.means)
         x, n = encoder.finished(x), rows.size(max(len(x), self._fewest_rows), x.shape[1])
         x, y, weights = rows.padded(x, n), rows.padded(y, n), np.pad(weights, (0, n - len(y)))
+        plain = encoder.is_plain and not hasattr(self, "feature_names_in_")
+        named = x if plain else checks.Named(x, encoder.features)
+        self._run(lambda key: fit(key, named, y, weights))
+
+    def _run(self, fit: Callable[[jax.Array], Any]) -> None:
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         with jax.enable_x64():
-            plain = encoder.is_plain and not hasattr(self, "feature_names_in_")
-            named = x if plain else checks.Named(x, encoder.features)
-            self.model_ = jax.device_get(fit(jax.random.key(int(seed)), named, y, weights))
+            self.model_ = jax.device_get(fit(jax.random.key(int(seed))))
         for status in map(Status, np.unique(self.model_.status)):
             if status not in (Status.CONVERGED, Status.EARLY_STOP):
-                warnings.warn(f"{status.name}: {status.advice}", ConvergenceWarning, stacklevel=3)
+                warnings.warn(f"{status.name}: {status.advice}", ConvergenceWarning, stacklevel=4)
 
     def _new_rows(self, x: Data) -> np.ndarray:
         check_is_fitted(self)

@@ -1,20 +1,22 @@
 """Lloyd's statistics without the distances of rows whose label cannot have changed (Hamerly, 2010).
 
 Each row keeps a lower bound on its distance from every centre but its own, which falls by as much
-as any centre moves. While its own centre is nearer than that, it keeps its label.
+as those centres move. A few move far more than the rest, so their distances are taken afresh. A row
+whose own centre is nearer than the bound keeps its label.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jbrnn.core import device, rows
 from jbrnn.xcm.points import ClusterStats, Points, chunk_size
 from jbrnn.xcm.scaled import ScaledPoints
 
 # In the first steps the centres move so far that most bounds fail, and keeping them is a loss.
-FIRST_STEP = 16
+FIRST_STEP = 6
+_FRESH = 8  # One centre in so many.
 
 
 class Bounds(NamedTuple):
@@ -29,7 +31,7 @@ class Bounds(NamedTuple):
 
 def pays(data: Points, k: int) -> bool:
     """A GPU finds all distances about as fast as it reads the rows, and a stream must read them."""
-    return device.on_cpu() and data.axis is None and k >= 32 and data.length * k >= 2**23
+    return device.on_cpu() and data.axis is None and k >= 256 and data.length * k >= 2**24
 
 
 def cluster_stats(
@@ -43,7 +45,11 @@ def cluster_stats(
         labels, _, second = some.nearest_two(centers)
         return labels, some.each(own_squares, labels), jnp.sqrt(second)
 
-    lower = bounds.lower - jnp.linalg.norm(centers - bounds.centers, axis=1).max()
+    moves = jnp.linalg.norm(centers - bounds.centers, axis=1)
+    largest, movers = lax.top_k(moves, max(2, len(centers) // _FRESH))
+    nearest, first, second = points.nearest_two(centers[movers])
+    fresh = jnp.sqrt(jnp.where(movers[nearest] == bounds.labels, second, first))
+    lower = jnp.minimum(bounds.lower - largest[-1], fresh)
     squares = points.each(own_squares, bounds.labels)
     doubtful = (jnp.sqrt(squares) >= lower) & (points.weights > 0)
     known, block = (bounds.labels, squares, lower), min(2048, chunk_size(centers))

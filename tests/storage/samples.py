@@ -110,6 +110,7 @@ def results():
     params = {"w": X[0], "b": [np.ones(())]}
     yield "subset", jbrnn.laplace(CODE["network"], params, X, Y, subset="w")
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
+    yield "directions", jbrnn.xcm.fit(key, X, 3, metric="cosine", options=jbrnn.xcm.Options.quick())
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)
     yield "backprop-custom", baselines.backprop(key, X, Y, network=CODE["network"], epochs=8)
     yield "perceptron", baselines.perceptron(FRAME, Y > 0)
