@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from experiments import data, harness, timing
+from experiments import data, harness, plots, results, timing
 from jbrnn import Status, xcm
 from jbrnn.core import device
 
@@ -178,7 +178,7 @@ def _together(calls: object) -> None:
 
 @contextlib.contextmanager
 def _without_kernel() -> Iterator[None]:
-    with mock.patch.object(device, "on_hopper", lambda: False):
+    with mock.patch.object(device, "on_hopper", return_value=False):
         jax.clear_caches()
         yield
     jax.clear_caches()
@@ -197,8 +197,26 @@ def measure(run: harness.Run) -> None:
         PARTS[name](run)
 
 
-def draw(tables: dict, folder: pathlib.Path) -> None:
-    pass
+def draw(tables: results.Tables, folder: pathlib.Path) -> None:
+    cases = {
+        f"{title}, {where}": own
+        for title, rows in tables.items()
+        if "Excess, %" in rows[0]
+        for where, own in results.grouped(rows, "Device").items()
+    }
+    if not cases:
+        return
+    names = sorted({row["Method"] for rows in cases.values() for row in rows})
+    with plots.panels(folder / "sum-against-time.png", len(cases)) as grid:
+        for axes, (title, rows) in zip(grid, cases.items(), strict=True):
+            for name, own in results.grouped(rows, "Method").items():
+                latest = {row["Setting"]: (row["s"], row["Excess, %"]) for row in own}
+                style = {"color": f"C{names.index(name)}", "label": name, "markersize": 3.5}
+                axes.semilogx(*zip(*sorted(latest.values()), strict=True), "o-", **style)
+            axes.set(title=title, xlabel="Warm time, s", ylabel="Excess sum of squares, %")
+            axes.xaxis.set_major_formatter("{x:,g}")
+            axes.xaxis.set_minor_formatter("")
+            axes.grid(alpha=0.3)
 
 
 if __name__ == "__main__":

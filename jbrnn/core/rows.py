@@ -140,11 +140,14 @@ def mean(
     return summed / count(weights, axis)
 
 
-def extremes(values: Array, weights: Array, axis: Axis | None) -> tuple[Array, Array]:
-    """Each column's minimum and maximum over the rows that count."""
+def extremes(
+    values: Array, weights: Array, axis: Axis | None, read: Callable[[Array], Array] = lambda a: a
+) -> tuple[Array, Array]:
+    """Each column's minimum and maximum over the rows that count, as `read` converts them."""
 
     def term(part: Rows) -> list[Array]:
-        return [mask(signed, part.weights, -jnp.inf).max(axis=0) for signed in (-part.x, part.x)]
+        own = read(part.x)
+        return [mask(signed, part.weights, -jnp.inf).max(axis=0) for signed in (-own, own)]
 
     low, high = fold(_larger, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
     return -axes.most(low, axis), axes.most(high, axis)
@@ -273,7 +276,7 @@ def _largest(values: Array) -> Array:
 def _from(shards: Array, values: T, axis: Axis) -> T:
     """Each row of `values` as the shard named for it has it."""
     own = shards == axes.position(axis)
-    return axes.add(jax.tree.map(lambda a: mask(a, own.astype(jnp.int32)), values), axis)
+    return axes.add(jax.tree.map(lambda a: mask(a, own.astype(jnp.int32), 0), values), axis)
 
 
 def _larger(a: T, b: T) -> T:

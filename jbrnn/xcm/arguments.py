@@ -45,7 +45,11 @@ class Arguments:
         dtype = data.weights.dtype
         centers = self.centers
         centers = None if centers is None else centers.astype(dtype).reshape(self.k, -1)
-        inputs = data, centers, settings.cast(self.options, dtype)
+        inputs = (
+            data._replace(x=metrics.stored(data.x)),
+            centers,
+            settings.cast(self.options, dtype),
+        )
         inputs = axes.varying_like(inputs, (inputs, key), self.axis)
         return Problem.of(*inputs, self.k, self.metric, self.workers)
 

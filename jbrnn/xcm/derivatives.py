@@ -15,7 +15,6 @@ from jbrnn.core.axes import Axis
 from jbrnn.core.linalg import full_precision
 from jbrnn.xcm import metrics
 from jbrnn.xcm.result import Clusters
-from jbrnn.xcm.scaling import read
 
 Sums = tuple[Array, Array, Array]  # The centres, the sizes and the inertia.
 
@@ -50,7 +49,9 @@ def _sums(
     # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
     small = abs(x.astype(near.dtype)).max(axis=1) < float(jnp.finfo(near.dtype).max) ** 0.4
     kept = jnp.where((weights != 0) | small, usable, 0)
-    offsets = rows.mask(read(rows.mask(x, kept, 1), near.dtype, metric) - near[labels], kept)
+    offsets = rows.mask(
+        metrics.read(rows.mask(x, kept, 1), near.dtype, metric) - near[labels], kept
+    )
     moments = weights[:, None] * jnp.column_stack([usable, offsets])
     moments = axes.add(jax.ops.segment_sum(moments, labels, k), axis)
     sizes = moments[:, 0]

@@ -11,6 +11,7 @@ from jax import Array
 
 from jbrnn.core import axes, compiling
 from jbrnn.core import progress as host
+from jbrnn.core.linalg import full_precision
 from jbrnn.core.progress import Progress, Report, Runner
 from jbrnn.core.status import Status
 from jbrnn.xcm import finishing, program
@@ -19,6 +20,14 @@ from jbrnn.xcm.problem import State
 from jbrnn.xcm.result import Clusters
 
 _compiled: Callable[[Any], Any] = functools.cache(compiling.program(compiling.CLUSTERS))
+_exact: Callable[[Any], Any] = functools.cache(full_precision)
+
+
+class Local(Runner):
+    """Compiles each part whole. A stream's runner must see inside, to tell what needs the rows."""
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return _compiled(function)(*arguments)
 
 
 def whole(key: Array, arguments: Arguments) -> Clusters:
@@ -52,23 +61,21 @@ def in_slices(
             stopped = listen(report._replace(done=before + report.done))
             return stopped
 
-        problem = runner.call(_compiled(Arguments.problem), arguments)
+        problem = runner.call(_exact(Arguments.problem), arguments)
         if state is None:
-            search = runner.call(_compiled(program.start), key, problem)
+            search = runner.call(_exact(program.start), key, problem)
             search, _ = host.in_slices(
-                _compiled(program.relocate), problem, search, rounds, runner, stops
+                _exact(program.relocate), problem, search, rounds, runner, stops
             )
             before = int(jax.device_get(runner.fetch(search.rounds.done)))
-            state = runner.call(_compiled(program.select), problem, search)
+            state = runner.call(_exact(program.select), problem, search)
             del search
         if not runner.anywhere(lambda: [stopped])[0]:
-            state, _ = host.in_slices(
-                _compiled(program.descend), problem, state, steps, runner, stops
-            )
+            state, _ = host.in_slices(_exact(program.descend), problem, state, steps, runner, stops)
         if stopped := runner.anywhere(lambda: [stopped])[0]:
             options = dataclasses.replace(problem.options, iterations=jax.device_put(np.int32(0)))
             problem = dataclasses.replace(problem, options=options)
-        found = runner.fetch(runner.call(_compiled(finishing.finish), problem, state))
+        found = runner.fetch(runner.call(_exact(finishing.finish), problem, state))
     if stopped and jax.device_get(found.status) in (
         Status.CONVERGED,
         Status.ITERATION_LIMIT,

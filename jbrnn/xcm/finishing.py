@@ -13,7 +13,9 @@ from jbrnn.xcm.points import exact_cluster_stats
 from jbrnn.xcm.problem import Problem, State
 from jbrnn.xcm.result import Clusters
 
-_CHEAP_PASS = 2**24  # Rows x centres x columns, up to which one more pass goes unnoticed.
+# The search's means are less precise than the data. One exact step mends that, unless the tolerance
+# is looser than this and a pass has more multiplications than that.
+_LOOSE, _CHEAP_PASS = 1e-5, 2**24
 
 
 class Evaluation(NamedTuple):
@@ -62,9 +64,11 @@ def _refine(problem: Problem, centers: Array) -> tuple[Evaluation, Array]:
     data, scaler, options, (k, d) = problem.data, problem.scaler, problem.options, centers.shape
     one = jnp.ones((), centers.dtype)
     sphere = None if scaler.sphere is None else Sphere(jnp.zeros(d, one.dtype), one)
-    # The search's means are less precise. Only a large split-merge fit saves the pass to mend that.
-    hurried = options.search == "split-merge" and data.length * k * d > _CHEAP_PASS
-    tolerance = jnp.asarray(options.tolerance) * (3 if hurried else 1)
+    tolerance = jnp.asarray(options.tolerance)
+    costly = k * d > labelling.MAX_DIRECT and data.length * k * d > _CHEAP_PASS
+    least = jnp.where((tolerance > _LOOSE) & costly | (not options.lloyd), 1, 2)
+    if options.search == "split-merge":  # The descent has met it, and may have done so narrowly.
+        tolerance *= 3
 
     def evaluate(carry: tuple[Evaluation, Array]) -> tuple[Evaluation, Array]:
         centers, count = carry[0].next_centers, carry[0].passes
@@ -83,7 +87,6 @@ def _refine(problem: Problem, centers: Array) -> tuple[Evaluation, Array]:
         return Evaluation(centers, sizes, inertia, reseeded, moving & inexact, count + 1), labels
 
     def goes_on(carry: tuple[Evaluation, Array]) -> Array:
-        least = 2 if options.lloyd and not hurried else 1
         return (carry[0].passes < least) | (
             carry[0].moving & (carry[0].passes <= options.iterations)
         )

@@ -12,8 +12,8 @@ from jbrnn.core import progress as host
 from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
-from jbrnn.core.progress import Progress, Runner
-from jbrnn.xcm import arguments, derivatives, driver, labelling, sharing, smooth
+from jbrnn.core.progress import Progress
+from jbrnn.xcm import arguments, derivatives, driver, labelling, metrics, sharing, smooth
 from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.options import Options
 from jbrnn.xcm.points import Points
@@ -74,7 +74,9 @@ def fit(
         return dataclasses.replace(_fit(key, parsed), columns=columns)
     if compiling.traced(key, parsed):
         raise ValueError("progress is shown by the host, so it cannot run under jit, vmap or grad.")
-    return dataclasses.replace(driver.in_slices(key, parsed, Runner(), progress), columns=columns)
+    return dataclasses.replace(
+        driver.in_slices(key, parsed, driver.Local(), progress), columns=columns
+    )
 
 
 @device.of_data
@@ -180,12 +182,15 @@ def _fit(key: Array, parsed: Arguments) -> Clusters:
 
 @compiling.program(compiling.CLUSTERS, "metric")
 def _predict(centers: Array, x: Array, metric: str) -> Array:
+    x = metrics.stored(lax.stop_gradient(x))
     return labelling.labels(centers, x.reshape(len(x), centers.shape[1]), metric)
 
 
 @compiling.program(compiling.CLUSTERS)
 def _memberships(clusters: Clusters, x: Array, tau: Array | None) -> Array:
-    return sharing.memberships(clusters, x.reshape(len(x), clusters.centers.shape[1]), tau)
+    return sharing.memberships(
+        clusters, metrics.stored(x).reshape(len(x), clusters.centers.shape[1]), tau
+    )
 
 
 @jax.jit

@@ -18,25 +18,27 @@ from jbrnn.xcm.points import (
     packed_least,
     squared_distances,
 )
-from jbrnn.xcm.scaling import power_of_two, prescale_of, read
+from jbrnn.xcm.scaling import power_of_two, prescale_of
 
-_MAX_DIRECT = 2048  # Up to this many centres x columns, differences alone are as fast.
+MAX_DIRECT = 2048  # Up to this many centres x columns, differences alone are as fast.
 _HALF_CANDIDATES = 3
 
 
 def labels(centers: Array, x: Array, metric: str) -> Array:
-    """For rows of any dtype and in any units. Ties go to the first, and an unusable row gets k."""
+    """For `stored` rows in any units. Ties go to the first, and an unusable row gets k."""
     k, d = centers.shape
     prescale = prescale_of(centers)
     centers, x = lax.stop_gradient((centers * prescale, x))
 
+    usable = metrics.usable(x, metric) & jnp.isfinite(centers).all()
+
     def prescaled(part: Array) -> Array:
-        return read(part, centers.dtype, metric) * prescale
+        return metrics.read(part, centers.dtype, metric) * prescale
 
     def by_differences(part: Array) -> Array:
         return nearest(centers, prescaled(part))
 
-    if d <= LOW_DIMENSION or k * d <= _MAX_DIRECT or k <= 2 * _HALF_CANDIDATES:
+    if d <= LOW_DIMENSION or k * d <= MAX_DIRECT or k <= 2 * _HALF_CANDIDATES:
         found = rows.each(by_differences, x, chunk=chunk_size(centers))
     else:
         # A median, since a far centre would drag a mean away from all the rows.
@@ -45,14 +47,14 @@ def labels(centers: Array, x: Array, metric: str) -> Array:
         found, doubtful = rows.each(
             lambda part: _by_product(centers, prescaled(part), origin), x, chunk=chunk
         )
-        doubtful &= metrics.usable(x, metric) & jnp.isfinite(centers).all()
+        doubtful &= usable
         found = rows.redone(
             found,
             doubtful,
             lambda at: by_differences(lax.optimization_barrier(x[at])),
             exact_chunk_size(centers),
         )
-    return jnp.where(metrics.usable(x, metric) & jnp.isfinite(centers).all(), found, k)
+    return jnp.where(usable, found, k)
 
 
 def _by_product(centers: Array, x: Array, origin: Array) -> tuple[Array, Array]:

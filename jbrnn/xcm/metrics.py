@@ -1,15 +1,21 @@
-"""The cosine metric, as Euclidean clustering of unit rows with the centres kept on their sphere."""
+"""How rows are read for each metric.
 
-from typing import NamedTuple
+The cosine metric is Euclidean clustering of unit rows, with the centres kept on their sphere.
+"""
 
+from typing import NamedTuple, NoReturn
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from jbrnn.core import checks
+from jbrnn.core import checks, device, rows
 from jbrnn.core.checks import Data
 
 NAMES = ("euclidean", "cosine")
+_BITS = jnp.uint16
 
 
 class Sphere(NamedTuple):
@@ -17,6 +23,29 @@ class Sphere(NamedTuple):
 
     middle: Array
     radius: Array
+
+
+def stored(x: Array) -> Array:
+    """The rows as `read` takes them. A CPU would convert all of bfloat16 to slice some of it."""
+    if x.dtype == jnp.bfloat16 and device.on_cpu():
+        return _bits(x)
+    return x.astype(jnp.int32) if x.dtype == _BITS else x
+
+
+@jax.custom_jvp
+def _bits(x: Array) -> Array:
+    return x.view(_BITS)
+
+
+@_bits.defjvp
+def _bits_jvp(*_: object) -> NoReturn:
+    raise ValueError("On a CPU, this has no derivative in rows of bfloat16. Pass float32.")
+
+
+def read(x: Array, dtype: DTypeLike, metric: str = "euclidean") -> Array:
+    """From `stored` rows, those whose Euclidean distances count."""
+    x = (x.view(jnp.bfloat16) if x.dtype == _BITS else x).astype(dtype)
+    return unit(x) if metric == "cosine" else x
 
 
 def unit(x: Array) -> Array:
@@ -36,8 +65,13 @@ def project(centers: Array, sphere: Sphere | None) -> Array:
 
 def usable(x: Array, metric: str) -> Array:
     """Which rows have distances: those that are finite and, for cosines, not all 0."""
-    finite = jnp.isfinite(x).all(axis=1)
-    return finite & (x != 0).any(axis=1) if metric == "cosine" else finite
+
+    def per_chunk(part: Array) -> Array:
+        part = read(part, jnp.float32) if part.dtype == _BITS else part
+        finite = jnp.isfinite(part).all(axis=1)
+        return finite & (part != 0).any(axis=1) if metric == "cosine" else finite
+
+    return rows.each(per_chunk, x, chunk=device.chunk_rows(4 * x.shape[1]))
 
 
 def require_directions(name: str, x: Data, weights: Data | None, metric: str) -> None:

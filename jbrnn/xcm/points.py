@@ -114,12 +114,12 @@ def exact_chunk_size(centers: Array) -> int:
 
 
 def pass_size(x: Array, labels: int = 0) -> int:
-    """The same for work that has no centres in it, or that adds up rows under this many labels."""
-    return (
-        max(4 * labels, device.chunk_rows(32 * x.shape[1]))
-        if device.on_cpu()
-        else device.chunk_rows(32 * x.shape[1])
-    )
+    """The same for work without centres, such as adding up rows under this many labels.
+
+    A CPU adds a chunk's rows one after another, which loses digits if they are many.
+    """
+    size = device.chunk_rows(32 * x.shape[1])
+    return max(4 * labels, min(size, 4096)) if labels and device.on_cpu() else size
 
 
 def squared_distances(centers: Array, x: Array, *, exact: Array | bool | None = None) -> Array:
@@ -221,17 +221,13 @@ def exact_cluster_stats(
         inertia = jnp.sum(part.weights * jnp.sum(residuals**2, axis=1))
         return add(residuals, part.weights, part.y, k), inertia
 
-    labelled, total = (
-        Rows(points.x, labels, points.weights, points.axis),
-        rows.compensated_total if read else rows.total,
+    labelled = Rows(points.x, labels, points.weights, points.axis)
+    total, chunk = (
+        (rows.compensated_total, pass_size(points.x, k))
+        if read
+        else (rows.total, chunk_size(centers))
     )
-    by_label, inertia = total(
-        term,
-        labelled,
-        chunk=min(pass_size(points.x, k), max(4096, 4 * k))
-        if device.on_cpu()
-        else pass_size(points.x),
-    )
+    by_label, inertia = total(term, labelled, chunk=chunk)
     return ClusterStats(*sizes_and_means(by_label), inertia)
 
 

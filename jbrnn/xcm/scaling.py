@@ -5,12 +5,10 @@ The data keeps its own dtype, and is converted a chunk at a time, as it is read.
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jbrnn.core import axes, device, rows
 from jbrnn.core.trees import pytree, static
-from jbrnn.xcm import metrics
-from jbrnn.xcm.metrics import Sphere
+from jbrnn.xcm.metrics import Sphere, read
 from jbrnn.xcm.points import Points, pass_size
 from jbrnn.xcm.result import History
 
@@ -43,7 +41,7 @@ class Scaler:
         if metric == "cosine":
             middle, prescale = jnp.zeros(x.shape[1], dtype), jnp.ones((), dtype)
         else:
-            low, high = (a.astype(dtype) for a in rows.extremes(x, weights, axis))
+            low, high = rows.extremes(x, weights, axis, lambda part: read(part, dtype))
             middle = low / 2 + high / 2
             prescale = power_of_two(jnp.max(high / 2 - low / 2), jnp.max(abs(middle)))
 
@@ -107,11 +105,6 @@ class Scaler:
             objective=self.unscale_inertia(history.objective),
             inertia=self.unscale_inertia(history.inertia),
         )
-
-
-def read(x: Array, dtype: DTypeLike, metric: str) -> Array:
-    """The rows whose Euclidean distances count."""
-    return metrics.unit(x.astype(dtype)) if metric == "cosine" else x.astype(dtype)
 
 
 def prescale_of(centers: Array) -> Array:

@@ -8,11 +8,13 @@ from jbrnn.xcm import metrics, smooth
 from jbrnn.xcm.points import chunk_size, exact_chunk_size, packed_least, squared_distances
 from jbrnn.xcm.result import Clusters
 from jbrnn.xcm.roots import Smoothing
-from jbrnn.xcm.scaling import prescale_of, read
+from jbrnn.xcm.scaling import prescale_of
 
 
 def memberships(clusters: Clusters, x: Array, tau: Array | None) -> Array:
     """(n, k). An unusable row, or a tau that is not positive, gives NaN."""
+    if not len(x):
+        return jnp.zeros_like(clusters.centers, shape=(0, len(clusters.centers)))
     prescale, dtype = prescale_of(clusters.centers), clusters.centers.dtype
     centers, least = clusters.centers * prescale, float(jnp.finfo(dtype).tiny) ** 0.4
     if tau is None:
@@ -23,7 +25,8 @@ def memberships(clusters: Clusters, x: Array, tau: Array | None) -> Array:
 
     def per_chunk(part: Array) -> Array:
         usable = metrics.usable(part, clusters.metric).astype(dtype)
-        own = read(rows.mask(part, usable, 1), dtype, clusters.metric) * prescale
+        own = rows.mask(metrics.read(part, dtype), usable, 1)
+        own = metrics.read(own, dtype, clusters.metric) * prescale
         squares = squared_distances(centers, own, exact=True)
         return rows.mask(
             smooth.memberships(squares, Smoothing(4 * tau, tau, tau / 100)).T, usable, jnp.nan

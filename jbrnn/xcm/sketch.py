@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn.core import rows
+from jbrnn.xcm import metrics
 from jbrnn.xcm.points import Points, means
 from jbrnn.xcm.scaled import ScaledPoints
 from jbrnn.xcm.scaling import Scaler
@@ -34,7 +35,7 @@ def _sketch(key: Array, points: ScaledPoints, cells: int, draws: int) -> ScaledP
         return importance_sample(key, points, draws)
     data = points.data
     if data.axis is not None:  # One exchange has one dtype.
-        data = rows.gather(data._replace(x=data.x.astype(data.weights.dtype)))
+        data = rows.gather(data._replace(x=metrics.read(data.x, data.weights.dtype)))
     return ScaledPoints(data=data, scaler=points.scaler)
 
 

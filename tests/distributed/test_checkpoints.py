@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jbrnn
-from jbrnn import distributed, lm
+from jbrnn import distributed, lm, xcm
 from jbrnn.brnn.arguments import parse
 from jbrnn.distributed import Stream
 from jbrnn.distributed.checkpoints import Checkpoint
@@ -75,7 +75,7 @@ def test_clusters_go_on_without_searching_again(tmp_path, monkeypatch):
         patched.setattr(Checkpoint, "write", write_and_stop)
         with pytest.raises(Cut):
             cluster(tmp_path / "fit.npz")
-    monkeypatch.setattr(distributed.clusters, "_search", None)
+    monkeypatch.setattr(xcm.program, "start", None)
     assert_same(cluster(tmp_path / "fit.npz"), clusters_alone())
 
 
@@ -181,7 +181,7 @@ def test_saved_samples_still_resume(tmp_path, monkeypatch):
     np.testing.assert_array_equal(model.history.objective[:3], saved[:, 0])
     assert model.epochs == 12
     assert model.rmse < model.history.rmse[2]
-    monkeypatch.setattr(distributed.clusters, "_search", None)
+    monkeypatch.setattr(xcm.program, "start", None)
     clusters = cluster(tmp_path / "clusters.npz")
     assert clusters.status == jbrnn.Status.CONVERGED
     assert clusters.rounds == np.load(SAMPLES / "clusters.npz")["rounds"] == 2

@@ -18,6 +18,7 @@ PLOTS = {
     "classic.times": ["whole-fits"],
     "classic.subsets": ["subsets"],
     "classic.surface": ["twoinput"],
+    "clustering.wide": ["sum-against-time"],
     "clustering.pictures": ["gap-against-time"] + ["clusters"] * (jax.default_backend() == "cpu"),
 }
 SAME_FITS = {"ablations.forms", "ablations.jacobians", "ablations.loops"}
