@@ -52,7 +52,7 @@ def labels(centers: Array, x: Array, metric: str) -> Array:
             found,
             doubtful,
             lambda at: by_differences(lax.optimization_barrier(x[at])),
-            exact_chunk_size(centers),
+            min(256, exact_chunk_size(centers)),
         )
     return jnp.where(usable, found, k)
 

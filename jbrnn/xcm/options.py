@@ -83,13 +83,13 @@ class Options:
             **changes: Any fields of `Options`, which override the preset's.
 
         Returns:
-            `Options` with 6 rounds of the split-merge search, and a tolerance of 0.0002.
+            `Options` with 3 rounds of the split-merge search, and a tolerance of 0.0002.
 
         >>> options = Options.quick(rounds=10)
         >>> options.search, options.stages, options.rounds
         ('split-merge', 0, 10)
         """
-        preset = cls(search="split-merge", starts=1, stages=0, rounds=6, sample=256, tolerance=2e-4)
+        preset = cls(search="split-merge", starts=1, stages=0, rounds=3, sample=256, tolerance=2e-4)
         return dataclasses.replace(preset, **changes)
 
     @classmethod
@@ -155,7 +155,7 @@ def _completed(options: Options, x: Shape, k: int) -> Options:
         sample = min(4096, max(256, room))
         sample *= 2 if x.rows <= 2 * sample * k else 1
     defaults: dict[str, Any] = {
-        "patience": 40 if x.rows * k <= 10_000 else 20,
+        "patience": 10 if search == "split-merge" else 40 if x.rows * k <= 10_000 else 20,
         "sample": sample,
         "tolerance": 1e-9 if search == "genetic" else 1e-6,
     }

@@ -110,7 +110,7 @@ def chunk_size(centers: Array) -> int:
 
 def exact_chunk_size(centers: Array) -> int:
     """The same for distances by differences, which a CPU may write out for every column."""
-    return max(1, 2**22 // centers.size) if device.on_cpu() else max(64, 2**28 // centers.size)
+    return max(1, 2**22 // centers.size) if device.on_cpu() else chunk_size(centers)
 
 
 def pass_size(x: Array, labels: int = 0) -> int:
@@ -131,8 +131,14 @@ def squared_distances(centers: Array, x: Array, *, exact: Array | bool | None = 
     d = x.shape[1]
 
     def by_differences() -> Array:
+        if d > 32 and len(x) > (chunk := exact_chunk_size(centers)):
+            return rows.each(
+                lambda a: squared_distances(centers, a, exact=True).T, x, chunk=chunk
+            ).T
         if d > 32:
-            return jnp.sum((centers[:, None] - x[None]) ** 2, axis=2)
+            found = jnp.sum((centers[:, None] - x[None]) ** 2, axis=2)
+            # Fused with a minimum over the centres, the sum takes a GPU four times as long.
+            return found if device.on_cpu() else lax.optimization_barrier(found)
         squares = ((centers[:, a, None] - x[None, :, a]) ** 2 for a in range(d))
         return functools.reduce(jnp.add, squares)
 
@@ -159,8 +165,7 @@ def nearest(centers: Array, x: Array) -> Array:
     def labels(x: Array) -> Array:
         return lax.argmin(squared_distances(centers, x, exact=True), 0, jnp.int32)
 
-    wide = x.shape[1] > 32 and device.on_cpu()
-    return rows.each(labels, x, chunk=exact_chunk_size(centers) if wide else chunk_size(centers))
+    return rows.each(labels, x, chunk=chunk_size(centers))
 
 
 def packed_argmin(*groups: Array) -> tuple[Array, Array]:

@@ -75,8 +75,9 @@ def test_clusters_go_on_without_searching_again(tmp_path, monkeypatch):
         patched.setattr(Checkpoint, "write", write_and_stop)
         with pytest.raises(Cut):
             cluster(tmp_path / "fit.npz")
+    expected = clusters_alone()
     monkeypatch.setattr(xcm.program, "start", None)
-    assert_same(cluster(tmp_path / "fit.npz"), clusters_alone())
+    assert_same(cluster(tmp_path / "fit.npz"), expected)
 
 
 @pytest.mark.parametrize(
