@@ -10,6 +10,7 @@ import pytest
 from sklearn import base, metrics
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -17,6 +18,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 
 import jbrnn
 from jbrnn.sklearn import XCM, BRNNClassifier, BRNNOrdinal, BRNNRegressor, rows
+from jbrnn.tables import matrices
 from tests.cases import LINEAR, NEW, X, Y, compilations, rmse, truth
 
 FRAME = pd.DataFrame(X, columns=["a", "b", "c"])
@@ -186,6 +188,34 @@ def test_xcm_is_no_worse_than_k_means():
     assert ours.inertia_ <= theirs.inertia_
     np.testing.assert_allclose(-ours.score(X), ours.inertia_)
     np.testing.assert_array_equal(ours.transform(X).argmin(axis=1), ours.labels_)
+
+
+def test_xcm_by_cosines():
+    x, weights = X.copy(), np.ones(len(X))
+    x[7], weights[7] = 0, 0
+    ours = XCM(4, metric="cosine", quick=True, random_state=0).fit(x, sample_weight=weights)
+    cosines = cosine_similarity(rest := np.delete(x, 7, axis=0), ours.cluster_centers_)
+    np.testing.assert_array_equal(ours.labels_, np.insert(cosines.argmax(axis=1), 7, -1))
+    np.testing.assert_allclose(ours.transform(rest) ** 2, 2 - 2 * cosines, atol=1e-12)
+    np.testing.assert_allclose(-ours.score(3 * rest), ours.inertia_)
+    again = pickle.loads(pickle.dumps(ours))
+    np.testing.assert_array_equal(again.memberships(rest).argmax(axis=1), cosines.argmax(axis=1))
+    for call in ours.predict, ours.fit:
+        with pytest.raises(ValueError, match="only zeros in row 7,"):
+            call(x)
+
+
+def test_xcm_takes_a_large_narrow_array_as_it_is(monkeypatch):
+    monkeypatch.setattr(matrices, "LEAST_VALUES", X.size)
+    x = X.astype(np.float16)
+    ours = XCM(4, quick=True, random_state=0).fit(x)
+    assert ours.model_.centers.dtype == np.float32
+    np.testing.assert_array_equal(ours.predict(x), ours.labels_)
+    np.testing.assert_array_equal(ours.predict(x[:5]), ours.labels_[:5])
+    np.testing.assert_allclose(-ours.score(x), ours.inertia_, rtol=1e-6)
+    x[0, 0] = np.nan
+    with pytest.warns(UserWarning, match="filled 1 gap"):
+        assert ours.fit(x).model_.centers.dtype == np.float64
 
 
 def test_padding_wastes_little_and_leaves_few_sizes():

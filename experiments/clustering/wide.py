@@ -5,7 +5,6 @@ The peers run where they are installed: flash-kmeans on a GPU, and scikit-learn 
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import importlib.util
 import pathlib
@@ -24,13 +23,13 @@ from jbrnn.core import device
 X64 = False
 QUICK, DEFAULT = xcm.Options.quick(), xcm.Options()
 OURS = {
-    ("jbrnn", "quick(rounds=2)"): dataclasses.replace(QUICK, rounds=2),
+    ("jbrnn", "quick(tolerance=1e-3)"): xcm.Options.quick(tolerance=1e-3),
     ("jbrnn", "quick()"): QUICK,
-    ("jbrnn", "quick(rounds=20)"): dataclasses.replace(QUICK, rounds=20),
-    ("jbrnn", "rounds=10"): xcm.Options(rounds=10),
+    ("jbrnn", "quick(tolerance=2e-5)"): xcm.Options.quick(tolerance=2e-5),
+    ("jbrnn", "rounds=3"): xcm.Options(rounds=3),
     ("jbrnn", "default"): DEFAULT,
     ("jbrnn, no smoothing", "stages=0"): xcm.Options(stages=0),
-    ("jbrnn, no smoothing", "and patience=60"): xcm.Options(stages=0, rounds=200, patience=60),
+    ("jbrnn, no smoothing", "and patience=24"): xcm.Options(stages=0, patience=24),
 }
 REFERENCES = ("flash-kmeans", "200 steps"), ("scikit-learn", "one start")
 

@@ -14,7 +14,7 @@ from jbrnn.xcm.scaled import AnyPoints, ScaledPoints
 
 # Of the first stage, relative to the value. It halves at each stage. A start only has to come near
 # a minimum, but smoothing that follows relocation gains by creeping along shallow valleys.
-_TOLERANCE, _LATE_TOLERANCE = 1e-4, 2e-6
+_TOLERANCE, _LATE_TOLERANCE = 1e-4, 5e-6
 
 
 def solve(

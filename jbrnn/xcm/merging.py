@@ -1,7 +1,7 @@
 """Merges centres down to k by Ward's method, many pairs at a time.
 
 Merging clusters of sizes a and b raises the inertia by a b / (a + b) times their squared distance.
-A round merges the cheapest pairs of mutual nearest neighbours, up to half of the remaining merges,
+A round merges the cheapest pairs of mutual nearest neighbours, about half of the remaining merges,
 so there are about log k rounds.
 """
 
@@ -12,7 +12,7 @@ from jbrnn.core import rows, trees
 from jbrnn.xcm.points import Points, chunk_size, packed_argmin, packed_least, squared_distances
 
 _NEIGHBORS = 8
-_LAST_ROUND = 16  # One centre in so many.
+_NEAR_TIE = 1.1
 _Graph = tuple[Array, Array, tuple[Array, Array], Array]  # With whether to go on.
 
 
@@ -65,10 +65,10 @@ def merge_neighbors(centers: Array, sizes: Array, k: int, exact: Array | None = 
         partner = jnp.full_like(ends, count - 1, shape=count).at[ends].min(offers)
         mutual = (partner[partner] == index) & (index < partner) & jnp.isfinite(cost)
         excess = jnp.sum(sizes > 0, dtype=jnp.int32) - k
-        # A pair waits while many cheaper merges are only held up by their partners. Each pair
-        # counts twice among the costs, so this takes at most three quarters, or the last few.
-        wanted = jnp.clip(3 * excess // 2, k // _LAST_ROUND, 2 * excess - 1)
-        absorbs = mutual & (cost <= jnp.sort(cost)[wanted])
+        # A pair waits while enough cheaper merges are only held up by their partners. Those take
+        # between one and two centres each. Near ties need not wait, which saves the last rounds.
+        ranked = jnp.sort(cost)
+        absorbs = mutual & (cost <= jnp.minimum(_NEAR_TIE * ranked[excess], ranked[2 * excess - 1]))
         absorbs &= jnp.cumsum(absorbs, dtype=jnp.int32) <= excess
         centers, sizes, absorbed = _absorbed(centers, sizes, partner, absorbs)
         into, merged = jnp.where(absorbed, partner, index), absorbs.sum(dtype=jnp.int32)

@@ -45,8 +45,9 @@ class Options:
         iterations: The most passes over the rows in one stage, or in one run of Lloyd's steps.
         relocation: Whether to continue from the starts, by moving centres and solving again.
         rounds: The most rounds of relocation.
-        patience: Relocation stops after this many rounds without a better solution. The default
-            is 20, or 40 for a problem so small that rounds cost next to nothing.
+        patience: Relocation stops after this many rounds without a better solution. The genetic
+            search counts them in a row, and by default allows 20, or 40 where rounds cost next to
+            nothing. The split-merge search counts them in all, and allows 6.
         lloyd: Whether to use Lloyd's steps. Without them the centres are not exact means, and
             relocation solves by smoothing.
         sketch: Whether the search may work on a small weighted summary (a coreset) of the rows.
@@ -56,7 +57,8 @@ class Options:
         sample: The sketch's rows for each centre. The default is 256 for the genetic search, and
             up to 4,096 for the other.
         tolerance: Lloyd's last steps end when one lowers the inertia by less than this share. The
-            default is 1e-9 after the genetic search, and 1e-6 after the other.
+            default is 1e-9 after the genetic search, and 1e-6 after the other, in which a round
+            must also gain 50 times this to count as better.
     """
 
     starts: int = static(default=8)
@@ -83,13 +85,22 @@ class Options:
             **changes: Any fields of `Options`, which override the preset's.
 
         Returns:
-            `Options` with 3 rounds of the split-merge search, and a tolerance of 0.0002.
+            `Options` for the split-merge search, with a tolerance of 0.0002. It stops after the
+            first round that gains under 1%, or after 8.
 
         >>> options = Options.quick(rounds=10)
         >>> options.search, options.stages, options.rounds
         ('split-merge', 0, 10)
         """
-        preset = cls(search="split-merge", starts=1, stages=0, rounds=3, sample=256, tolerance=2e-4)
+        preset = cls(
+            search="split-merge",
+            starts=1,
+            stages=0,
+            rounds=8,
+            patience=1,
+            sample=256,
+            tolerance=2e-4,
+        )
         return dataclasses.replace(preset, **changes)
 
     @classmethod
@@ -155,7 +166,7 @@ def _completed(options: Options, x: Shape, k: int) -> Options:
         sample = min(4096, max(256, room))
         sample *= 2 if x.rows <= 2 * sample * k else 1
     defaults: dict[str, Any] = {
-        "patience": 10 if search == "split-merge" else 40 if x.rows * k <= 10_000 else 20,
+        "patience": 6 if search == "split-merge" else 40 if x.rows * k <= 10_000 else 20,
         "sample": sample,
         "tolerance": 1e-9 if search == "genetic" else 1e-6,
     }

@@ -10,7 +10,7 @@ from jbrnn.core import axes, rows
 from jbrnn.xcm.points import Points, pass_size
 from jbrnn.xcm.scaled import ScaledPoints
 
-_BATCHES = 16
+_BATCHES = 8
 
 
 def kmeans_plusplus(key: Array, points: Points, k: int) -> tuple[Array, Array]:

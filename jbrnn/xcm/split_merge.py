@@ -19,8 +19,8 @@ from jbrnn.xcm.result import History
 from jbrnn.xcm.scaled import ScaledPoints
 
 _CUTS = 2  # Steps of 2-means within each cluster.
-_STEPS_SPLIT, _STEPS_MERGED = 2, 2  # Lloyd's steps with 2 k centres, and then with k.
-_CROSSOVER = 4  # Every so many rounds pool the last solution with the best, in place of splitting.
+_ROUND_GAIN = 50  # To count, a round must gain this many tolerances, and at least IMPROVEMENT.
+_STEPS = 2  # Lloyd's steps with 2 k centres, and then with k.
 
 
 def start(keys: Array, problem: Problem, fine: ScaledPoints, coarse: ScaledPoints) -> Search:
@@ -39,16 +39,10 @@ def step(key: Array, problem: Problem, points: ScaledPoints, rounds: Rounds) -> 
     """A round, which goes on from the last solution even if that was not the best."""
     best, last = (trees.take(rounds.population, i) for i in (0, 1))
     sphere = problem.scaler.sphere
-
-    def settled_halves() -> Array:
-        halves = split(key, last.centers, points)
-        return lloyd.descend(halves, points, sphere, 0, _STEPS_SPLIT).centers
-
-    pooled = jnp.concatenate([best.centers, last.centers])
-    crosses = (rounds.done % _CROSSOVER == _CROSSOVER - 1) & (last.inertia > best.inertia)
-    merged = merge(lax.cond(crosses, lambda: pooled, settled_halves), points, sphere)
-    found = lloyd.descend(merged, points, sphere, 0, _STEPS_MERGED)
-    stalled = ~(found.inertia < (1 - IMPROVEMENT) * best.inertia)
+    halves = lloyd.descend(split(key, last.centers, points), points, sphere, 0, _STEPS).centers
+    found = lloyd.descend(merge(halves, points, sphere), points, sphere, 0, _STEPS)
+    wanted = jnp.maximum(IMPROVEMENT, _ROUND_GAIN * jnp.asarray(problem.options.tolerance))
+    stalled = ~(found.inertia < (1 - wanted) * best.inertia)
     best = trees.where(found.inertia < best.inertia, found, best)
     population = jax.tree.map(lambda *a: jnp.stack(a), best, found)
     return rounds._replace(

@@ -12,6 +12,7 @@ import pytest
 
 import jbrnn
 from jbrnn.cli import fitting, writing
+from jbrnn.tables import matrices
 from tests.cases import X, Y, fit, rmse, sample, truth
 
 KEY = jax.random.key(0)
@@ -219,6 +220,32 @@ def test_cluster_and_predict(run):
     assert run("predict c.npz points.tsp").out == pathlib.Path("labels.csv").read_text()
 
 
+def test_cluster_compares_a_range_of_k_and_writes_the_best(run):
+    x = np.repeat([[1.0, 0], [0, 1], [-1, -1]], 4, axis=0) * np.arange(1, 13)[:, None]
+    np.savetxt("rays.txt", x + np.random.default_rng(0).normal(0, 0.01, x.shape))
+    files = "--out labels.csv --memberships shares.csv --model c.npz --plot k.png"
+    outcome = run(f"cluster rays.txt -k 2-3,4 --metric cosine --quick --progress --json {files}")
+    assert [row["k"] for row in outcome.json["compared"]] == [2, 3, 4]
+    assert (outcome.json["k"], outcome.json["sizes"]) == (3, [4, 4, 4])
+    assert outcome.json["compared"][1]["silhouette"] > 0.99
+    assert "sum of squares" in outcome.err
+    shares = pd.read_csv("shares.csv", index_col="row").to_numpy()
+    np.testing.assert_array_equal(shares.argmax(axis=1), pd.read_csv("labels.csv").cluster)
+    assert run("predict c.npz rays.txt").out == pathlib.Path("labels.csv").read_text()
+    assert pathlib.Path("k.png").read_bytes().startswith(b"\x89PNG")
+    np.savetxt("rays.txt", x * (np.arange(12) != 5)[:, None])
+    with pytest.raises(AssertionError, match="line 6 is all zeros"):
+        run("cluster rays.txt -k 2 --metric cosine")
+
+
+def test_cluster_takes_a_large_narrow_array_as_it_is(run, monkeypatch):
+    monkeypatch.setattr(matrices, "LEAST_VALUES", 8)
+    np.save("x.npy", np.float16([[0, 1], [1, 3], [6, 0], [8, 0]]))
+    assert "2, in float16" in run("cluster x.npy -k 2 --quick --model c.npz --out labels.csv").out
+    assert jbrnn.load("c.npz").inertia == 4.5
+    assert run("predict c.npz x.npy").out == pathlib.Path("labels.csv").read_text()
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -249,6 +276,9 @@ def test_cluster_and_predict(run):
         ("predict train.csv test.csv", "not a file that jbrnn.save wrote"),
         ("predict absent.npz test.csv", "absent.npz: No such file"),
         ("cluster train.csv -k 101", "at most the 100 rows"),
+        ("cluster train.csv -k 5-2", "not like 5, or 2-10"),
+        ("cluster train.csv -k 1-999999", "at most 100 values"),
+        ("cluster train.csv -k 2 --metric l1", "--metric must be one of"),
     ],
 )
 def test_a_mistake_is_one_line(run, line, message):

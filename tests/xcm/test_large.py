@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 
 from jbrnn import Status, distributed, xcm
 from jbrnn.core import device
+from jbrnn.xcm import arguments, bounds, driver
 from jbrnn.xcm import options as settings
 from tests.clouds import PLAIN, UNIFORM, X, assert_consistent, blobs, cluster, same_partition
 
@@ -54,7 +55,7 @@ def test_every_group_gets_a_centre_where_k_means_misses_some():
 
 def test_many_centres_move_in_a_round():
     crowded = WIDE[np.argsort(GROUPS, kind="stable")[:60]]  # All in three groups.
-    found = cluster(WIDE, 60, centers=crowded, options=xcm.Options.quick(rounds=10))
+    found = cluster(WIDE, 60, centers=crowded, options=xcm.Options.quick(rounds=7))
     assert same_partition(found.labels, GROUPS)
 
 
@@ -111,6 +112,19 @@ def test_one_cluster_and_one_for_each_row(k):
     assert clusters.inertia == pytest.approx(30 * WIDE[:30].var(axis=0).sum() * (k == 1))
 
 
+def test_skipping_rows_ends_at_the_same_centres(monkeypatch):
+    x, options = (
+        np.random.default_rng(0).normal(size=(3000, 5)),
+        xcm.Options.quick(rounds=0, tolerance=0),
+    )
+    found = []
+    for skips in (True, False):
+        monkeypatch.setattr(bounds, "pays", lambda *_, skips=skips: skips)
+        parsed = arguments.parse(x, 40, None, None, "euclidean", options, None)
+        found.append(jax.jit(lambda parsed: driver.whole(KEY, parsed))(parsed))
+    np.testing.assert_allclose(found[0].centers, found[1].centers, atol=1e-12)
+
+
 def test_a_gpus_path_finds_the_groups_too(monkeypatch):
     monkeypatch.setattr(device, "on_cpu", lambda: False)
     monkeypatch.setattr(device, "memory", lambda: 2**36)
@@ -157,15 +171,15 @@ def test_cosines_of_few_or_opposite_directions():
 def test_a_row_of_zeros_has_no_cosine():
     x, weights = X.copy(), np.ones(120)
     x[17], weights[17] = 0, 0
-    arguments = {"metric": "cosine", "options": QUICK}
-    left_out = cluster(x, weights=weights, **arguments)
+    given = {"metric": "cosine", "options": QUICK}
+    left_out = cluster(x, weights=weights, **given)
     assert (left_out.status, left_out.labels[17]) == (Status.CONVERGED, 4)
-    assert cluster(jnp.asarray(x), **arguments).status == Status.NONFINITE_INPUT
+    assert cluster(jnp.asarray(x), **given).status == Status.NONFINITE_INPUT
     for call in (
-        lambda: cluster(x, **arguments),
+        lambda: cluster(x, **given),
         lambda: xcm.predict(left_out, x),
         lambda: xcm.memberships(left_out, x.tolist()),
-        lambda: distributed.cluster(KEY, distributed.Stream(x), 4, **arguments),
+        lambda: distributed.cluster(KEY, distributed.Stream(x), 4, **given),
     ):
         with pytest.raises(ValueError, match="x holds only zeros in row 17,"):
             call()

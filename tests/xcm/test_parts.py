@@ -33,11 +33,12 @@ def test_cluster_statistics_in_chunks(monkeypatch, on_cpu, d, k):
     np.testing.assert_allclose(found.sizes[:, None] * found.shifts, moments, atol=1e-10)
 
 
-def test_merging_is_wards_method():
+@pytest.mark.parametrize("merge", [merging.merge, merging.merge_neighbors])
+def test_merging_is_wards_method(merge):
     x, _ = blobs(10 * np.random.default_rng(1).normal(size=(10, 3)), rows=20, spread=1)
     labels = fcluster(ward(x), 10, "maxclust")
     expected = [x[labels == label].mean(axis=0) for label in np.unique(labels)]
-    merged = jax.jit(merging.merge, static_argnums=2)(x, np.ones(20), 10)
+    merged = jax.jit(merge, static_argnums=2)(x, np.ones(20), 10)
     np.testing.assert_allclose(squares(merged, expected).min(axis=1), 0, atol=1e-20)
 
 
