@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from jbrnn.brnn.model import Layout
-from jbrnn.core import checks, device
+from jbrnn.core import axes, checks, device
 from jbrnn.core import progress as host
 from jbrnn.core.checks import Data
 from jbrnn.core.linalg import full_precision
@@ -20,6 +20,7 @@ from jbrnn.distributed.sources import Piece, Stream
 from jbrnn.xcm import Clusters, History, Options, arguments, driver, fitting, metrics
 from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.lloyd import LloydState, Solution
+from jbrnn.xcm.options import genetic_patience
 from jbrnn.xcm.problem import State
 
 _whole = full_precision(driver.whole)
@@ -121,11 +122,14 @@ def _identity(key: Array, parsed: Arguments, given: Options) -> dict[str, Any]:
     later = {name: getattr(given, name) for name in ("search", "sample", "tolerance")}
     later["tolerance"] = None if given.tolerance is None else float(jax.device_get(given.tolerance))
     later["sample"], later["metric"] = given.sample and int(given.sample), parsed.metric
+    options = checkpoints.numbers(parsed.options, besides=later)
+    if given.patience is None:  # Those were all of the genetic search, whatever their shapes.
+        options["patience"] = genetic_patience(axes.length(parsed.x, parsed.axis) * parsed.k)
     return {
         "method": "clusters",
         "key": checkpoints.digest(key),
         "dtype": checks.working_dtype(parsed.x).name,
         "k": parsed.k,
         "centers": checkpoints.digest(parsed.centers),
-        "options": checkpoints.numbers(parsed.options, besides=later),
+        "options": options,
     } | {name: None if value in ("auto", "euclidean") else value for name, value in later.items()}

@@ -151,6 +151,11 @@ def cast(options: Options, dtype: np.dtype) -> Options:
     return _convert_fields(options, jnp.astype, dtype)
 
 
+def genetic_patience(pairs: int) -> int:
+    """The default, given the number of rows times k."""
+    return 40 if pairs <= 10_000 else 20
+
+
 def _completed(options: Options, x: Shape, k: int) -> Options:
     search = options.search
     if search == "auto":
@@ -166,7 +171,7 @@ def _completed(options: Options, x: Shape, k: int) -> Options:
         sample = min(4096, max(256, room))
         sample *= 2 if x.rows <= 2 * sample * k else 1
     defaults: dict[str, Any] = {
-        "patience": 6 if search == "split-merge" else 40 if x.rows * k <= 10_000 else 20,
+        "patience": 6 if search == "split-merge" else genetic_patience(x.rows * k),
         "sample": sample,
         "tolerance": 1e-9 if search == "genetic" else 1e-6,
     }

@@ -234,8 +234,7 @@ def test_cluster_compares_a_range_of_k_and_writes_the_best(run):
     assert run("predict c.npz rays.txt").out == pathlib.Path("labels.csv").read_text()
     assert pathlib.Path("k.png").read_bytes().startswith(b"\x89PNG")
     np.savetxt("rays.txt", x * (np.arange(12) != 5)[:, None])
-    with pytest.raises(AssertionError, match="line 6 is all zeros"):
-        run("cluster rays.txt -k 2 --metric cosine")
+    assert "line 6 is all zeros" in run("cluster rays.txt -k 2 --metric cosine").err
 
 
 def test_cluster_takes_a_large_narrow_array_as_it_is(run, monkeypatch):

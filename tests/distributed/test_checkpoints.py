@@ -188,6 +188,16 @@ def test_saved_samples_still_resume(tmp_path, monkeypatch):
     assert clusters.rounds == np.load(SAMPLES / "clusters.npz")["rounds"] == 2
 
 
+def test_a_genetic_searchs_checkpoint_resumes_where_the_other_search_is_now_chosen(tmp_path):
+    """It was cut off after 1 of Lloyd's steps."""
+    shutil.copy(SAMPLES / "many-clusters.npz", path := tmp_path / "fit.npz")
+    x, saved = np.random.default_rng(0).normal(size=(900, 2)), np.load(path)["history/inertia"]
+    found = distributed.cluster(KEY, x, 260, options=BRIEF, devices=1, checkpoint=path)
+    assert (found.status, found.rounds) == (jbrnn.Status.CONVERGED, 2)
+    assert found.inertia < found.history.inertia[0]
+    np.testing.assert_array_equal(np.load(path)["history/inertia"], saved)
+
+
 @pytest.mark.parametrize("name", ["groups", "ensemble", "continued"])
 def test_saved_samples_of_other_fits_resume_to_the_unbroken_result(tmp_path, name):
     """Each has run 7 epochs."""
