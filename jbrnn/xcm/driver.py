@@ -19,6 +19,8 @@ from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.problem import State
 from jbrnn.xcm.result import Clusters
 
+_UNFINISHED = Status.CONVERGED, Status.ITERATION_LIMIT, Status.EMPTY_CLUSTER  # If it was stopped.
+
 _compiled: Callable[[Any], Any] = functools.cache(compiling.program(compiling.CLUSTERS))
 _exact: Callable[[Any], Any] = functools.cache(full_precision)
 
@@ -32,54 +34,50 @@ class Local(Runner):
 
 def whole(key: Array, arguments: Arguments) -> Clusters:
     """The fit as one traced function."""
-    return program.run(
-        axes.varying_like(key, (key, arguments), arguments.axis), arguments.problem(key)
-    )
+    key = axes.varying_like(key, (key, arguments), arguments.axis)
+    return program.run(key, arguments.problem(key))
 
 
 def in_slices(
     key: Array, arguments: Arguments, runner: Runner, progress: Progress, state: State | None = None
 ) -> Clusters:
     """Goes on from a state, if there is one. A fit that is stopped ends with what it has."""
-    rounds, steps = map(
-        int, jax.device_get((arguments.options.rounds, arguments.options.iterations))
-    )
-    before, stopped = 0, False
+    options = arguments.options
+    rounds, steps = map(int, jax.device_get((options.rounds, options.iterations)))
+    before, stopped, score, phase = 0, False, np.nan, f"round {{}} of at most {rounds}"
 
     def describe(done: int, inertia: float) -> tuple[int, str]:
-        place = (
-            f"round {done} of at most {rounds}"
-            if state is None
-            else f"step {done - before} on all rows"
-        )
-        return (done if state is None else rounds), f"{place}, sum of squares {inertia:.7g}"
+        text = f"{phase.format(done - before)}, sum of squares {inertia:.7g}"
+        return (done if state is None else rounds + 1), text
+
+    def stops(report: Report) -> bool:
+        nonlocal stopped, score
+        stopped, score = listen(report._replace(done=before + report.done)), report.score
+        return stopped
+
+    def sliced(part: Callable[..., Any], first: Any, limit: int) -> Any:
+        nonlocal stopped, problem
+        last, _ = host.in_slices(_exact(part), problem, first, limit, runner, stops)
+        if stopped := runner.anywhere(lambda: [stopped])[0]:  # Then no later loop goes on.
+            hurried = dataclasses.replace(problem.options, iterations=jax.device_put(np.int32(0)))
+            problem = dataclasses.replace(problem, options=hurried)
+        return last
 
     with host.listening(progress, rounds + 1, describe) as listen:
-
-        def stops(report: Report) -> bool:
-            nonlocal stopped
-            stopped = listen(report._replace(done=before + report.done))
-            return stopped
-
         problem = runner.call(_exact(Arguments.problem), arguments)
         if state is None:
-            search = runner.call(_exact(program.start), key, problem)
-            search, _ = host.in_slices(
-                _exact(program.relocate), problem, search, rounds, runner, stops
+            search = sliced(
+                program.relocate, runner.call(_exact(program.start), key, problem), rounds
             )
             before = int(jax.device_get(runner.fetch(search.rounds.done)))
+            if not callable(progress) and options.search == "split-merge" and options.stages:
+                phase = "smoothing"
+                listen(Report(True, before, score))
             state = runner.call(_exact(program.select), problem, search)
             del search
-        if not runner.anywhere(lambda: [stopped])[0]:
-            state, _ = host.in_slices(_exact(program.descend), problem, state, steps, runner, stops)
-        if stopped := runner.anywhere(lambda: [stopped])[0]:
-            options = dataclasses.replace(problem.options, iterations=jax.device_put(np.int32(0)))
-            problem = dataclasses.replace(problem, options=options)
+        phase = "step {} on all rows"
+        state = state if stopped else sliced(program.descend, state, steps)
         found = runner.fetch(runner.call(_exact(finishing.finish), problem, state))
-    if stopped and jax.device_get(found.status) in (
-        Status.CONVERGED,
-        Status.ITERATION_LIMIT,
-        Status.EMPTY_CLUSTER,
-    ):
+    if stopped and int(jax.device_get(found.status)) in _UNFINISHED:
         return dataclasses.replace(found, status=jax.device_put(np.int32(Status.INTERRUPTED)))
     return found

@@ -32,10 +32,9 @@ class Evaluation(NamedTuple):
 def finish(problem: Problem, state: State) -> Clusters:
     scaler, input_status, k = problem.scaler, problem.input_status, problem.k
     found, labels = _refine(problem, scaler.inverse_transform(state.descent.best.centers))
-    converged = (
-        ~found.moving
-        if problem.options.lloyd
-        else state.history.evaluations[-1] < problem.options.iterations
+    options = problem.options
+    unsettled = (
+        found.moving if options.lloyd else state.history.evaluations[-1] >= options.iterations
     )
     inertia = found.inertia / scaler.weight_scale / scaler.prescale / scaler.prescale
     valid, empty = input_status == Status.RUNNING, (found.sizes == 0).any()
@@ -44,7 +43,7 @@ def finish(problem: Problem, state: State) -> Clusters:
         (~jnp.isfinite(inertia), Status.NUMERICAL_FAILURE),
         (empty & (found.inertia <= _rounding(problem)), Status.FEW_DISTINCT_ROWS),
         (empty, Status.EMPTY_CLUSTER),
-        (~converged, Status.ITERATION_LIMIT),
+        (unsettled, Status.ITERATION_LIMIT),
     ]
     return Clusters(
         centers=jnp.where(valid, found.centers / scaler.prescale, jnp.nan),
@@ -87,9 +86,8 @@ def _refine(problem: Problem, centers: Array) -> tuple[Evaluation, Array]:
         return Evaluation(centers, sizes, inertia, reseeded, moving & inexact, count + 1), labels
 
     def goes_on(carry: tuple[Evaluation, Array]) -> Array:
-        return (carry[0].passes < least) | (
-            carry[0].moving & (carry[0].passes <= options.iterations)
-        )
+        passes, moving = carry[0].passes, carry[0].moving
+        return (passes < least) | (moving & (passes <= options.iterations))
 
     centers = metrics.project(centers, sphere)
     first = Evaluation(centers, centers[:, 0], one, centers, jnp.bool_(False), jnp.int32(0))
@@ -101,6 +99,5 @@ def _rounding(problem: Problem) -> Array | float:
     """The inertia that is left between rows of one direction, once each is brought to length 1."""
     if problem.scaler.metric != "cosine":
         return 0.0
-    return (
-        float(4 * jnp.finfo(problem.data.weights.dtype).eps) ** 2
-    )  # The weights add up to about 1.
+    eps = float(jnp.finfo(problem.data.weights.dtype).eps)
+    return (4 * eps) ** 2  # The weights add up to about 1.

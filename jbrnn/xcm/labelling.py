@@ -29,7 +29,6 @@ def labels(centers: Array, x: Array, metric: str) -> Array:
     k, d = centers.shape
     prescale = prescale_of(centers)
     centers, x = lax.stop_gradient((centers * prescale, x))
-
     usable = metrics.usable(x, metric) & jnp.isfinite(centers).all()
 
     def prescaled(part: Array) -> Array:

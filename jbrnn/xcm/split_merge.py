@@ -52,11 +52,8 @@ def step(key: Array, problem: Problem, points: ScaledPoints, rounds: Rounds) -> 
 
 def finish(problem: Problem, search: Search) -> tuple[Array, History]:
     """Smooths the best solution, which lets rows change sides that Lloyd's steps hold back."""
-    best, options, sphere = (
-        trees.take(search.rounds.population, 0),
-        problem.options,
-        problem.scaler.sphere,
-    )
+    best = trees.take(search.rounds.population, 0)
+    options, sphere = problem.options, problem.scaler.sphere
     smoothed, history = continuation.solve(best.centers, search.points, options, sphere)
     if not options.stages:
         return best.centers, history

@@ -33,9 +33,8 @@ def accurately(values: Array, weights: Array, labels: Array, count: int) -> Arra
     terms = _weighted(values, weights)
     bound = abs(lax.stop_gradient(terms)).max(axis=0, keepdims=True) * len(terms)
     info = jnp.finfo(terms.dtype)
-    grid = jnp.ldexp(
-        jnp.ones_like(bound), jnp.maximum(jnp.frexp(bound)[1] - info.nmant, info.minexp)
-    )
+    exponent = jnp.maximum(jnp.frexp(bound)[1] - info.nmant, info.minexp)
+    grid = jnp.ldexp(jnp.ones_like(bound), exponent)
     leading = jnp.round(terms / grid) * grid
     return rows.by_label(leading, labels, count) + rows.by_label(terms - leading, labels, count)
 
@@ -76,14 +75,21 @@ def _blocks(labels: Array, count: int) -> tuple[Array, Array, Array]:
     return owners, order[places], places < starts[owners + 1][:, None]
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _in_fixed_point(values: Array, labels: Array, count: int) -> Array:
     """Sums as integers, which are the same in any order. Labels past the count are dropped."""
     bits, zeros = 8 * values.dtype.itemsize, jnp.zeros_like(values, shape=(count, values.shape[1]))
     terms = zeros[:, :1].at[labels].add(1, mode="drop")
-    bound = terms * zeros.at[labels].max(abs(lax.stop_gradient(values)), mode="drop")
+    bound = terms * zeros.at[labels].max(abs(values), mode="drop")
     grid = jnp.maximum(bound * 2.0 ** (2 - bits), jnp.finfo(values.dtype).tiny)
     whole = jnp.round(values / grid[labels]).astype(f"int{bits}")
     return zeros.astype(whole.dtype).at[labels].add(whole, mode="drop").astype(grid.dtype) * grid
+
+
+@_in_fixed_point.defjvp
+def _in_fixed_point_jvp(count: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    values, labels = primals
+    return _in_fixed_point(values, labels, count), jax.ops.segment_sum(tangents[0], labels, count)
 
 
 def _weighted(values: Array, weights: Array) -> Array:

@@ -68,6 +68,12 @@ def test_sums_by_sorting(dtype, count):
     assert (abs(found - expected) <= 10 * np.finfo(dtype).eps * sizes).all()
 
 
+def test_sums_by_sorting_have_derivatives():
+    x, labels = normal(0, 50, 3), np.arange(50, dtype=np.int32) % 4
+    tangent = jax.jvp(lambda x: sums.by_sorting(x, [np.ones(50, "f")], [labels], 4), (x,), (x,))[1]
+    np.testing.assert_allclose(tangent[:, 1:], np.eye(4)[:, labels] @ x, atol=1e-5)
+
+
 def hard_labels(case):
     """Centres and rows that a product in low precision cannot sort out."""
     centers, x = normal(1, 140, 40), normal(0, 500, 40)
