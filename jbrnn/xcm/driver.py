@@ -16,7 +16,7 @@ from jbrnn.core.progress import Progress, Report, Runner
 from jbrnn.core.status import Status
 from jbrnn.xcm import finishing, program
 from jbrnn.xcm.arguments import Arguments
-from jbrnn.xcm.problem import State
+from jbrnn.xcm.problem import Problem, State
 from jbrnn.xcm.result import Clusters
 
 _UNFINISHED = Status.CONVERGED, Status.ITERATION_LIMIT, Status.EMPTY_CLUSTER  # If it was stopped.
@@ -42,6 +42,7 @@ def in_slices(
     key: Array, arguments: Arguments, runner: Runner, progress: Progress, state: State | None = None
 ) -> Clusters:
     """Goes on from a state, if there is one. A fit that is stopped ends with what it has."""
+    problem: Problem
     options = arguments.options
     rounds, steps = map(int, jax.device_get((options.rounds, options.iterations)))
     before, stopped, score, phase = 0, False, np.nan, f"round {{}} of at most {rounds}"
