@@ -205,6 +205,13 @@ def test_xcm_by_cosines():
             call(x)
 
 
+def test_xcm_takes_its_options_from_one_place():
+    options = jbrnn.xcm.Options.quick(rounds=1)
+    assert XCM(4, options=options).fit(X).model_.rounds == 1
+    with pytest.raises(ValueError, match="quick and stages exclude each other"):
+        XCM(quick=True, stages=2).fit(X)
+
+
 def test_xcm_takes_a_large_narrow_array_as_it_is(monkeypatch):
     monkeypatch.setattr(matrices, "LEAST_VALUES", X.size)
     x = X.astype(np.float16)

@@ -46,6 +46,9 @@ Progress = Annotated[
     bool | None,
     flag("Draw a progress bar. A terminal gets one by default.", "--progress/--no-progress"),
 ]
+Memberships = Annotated[
+    File, flag("Write each row's share in each cluster, to a .csv.", metavar="FILE")
+]
 Devices = Annotated[str | None, flag("Share the work among this many GPUs, or all.", metavar="N")]
 Impute = Annotated[
     bool | None,

@@ -35,9 +35,9 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
     Parameters:
         n_clusters: k.
         metric: "euclidean", or "cosine" to cluster the rows' directions.
-        quick: Whether to start from `Options.quick()`, which takes about as long as k-means.
-        starts, stages, relocation, rounds: As in `jbrnn.xcm.Options`. With `quick`, only those
-            that differ from their defaults count.
+        quick: Whether to use `Options.quick()`, which takes about as long as k-means.
+        starts, stages, relocation, rounds: As in `jbrnn.xcm.Options`.
+        options: Any `jbrnn.xcm.Options`. It, `quick` and the four above exclude each other.
         impute: A gap in X takes its column's mean: with a warning for "auto", and without one for
             True. False makes it an error.
         random_state: A seed for the starts and the search.
@@ -55,6 +55,7 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
     stages: int = _OPTIONS.stages
     relocation: bool = _OPTIONS.relocation
     rounds: Any = _OPTIONS.rounds
+    options: xcm.Options | None = None
     impute: Impute = "auto"
     random_state: Any = None
 
@@ -153,9 +154,14 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
     def _options(self) -> xcm.Options:
         checks.switch("quick", self.quick)
         given = {name: getattr(self, name) for name in ("starts", "stages", "relocation", "rounds")}
-        if not self.quick:
-            return xcm.Options(**given)
-        return xcm.Options.quick(**{n: v for n, v in given.items() if v != getattr(_OPTIONS, n)})
+        changed = [name for name, value in given.items() if value != getattr(_OPTIONS, name)]
+        presets = ["quick"] * bool(self.quick) + ["options"] * (self.options is not None)
+        if len(both := presets + changed[:1]) > 1:
+            raise ValueError(
+                f"{both[0]} and {both[1]} exclude each other. Set everything in one place, as in "
+                "options=jbrnn.xcm.Options.quick(stages=1)."
+            )
+        return xcm.Options.quick() if self.quick else self.options or xcm.Options(**given)
 
     @property
     def _fewest_rows(self) -> int:

@@ -71,7 +71,8 @@ def in_slices(
                 program.relocate, runner.call(_exact(program.start), key, problem), rounds
             )
             before = int(jax.device_get(runner.fetch(search.rounds.done)))
-            if not callable(progress) and options.search == "split-merge" and options.stages:
+            smooths = options.search == "split-merge" and options.stages and not stopped
+            if smooths and not callable(progress):
                 phase = "smoothing"
                 listen(Report(True, before, score))
             state = runner.call(_exact(program.select), problem, search)

@@ -86,5 +86,5 @@ def require_directions(name: str, x: Data, weights: Data | None, metric: str) ->
         more = f" (and in {len(found) - 1:,} more)" if len(found) > 1 else ""
         raise ValueError(
             f"{name} holds only zeros in row {found[0]}{more}, which has no direction and so no "
-            "cosine. Leave the row out, or use the Euclidean metric."
+            "cosine. Replace the row or leave it out."
         )

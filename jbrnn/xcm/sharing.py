@@ -21,7 +21,7 @@ def memberships(clusters: Clusters, x: Array, tau: Array | None) -> Array:
         tau = _default_tau(clusters, prescale)
     else:
         tau = jnp.where(tau > 0, tau.astype(dtype) * prescale, jnp.nan)
-    tau = jnp.maximum(tau, least)
+    tau = tau.clip(least, 1 / least)
 
     def per_chunk(part: Array) -> Array:
         usable = metrics.usable(part, clusters.metric).astype(dtype)
@@ -37,21 +37,30 @@ def memberships(clusters: Clusters, x: Array, tau: Array | None) -> Array:
 
 def _default_tau(clusters: Clusters, prescale: Array) -> Array:
     """The fit's last tau, or without smoothing about what that would have been."""
-    centers, total = clusters.centers * prescale, clusters.sizes.sum()
-    shares, variance = clusters.sizes / total, clusters.inertia / total * prescale * prescale
-    centers -= (shares @ centers)[None]
+    centers, sizes = clusters.centers * prescale, clusters.sizes
+    variance = clusters.inertia / sizes.sum() * prescale * prescale
+    centers -= jnp.median(centers, axis=0, keepdims=True)
+
+    def typical(values: Array) -> Array:
+        """The median over the rows, which a far outlier's cluster does not move."""
+        order = jnp.argsort(values)
+        return rows.at_quantiles(values[order], sizes[order], jnp.full(1, 0.5, sizes.dtype), None)[
+            0
+        ]
+
+    def spacing(own: Array) -> Array:
+        return packed_least(squared_distances(centers, own), 2).squares[1]
+
     if len(clusters.history.tau):
         tau = clusters.history.tau[-1] * prescale
     else:
-
-        def spacing(own: Array) -> Array:
-            return packed_least(squared_distances(centers, own), 2).squares[1]
-
-        squares = rows.each(spacing, centers, chunk=chunk_size(centers)) if len(centers) > 1 else 1
-        margin = shares @ jnp.broadcast_to(
-            jnp.sqrt(variance + squares) - jnp.sqrt(variance), shares.shape
+        square = (
+            typical(rows.each(spacing, centers, chunk=chunk_size(centers)))
+            if len(centers) > 1
+            else 1
         )
-        tau = jnp.minimum(jnp.sqrt(variance), margin) / 16
+        radius = jnp.sqrt(variance)
+        tau = jnp.minimum(radius, jnp.sqrt(variance + square) - radius) / 16
     # Each far centre takes about (tau / its gap)^2 / 4 of a row, which must stay little in all.
-    spread = jnp.sqrt(variance + shares @ jnp.sum(centers**2, axis=1))
+    spread = jnp.sqrt(variance + typical(jnp.sum(centers**2, axis=1)))
     return jnp.minimum(tau, spread / (8 * len(centers) ** 0.5))

@@ -231,10 +231,18 @@ def test_cluster_compares_a_range_of_k_and_writes_the_best(run):
     assert "sum of squares" in outcome.err
     shares = pd.read_csv("shares.csv", index_col="row").to_numpy()
     np.testing.assert_array_equal(shares.argmax(axis=1), pd.read_csv("labels.csv").cluster)
-    assert run("predict c.npz rays.txt").out == pathlib.Path("labels.csv").read_text()
+    again = run("predict c.npz rays.txt --memberships again.csv")
+    assert again.out == pathlib.Path("labels.csv").read_text()
+    np.testing.assert_array_equal(pd.read_csv("again.csv", index_col="row"), shares)
     assert pathlib.Path("k.png").read_bytes().startswith(b"\x89PNG")
     np.savetxt("rays.txt", x * (np.arange(12) != 5)[:, None])
     assert "line 6 is all zeros" in run("cluster rays.txt -k 2 --metric cosine").err
+    assert "row 6 of the data is all zeros" in run("predict c.npz rays.txt").err
+    pd.DataFrame(np.loadtxt("rays.txt"), columns=["a", "b"]).assign(w=np.arange(12) != 5).astype(
+        float
+    ).to_csv("rays.csv", index=False)
+    run("cluster rays.csv -k 3 --weights w --metric cosine --quick --out labels.csv")
+    assert np.flatnonzero(pd.read_csv("labels.csv").cluster.isna()).tolist() == [5]
 
 
 def test_cluster_takes_a_large_narrow_array_as_it_is(run, monkeypatch):
@@ -275,6 +283,7 @@ def test_cluster_takes_a_large_narrow_array_as_it_is(run, monkeypatch):
         ("predict train.csv test.csv", "not a file that jbrnn.save wrote"),
         ("predict absent.npz test.csv", "absent.npz: No such file"),
         ("cluster train.csv -k 101", "at most the 100 rows"),
+        ("cluster train.csv -k 2 --quick --starts 3", "--quick has one start"),
         ("cluster train.csv -k 5-2", "not like 5, or 2-10"),
         ("cluster train.csv -k 1-999999", "at most 100 values"),
         ("cluster train.csv -k 2 --metric l1", "--metric must be one of"),

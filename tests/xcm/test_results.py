@@ -40,6 +40,12 @@ def test_default_memberships_are_soft_at_borders_in_any_units(options):
     np.testing.assert_allclose(xcm.memberships(cluster(tiny, options=options), tiny), shares)
 
 
+def test_an_outlier_leaves_the_other_rows_memberships():
+    near, far = (np.vstack([UNIFORM[1:], [code, 0]]) for code in (-99, -99_999))
+    both = (np.sort(xcm.memberships(cluster(x, options=QUICK), UNIFORM)) for x in (near, far))
+    np.testing.assert_allclose(*both, atol=1e-3)
+
+
 def test_memberships_of_awkward_input():
     clusters = cluster(UNIFORM)
     assert np.isnan(xcm.memberships(clusters, jnp.array([[0, np.nan], [0, 0]]))).sum(

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from jbrnn import Status, distributed, xcm
-from jbrnn.cli import counts, fitting, flags, report, saved, training, writing
+from jbrnn.cli import assignments, counts, fitting, flags, report, saved, training, writing
 from jbrnn.cli.flags import File, flag
 from jbrnn.core import checks
 from jbrnn.core.checks import Named
@@ -18,8 +18,6 @@ from jbrnn.tables import identifiers, learning, matching, matrices
 from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.reading import table as read
 from jbrnn.xcm import arguments, metrics
-
-_MOST_MEMBERSHIPS = 10**8
 
 
 class _Rows(NamedTuple):
@@ -43,9 +41,7 @@ def cluster(
         File, flag("Write each row's cluster, from 0, to a .csv.", metavar="FILE")
     ] = None,
     centers: Annotated[File, flag("Write the centres, to a .csv.", metavar="FILE")] = None,
-    memberships: Annotated[
-        File, flag("Write each row's share in each cluster, to a .csv.", metavar="FILE")
-    ] = None,
+    memberships: flags.Memberships = None,
     model: Annotated[
         File, flag("Save the clusters for predict, to a .npz.", metavar="FILE")
     ] = None,
@@ -78,6 +74,8 @@ def cluster(
     """
     ks = counts.parse(str(k))
     checks.choice("--metric", metric, metrics.NAMES)
+    if quick and starts != xcm.Options.starts:
+        raise ValueError("--quick has one start. Leave out --starts, or --quick.")
     tables = {"--out": out, "--centers": centers, "--memberships": memberships}
     more = {"--model": (model, writing.MODELS), "--plot": (plot, writing.PICTURES)}
     writing.check({name: (path, writing.TABLES) for name, path in tables.items()} | more, [data])
@@ -86,11 +84,9 @@ def cluster(
     if ks[-1] > len(x):
         raise ValueError(f"-k can be at most the {len(x):,} rows of {data}, not {ks[-1]:,}.")
     checks.whole_number("-k", ks[-1], most=arguments.MAX_CLUSTERS)
-    if memberships and len(x) * ks[-1] > _MOST_MEMBERSHIPS:
-        raise ValueError(
-            f"--memberships writes at most {_MOST_MEMBERSHIPS:,} numbers, and these would be "
-            f"{len(x) * ks[-1]:,}. Save a --model, and call xcm.memberships on some rows at a time."
-        )
+    if memberships:
+        assignments.require_room(len(x), ks[-1])
+    watched = fitting.wanted_bar(progress)
     fit = functools.partial(
         functools.partial(distributed.cluster, devices=count) if count > 1 else xcm.fit,
         jax.random.key(seed),
@@ -98,10 +94,12 @@ def cluster(
         weights=weights,
         metric=metric,
         options=xcm.Options.quick() if quick else xcm.Options(starts=starts),
-        progress=fitting.wanted_bar(progress),
+        progress=watched,
     )
     compared: list[dict[str, Any]] = []
     for each in ks:
+        if watched and len(ks) > 1:
+            typer.echo(f"k = {each:,}", err=True)
         found = jax.device_get(fit(each))
         compared += [counts.row(found, x, weights)] if len(ks) > 1 else []
         if not compared or counts.best(compared) == each:
@@ -110,24 +108,25 @@ def cluster(
             break
     if compared:
         told.add(counts.table(compared), compared=compared)
+    if 0 < len(compared) < len(ks):
+        told.add(f"Interrupted: k from {ks[len(compared)]:,} up was not fitted.")
     points = _report(told, result, encoder)
     if model:
         saved.save(model, result, encoder)
     if out:
-        writing.table(out, names, {"cluster": result.labels})
+        writing.table(out, names, assignments.labels(result.labels, len(points)))
     if centers:
         by_feature = dict(zip(encoder.features, points.T, strict=True))
         writing.table(centers, {"cluster": np.arange(len(points))}, by_feature)
     if memberships:
-        shares = np.array(xcm.memberships(result, jax.device_put(x)))
-        writing.table(memberships, names, {f"cluster_{i}": a for i, a in enumerate(shares.T)})
+        assignments.write_memberships(memberships, result, x, names)
     if plot:
         from jbrnn.cli import pictures
 
         if compared:
             pictures.of_counts(plot, compared, len(points))
         else:
-            pictures.of_clusters(plot, result, x[result.labels < len(points)])
+            pictures.of_clusters(plot, result, x if weights is None else x[weights > 0])
     told.wrote(labels=out, centers=centers, memberships=memberships, model=model, picture=plot)
     typer.echo(told.text(as_json))
 
@@ -143,6 +142,7 @@ def _read(
     as_it_is = roles == flags.Roles() and reading == flags.Reading() and not standardize
     x = matrices.mapped(data) if as_it_is else None
     if x is not None and (encoder := matrices.encoder_of(x, "auto")):
+        assignments.require_directions(x, True, metric, lambda row: f"{data}, row {row + 1}")
         told.matrix(str(data), x, encoder)
         return _Rows(x, None, encoder, {"row": np.arange(1, len(x) + 1)})
     named = [*(roles.id or ()), *(roles.drop or ()), *filter(None, [roles.weights])]
@@ -156,12 +156,10 @@ def _read(
     if standardize:
         encoder = _standardized(encoder, x, weights)
         x = encoder.finished(x)
-    if metric == "cosine" and (zero := ~x.any(axis=1) & (weights > 0)).any():
-        raise ValueError(
-            f"{data}, {table.unit} {table.line(int(zero.argmax()))} is all zeros"
-            f"{' once standardized' * standardize}, so it has no direction and no cosine. "
-            "Delete it, or leave out --metric."
-        )
+    how = ", once standardized," * standardize
+    assignments.require_directions(
+        x, weights > 0, metric, lambda row: f"{data}, {table.unit} {table.line(row)}{how}"
+    )
     names = identifiers.carried(table, encoder.identifiers, rows)
     return _Rows(x, weights if roles.weights else None, encoder, names)
 

@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 import jbrnn
-from jbrnn.cli import breeding, flags, predictions, saved, scoring, writing
+from jbrnn.cli import assignments, breeding, flags, predictions, saved, scoring, writing
 from jbrnn.cli.flags import File, flag
 from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.report import Report
@@ -27,6 +27,7 @@ def predict(
         File, flag("The parents of animals that the model lacks.", metavar="FILE")
     ] = None,
     ranking: flags.Ranking = None,
+    memberships: flags.Memberships = None,
     impute: flags.Impute = None,
     plot: flags.Plot = None,
     level: flags.Level = 0.95,
@@ -40,11 +41,14 @@ def predict(
     """
     outputs = {"--out": (out, writing.TABLES), "--plot": (plot, writing.PICTURES)}
     outputs["--ranking"] = ranking, writing.TABLES
+    outputs["--memberships"] = memberships, writing.TABLES
     writing.check(outputs, [model, data, targets, pedigree])
     predictions.check_level(level)
     loaded, report = saved.load(model), Report()
     encoder, herd, wanted = loaded.encoder.with_impute(impute), loaded.herd, loaded.targets
     breeding.check(herd, ranking=ranking)
+    if memberships and isinstance(loaded.model, jbrnn.Model):
+        raise ValueError(f"--memberships is for clusters, and {model} holds none.")
     if pedigree and not (herd and PEDIGREE in herd.matrices):
         raise ValueError(f"--pedigree adds to a model's own pedigree, and {model} has none.")
     parents = (
@@ -67,7 +71,13 @@ def predict(
         if plot:
             pictures.of_predictions(plot, {"test": found}, wanted)
     else:
+        assignments.require_directions(
+            rows.x, True, result.metric, lambda row: f"{data}, row {row + 1} of the data"
+        )
         columns = {"cluster": np.array(jbrnn.xcm.predict(result, rows.x))}
+        if memberships:
+            assignments.require_room(len(rows.x), len(result.centers))
+            assignments.write_memberships(memberships, result, rows.x, rows.names)
         if plot:
             pictures.of_clusters(plot, result, rows.x)
     if as_json and not out:
@@ -75,6 +85,6 @@ def predict(
         report.add(identifiers=names, predictions={n: a.tolist() for n, a in columns.items()})
     else:
         writing.table(out, rows.names, columns)
-    report.wrote(predictions=out, ranking=ranking, picture=plot)
+    report.wrote(predictions=out, ranking=ranking, memberships=memberships, picture=plot)
     if text := report.text(as_json):
         typer.echo(text, err=not (out or as_json))

@@ -1,0 +1,46 @@
+"""What `cluster` and `predict` check and write about each row's cluster."""
+
+import pathlib
+from collections.abc import Callable, Mapping
+
+import jax
+import numpy as np
+
+from jbrnn import xcm
+from jbrnn.cli import writing
+
+_MOST_MEMBERSHIPS = 10**8
+
+
+def require_directions(
+    x: np.ndarray, counted: np.ndarray | bool, metric: str, place: Callable[[int], str]
+) -> None:
+    """Refuses a row of zeros under cosines, by its place in the file."""
+    if metric == "cosine" and (zero := ~x.any(axis=1) & counted).any():
+        raise ValueError(
+            f"{place(int(zero.argmax()))} is all zeros, so it has no direction and no cosine. "
+            "Delete it."
+        )
+
+
+def labels(found: np.ndarray, k: int) -> dict[str, np.ndarray]:
+    """A row that belongs to no cluster gets an empty cell."""
+    found = np.asarray(found)
+    return {
+        "cluster": found if (found < k).all() else np.where(found < k, found.astype(object), "")
+    }
+
+
+def require_room(rows: int, k: int) -> None:
+    if rows * k > _MOST_MEMBERSHIPS:
+        raise ValueError(
+            f"--memberships writes at most {_MOST_MEMBERSHIPS:,} numbers, and these would be "
+            f"{rows * k:,}. Save a --model, and predict fewer rows at a time."
+        )
+
+
+def write_memberships(
+    path: pathlib.Path, clusters: xcm.Clusters, x: np.ndarray, names: Mapping[str, np.ndarray]
+) -> None:
+    shares = np.array(xcm.memberships(clusters, jax.device_put(x)))
+    writing.table(path, names, {f"cluster_{i}": own for i, own in enumerate(shares.T)})
