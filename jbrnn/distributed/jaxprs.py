@@ -127,7 +127,7 @@ def _read(closed: Any, axis: Hashable) -> Program:
         name, params = eqn.primitive.name, eqn.params
         kind, programs = _KINDS.get(name, "plain"), []
         counts: tuple[int, ...] = ()
-        if axis is None or not _crosses_shards(eqn):
+        if axis is None or not _crosses_shards(eqn, axis):
             inputs = tuple(atom for atom in eqn.invars if not isinstance(atom, Literal))
             return Equation(kind if kind == "free" else "plain", inputs, tuple(eqn.outvars), eqn)
         if name not in _KINDS:
@@ -152,8 +152,11 @@ def _read(closed: Any, axis: Hashable) -> Program:
     return Program(tuple(jaxpr.invars), outputs, equations, constants, jaxpr)
 
 
-def _crosses_shards(eqn: Any) -> bool:
+def _crosses_shards(eqn: Any, axis: Hashable) -> bool:
     from jax.extend.core import jaxprs_in_params
 
+    if eqn.primitive.name == "axis_index":  # A Pallas kernel has axes of its own.
+        return axis in jax.tree.leaves(eqn.params["axis_name"])
     inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
-    return _KINDS.get(eqn.primitive.name, "free") != "free" or any(map(_crosses_shards, inner))
+    own = _KINDS.get(eqn.primitive.name, "free") != "free"
+    return own or any(_crosses_shards(each, axis) for each in inner)

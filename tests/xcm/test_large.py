@@ -118,6 +118,7 @@ def test_skipping_rows_ends_at_the_same_centres(monkeypatch):
         xcm.Options.quick(rounds=0, tolerance=0),
     )
     found = []
+    monkeypatch.setattr(device, "on_cpu", lambda: True)
     for skips in (True, False):
         monkeypatch.setattr(bounds, "pays", lambda *_, skips=skips: skips)
         parsed = arguments.parse(x, 40, None, None, "euclidean", options, None)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 from scipy.spatial.distance import cdist
 
 from jbrnn.core import device, trees
+from jbrnn.distributed import jaxprs
 from jbrnn.xcm import bounds, labelling, products, smooth, sums
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing
@@ -161,6 +162,17 @@ def test_the_kernel_lowers_without_a_gpu(monkeypatch, d, count):
     )
     traced = jax.jit(mapped).trace(jax.ShapeDtypeStruct((3, 1000, d), np.float32))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_stream_takes_the_kernel_for_work_on_one_batch(monkeypatch):
+    monkeypatch.setattr(device, "on_hopper", lambda: True)
+
+    def total(x):
+        found = products.nearest_in_half(x[:9], products.Halved.of(x), len(x), 1)
+        return jax.lax.psum(found.squares[0].sum(), "rows")
+
+    program, _ = jaxprs.trace(total, jax.ShapeDtypeStruct((50, 8), np.float32), axis=("rows", 2))
+    assert {each.kind for each in program.equations} - {"free"} == {"plain", "sum"}
 
 
 def test_a_function_without_types_gets_its_own_shard():
