@@ -13,12 +13,13 @@ from jax import Array, lax
 
 from jbrnn.core import device, rows
 
-_MAX_INDICATORS = 2**31  # Up to this many rows x columns x labels, a product is as fast.
+# Up to this many labels, and rows x columns x labels, a product with indicators is as fast.
+_MAX_LABELS, _MAX_INDICATORS = 512, 2**31
 
 
 def by_label(values: Array, weights: Array, labels: Array, count: int) -> Array:
     """Each label's total weight, and then its weighted sum of each column: (count, 1 + d)."""
-    if device.on_cpu() or (values.size * count <= _MAX_INDICATORS and count <= 128):
+    if device.on_cpu() or (values.size * count <= _MAX_INDICATORS and count <= _MAX_LABELS):
         return rows.by_label(_weighted(values, weights), labels, count)
     return by_sorting(values, [weights], [labels], count)
 

@@ -11,7 +11,7 @@ from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 
 from jbrnn import Status, distributed, xcm
-from jbrnn.core import device
+from jbrnn.core import compiling, device
 from jbrnn.xcm import arguments, bounds, driver
 from jbrnn.xcm import options as settings
 from tests.clouds import PLAIN, UNIFORM, X, assert_consistent, blobs, cluster, same_partition
@@ -199,11 +199,17 @@ def test_rows_in_half_precision(dtype, options):
 
 @pytest.mark.parametrize(("k", "metric"), [(16_384, "cosine"), (8, "euclidean")])
 def test_memory_has_no_float32_copy_and_nothing_of_k_squared(k, metric):
+    """It compiles as `fit` does, since a GPU otherwise spends minutes on trying kernels."""
     x = jax.ShapeDtypeStruct((16_000_000, 128), jnp.bfloat16)
     fit = jax.jit(
         lambda x: xcm.fit(KEY, x, k, metric=metric, options=xcm.Options(starts=2, stages=1))
     )
-    held = fit.lower(x).compile().memory_analysis().temp_size_in_bytes
+    held = (
+        fit.lower(x)
+        .compile(compiling.CLUSTERS.get((device.platform(), *jax.__version_info__[:2])))
+        .memory_analysis()
+        .temp_size_in_bytes
+    )
     assert held < 1.7 * 2 * x.size
 
 
