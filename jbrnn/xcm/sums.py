@@ -29,6 +29,8 @@ def accurately(values: Array, weights: Array, labels: Array, count: int) -> Arra
 
     A CPU adds them one after another, so it first splits off leading digits that add up exactly.
     """
+    if not device.on_cpu() and count > 128:  # Its chunks are too long for so many indicators.
+        return by_sorting(values, [weights], [labels], count)
     if not device.on_cpu():
         return by_label(values, weights, labels, count)
     terms = _weighted(values, weights)
