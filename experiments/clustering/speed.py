@@ -74,6 +74,7 @@ def large(run: harness.Run) -> None:
     host, _ = data.clouds(n, d, 300)
     fit = functools.partial(xcm.fit, run.key(), jax.device_put(host), k)
     ways = {"Default": xcm.Options(), "One start": xcm.Options(starts=1, relocation=False)}
+    ways["Split-merge"] = xcm.Options(search="split-merge")
     for name, options in run.some(ways.items()):
         found, compiling, seconds, _ = timing.warm(functools.partial(fit, options=options), 1)
         row = {"Method": name, "s": seconds, "Inertia per row": found.inertia / n}
