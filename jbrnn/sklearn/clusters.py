@@ -129,9 +129,8 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
         def on_rows(key: Array, x: Data, _: np.ndarray, counts: np.ndarray) -> xcm.Clusters:
             own, usable = encoded()  # First, so that an error names the caller's row.
             found, labels = fit(key, x, weights=counts), np.full(n, self.n_clusters, np.int32)
-            labels[usable] = np.array(xcm.predict(found, rows.padded(own, rows.size(*own.shape))))[
-                : len(own)
-            ]
+            padded = rows.padded(own, rows.size(*own.shape))
+            labels[usable] = np.array(xcm.predict(found, padded))[: len(own)]
             return dataclasses.replace(found, labels=jax.device_put(labels))
 
         self._fit(on_rows, table, np.zeros(n), weights)

@@ -37,20 +37,17 @@ def pays(data: Points, k: int) -> bool:
 def cluster_stats(
     points: ScaledPoints, centers: Array, bounds: Bounds
 ) -> tuple[ClusterStats, Bounds]:
-    def own_squares(x: Array, labels: Array) -> Array:
-        return jnp.sum((x - centers[labels]) ** 2, axis=1)
-
     def search(at: Array) -> tuple[Array, Array, Array]:
         some = points.replace(x=points.data.x[at], weights=points.weights[at])
         labels, _, second = some.nearest_two(centers)
-        return labels, some.each(own_squares, labels), jnp.sqrt(second)
+        return labels, some.own_squares(centers, labels), jnp.sqrt(second)
 
     moves = jnp.linalg.norm(centers - bounds.centers, axis=1)
     largest, movers = lax.top_k(moves, max(2, len(centers) // _FRESH))
     nearest, first, second = points.nearest_two(centers[movers])
     fresh = jnp.sqrt(jnp.where(movers[nearest] == bounds.labels, second, first))
     lower = jnp.minimum(bounds.lower - largest[-1], fresh)
-    squares = points.each(own_squares, bounds.labels)
+    squares = points.own_squares(centers, bounds.labels)
     doubtful = (jnp.sqrt(squares) >= lower) & (points.weights > 0)
     known, block = (bounds.labels, squares, lower), min(2048, chunk_size(centers))
     labels, squares, lower = rows.redone(known, doubtful, search, block)

@@ -39,11 +39,6 @@ def nearest_in_half(centers: Array, halved: Halved, n: int, count: int) -> Neigh
     )
 
 
-def index_bits(k: int) -> int:
-    """How many of a squared distance's last bits are lost to the centre's index, at most."""
-    return (max(k, TILE) - 1).bit_length()
-
-
 @functools.partial(jax.jit, static_argnames=("count", "by_kernel"))
 def _in_half(centers: Array, halved: Halved, count: int, by_kernel: bool) -> Neighbors:
     k, (rounded, norms) = len(centers), Halved.of(centers)

@@ -120,6 +120,10 @@ class ScaledPoints:
 
         return self._from_either(lambda: self.each(dot, labels), in_half)
 
+    def own_squares(self, centers: Array, labels: Array) -> Array:
+        """Each row's squared distance from its label's centre, by differences."""
+        return self.each(lambda x, own: jnp.sum((x - centers[own]) ** 2, axis=1), labels)
+
     def nearest_two(self, centers: Array) -> tuple[Array, Array, Array]:
         labels, squares = self.nearest(centers, min(2, len(centers)))
         return labels[0], squares[0], squares[1] if len(centers) > 1 else squares[0] + jnp.inf

@@ -38,8 +38,7 @@ def in_batches(key: Array, points: ScaledPoints, k: int) -> tuple[Array, Array]:
         centers = points.scaler.transform(rows.at_quantiles(x, mass, levels, axis))
         # By differences, or rounding would draw rows that already have a centre.
         (labels,), _ = points.nearest(centers, 1)
-        squares = points.each(lambda x, own: jnp.sum((x - centers[own]) ** 2, axis=1), labels)
-        return jnp.minimum(errors, squares), centers
+        return jnp.minimum(errors, points.own_squares(centers, labels)), centers
 
     # A draw from each stratum, so that no row is drawn twice unless it has that much of the error.
     strata = jnp.arange(size, dtype=weights.dtype)[None]

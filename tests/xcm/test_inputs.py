@@ -191,3 +191,5 @@ def test_a_problem_too_large_for_the_device_is_refused(monkeypatch):
     monkeypatch.setattr(device, "memory", lambda: 10**9)
     with pytest.raises(ValueError, match=r"5,000 clusters.*GB.*split-merge"):
         cluster(np.zeros(6000), 5000, options=xcm.Options(search="genetic"))
+    with pytest.raises(ValueError, match=r"5,000 clusters.*GB.*fewer rows or clusters"):
+        cluster(np.zeros((6000, 2000)), 5000)
