@@ -51,7 +51,8 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(str(error))
     except Exception as error:
         if hasattr(error, "format_message"):  # Typer does not export its usage errors' class.
-            return _fail(f"{error.format_message()} See --help.", 2)
+            message = error.format_message()
+            return _fail(f"{message}{'' if message.endswith(('.', '?')) else '.'} See --help.", 2)
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
             return _fail("There is not enough memory. Use fewer rows, inputs or neurons.")
         raise

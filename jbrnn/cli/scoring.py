@@ -10,7 +10,7 @@ import numpy as np
 from jbrnn.cli import candidates, training
 from jbrnn.cli.herds import Herd
 from jbrnn.genetics.pedigrees import Parents
-from jbrnn.tables import alignment, identifiers, matching, reading, targets
+from jbrnn.tables import alignment, identifiers, matching, matrices, reading, targets
 from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.genotypes import Genotypes
 from jbrnn.tables.messages import note
@@ -45,6 +45,9 @@ def read(
 
     Genotypes without a file of targets of their own take those of the training `records`.
     """
+    as_it_is = not (wanted or ids) and dialect == Dialect()
+    if as_it_is and (matrix := matrices.mapped_for(data, encoder)) is not None:
+        return Rows(matrix, np.empty((len(matrix), 0)), {"row": np.arange(1, len(matrix) + 1)})
     dialect = dialect.with_missing(encoder.missing)
     expected = [
         *(herd.source.header if herd else ()),

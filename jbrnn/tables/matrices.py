@@ -38,3 +38,11 @@ def mapped(path: pathlib.Path) -> np.ndarray | None:
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(path, mmap_mode="r") if path.suffix.lower() == ".npy" else None
     return None
+
+
+def mapped_for(path: pathlib.Path, encoder: Encoder) -> np.ndarray | None:
+    """Such an array from a .npy file, if a model's encoder would leave it as it is."""
+    if encoder.named or encoder.scales or encoder.missing or not encoder.is_plain:
+        return None
+    own = encoder_of(x := mapped(path), encoder.impute)
+    return x if own and len(own.inputs) == len(encoder.inputs) else None

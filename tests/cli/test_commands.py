@@ -12,10 +12,11 @@ import pytest
 
 import jbrnn
 from jbrnn.cli import fitting, writing
-from jbrnn.tables import matrices
+from jbrnn.tables import limits, matrices
 from tests.cases import X, Y, fit, rmse, sample, truth
 
 KEY = jax.random.key(0)
+NARROW = np.float32([[100, 1], [101, 3], [106, 0], [900, 0], [700, 1], [720, 2]])
 TRAIN = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "c": X[:, 2], "y": Y})
 NEW, NEW_Y = sample(1)
 TEST = pd.DataFrame({"y": NEW_Y, "c": NEW[:, 2], "b": NEW[:, 1], "a": NEW[:, 0]})
@@ -247,6 +248,7 @@ def test_cluster_compares_a_range_of_k_and_writes_the_best(run):
 
 def test_cluster_takes_a_large_narrow_array_as_it_is(run, monkeypatch):
     monkeypatch.setattr(matrices, "LEAST_VALUES", 8)
+    monkeypatch.setattr(limits, "MOST_CELLS", 7)
     np.save("x.npy", np.float16([[0, 1], [1, 3], [6, 0], [8, 0]]))
     assert "2, in float16" in run("cluster x.npy -k 2 --quick --model c.npz --out labels.csv").out
     assert jbrnn.load("c.npz").inertia == 4.5
@@ -254,10 +256,34 @@ def test_cluster_takes_a_large_narrow_array_as_it_is(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("fitting", "predicting", "new"),
+    [
+        ("--standardize", "", NARROW),
+        ("--missing 900", "", NARROW),
+        ("", "--missing 900", NARROW),
+        ("", "--skip 1", NARROW),
+        ("", "", np.where(NARROW == 900, np.nan, NARROW)),
+        ("", "", np.tile(NARROW, 2)),
+    ],
+)
+def test_a_large_narrow_array_is_predicted_as_its_table_is(
+    run, monkeypatch, fitting, predicting, new
+):
+    np.save("x.npy", NARROW)
+    np.save("new.npy", new)
+    assert run(f"cluster x.npy -k 2 --quick --model c.npz {fitting}").status == 0
+    as_table = run(f"predict c.npz new.npy {predicting}")
+    monkeypatch.setattr(matrices, "LEAST_VALUES", 8)
+    assert run(f"predict c.npz new.npy {predicting}") == as_table
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("fit", "Missing argument"),
-        ("fit train.csv --taget y", "No such option"),
+        ("fit train.csv --taget y", "No such option: --taget"),
+        ("fit train.csv --xyzzy", "No such option: --xyzzy. See --help."),
+        ("fitt train.csv", "'fit'? See --help."),
         ("fit absent.csv", "absent.csv does not exist"),
         ("fit train.csv", "with --target: 'a', 'b', 'c', 'y'"),
         ("fit train.csv --target Y", "Did you mean 'y'"),
