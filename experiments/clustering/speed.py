@@ -98,7 +98,23 @@ def wide(run: harness.Run) -> None:
     run.record(f"{d} columns", {"s": found.seconds, "Compile, s": found.compiling})
 
 
-PARTS = {part.__name__: part for part in (plain, gradient, large, wide)}
+def searches(run: harness.Run) -> None:
+    """Both searches on many narrow rows in few clusters, where "auto" takes the genetic one."""
+    tables = {"Clouds": (data.clouds(*run.size((10**6, 16), (200, 2)), 300)[0], run.size(100, 3))}
+    if not run.quick:
+        tables["Patches"] = data.patches(10**6, 5), 50
+    for name, (host, k) in tables.items():
+        x = jax.device_put(host)
+        for search in run.some(("genetic", "split-merge")):
+            fit = functools.partial(xcm.fit, x=x, k=k, options=xcm.Options(search=search))
+            jax.block_until_ready(fit(run.key()))
+            runs = [timing.once(fit, jax.random.key(seed)) for seed in run.seeds(5)]
+            row = {"Table": name, "Search": search, "s": np.median([s for _, s in runs])}
+            errors = [found.inertia / len(x) for found, _ in runs]
+            run.record("Searches", row | {"Inertia per row": np.median(errors)})
+
+
+PARTS = {part.__name__: part for part in (plain, gradient, large, wide, searches)}
 
 
 def flags(parser: argparse.ArgumentParser) -> None:
