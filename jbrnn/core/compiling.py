@@ -30,8 +30,8 @@ class Program(Generic[T]):
     """A compiled function.
 
     Only the outermost `jit` may have options or come from the cache, so under a caller's
-    transform it goes without. With `tuning`, settings may be NumPy scalars: they travel with the
-    call, much faster than by `device_put`.
+    transform it goes without. With `tuning`, settings may be NumPy scalars, which are sent to the
+    device once for each value.
     """
 
     def __init__(
@@ -68,6 +68,8 @@ class Program(Generic[T]):
         with jax.transfer_guard_host_to_device("allow"):
             if traced(args, kwargs):
                 return self._jitted()(*args, **kwargs)
+            if self._tuning:
+                args, kwargs = jax.tree.map(_placed, (args, kwargs))
             return with_options(self._tuning, run)
 
     def prepare(self, *args: Any) -> Any:
@@ -128,9 +130,13 @@ def program(
 
 
 def traced(*arguments: Any) -> bool:
-    """Whether this is under a transform. Under `jit`, even placing nothing gives a tracer."""
-    leaves = jax.tree.leaves((arguments, jax.device_put(np.empty(0, bool))))
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    """Whether this is under a transform. Under `jit`, placing any array gives a tracer."""
+    arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, Array)]
+    if any(isinstance(each, jax.core.Tracer) for each in arrays):
+        return True
+    # Placing the numbers that a device has already is much quicker than sending it anything.
+    plain = (a for a in arrays if isinstance(a.dtype, np.dtype) and a.is_fully_addressable)
+    return isinstance(jax.device_put(next(plain, np.empty(0, bool))), jax.core.Tracer)
 
 
 def key(seed: int) -> Array:
@@ -141,6 +147,20 @@ def key(seed: int) -> Array:
 @program(tuning=ONCE)
 def _key(seed: Array) -> Array:
     return jax.random.key(seed)
+
+
+def _placed(leaf: Any) -> Any:
+    """A NumPy scalar on the device. Sending a fit's settings takes a GPU as long as two epochs."""
+    if not isinstance(leaf, np.ndarray | np.generic) or leaf.ndim:
+        return leaf
+    value = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+    found = _scalar(value.tobytes(), value.dtype, device.default())
+    return leaf if found.is_deleted() else found
+
+
+@functools.lru_cache(256)
+def _scalar(value: bytes, dtype: np.dtype, default: jax.Device) -> Array:
+    return jax.device_put(np.frombuffer(value, dtype).reshape(()))
 
 
 def _type(leaf: Any) -> Hashable:

@@ -79,7 +79,7 @@ def parse(
         raise ValueError(f"k can be at most the number of rows: k is {k} and x has shape {whole}.")
     checks.whole_number("k", k, most=MAX_CLUSTERS)
     shape = settings.Shape(padding.rows_of(x, n), d, shard_rows or len(placed))
-    options = settings.placed(options, checks.working_dtype(placed), shape, k)
+    options = settings.checked(options, checks.working_dtype(placed), shape, k)
     _require_memory(placed, k, options)
     given = None if centers is None else placed_centers(centers, placed, names, k)
     if centers is not None:

@@ -121,8 +121,8 @@ class Options:
         return cls(**settings | changes)
 
 
-def placed(options: Options, dtype: np.dtype, x: Shape, k: int) -> Options:
-    """Checks the options, fills in those left open, and moves the traced ones to the device."""
+def checked(options: Options, dtype: np.dtype, x: Shape, k: int) -> Options:
+    """Checks the options, fills in those left open, and makes the traced ones arrays."""
     if not isinstance(options, Options):
         raise ValueError(f"options must be a jbrnn.xcm.Options, not {options!r}.")
     checks.whole_number("starts", options.starts, most=4096)
@@ -143,7 +143,7 @@ def placed(options: Options, dtype: np.dtype, x: Shape, k: int) -> Options:
     for name in _COUNTS:
         if not (isinstance(value := getattr(options, name), Array) and value.ndim == 0):
             checks.whole_number(name, value, least=0 if name == "rounds" else 1)
-    return _convert_fields(options, checks.place, dtype)
+    return _convert_fields(options, _as_array, dtype)
 
 
 def cast(options: Options, dtype: np.dtype) -> Options:
@@ -177,6 +177,11 @@ def _completed(options: Options, x: Shape, k: int) -> Options:
     }
     open_ = {name: value for name, value in defaults.items() if getattr(options, name) is None}
     return dataclasses.replace(options, search=search, **open_)
+
+
+def _as_array(value: Any, dtype: np.dtype) -> Array | np.ndarray:
+    """One of the host stays there until the call."""
+    return value if isinstance(value, Array) else np.asarray(value, dtype)
 
 
 def _convert_fields(options: Options, convert: Any, dtype: np.dtype) -> Options:

@@ -54,3 +54,31 @@ def test_programs_are_released_before_the_memory_maps_run_out(monkeypatch, tmp_p
 def test_a_key_is_jaxs_own():
     for seed in (0, 7, 2**32 - 1):
         assert compiling.key(seed) == jax.random.key(seed)
+
+
+def test_a_setting_is_sent_once_and_keeps_its_sign_and_dtype(monkeypatch):
+    inverse, x = compiling.Program(lambda x, a: x / a, tuning.ONCE), jax.device_put(ONE)
+    assert [inverse(x, np.float64(a)) for a in (0.0, -0.0, 4)] == [np.inf, -np.inf, 0.25]
+    with jax.enable_x64(False):
+        assert inverse(np.float32(1), np.float64(4)).dtype == np.float32
+    sent, put = [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda a: sent.append(type(a)) or put(a))
+    assert [inverse(x, np.float64(a)) for a in (4, 1.6, 1.6, 4)] == [0.25, 0.625, 0.625, 0.25]
+    assert sent.count(np.ndarray) == 1
+
+
+def test_a_program_outlives_the_deletion_of_its_settings():
+    """Some people free a GPU by deleting all of `jax.live_arrays()`."""
+    before, double = jax.live_arrays(), compiling.Program(lambda a: 2 * a, tuning.ONCE)
+    assert double(np.float64(1.234)) == 2.468
+    new = [a for a in jax.live_arrays() if not any(a is old for old in before)]
+    assert new
+    for each in new:
+        each.delete()
+    assert double(np.float64(1.234)) == 2.468
+
+
+def test_a_call_under_jit_is_traced_whatever_it_holds():
+    for held in ((), ONE, jax.random.key(0), jax.device_put(ONE)):
+        assert not compiling.traced(held)
+        assert jax.jit(lambda held=held: compiling.traced(held))()

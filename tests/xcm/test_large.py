@@ -36,7 +36,7 @@ LENGTHS = np.exp(np.random.default_rng(1).uniform(-30, 30, (1500, 1))).astype(np
 )
 def test_the_search_is_chosen_from_the_shapes(shape, k, options, search):
     assert (
-        settings.placed(options, np.dtype("f"), settings.Shape(*shape, shape[0]), k).search
+        settings.checked(options, np.dtype("f"), settings.Shape(*shape, shape[0]), k).search
         == search
     )
 
