@@ -65,7 +65,11 @@ class Program(Generic[T]):
 
         if not (self._tuning or cache.is_enabled()):
             return self._jitted()(*args, **kwargs)
-        with jax.transfer_guard_host_to_device("allow"):
+        # Settings go from the host to the default device, and from there to any others.
+        with (
+            jax.transfer_guard_host_to_device("allow"),
+            jax.transfer_guard_device_to_device("allow"),
+        ):
             if traced(args, kwargs):
                 return self._jitted()(*args, **kwargs)
             if self._tuning:

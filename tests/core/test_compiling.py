@@ -82,3 +82,12 @@ def test_a_call_under_jit_is_traced_whatever_it_holds():
     for held in ((), ONE, jax.random.key(0), jax.device_put(ONE)):
         assert not compiling.traced(held)
         assert jax.jit(lambda held=held: compiling.traced(held))()
+
+
+def test_settings_reach_several_devices_under_the_transfer_guard():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "rows")
+    x = jax.device_put(np.arange(4.0), jax.NamedSharding(mesh, jax.P("rows")))
+    times = device.of_data(compiling.Program(lambda x, a: a * x, tuning.ONCE))
+    with jax.transfer_guard("disallow"):
+        found = times(x, np.float64(3))
+    assert found.tolist() == [0, 3, 6, 9]
