@@ -52,7 +52,8 @@ def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) 
     if not isinstance(result, Result):
         raise ValueError(
             f"save(path, result) takes the result of a fit, not a {type(result).__name__}. For "
-            "an estimator, pass its model_; for a State, pass finish(state)."
+            "an estimator, pass its model_; for a State, pass finish(state). The Solution of "
+            "least_squares holds your own parameters, so pickle it instead."
         )
     if isinstance(result, Function):
         raise ValueError("The function's posterior is the model's, at some rows. Save the model.")
