@@ -100,12 +100,18 @@ class Reading:
 
 
 @dataclasses.dataclass(frozen=True)
-class Roles:
+class InputRoles:
     id: Annotated[Many, _columns("Names the rows: no input, but carried to the output.")] = None
     drop: Annotated[Many, _columns("To leave out.")] = None
     categorical: Annotated[Many, _columns("Holds categories, though they are numbers.")] = None
     weights: Annotated[str | None, _columns("Says how many times each row counts.")] = None
     impute: Impute = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles(InputRoles):
+    """With those that go with a target."""
+
     exposure: Annotated[str | None, _columns("What counts are in proportion to, such as time.")] = (
         None
     )

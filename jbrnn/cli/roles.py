@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jbrnn.cli.flags import Roles
+from jbrnn.cli.flags import InputRoles
 from jbrnn.tables import learning, meaning
 from jbrnn.tables.encoder import Encoder, Impute
 from jbrnn.tables.matching import Match
@@ -13,7 +13,7 @@ from jbrnn.tables.table import Table
 
 def encoder_of(
     table: Table,
-    roles: Roles,
+    roles: InputRoles,
     others: Sequence[str],
     beside: Table | None = None,
     fixed: Sequence[str] = (),

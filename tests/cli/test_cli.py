@@ -50,3 +50,10 @@ def test_ctrl_c_is_never_lost(moment, status):
 def test_the_version_and_a_bad_flag():
     assert CliRunner().invoke(app, ["--version"]).output == f"jbrnn {jbrnn.__version__}\n"
     assert CliRunner().invoke(app, ["demo", "--seed", "-1"]).exit_code == 2
+
+
+@pytest.mark.parametrize("flag", ["--noise", "--exposure"])
+def test_cluster_refuses_the_flags_of_a_target(run, flag):
+    outcome = run(f"cluster points.csv -k 2 {flag} a")
+    assert outcome.status == 2
+    assert f"No such option: {flag}" in outcome.err

@@ -54,7 +54,7 @@ class Cluster(flags.Command):
     devices: flags.Devices = None
     progress: flags.Progress = None
     as_json: flags.Json = False
-    roles: flags.Roles
+    roles: flags.InputRoles
     reading: flags.Reading
 
     @property

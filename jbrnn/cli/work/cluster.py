@@ -96,7 +96,7 @@ def cluster(args: Cluster) -> None:
 
 def _read(args: Cluster, told: report.Report) -> _Rows:
     data, roles, reading, metric = args.data, args.roles, args.reading, args.metric
-    as_it_is = roles == flags.Roles() and reading == flags.Reading() and not args.standardize
+    as_it_is = roles == flags.InputRoles() and reading == flags.Reading() and not args.standardize
     x = matrices.mapped(data) if as_it_is else None
     if x is not None and (encoder := matrices.encoder_of(x, "auto")):
         assignments.require_directions(x, True, metric, lambda row: f"{data}, row {row + 1}")
