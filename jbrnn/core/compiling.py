@@ -73,7 +73,7 @@ class Program(Generic[T]):
             if traced(args, kwargs):
                 return self._jitted()(*args, **kwargs)
             if self._tuning:
-                args, kwargs = jax.tree.map(_placed, (args, kwargs))
+                args, kwargs = self._with_placed_scalars(args, kwargs)
             return with_options(self._tuning, run)
 
     def prepare(self, *args: Any) -> Any:
@@ -117,6 +117,13 @@ class Program(Generic[T]):
             return key, None, None
         return key, self._jitted(**chosen).lower(*args, **kwargs), path
 
+    def _with_placed_scalars(self, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        def placed(name: str, value: Any) -> Any:
+            return value if name in self._static else jax.tree.map(_placed, value)
+
+        named = {name: placed(name, value) for name, value in kwargs.items()}
+        return tuple(map(placed, self._names, args)), named
+
     def _arrays(self, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
         """The arguments that are not static."""
         named = zip(self._names, args, strict=False)
@@ -154,7 +161,7 @@ def _key(seed: Array) -> Array:
 
 
 def _placed(leaf: Any) -> Any:
-    """A NumPy scalar on the device. Sending a fit's settings takes a GPU as long as two epochs."""
+    """A NumPy scalar on the device. Sending a fit's settings to a GPU takes about 0.6 ms."""
     if not isinstance(leaf, np.ndarray | np.generic) or leaf.ndim:
         return leaf
     value = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))

@@ -91,3 +91,11 @@ def test_settings_reach_several_devices_under_the_transfer_guard():
     with jax.transfer_guard("disallow"):
         found = times(x, np.float64(3))
     assert found.tolist() == [0, 3, 6, 9]
+
+
+def test_a_static_argument_may_be_a_numpy_scalar():
+    """As a grid search over an array of names gives."""
+    program = compiling.Program(
+        lambda x, name, n: x * len(name) * int(n), tuning.ONCE, ["name", "n"]
+    )
+    assert program(ONE, np.str_("cosine"), n=np.int64(2)) == 12
