@@ -31,16 +31,17 @@ def unpacked(calls: np.ndarray) -> np.ndarray:
     return np.where(calls == MISSING, np.nan, calls / STEPS)
 
 
-def totals(
-    calls: np.ndarray, animals: np.ndarray | slice = slice(None)
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each marker's sum of counts over these animals, and how many of them have a call."""
+def totals(calls: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Each marker's sum of counts over the animals in `mask`, and how many of them have a call."""
     sums, called = np.zeros((2, len(calls)))
+    animals = calls.shape[1] if mask is None else np.count_nonzero(mask)
     for start in range(0, len(calls), _BLOCK):
-        block, own = calls[start : start + _BLOCK, animals], slice(start, start + _BLOCK)
+        own = slice(start, start + _BLOCK)
+        # Zeroing the other animals is ten times quicker than indexing these.
+        block = calls[own] if mask is None else calls[own] * mask
         missing = np.count_nonzero(block == MISSING, axis=1)
         sums[own] = (block.sum(axis=1, dtype=np.int64) - MISSING * missing) / STEPS
-        called[own] = block.shape[1] - missing
+        called[own] = animals - missing
     return sums, called
 
 
@@ -75,10 +76,10 @@ class Reference:
         """With the animals' two kernels. `base` is a mask."""
         n = calls.shape[1]
         device.require_memory(32 * n * n, f"A kernel on {n:,} animals", "Use fewer of them.")
-        (sums, called), (all_sums, all_called) = totals(calls, base), totals(calls)
-        center = np.where(
-            called > 0, sums / np.maximum(called, 1), all_sums / np.maximum(all_called, 1)
-        )
+        sums, called = totals(calls, base)
+        uncalled = called == 0  # In the base. These markers are centred on all animals.
+        sums[uncalled], called[uncalled] = totals(calls[uncalled])
+        center = sums / np.maximum(called, 1)
         gram = jnp.zeros((n, n))
         for block in blocks(calls, center):
             gram = _add_gram(gram, *block)
