@@ -83,15 +83,16 @@ def _as_the_models(source: Table | Genotypes, herd: Herd, *, needed: bool) -> Ge
         source = Genotypes.of_table(source, names, herd.reference.offset)
     found = alignment.with_markers(source, wanted)
     if not (source.alleles and herd.source.alleles):
-        _check_frequencies(
-            found, herd.reference, is_foreign=bool(source.alleles or herd.source.alleles)
-        )
+        _check_frequencies(found, herd.reference, bool(source.alleles), bool(herd.source.alleles))
     return found
 
 
-def _check_frequencies(found: Genotypes, reference: Reference, *, is_foreign: bool) -> None:
+def _check_frequencies(
+    found: Genotypes, reference: Reference, new_has_alleles: bool, old_has_alleles: bool
+) -> None:
     """A plain table names no alleles, but a rare one that has become common was swapped."""
     (sums, called), path = markers.totals(found.calls), found.samples.path
+    is_foreign = new_has_alleles or old_has_alleles
     old, new = reference.center - 1, sums / np.maximum(called, 1) - 1
     telling = (abs(old) > 0.3) & (called > 0)
     swapped = (
@@ -108,7 +109,5 @@ def _check_frequencies(found: Genotypes, reference: Reference, *, is_foreign: bo
             raise ValueError(message)
         note(message)
     elif is_foreign:
-        note(
-            f"{path}: a plain table names no alleles, so each marker is taken to count the same "
-            "one."
-        )
+        plain = "The model's training table" if new_has_alleles else path
+        note(f"{plain} names no alleles, so each marker is taken to count the same one in both.")

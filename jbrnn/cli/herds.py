@@ -122,10 +122,12 @@ def _with_markers(
     herd: Herd, found: Genotypes, animals: Sequence[str], recorded: np.ndarray, wanted: Wanted
 ) -> Herd:
     """With the markers' terms, for the genotyped animals alone."""
-    (p, n), impute = found.calls.shape, wanted.roles.impute is not False
+    impute = wanted.roles.impute is not False
     if not impute:
         found.require_calls()
-    gaps = markers.gaps(found.calls)
+    # These have no mean, on which a new animal's call could be centred.
+    found = found.without(found.calls.min(axis=1) == markers.MISSING, "that have no call", ())
+    (p, n), gaps = found.calls.shape, markers.gaps(found.calls)
     if sparse := listed(itertools.compress(animals, 2 * gaps > p), 4):
         note(f"{found.samples.path}: {sparse} lack over half of their calls, which take the mean.")
     base = np.isin(np.arange(n), recorded)
@@ -133,7 +135,9 @@ def _with_markers(
     reference, kernels = Reference.of(found.calls, base, found.names, found.offset)
     means = (reference.center + found.offset).tolist()
     return Herd(
-        dataclasses.replace(herd.source, alleles=found.alleles, means=means, impute=impute),
+        dataclasses.replace(
+            herd.source, inputs=found.names, alleles=found.alleles, means=means, impute=impute
+        ),
         reference,
         {name: kernels[name] for name in wanted.terms or ()},
         found.markers,

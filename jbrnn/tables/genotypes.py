@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from jbrnn import genetics
@@ -114,7 +115,7 @@ class Genotypes:
         own = [marker for marker, keep in zip(self.markers, kept, strict=True) if keep]
         return dataclasses.replace(self, markers=own, calls=self.calls[kept])
 
-    def without(self, unwanted: Sequence[bool], why: str, besides: Collection[str]) -> "Genotypes":
+    def without(self, unwanted: npt.ArrayLike, why: str, besides: Collection[str]) -> "Genotypes":
         """With a note. `besides` are names to keep all the same, which a saved model has."""
         out = np.array(unwanted) & np.array([name not in besides for name in self.names])
         if out.any():

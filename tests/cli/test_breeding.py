@@ -136,11 +136,26 @@ def test_a_few_absent_markers_take_their_mean_and_many_are_an_error(run):
     assert (outcome.status, "lacks 20 of the model's 40 markers" in outcome.err) == (1, True)
 
 
+def test_new_calls_at_markers_that_had_none_in_training_change_nothing(run):
+    whole = pd.read_csv(herds.table())
+    whole.drop(columns=MARKERS[:8]).to_csv("fewer.csv", index=False)
+    whole.assign(**dict.fromkeys(MARKERS[:8], np.nan)).to_csv("blank.csv", index=False)
+    found = []
+    for name in "fewer", "blank":
+        notes = run(f"fit {name}.csv {JOB} --out m.npz").err
+        assert ("left out the markers that have no call: 'm0'" in notes) == (name == "blank")
+        assert "other allele" not in run("predict m.npz herd.csv --out p.csv").err
+        found.append(pd.read_csv("p.csv")[["sd", "genetic_value", "reliability"]])
+    np.testing.assert_allclose(*found, 1e-6)
+
+
 def test_a_plain_table_that_counts_other_alleles_is_refused(run):
     run(f"fit herd.bed {JOB} --out m.npz")
     pd.DataFrame(2 - COUNTS, NAMES, MARKERS).to_csv("swapped.csv")
     assert "seems to count the other allele" in run("predict m.npz swapped.csv").err
-    assert "taken to count the same one" in run(f"predict m.npz {herds.table()}").err
+    assert "herd.csv names no alleles, so each" in run(f"predict m.npz {herds.table()}").err
+    run(f"fit herd.csv {JOB} --out m.npz")
+    assert "The model's training table names no alleles" in run("predict m.npz herd.bed").err
 
 
 @pytest.mark.parametrize("first", [1, 1001])
