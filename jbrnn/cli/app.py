@@ -31,7 +31,7 @@ def _version(wanted: bool) -> None:
 def root(
     version: Annotated[bool, flag("Show the version.", "--version", callback=_version)] = False,
 ) -> None:
-    """Bayesian regularized neural networks and clustering for tables, and image upscaling."""
+    """Bayesian regularized networks, genomic mixed models, clustering and image upscaling."""
 
 
 dispatch.register(app, fit.Fit, predict.Predict, cv.Cv, cluster.Cluster, demo.Demo)
