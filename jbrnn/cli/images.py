@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
+from jbrnn.core import blame
 from jbrnn.storage import atomic
 
 MOST_PIXELS = 64_000_000
@@ -134,7 +135,7 @@ def _mode(image: Image.Image) -> str:
 
 @contextlib.contextmanager
 def _opened(path: pathlib.Path) -> Iterator[ImageFile.ImageFile]:
-    """Whatever goes wrong in the block comes out as a ValueError that names the file."""
+    """Opens an image. A fault of its own in the block comes out as a ValueError that names it."""
     with open(path, "rb") as stream, warnings.catch_warnings(action="ignore"):
         try:
             image = Image.open(stream, formats=_DECODERS)
@@ -149,7 +150,7 @@ def _opened(path: pathlib.Path) -> Iterator[ImageFile.ImageFile]:
             raise ValueError(
                 f"{path} is damaged, or is not an image in any of {', '.join(_DECODERS)}."
             ) from None
-        except MemoryError:
-            raise
         except Exception as error:  # Pillow's decoders raise many kinds.
+            if blame.is_the_systems(error) or blame.is_a_wrong_call(error):
+                raise
             raise ValueError(f"{path} is cut short or damaged ({error}).") from None

@@ -6,7 +6,7 @@ import io
 import re
 import zipfile
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from jbrnn.tables import grid, limits, numerals, text
 from jbrnn.tables.dialect import Dialect
@@ -17,6 +17,11 @@ _ERROR = re.compile(rb'<(?:\w+:)?c [^>]*\bt="e"|value-type="error"')
 _ERROR_TEXT = re.compile(r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!)|Err:\d{3}")
 
 
+class _Sheet(NamedTuple):
+    cells: Any
+    merged_ranges: Collection[Any]
+
+
 def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
     content = text.content(path, is_text=False)
     with blaming(path, "a workbook"):
@@ -24,13 +29,13 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
     size = sum(entry.file_size for entry in zipped.infolist()) if zipped else len(content)
     if size > limits.MOST_WORKBOOK_BYTES:
         raise ValueError(f"{path} unpacks to {size / 1e9:.1f} GB, over the limit. Save as CSV.")
-    sheet = _sheet(path, content, dialect.sheet, expected)
+    sheet, merged_ranges = _sheet(path, content, dialect.sheet, expected)
     limits.require_room(path, sheet.height * sheet.width, size)
     with blaming(path, "a workbook"):
         rows = sheet.to_python(skip_empty_area=False)
         parts = (zipped.read(n) for n in zipped.namelist() if n.endswith(".xml")) if zipped else ()
         errors = sum(len(_ERROR.findall(part)) for part in parts)
-    _fill_merged(rows, sheet.merged_cell_ranges or ())
+    _fill_merged(rows, merged_ranges)
     if errors:
         note(f"{path}: errors such as #DIV/0! are read as gaps. It has {errors:,}.")
     # Numbers are written with the mark of those that are stored as text, so both keep their values.
@@ -46,7 +51,7 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
     return grid.table(path, grid.Rows(records), dialect, expected, "row")
 
 
-def _sheet(path: str, content: bytes, wanted: str | None, expected: Collection[str]) -> Any:
+def _sheet(path: str, content: bytes, wanted: str | None, expected: Collection[str]) -> _Sheet:
     """The one asked for, or the first visible one with an expected name, or with any cells."""
     import python_calamine as calamine
 
@@ -57,19 +62,30 @@ def _sheet(path: str, content: bytes, wanted: str | None, expected: Collection[s
     visible = calamine.SheetVisibleEnum.Visible
     names = [wanted] if wanted else [a.name for a in book.sheets_metadata if a.visible == visible]
     with blaming(path, "a workbook"):
-        filled = [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.height]
+        sheets = [_loaded(book, name) for name in names]
+    filled = [sheet for sheet in sheets if sheet.cells.height]
     if not filled:
         hidden = listed(name for name in book.sheet_names if name not in names and not wanted)
         advice = f" A hidden sheet is read with --sheet: {hidden}." * bool(hidden)
         raise ValueError(f"{path} has no rows of data.{advice}")
 
-    def has_a_name(sheet: Any) -> bool:
-        return any(cell in expected for row in sheet.to_python(nrows=20) for cell in row)
+    def has_a_name(sheet: _Sheet) -> bool:
+        return any(cell in expected for row in sheet.cells.to_python(nrows=20) for cell in row)
 
     sheet = next(filter(has_a_name, filled), filled[0])
     if len(filled) > 1:
-        note(f"{path}: read the sheet {sheet.name!r}. --sheet picks another.")
+        note(f"{path}: read the sheet {sheet.cells.name!r}. --sheet picks another.")
     return sheet
+
+
+def _loaded(book: Any, name: str) -> _Sheet:
+    import python_calamine as calamine
+
+    try:
+        cells = book.get_sheet_by_name(name, load_merged_cells=True)
+    except calamine.MergedCellsNotSupported:  # It cannot read those of an .ods file.
+        return _Sheet(book.get_sheet_by_name(name, load_merged_cells=False), ())
+    return _Sheet(cells, cells.merged_cell_ranges)
 
 
 def _fill_merged(rows: list[list[Any]], ranges: Collection[Any]) -> None:

@@ -2,10 +2,12 @@
 
 import bz2
 import datetime
+import errno
 import gzip
 import lzma
 import pathlib
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import openpyxl
@@ -116,6 +118,24 @@ def test_several_matrices_need_a_choice():
 def test_a_file_that_is_cut_short_is_named(frame, name):
     with pytest.raises(ValueError, match=f"{name} is damaged"):
         frame((SAMPLES / name).read_bytes()[:150], name)
+
+
+@pytest.mark.parametrize(
+    "error", [DeprecationWarning("soon"), OSError(errno.EMFILE, "no handles"), ImportError("gone")]
+)
+def test_an_error_that_is_not_the_files_is_not_blamed_on_it(frame, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("python_calamine.CalamineWorkbook", SimpleNamespace(from_filelike=fail))
+    with pytest.raises(type(error)):
+        frame(workbook([["a"], [1]]), "t.xlsx")
+
+
+def test_a_library_that_lacks_what_we_call_is_not_blamed_on_the_file(frame, monkeypatch):
+    monkeypatch.setattr("python_calamine.CalamineWorkbook", object)
+    with pytest.raises(AttributeError):
+        frame(workbook([["a"], [1]]), "t.xlsx")
 
 
 def test_an_array_with_a_damaged_header_is_named(frame):
