@@ -67,7 +67,7 @@ class Checkpoint:
         if self.path is not None and self.processes.rank == 0 and due:
             keys, values = map(jax.tree.leaves, keyed())
             arrays = dict(zip(keys, map(np.asarray, jax.device_get(values)), strict=True))
-            archive.write(self.path, {"checkpoint": self.identity}, arrays)
+            archive.write(self.path, {"checkpoint": self.identity}, arrays, private=True)
             self._written = time.monotonic()
 
     def _contents(self) -> str | None:

@@ -9,9 +9,10 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any, TypeAlias, TypeGuard
 
+import jax
 import numpy as np
 
-from jbrnn.core import device
+from jbrnn.core import blame, device
 from jbrnn.storage import atomic
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
@@ -92,10 +93,15 @@ class Archive:
         return array.astype(dtype.newbyteorder("="), copy=False)
 
 
-def write(file: File, manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+def write(
+    file: File, manifest: dict[str, Any], arrays: dict[str, np.ndarray], *, private: bool = False
+) -> None:
+    """Writes an archive. At a path, one that is `private` can be read by its owner alone."""
     text = json.dumps({"version": VERSION, **manifest}, separators=(",", ":")).encode()
     _require_size(len(text) + sum(a.nbytes + 128 for a in arrays.values()), len(text))
-    opened: Any = atomic.writing(file) if _is_path(file) else contextlib.nullcontext(file)
+    opened: Any = contextlib.nullcontext(file)
+    if _is_path(file):
+        opened = atomic.writing(file, private=private)
     with opened as stream, zipfile.ZipFile(stream, "w") as zipped:
         # Entries made this way carry no date, so equal results give equal files.
         zipped.writestr(zipfile.ZipInfo(_MANIFEST), text)
@@ -106,7 +112,7 @@ def write(file: File, manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -
 
 @contextlib.contextmanager
 def reading(file: File, name: str = "the file") -> Iterator[Archive]:
-    """Whatever goes wrong in the block comes out as a ValueError that names the file."""
+    """Opens a file. A fault of its own in the block comes out as a ValueError that names it."""
     name = os.fspath(file) if _is_path(file) else name
     with open(name, "rb") if _is_path(file) else contextlib.nullcontext(file) as stream:
         try:
@@ -117,6 +123,8 @@ def reading(file: File, name: str = "the file") -> Iterator[Archive]:
         except Refusal as error:
             raise ValueError(f"Cannot load {name}: {error}") from None
         except _DAMAGE as error:
+            if blame.is_the_systems(error) or isinstance(error, jax.errors.JaxRuntimeError):
+                raise
             cause = str(error).partition("\n")[0][:200]
             raise ValueError(f"Cannot load {name}: it is damaged ({cause}).") from error
 

@@ -19,7 +19,7 @@ from jbrnn.brnn.posterior.function import Function
 from jbrnn.core import cache
 from jbrnn.genetics.herds import GenomicModel
 from jbrnn.networks.network import Network
-from jbrnn.storage import archive, code, records
+from jbrnn.storage import archive, code, privacy, records
 from jbrnn.storage.archive import File, Refusal
 from jbrnn.storage.code import Fitted
 from jbrnn.upscale import blocks
@@ -39,6 +39,8 @@ Result = (
 
 def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) -> None:
     """Writes a result to one file, without pickle. An interrupted write leaves the old file.
+
+    A file that holds training rows or genotypes can be read by its owner alone.
 
     Args:
         path: Where to, by custom with the ending .npz. Or an open binary file.
@@ -71,7 +73,8 @@ def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) 
         arrays["likelihood_probe"] = outputs
     if (outputs := code.probe_kernels(model)) is not None:
         arrays["kernel_probe"] = outputs
-    archive.write(path, {"result": record, "probe": "probe" in arrays, "notes": notes}, arrays)
+    manifest = {"result": record, "probe": "probe" in arrays, "notes": notes}
+    archive.write(path, manifest, arrays, private=privacy.training_data(result) is not None)
     if model is not None:
         cache.remember(_outline(model))
 

@@ -265,3 +265,19 @@ def test_what_is_no_result_is_not_saved(tmp_path):
         jbrnn.save(fit(), tmp_path / "model.npz")
     with pytest.raises(ValueError, match="notes must be"):
         dumped(fit(), notes={"x": X})
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("primal", 0o644), ("clusters", 0o644), ("automatic", 0o600), ("conditioned", 0o600)],
+)
+def test_a_file_with_training_rows_is_its_owners_alone(tmp_path, name, mode):
+    result, before = jbrnn.load(FOLDER / "format1" / f"{name}.npz"), os.umask(0o022)
+    (old := tmp_path / "old.npz").touch()
+    try:
+        old.chmod(0o644)
+        for path in tmp_path / "new.npz", old:
+            jbrnn.save(path, result)
+            assert path.stat().st_mode & 0o777 == mode
+    finally:
+        os.umask(before)
