@@ -67,9 +67,10 @@ def test_only_one_module_calls_collectives():
     assert [path.name for path in sources() if call.search(path.read_text())] == ["axes.py"]
 
 
-def test_only_one_module_reads_jaxs_programs():
+def test_only_three_modules_depend_on_jaxs_programs():
     use = re.compile(r"jax\.extend|jax\._src|eval_jaxpr|make_jaxpr|\.eqns\b")
-    assert [path.name for path in sources() if use.search(path.read_text())] == ["jaxprs.py"]
+    users = {path.name for path in sources() if use.search(path.read_text())}
+    assert users == {"jaxprs.py", "derivatives.py", "probing.py"}
 
 
 def test_the_engine_knows_no_part_of_a_model():

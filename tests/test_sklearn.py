@@ -49,7 +49,12 @@ def regressor(**settings):
     ids=lambda estimator: type(estimator).__name__,
 )
 def test_scikit_learns_checks(estimator):
-    results = check_estimator(estimator, on_fail=None, on_skip=None)
+    expected = {}
+    if isinstance(estimator, BRNNOrdinal):
+        expected["check_classifiers_classes"] = "Its classes are words that have no order."
+    results = check_estimator(
+        estimator, expected_failed_checks=expected, on_fail=None, on_skip=None
+    )
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
     assert sum(r["status"] == "passed" for r in results) > 40
     check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
@@ -109,7 +114,7 @@ def test_gaps_are_an_error_or_take_the_training_means():
 
 def test_pandas_and_polars_frames_are_taken_as_they_are():
     pl = pytest.importorskip("polars")
-    days = pd.to_datetime(np.rint(X[:, 1] * 1000), unit="D")
+    days = pd.to_datetime(7 * np.rint(X[:, 1] * 20), unit="D")  # They go round no cycle.
     frame = pd.DataFrame(
         {
             "name": [f"p{i}" for i in range(100)],
@@ -118,7 +123,7 @@ def test_pandas_and_polars_frames_are_taken_as_they_are():
             "a": [f"{a} kg" for a in X[:, 0]],
         }
     )
-    numbers = np.column_stack([X[:, 2] > 0, np.rint(X[:, 1] * 1000), X[:, 0]])
+    numbers = np.column_stack([X[:, 2] > 0, 7 * np.rint(X[:, 1] * 20), X[:, 0]])
     expected = regressor().fit(numbers, Y).predict(numbers)
     for given in (frame, pl.from_pandas(frame)):
         with pytest.warns(UserWarning, match="left out 'name'"):
@@ -173,7 +178,7 @@ def test_ordered_classes_keep_scikit_learns_sorted_columns():
         assert (list(model.order_), list(model.classes_)) == (list(WORDS), sorted(WORDS))
         np.testing.assert_allclose(model.predict_proba(X), by_number.predict_proba(X)[:, [2, 0, 1]])
         assert metrics.log_loss(y, model.predict_proba(X)) < 0.8
-    with pytest.warns(UserWarning, match="taken in the order"):
+    with pytest.raises(ValueError, match=r"from lowest to highest, as order=\[...\]"):
         BRNNOrdinal(()).fit(X, GRADES)
     with pytest.raises(ValueError, match="'high', which is not in order"):
         BRNNOrdinal(order=["low", "mid"]).fit(X, GRADES)

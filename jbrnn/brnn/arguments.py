@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array
 
 from jbrnn import lm, priors
-from jbrnn.brnn import data, model, terms
+from jbrnn.brnn import data, forms, model, terms
 from jbrnn.brnn.config import Config
 from jbrnn.brnn.evidence import MacKay, Plateau
 from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.options import Options
 from jbrnn.core import cells, checks, columns, padding, parts, scaling, trees
 from jbrnn.core.checks import Data, Table
+from jbrnn.core.derivatives import refused
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.core.warping import Units
 from jbrnn.kernels import Kernel
@@ -24,7 +25,6 @@ from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods import Likelihood, Noise
 from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.lm import solvers
-from jbrnn.lm.implicit import refused
 from jbrnn.networks import fixed as effects
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.building import Groups, Neurons
@@ -82,6 +82,22 @@ class Arguments(NamedTuple):
     def width(self) -> int:
         return self.config.width(self.table.length, self.table.inputs)
 
+    def for_a_whole_fit(self) -> "Arguments":
+        """Returns these arguments, of which the rows have a derivative only in a held fit.
+
+        Any other fit stops short of a minimum, at an alpha and a beta that depend on the rows too.
+        """
+        is_held = isinstance(self.evidence.hold, Array) or self.evidence.hold
+        if is_held and self.validation is None:
+            return self
+        name = "the rows of a fit that learns alpha and beta or stops early"
+        remedy = (
+            "Fit once outside the derivative. Then differentiate a fit from that model, with "
+            "start=model and options=Options(hold=True), and without validation."
+        )
+        table, validation = refused((self.table, self.validation), name, remedy)
+        return self._replace(table=table, validation=validation)
+
 
 def parse(
     key: Array,
@@ -126,7 +142,10 @@ def parse(
     y, weights, observed = cells.split(observed, y, weights)
     noise = data.variances(noise, y, weights, observed)
     if start is None:
-        table, likelihood, layout = data.outcome(x, y, weights, likelihood, axis_name)
+        is_automatic = isinstance(kernel, str | Automatic)
+        table, likelihood, layout = data.outcome(
+            x, y, weights, likelihood, axis_name, relative=is_automatic
+        )
         shape = padding.rows_of(x, table.length), table.inputs, likelihood.outputs(table.outputs)
         linear = _fixed_columns(fixed, table.inputs, layout)
         own_terms, built = terms.parse(
@@ -185,7 +204,8 @@ def parse(
     parsed = Arguments(key, table, config, method, evidence, held_out, warm, *given)
     linear, host = effects.columns_of(config.network), None
     if own_terms or linear:
-        host = data.on_the_host(x, weights, layout, table)
+        fetch = own_terms is not None and forms.needs_distinct_rows(config, own_terms, table)
+        host = data.on_the_host(x, weights, layout, table, fetch=fetch)
     if host and linear and start is None:
         effects.require_estimable(
             host[0][np.ix_(host[1], np.array(linear))], linear, layout.columns
@@ -198,8 +218,8 @@ def parse(
         return parsed, layout
     if own_terms.codes:
         own_terms.check_rows(checks.in_order("x", x, layout.columns, table.inputs), weights)
-    found = terms.form(config, own_terms, table, host and (*host, observed), inducing, rank)
-    return _with_terms(parsed, *found), layout
+    form = forms.choose(config, own_terms, table, host and (*host, observed), inducing, rank)
+    return _with_terms(parsed, *form), layout
 
 
 def _with_gaps(config: Config) -> Config:

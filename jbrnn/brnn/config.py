@@ -40,9 +40,12 @@ class Config:
     workers: str | None = None  # The mapped axis that the members are dealt out over.
     sample: int = 0  # How many rows any kernel terms are learned on,
     inducing: int = 0  # and how many inducing rows they have, unless they are exact.
+    levels: int = 0  # How many more of those stand for the levels of columns of categories.
+    terms: int = 0  # How many kernels there are.
     units: int = 0  # Room for the rows that an exact kernel can tell apart, if those are fewer,
     cells: int = 0  # and for all their cells, if correlated outputs are factorized together.
     has_gaps: bool = False  # Whether y has empty cells.
+    at_mode: bool = False  # Whether the posterior of classes stays centred on the weights.
 
     @property
     def by_output(self) -> bool:
@@ -52,7 +55,7 @@ class Config:
     def width(self, rows: int, inputs: int) -> int:
         """About that of the widest matrix to factorize, without a trace to count the parameters."""
         if self.sample:
-            return self.inducing or self.cells or min(self.units or rows, rows)
+            return (self.inducing + self.levels) or self.cells or min(self.units or rows, rows)
         network, residuals = bare(self.network), rows * self.network.outputs
         if isinstance(network, Additive):
             return min(residuals, sum(a.network.size(len(a.columns)) for a in network.parts))
@@ -115,16 +118,20 @@ class Config:
     def _kernel_cost(
         self, solver: lm.Solver, shape: tuple[int, int, int], inputs: int, itemsize: int
     ) -> int:
-        (n, q, m), held = shape, max(min(self.sample, shape[0]), self.inducing)
+        (n, q, m), held = shape, max(min(self.sample, shape[0]), self.inducing + self.levels)
         if self.inducing and solver._is_dual(n, q, m):
             raise ValueError(
                 'Inducing rows need the primal form. Pass solver="primal", or inducing=False.'
             )
         size, cells = min(self.units or held, held), min(self.cells, n * q)
         kept = cells * q * size or q * size**2
-        working = 3 * size**2 + 3 * kept + 4 * cells**2 + held * (4 * q * m + 3 * inputs)
+        working = (
+            (2 + self.terms) * size**2 + 3 * kept + 4 * cells**2 + held * (4 * q * m + 3 * inputs)
+        )
         working += 6 * min(m, n * q) ** 2
-        remedy = "Use fewer inducing rows or neurons." if self.inducing else "Use inducing rows."
+        remedy = "Fit fewer rows. Inducing rows need less, but their variances are not REML's."
+        if self.inducing:
+            remedy = "Use fewer inducing rows, categories or neurons."
         device.require_memory(
             (working + (self.members - 1) * (kept + q * size * m)) * itemsize,
             f"A kernel on {size:,} rows{f' of {q} correlated outputs' * bool(cells)}, beside "

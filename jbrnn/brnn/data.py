@@ -21,14 +21,22 @@ from jbrnn.likelihoods.counts import Counts
 
 
 def on_the_host(
-    x: Data, weights: Data | None, layout: Layout, table: Table
+    x: Data, weights: Data | None, layout: Layout, table: Table, *, fetch: bool = False
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """x and which of its rows count, if the host has all of them."""
-    if isinstance(x, Array) or isinstance(weights, Array) or table.axis is not None:
+    """Returns x and which of its rows count, if the host has all of them or can `fetch` them."""
+    if table.axis is not None:
         return None
+    on_device = [a for a in (x, weights) if isinstance(a, Array)]
+    if on_device and not (fetch and all(map(_is_at_hand, on_device))):
+        return None
+    x, weights = (jax.device_get(a) if isinstance(a, Array) else a for a in (x, weights))
     x = np.asarray(checks.as_numbers("x", checks.in_order("x", x, layout.columns, table.inputs)))
     counted = np.ones(len(x), bool) if weights is None else np.asarray(weights) > 0
     return x.reshape(len(x), -1), counted
+
+
+def _is_at_hand(array: Array) -> bool:
+    return not isinstance(array, jax.core.Tracer) and array.is_fully_addressable
 
 
 def outcome(
@@ -37,6 +45,8 @@ def outcome(
     weights: Data | None,
     likelihood: Likelihood | None,
     axis_name: Hashable | None = None,
+    *,
+    relative: bool = False,
 ) -> tuple[Table, Likelihood, Layout]:
     """The rows with any classes as numbers, and the likelihood without its labels."""
     likelihood, classes = Gaussian() if likelihood is None else likelihood, None
@@ -48,7 +58,7 @@ def outcome(
             classes = Labels.of(likelihood.labels)
         likelihood = likelihood.replace(k=len(classes.values), labels=None)
         y = classes.encode(y, weights)
-    table = checks.table(x, y, weights, axis_name)
+    table = checks.table(x, y, weights, axis_name, relative=relative)
     if isinstance(likelihood, Counts) and likelihood.exposure is not None:
         place = columns.positions(
             "exposure", likelihood.exposure, table.inputs, checks.column_names(x)

@@ -21,7 +21,7 @@ from jbrnn.brnn.model import Layout, Model
 from jbrnn.brnn.posterior import laplace
 from jbrnn.brnn.problem import Problem
 from jbrnn.brnn.start import begin
-from jbrnn.core import axes, blas, cache, compiling, tuning
+from jbrnn.core import axes, blas, cache, compiling, derivatives, tuning
 from jbrnn.core import progress as host
 from jbrnn.core.compiling import Program
 from jbrnn.core.progress import Progress, Report, Runner
@@ -32,6 +32,10 @@ T = TypeVar("T")
 
 _LOCAL = Runner()
 _SMALL = 2**16  # Up to this many inputs in all, a fit's ends cost next to nothing to run.
+_NO_DERIVATIVE_OF_HISTORY = (
+    "A fit's history has no derivative. With Options(hold=True), the model's own rmse, gamma and "
+    "log_evidence have those of the minimum."
+)
 
 
 @functools.cache
@@ -41,6 +45,7 @@ def compiled(part: Callable[..., T], tuned: tuning.Tuning = tuning.NETWORKS) -> 
 
 def run(arguments: Arguments, layout: Layout, progress: Progress, runner: Runner = _LOCAL) -> Model:
     host.check(progress)
+    arguments = arguments.for_a_whole_fit()
     if runner is _LOCAL:
         model = blas.run(lambda: _run(arguments, progress, runner), arguments.width)
     else:
@@ -73,7 +78,9 @@ def fit(arguments: Arguments) -> Model:
     """The whole fit. Derivatives go round the loop, by way of the minimum that it finds."""
     problem, first = begin(arguments)
     last, _ = advance(*lax.stop_gradient((problem, first)), problem.config.epochs)
-    return finish(problem, last, False, first)
+    model = finish(problem, last, False, first)
+    history = derivatives.undefined(model.history, model.log_evidence, _NO_DERIVATIVE_OF_HISTORY)
+    return dataclasses.replace(model, history=history)
 
 
 def advance(
@@ -114,7 +121,9 @@ def finish(
         if first is not None:
             hyper = jax.tree.map(functools.partial(_held, slope), first.hyper, hyper)
             hyper = hyper if problem.rows.noise is None else hyper._replace(beta=first.hyper.beta)
-            params = implicit.minimum(problem.at(hyper), problem.method.solver, params)
+            params = implicit.minimum(problem.at(hyper), problem.method.solver, params, last.status)
+            # Where `hold` is itself on the device, a fit that was not held cannot raise.
+            params = _held(slope, params, lax.stop_gradient(params))
         return laplace.model(problem.at(hyper), params, hyper, last, interrupted, problem.rows)
 
     slope = jnp.where(problem.evidence.hold, 1, jnp.nan).astype(problem.count.dtype)
@@ -130,7 +139,7 @@ def _each_member(member: Callable[..., T], problem: Problem, *own: Iterate | Non
 
 @jax.custom_jvp
 def _held(slope: Array, first: Array, last: Array) -> Array:
-    """The last alpha or beta. Its slope in the first is 1 if it was held, and otherwise NaN."""
+    """Returns `last`, whose slope in `first` is 1 in a held fit, and otherwise NaN."""
     return last
 
 

@@ -69,7 +69,8 @@ class Problem(lm.Problem):
     @property
     def log_unit(self) -> Array:
         """How much lower one row's log density is in y's own units than in scaled ones."""
-        return jnp.sum(self.counts / self.count * jnp.log(self.y_scaling.scale)) + self.log_noise
+        by_row = jnp.sum(self.counts / self.count * jnp.log(self.y_scaling.scale))
+        return by_row + self.log_noise - self._log_flat_unit / self.count
 
     @property
     def validation_log_slope(self) -> Array | float:
@@ -178,6 +179,24 @@ class Problem(lm.Problem):
             varying = jnp.sign(columns.take(self.x_scaling.scale, own))
             sizes[FIXED] = network.outputs * varying.sum()
         return {} if self.partition.improper else sizes
+
+    @property
+    def _log_flat_unit(self) -> Array:
+        """The log of the volume, in the user's units, of a unit cube of weights with flat priors.
+
+        A flat prior has a density of 1 in the user's units, so that the evidence does not depend on
+        the scaling. A constant is in y's units, and a fixed effect in y's over its column's.
+        """
+        network = self.config.network
+        of_outputs = jnp.sum(jnp.log(self.y_scaling.scale))
+        total = jnp.zeros_like(of_outputs)
+        if CONSTANT in self._flat_sizes:
+            total += of_outputs
+        if FIXED in self._flat_sizes:
+            scales = columns.take(self.x_scaling.scale, fixed.columns_of(network))
+            of_inputs = jnp.log(jnp.where(scales > 0, scales, 1))
+            total += jnp.sum(jnp.where(scales > 0, of_outputs - network.outputs * of_inputs, 0))
+        return total
 
     @property
     def _by_output(self) -> bool:

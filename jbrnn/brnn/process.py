@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jbrnn.brnn.variance_profile import VarianceProfile
 from jbrnn.core import device, linalg, rows, scaling
 from jbrnn.core.trees import PyTree, pytree
 from jbrnn.core.warping import Units, Warped
@@ -49,6 +50,7 @@ class Process:
     missed: Array | None = None  # The part of `Conditional.missed` that the noise has taken in.
     # A root of the sampling covariance of the terms' matrices and any noise's, (terms, c, c, k).
     errors: Array | None = None
+    profile: VarianceProfile | None = None  # How the automatic model's errors vary.
 
     @staticmethod
     def mean_of(terms: Terms, z: Inputs, weights: Array) -> Callable[[Inputs], Array]:

@@ -52,7 +52,7 @@ def summary(model: Model) -> str:
         "exposure": "" if (column := exposure(m._likelihood)) is None else _name(m, column),
         "classes": str(m._layout.classes or ""),
         "data": f"{_many(m._count[0], 'row')}, {_many(inputs, 'input')}, {m.beta.dtype}",
-        "repeated rows": _repeated(m),
+        "counted as": _counted(m),
         "scaling": _SCALINGS[m._standardize],
         "fitted to": "the logarithm of y, whose units the variances have" * _is_logged(m),
         "constant inputs": _constant_inputs(m) if epochs else "",
@@ -105,16 +105,19 @@ def _solver(m: Model) -> str:
     kernel = (
         "the exact kernel"
         if m._process.spread is None
-        else _many(m._process.x.shape[1], "inducing row")
+        else _many(m._process.x.shape[1], "inducing row") + " and a kernel learned on a sample"
     )
     return f"{m._covariance._name}, with {kernel}"
 
 
-def _repeated(m: Model) -> str:
-    if m._process is None or (count := round(float(m._count[0] * (1 - m._process.share[0])))) < 1:
+def _counted(m: Model) -> str:
+    if m._process is None:
+        return ""
+    count = float(m._count[0] * m._process.share[0])
+    if abs(count - m._count[0]) < 0.5:
         return ""
     about = "about " * (m._process.spread is not None)
-    return f"{about}{count:,} are copies of others, and so say nothing of the noise"
+    return f"{about}{_many(round(count), 'row')}, since copies and the weights' scale add nothing"
 
 
 def _alphas(m: Model) -> dict[str, jax.Array]:

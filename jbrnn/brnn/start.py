@@ -19,6 +19,7 @@ from jbrnn.brnn.epoch import Best, Iterate
 from jbrnn.brnn.marginal import automatic
 from jbrnn.brnn.marginal import start as marginal
 from jbrnn.brnn.marginal.base import OFF, Marginal
+from jbrnn.brnn.marginal.inducing import Inducing
 from jbrnn.brnn.model import History
 from jbrnn.brnn.problem import Hyperparameters, Problem, scaled
 from jbrnn.core import axes, cells, checks, parts, rows, scaling, trees, warping
@@ -67,13 +68,16 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
     """Scales the rows, and finds any fault in them."""
     _, table, config, method, evidence, validation, start, *_ = arguments
     raw, likelihood = table.rows(), config.likelihood
-    fault, held_out = inputs.fault(raw, likelihood, config.has_gaps), None
+    is_automatic = arguments.kernel is not None and arguments.kernel.automatic
+    checked = raw._replace(weights=checks.as_counts(raw.weights)) if is_automatic else raw
+    fault, held_out = inputs.fault(checked, likelihood, config.has_gaps), None
     raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.
     solver, is_whole, working_bytes = config.cost(method.solver, raw)
     method = method._replace(solver=trees.cast(parts.as_arrays(solver, table.dtype), table.dtype))
     raw = rows.gather(raw) if is_whole else raw
     if arguments.kernel is not None:
-        raw = raw._replace(weights=raw.weights * (share := automatic.share(arguments, raw)))
+        counting = automatic.counting(arguments, raw)
+        raw = raw._replace(weights=raw.weights * counting.share)
     x_scaling, spread = _x_scaling(arguments, raw), scaling.identity(raw.y, raw.weights)
     y_scaling: Units = spread
     if config.standardize:
@@ -124,7 +128,10 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
         precision=jnp.zeros((), table.dtype),
     )
     if arguments.kernel is not None:
-        problem = marginal.with_terms(problem, arguments, raw, share)
+        problem = marginal.with_terms(problem, arguments, raw, counting)
+    if isinstance(problem, Inducing):
+        is_left_out = (fault == Status.RUNNING) & problem.leaves_out_levels()
+        fault = jnp.where(is_left_out, Status.LEVELS_LEFT_OUT.value, fault)
     return problem, fault
 
 
@@ -137,21 +144,24 @@ def _x_scaling(arguments: Arguments, raw: Rows) -> Units:
     standardize, terms = arguments.config.standardize, arguments.kernel
     if standardize == "robust":
         linear = np.isin(np.arange(x.shape[1]), fixed.columns_of(arguments.config.network))
-        found: Units = warping.robust(x, weights, axis, linear)
+        units: Units = warping.robust(x, weights, axis, linear)
     elif terms is not None and standardize and standardize != "range":
-        found = scaling.keeping_counts(x, weights, axis)[0]
+        scaler = scaling.without_wild_values if terms.are_of_distances else scaling.standard
+        units = scaling.keeping_counts(x, weights, axis, scaler)[0]
+    elif standardize is True:
+        units = scaling.without_wild_values(x, weights, axis)
     else:
-        found = SCALERS[standardize](x, weights, axis)
+        units = SCALERS[standardize](x, weights, axis)
     codes = np.isin(np.arange(x.shape[1]), terms.codes if terms else ())
     exposure = np.arange(x.shape[1]) == inputs.exposure(arguments.config.likelihood)
     if not (codes | exposure).any():
-        return found
-    found = jax.tree.map(lambda a: jnp.where(codes | exposure, 0, a), found)
-    change = {"scale": jnp.where(codes, 1, found.scale)}
+        return units
+    units = jax.tree.map(lambda a: jnp.where(codes | exposure, 0, a), units)
+    change = {"scale": jnp.where(codes, 1, units.scale)}
     return (
-        found._replace(**change)
-        if isinstance(found, Scaling)
-        else dataclasses.replace(found, **change)
+        units._replace(**change)
+        if isinstance(units, Scaling)
+        else dataclasses.replace(units, **change)
     )
 
 
@@ -194,6 +204,9 @@ def _first(problem: Problem, arguments: Arguments, drawn: PyTree, fault: Array) 
     hyper = changed(problem, hyper, arguments.alpha, arguments.beta)
     if partition.improper:
         hyper = hyper._replace(alpha=jnp.zeros_like(alpha), occam=jnp.zeros_like(hyper.occam))
+    if isinstance(problem, Inducing) and problem.terms.automatic and start is None:
+        # The kernel has been learned alone, and may be too smooth to cancel a random network.
+        params = ravel_pytree((automatic.silenced(drawn), problem.noise.thresholds))[0]
     if isinstance(problem, Marginal):
         hyper = hyper._replace(kernel=problem.first(params, hyper.beta))
     zero, blank = jnp.zeros_like(state.mu), History.blank([*partition.shapes], params.dtype)

@@ -1,19 +1,11 @@
-"""What a fit's arguments say of its kernel terms, of the network beside them, and of their form."""
+"""What a fit's arguments say of its kernel terms, and of the network beside them."""
 
-import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
-from jbrnn.brnn.config import Config
-from jbrnn.brnn.marginal import repeats
 from jbrnn.core import checks
-from jbrnn.core.checks import Table, Values
 from jbrnn.kernels.automatic import MOST_LENGTHS, Automatic
-from jbrnn.kernels.effects import Given, Linear
 from jbrnn.kernels.terms import Terms
-from jbrnn.likelihoods import Gaussian
 from jbrnn.networks.building import architecture
 from jbrnn.networks.constant import Constant
 from jbrnn.networks.fixed import Fixed
@@ -21,8 +13,6 @@ from jbrnn.networks.network import Architecture
 
 OTHER_INPUTS = "other inputs"
 _MOST_SLOPES = 400  # Of the automatic network for one row: an epoch whitens that many columns.
-_MOST_WIDE = 40_000  # Rows of an exact kernel that inducing rows could not stand for.
-_MOST_TRAITS, _FACTORS = 8, 4  # Covariances between more traits have this many common factors.
 
 
 def parse(
@@ -48,65 +38,6 @@ def parse(
         apart = set(terms.codes if terms else ())
     network = _network(shape, columns, built_in, {*apart, *idle}, terms)
     return terms, Fixed(network, fixed) if fixed else network
-
-
-def form(
-    config: Config,
-    terms: Terms,
-    table: Table,
-    host: tuple[np.ndarray, np.ndarray, Values | None] | None,
-    inducing: int | bool | str,
-    rank: int | str,
-) -> tuple[Config, Terms]:
-    """Exact or with inducing rows, and with correlated outputs or independent ones.
-
-    `host` is x, which rows count and the observed cells, if the host has them.
-    """
-    n, q, units, cells = table.length, config.network.outputs, 0, 0
-    if host is not None and not terms.automatic:
-        observed = host[2] if isinstance(host[2], np.ndarray) else None
-        units, cells = repeats.count(host[0], terms.columns(table.inputs), host[1], observed)
-    sample, count = _sizes(inducing, n, units or n, table.inputs, terms, config)
-    is_possible = q > 1 and config.likelihood == Gaussian() and not (count or terms.automatic)
-    is_possible &= table.noise is None
-    if isinstance(rank, str):
-        checks.choice("rank, if it is not a number,", rank, ("auto",))
-        rank = (q if q <= _MOST_TRAITS else _FACTORS) * is_possible
-    elif checks.whole_number("rank", rank, least=0, most=q) and not is_possible:
-        raise ValueError(
-            "Covariances between outputs need several numbers with normal noise that is learned, "
-            "and exact kernel terms of your own choice. Pass inducing=False for those, or leave "
-            "out rank."
-        )
-    rank = int(rank)
-    terms = dataclasses.replace(terms, rank=rank, correlations=terms.correlations if rank else None)
-    is_dense = rank and (config.has_gaps or not terms.is_one_matrix)
-    cells = min(cells or n * q, (units or n) * q) if is_dense else 0
-    sizes = {"sample": sample, "inducing": count, "units": 0 if count else units, "cells": cells}
-    return dataclasses.replace(config, **sizes), terms  # type: ignore[arg-type]
-
-
-def _sizes(
-    inducing: int | bool | str, rows: int, units: int, inputs: int, terms: Terms, config: Config
-) -> tuple[int, int]:
-    """How many rows the kernel is learned on, and how many are inducing rows, or 0 if it is exact.
-
-    The defaults keep a fit to some seconds on a CPU. Each output factorizes a matrix of its own,
-    and in every round unless the noise is normal.
-    """
-    if isinstance(inducing, str) or inducing is True:
-        checks.choice("inducing, if it is not a number or False,", inducing, ("auto",))
-    unit = round(512 * min(1, 8 / config.network.outputs) ** (1 / 3))
-    exact, sample = (3 * unit, 2 * unit) if terms.automatic else (10 * unit, 4 * unit)
-    ranks = [len(k.columns or range(inputs)) for k in terms.factors if isinstance(k, Linear)]
-    ranks += [k.matrix.shape[-1] for k in terms.factors if isinstance(k, Given)]
-    if max(ranks, default=0) > sample and not terms.automatic:
-        exact = _MOST_WIDE
-    if inducing is False or (inducing == "auto" and units <= exact):
-        return rows, 0
-    default = sample + unit if terms.automatic and config.likelihood == Gaussian() else sample
-    count = default if isinstance(inducing, str) else checks.whole_number("inducing", inducing)
-    return min(rows, sample), min(rows, count)
 
 
 def _network(

@@ -15,9 +15,9 @@ from jbrnn.brnn.model import Model
 from jbrnn.brnn.options import Options
 from jbrnn.core import checks, device
 from jbrnn.core.checks import Data
+from jbrnn.core.derivatives import refused
 from jbrnn.core.trees import PyTree, Unravel
 from jbrnn.likelihoods import Likelihood, Ordinal
-from jbrnn.lm.implicit import refused
 from jbrnn.networks import subset as subsets
 from jbrnn.networks.network import Network
 from jbrnn.priors import ByInput, Prior
@@ -41,6 +41,7 @@ def laplace(
     y: Data,
     *,
     subset: Any = None,
+    center: str = "mode",
     likelihood: Likelihood | None = None,
     prior: Prior | str | PyTree | None = None,
     alpha: arguments.Alpha | None = None,
@@ -59,6 +60,8 @@ def laplace(
         x, y: The training rows as the network takes them, (n, p), and (n,) or (n, outputs).
         subset: The arrays that are uncertain: booleans like `params` or its upper part, or names
             in their paths, such as "Dense_2". The default is all.
+        center: With "mode" the function's mean is the network's output. "mean" moves that of a
+            classifier to the posterior's mean, as `fit` does, which sharpens its probabilities.
         likelihood, prior, alpha, beta, weights, noise, solver, axis_name: As in `fit`.
         hold: Whether alpha and beta keep the values that were given.
 
@@ -76,6 +79,7 @@ def laplace(
         raise ValueError(
             f"network must be a jbrnn.Network, or a function apply(params, x), not {network!r}."
         )
+    checks.choice("center", center, ("mode", "mean"))
     leaves = jax.tree.leaves(params)
     are_floats = [jnp.issubdtype(getattr(a, "dtype", type(a)), jnp.floating) for a in leaves]
     if not leaves or not all(are_floats):
@@ -86,6 +90,8 @@ def laplace(
     if isinstance(likelihood, Ordinal):
         raise ValueError("Ordinal's thresholds are fitted with the weights, so it needs jbrnn.fit.")
     params = jax.tree.map(lambda leaf: checks.as_numbers("params", leaf), params)
+    if any(isinstance(a, np.ndarray) and not np.isfinite(a).all() for a in jax.tree.leaves(params)):
+        raise ValueError("params holds values that are masked or not finite.")
     parsed, layout = arguments.parse(
         checks.key(_KEY),
         x,
@@ -102,7 +108,7 @@ def laplace(
         options=dataclasses.replace(_OPTIONS, hold=hold, damping=_Accepting()),
         axis_name=axis_name,
     )
-    config = parsed.config
+    config = dataclasses.replace(parsed.config, at_mode=center == "mode")
     if isinstance(config.prior, ByInput):
         raise ValueError('prior="input" needs a network\'s init. Pass a pytree of names instead.')
     if subset is not None:

@@ -18,6 +18,7 @@ from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.targets import Targets
 
 _MOST_SHOWN = 8  # Traits, and three times as many fixed effects. The JSON has all.
+_OF_ONE_VALUE = "genetic_value", "reliability", "rank"
 
 
 class Effects(NamedTuple):
@@ -28,28 +29,44 @@ class Effects(NamedTuple):
     std: np.ndarray
 
 
-def check(herd: Herd | None, *, ranking: File, effects: File = None) -> None:
+class _Ranked(NamedTuple):
+    """The sum of some terms, (animals, traits). The highest value has the rank 1."""
+
+    value: np.ndarray
+    reliability: np.ndarray
+    rank: np.ndarray
+
+
+def check(herd: Herd | None, *, ranking: File) -> None:
     """Refuses, before the fit, a file that the model would have nothing for."""
     if ranking and not (herd and herd.matrices):
         raise ValueError(
             "--ranking needs genetic terms: genotypes without --neurons, --pedigree or "
             "--relationship."
         )
-    if effects and herd and herd.reference and herds.ADDITIVE not in herd.matrices:
-        raise ValueError("--effects are those of the additive term. Add linear to --kernel.")
 
 
 def add_estimates(
-    told: report.Report, model: jbrnn.Model, encoder: Encoder, traits: Sequence[str]
+    told: report.Report,
+    model: jbrnn.Model,
+    additive: jbrnn.Model | None,
+    encoder: Encoder,
+    traits: Sequence[str],
 ) -> None:
-    """Adds to what the report has of the model."""
+    """Adds to what the report has of the model. `additive` is GBLUP, if the model is not."""
     facts: dict[str, Any] = {"variance_errors": model.variance_errors}
     if encoder.codes and estimates.has_liability(model):
-        facts |= _variances(told, model, traits)
-    if _genetic_terms(model) and model._noise_correlation is not None:
-        found = genetics.correlations(model, _genetic_terms(model))
-        facts |= {"genetic_correlations": found.value, "genetic_correlation_errors": found.error}
-        lines = zip(traits[:_MOST_SHOWN], zip(*map(np.array, found), strict=True), strict=False)
+        facts |= _variances(told, model, additive, traits)
+    breeding = additive or model
+    if _genetic_terms(breeding) and breeding._noise_correlation is not None:
+        correlations = genetics.correlations(breeding, _genetic_terms(breeding))
+        facts |= {
+            "genetic_correlations": correlations.value,
+            "genetic_correlation_errors": correlations.error,
+        }
+        lines = zip(
+            traits[:_MOST_SHOWN], zip(*map(np.array, correlations), strict=True), strict=False
+        )
         told.add(_table("genetic correlation", traits, dict(lines), ".3f"))
     if (own := learning.fixed_features(encoder)) and estimates.has_liability(model):
         names, mean, std = _of_inputs(model, encoder, own)
@@ -59,40 +76,71 @@ def add_estimates(
     told.facts["model"] |= jax.tree.map(lambda a: a.tolist(), facts)
 
 
-def _variances(told: report.Report, model: jbrnn.Model, traits: Sequence[str]) -> dict[str, Any]:
-    """Shows them with any heritability, which it also gives."""
+def _variances(
+    told: report.Report, model: jbrnn.Model, additive: jbrnn.Model | None, traits: Sequence[str]
+) -> dict[str, Any]:
+    """Shows the variances with any heritabilities, and returns the facts that the model lacks."""
 
     def by_trait(matrices: Any) -> np.ndarray:
         return np.diagonal(np.reshape(np.array(matrices), (-1, len(traits), len(traits))).mean(0))
 
-    errors = model.variance_errors or jax.tree.map(lambda a: np.nan * a, model.variances)
-    lines = {name: (by_trait(a), by_trait(errors[name])) for name, a in model.variances.items()}
-    shares, facts = {"heritability": _genetic_terms(model)}, dict[str, Any]()
-    shares["additive_heritability"] = _additive_terms(model)
-    for name, terms in shares.items():
-        if terms:
-            facts[name], facts[f"{name}_error"] = found = genetics.heritability(model, terms)
-            lines[name.replace("_", " ")] = np.ravel(found.value), np.ravel(found.error)
-    told.add(_table("variance (standard error)", traits, lines))
-    return facts
+    def show(title: str, fitted: jbrnn.Model, share: str) -> dict[str, Any]:
+        errors = fitted.variance_errors or jax.tree.map(lambda a: np.nan * a, fitted.variances)
+        lines = {k: (by_trait(a), by_trait(errors[k])) for k, a in fitted.variances.items()}
+        facts = {}
+        if terms := _genetic_terms(fitted):
+            value, error = genetics.total_heritability(fitted, terms)
+            facts = {share: value, f"{share}_error": error}
+            lines[share.replace("_", " ")] = np.ravel(value), np.ravel(error)
+        told.add(_table(title, traits, lines))
+        return facts
+
+    if additive is None:
+        return show("variance (standard error)", model, "heritability")
+    facts = show("variance (standard error)", model, "total_heritability")
+    facts |= show("without the Gaussian term", additive, "heritability")
+    return facts | {
+        "additive_heritability": facts["heritability"],
+        "additive_heritability_error": facts["heritability_error"],
+        "additive_variances": additive.variances,
+        "additive_variance_errors": additive.variance_errors,
+    }
 
 
-def values(model: jbrnn.Model, count: int, traits: Sequence[str]) -> dict[str, np.ndarray]:
-    """Columns with a row for each of the model's animals. The highest value has the rank 1."""
+def values(
+    model: jbrnn.Model, additive: jbrnn.Model | None, count: int, traits: Sequence[str]
+) -> dict[str, np.ndarray]:
+    """Returns columns with a row for each of the model's animals.
+
+    `reliability` and `rank` are of the breeding value, which is what an animal passes on.
+    """
     if not (terms := _genetic_terms(model)) or not estimates.has_liability(model):
         return {}
+    total = _ranked(model, terms, count)
+    breeding = additive or model
+    passed_on = [name for name in _genetic_terms(breeding) if name != herds.GAUSSIAN]
+    if herds.GAUSSIAN not in terms or not passed_on:
+        return writing.by_target(dict(zip(_OF_ONE_VALUE, total, strict=True)), traits)
+    narrow = _ranked(breeding, passed_on, count)
+    columns = {
+        "genetic_value": total.value,
+        "reliability": narrow.reliability,
+        "rank": narrow.rank,
+        "additive_value": narrow.value,
+        "total_reliability": total.reliability,
+        "total_rank": total.rank,
+    }
+    return writing.by_target(columns, traits)
+
+
+def _ranked(model: jbrnn.Model, terms: Sequence[str], count: int) -> _Ranked:
     x = np.zeros((count, model.x_scaling.scale.shape[-1]))
     x[:, -1] = np.arange(count)
     value, _, reliability = (
         np.array(a).reshape(count, -1) for a in genetics.values(model, x, terms)
     )
-    ranks = 1 + np.argsort(np.argsort(-value, axis=0, kind="stable"), axis=0)
-    found = {"genetic_value": value, "reliability": reliability, "rank": ranks}
-    if additive := _additive_terms(model):
-        found["additive_value"] = np.array(genetics.values(model, x, additive).value).reshape(
-            count, -1
-        )
-    return writing.by_target(found, traits)
+    rank = 1 + np.argsort(np.argsort(-value, axis=0, kind="stable"), axis=0)
+    return _Ranked(value, reliability, rank)
 
 
 def by_row(columns: Mapping[str, np.ndarray], x: np.ndarray) -> dict[str, np.ndarray]:
@@ -137,12 +185,6 @@ def write_effects(path: pathlib.Path, found: Effects, targets: Targets) -> None:
 
 def _genetic_terms(model: jbrnn.Model) -> list[str]:
     return list(herds.matrices_of(model))
-
-
-def _additive_terms(model: jbrnn.Model) -> list[str]:
-    """The others, in a model with a Gaussian term."""
-    terms = _genetic_terms(model)
-    return [name for name in terms if name != herds.GAUSSIAN and herds.GAUSSIAN in terms]
 
 
 def _of_inputs(model: jbrnn.Model, encoder: Encoder, features: Sequence[int]) -> Effects:

@@ -16,8 +16,8 @@ from jbrnn.genetics import herds
 from jbrnn.kernels import Factor, Kernel
 from jbrnn.kernels.automatic import LINEAR, SMOOTH, STEPS
 from jbrnn.kernels.terms import RESERVED
-from jbrnn.likelihoods import Likelihood
-from jbrnn.tables import grouping, learning
+from jbrnn.likelihoods import Gaussian, Likelihood
+from jbrnn.tables import distinct, grouping, learning, outliers
 from jbrnn.tables.encoder import Encoder
 
 _TAKEN = {*herds.TERMS, *KERNELS, *RESERVED, LINEAR, SMOOTH, STEPS}  # As the names of terms.
@@ -40,6 +40,11 @@ def fit(
 
     `hidden` marks cells of the targets to leave out.
     """
+    likelihood = data.likelihood
+    if start is None and settings.term_names == "auto" and not encoder.codes:
+        x, rows, weights = _without_copies(data, x, rows, weights)
+        if settings.likelihood == "auto" and likelihood == Gaussian() and data.noise is None:
+            likelihood = outliers.noise_for(x, data.y[rows], "--likelihood gaussian") or likelihood
     key, named, count = compiling.key(seed), Named(x, encoder.features), len(rows)
     empty = np.isnan(data.y[rows]) | hidden
     if not (settings.preset or encoder.animals or devices > 1):
@@ -54,7 +59,7 @@ def fit(
         outcome = labels[y[:, 0].astype(int)]
     if settings.preset:
         return _as_in_r(key, named, outcome, data.likelihood, settings, progress)
-    if (likelihood := data.likelihood) and encoder.exposure:
+    if likelihood and encoder.exposure:
         likelihood = likelihood.replace(exposure=encoder.positions[encoder.exposure][0])
     patience = settings.patience or jbrnn.Options.patience
     members = settings.members if start is None else np.size(start.status)
@@ -68,6 +73,8 @@ def fit(
     network["inducing"] = (
         False if encoder.animals and not settings.inducing else settings.inducing_rows
     )
+    if settings.rank is not None:
+        network["rank"] = settings.rank
     if start and encoder.animals:
         start = herds.with_kernels(start, _random_effects(data, encoder))
     if empty.any():
@@ -87,6 +94,17 @@ def fit(
         progress=progress,
         **network,
     )
+
+
+def _without_copies(
+    data: Training, x: np.ndarray, rows: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the distinct rows, as the estimators fit them, so that copies change no form."""
+    y = data.y[rows] if data.noise is None else np.hstack([data.y[rows], data.noise[rows]])
+    firsts, totals = distinct.merged(x, y, weights)
+    if not 2 <= len(firsts) < np.count_nonzero(weights):
+        return x, rows, weights
+    return x[firsts], rows[firsts], totals
 
 
 def _as_in_r(
@@ -128,9 +146,11 @@ def _architecture(
 
 
 def _random_effects(data: Training, encoder: Encoder) -> dict[str, Kernel]:
-    matrices = data.herd.matrices if data.herd else {}
-    found = herds.given(matrices, len(encoder.sources) - 1)
+    terms = {}
+    if herd := data.herd:
+        column = len(encoder.sources) - 1
+        terms = herds.given(herd.matrices, column, is_single_step=herd.is_single_step)
     for name in encoder.levels:
         own = f"random {name}" if name in _TAKEN else name
-        found[own] = Factor(column=encoder.positions[name][-1])
-    return found
+        terms[own] = Factor(column=encoder.positions[name][-1])
+    return terms

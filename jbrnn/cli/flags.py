@@ -196,6 +196,14 @@ class Settings:
         str | None,
         _model("How many rows stand for all in a kernel, or all for the exact one.", metavar="N"),
     ] = None
+    rank: Annotated[
+        int | None,
+        _model(
+            "The common factors between several targets of a kernel, or 0 for independent ones.",
+            min=0,
+            metavar="N",
+        ),
+    ] = None
     likelihood: Annotated[
         Likelihood,
         _model(

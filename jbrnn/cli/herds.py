@@ -30,6 +30,8 @@ class Herd(NamedTuple):
     matrices: Mapping[str, Array] = {}
     markers: Sequence[Marker] = ()
     facts: Mapping[str, Any] = {}  # For the report.
+    additive_matrices: Mapping[str, Array] = {}  # GBLUP's, if `matrices` has a Gaussian term.
+    is_single_step: bool = False  # Whether a pedigree carries the markers to other animals.
 
 
 class Joined(NamedTuple):
@@ -75,7 +77,7 @@ def join(
         herd = herd._replace(
             facts={**herd.facts, "in_pedigree": len(parents), "founders": founders}
         )
-    herd = herd._replace(matrices=herds.matrices(animals, herd.matrices, parents, given))
+    herd = _with_matrices(herd, herds.matrices(animals, herd.matrices, parents, given), wanted)
 
     kept = {*names.columns, *(mixed.fixed or ()), *(() if found else inputs)}
     unused, used = [name for name in table.names if name not in kept], {*wanted.used, *traits}
@@ -87,18 +89,29 @@ def join(
     return Joined(table, wanted, animals if herd.matrices else (), herd, names.how)
 
 
-def note_repeats(table: Table, rows: np.ndarray, encoder: Encoder) -> None:
-    """Of repeated records, if no random effect has a level for each animal."""
+def permanent_effect(table: Table, rows: np.ndarray, wanted: Wanted) -> list[str]:
+    """Returns the animals' column, if it has to be a random effect that no flag names.
+
+    What an animal's repeated records share would otherwise pass for genetic.
+    """
     numbers = table.column(ANIMAL)[rows]
-    if (count := len(np.unique(numbers))) == len(rows) or not encoder.identifiers:
-        return
-    for name, levels in encoder.levels.items():
-        if len(levels) == count == len({*zip(numbers, table.labels(name)[rows], strict=True)}):
-            return
-    note(
-        f"Some animals have several records. --random {encoder.identifiers[-1]} adds a "
-        "permanent effect of each, which would otherwise pass for genetic."
-    )
+    count = len(np.unique(numbers))
+
+    def names_the_animals(name: str) -> bool:
+        labels = table.labels(name)[rows]
+        return len(set(labels)) == count == len({*zip(numbers, labels, strict=True)})
+
+    if count == len(rows) or any(map(names_the_animals, wanted.mixed.random or ())):
+        return []
+    columns = [name for name in wanted.roles.id or () if name in table.positions]
+    name = next(filter(names_the_animals, reversed(columns)), None)
+    if name is None:
+        raise ValueError(
+            f"{table.path}: animals have several records, and so a permanent effect each. Name a "
+            "column that tells all animals apart in --random."
+        )
+    note(f"Animals have several records, so the term {name!r} gives each a permanent effect.")
+    return [name]
 
 
 def _relatives(
@@ -130,8 +143,10 @@ def _with_markers(
     (p, n), gaps = found.calls.shape, markers.gaps(found.calls)
     if sparse := listed(itertools.compress(animals, 2 * gaps > p), 4):
         note(f"{found.samples.path}: {sparse} lack over half of their calls, which take the mean.")
-    base = np.isin(np.arange(n), recorded)
-    base = base if base.sum() > 1 else np.ones(n, bool)
+    is_recorded = np.isin(np.arange(n), recorded)
+    # The single-step method ties the mean of all genotyped animals to their pedigree.
+    is_single_step = bool(wanted.mixed.pedigree) and n < len(animals)
+    base = np.ones(n, bool) if is_single_step or is_recorded.sum() < 2 else is_recorded
     reference, kernels = Reference.of(found.calls, base, found.names, found.offset)
     means = (reference.center + found.offset).tolist()
     return Herd(
@@ -139,9 +154,21 @@ def _with_markers(
             herd.source, inputs=found.names, alleles=found.alleles, means=means, impute=impute
         ),
         reference,
-        {name: kernels[name] for name in wanted.terms or ()},
+        {name: kernels[name] for name in (herds.ADDITIVE, *(wanted.terms or ()))},
         found.markers,
         {**herd.facts, "genotyped": n, "missing_calls": int(gaps[base].sum())},
+        is_single_step=is_single_step,
+    )
+
+
+def _with_matrices(herd: Herd, matrices: Mapping[str, Array], wanted: Wanted) -> Herd:
+    """Returns the herd with the terms that were asked for, and with GBLUP's if those are others."""
+    if herds.GAUSSIAN not in matrices:
+        return herd._replace(matrices=matrices)
+    unwanted = {herds.ADDITIVE}.difference(wanted.terms or ())
+    return herd._replace(
+        matrices={name: a for name, a in matrices.items() if name not in unwanted},
+        additive_matrices={name: a for name, a in matrices.items() if name != herds.GAUSSIAN},
     )
 
 

@@ -33,6 +33,7 @@ class Predictions(NamedTuple):
         model: jbrnn.Model,
         encoder: Encoder,
         x: np.ndarray,
+        gaps: np.ndarray,
         y: np.ndarray,
         level: float,
         noise: np.ndarray | None = None,
@@ -43,7 +44,7 @@ class Predictions(NamedTuple):
                 jax.device_get(model).variances["noise"], (-1, *2 * noise.shape[1:])
             ).mean(axis=0)
             noise = np.where(np.isnan(noise), np.diagonal(usual), noise)
-        return cls._of(unknown.predictive(encoder, model, x, noise), model, y, level)
+        return cls._of(unknown.predictive(encoder, model, x, gaps, noise), model, y, level)
 
     @classmethod
     def imputed(

@@ -27,7 +27,17 @@ _TITLES = {
 }
 _OF_COLUMNS = (
     *("inputs", "categories", "identifiers", "targets"),
-    *("dates", "booleans", "units", "indicators", "ignored", "fixed", "exposure", "noise"),
+    *(
+        "dates",
+        "cycles",
+        "booleans",
+        "units",
+        "indicators",
+        "ignored",
+        "fixed",
+        "exposure",
+        "noise",
+    ),
 )
 _FORMATS = {"rows": ",", "accuracy": ".1%", "coverage": ".1%", "rmse": ".5g"}
 
@@ -77,6 +87,9 @@ class Report:
             ),
             "categories in": listed(encoder.categories, 6),
             "dates, as days": listed(encoder.dates),
+            "their cycles": "; ".join(
+                f"{', '.join(cycles)} of {name!r}" for name, cycles in encoder.cycles.items()
+            ),
             "true as 1 in": listed(encoder.booleans),
             "units dropped": units,
             "identifiers": listed(encoder.identifiers),
@@ -89,6 +102,11 @@ class Report:
             "gaps marked in": listed(encoder.indicators, 6),
             "empty": listed(encoder.ignored),
         }
+        if encoder.levels and inputs:
+            self.add(
+                f"Inputs beside the random effects: {listed(inputs, 30)}. The variances are what "
+                "these leave unexplained. To leave one out, pass --drop."
+            )
         self.add(
             _block(table.path + ", without a header" * (not table.named), lines),
             data={"rows": len(table), "fitted": len(rows), "imputed": filled}
@@ -134,6 +152,12 @@ class Report:
                 cells.append([name + f" {target!r}" * (len(targets) > 1), *shown])
         self.add(aligned(cells))
 
+    def private(self, path: object, training_data: str | None) -> None:
+        """Says what a model file holds of the training data, if anything."""
+        if training_data:
+            self.add(privately(path, training_data))
+        self.add(model_holds=training_data)
+
     def wrote(self, **files: object) -> None:
         paths = {what: str(path) for what, path in files.items() if path}
         self.add(
@@ -142,6 +166,10 @@ class Report:
 
     def text(self, as_json: bool) -> str:
         return json.dumps(_finite(self.facts)) if as_json else "\n\n".join(self.parts)
+
+
+def privately(path: object, training_data: str) -> str:
+    return f"{path} holds {training_data}, so only you may read it. Share it as you would those."
 
 
 def statuses(status: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import jbrnn
 from jbrnn.cli.herds import Herd
 from jbrnn.genetics.herds import GenomicModel, matrices_of
-from jbrnn.storage import results
+from jbrnn.storage import privacy, results
 from jbrnn.tables.encoder import Encoder
 from jbrnn.tables.targets import Targets
 
@@ -17,25 +17,29 @@ class Saved(NamedTuple):
     model: Any  # A `Model`, or `Clusters`.
     encoder: Encoder
     herd: Herd | None = None
+    additive: jbrnn.Model | None = None  # GBLUP, beside a model with a Gaussian term of markers.
 
     @property
     def targets(self) -> Targets | None:
         return Targets.of(self.model, self.encoder) if isinstance(self.model, jbrnn.Model) else None
 
 
-def save(path: pathlib.Path, result: Any, encoder: Encoder, herd: Herd | None = None) -> None:
+def save(path: pathlib.Path, kept: Saved) -> str | None:
+    """Writes a model file, and returns in words what it holds of the training data."""
+    result, encoder, herd, additive = kept
     notes = {"table": (herd.source if herd else encoder).record()}
     notes |= {"records": encoder.record()} if herd else {}
-    jbrnn.save(
-        path,
-        GenomicModel(result, herd.reference) if herd and herd.reference else result,
-        notes=notes,
-    )
+    if herd and herd.reference:
+        result = GenomicModel.of(result, herd.reference, additive)
+    jbrnn.save(path, result, notes=notes)
+    return privacy.training_data(result)
 
 
 def load(path: pathlib.Path) -> Saved:
-    result = results.read(path)
-    result, reference = result if isinstance(result, GenomicModel) else (result, None)
+    result, reference, additive = results.read(path), None, None
+    if isinstance(result, GenomicModel):
+        reference, additive = result.reference, result.whole_additive()
+        result = result.model
     result = result.model if isinstance(result, jbrnn.Selection) else result
     if isinstance(result, jbrnn.xcm.Clusters):
         count = result.centers.shape[-1]
@@ -56,15 +60,14 @@ def load(path: pathlib.Path) -> Saved:
         return Saved(result, Encoder.of_numbers(result.columns, means, impute))
     try:
         own = Encoder(**record)
-        found = Saved(result, own)
+        kept = Saved(result, own)
         # Loaded in Python and saved again, a model of genotypes has the markers as its inputs.
         if "records" in notes and (reference or own.means is None):
-            found = Saved(
-                result, Encoder(**notes["records"]), Herd(own, reference, matrices_of(result))
-            )
-        valid = len(found.encoder.features) == np.array(found.encoder.means, float).size == count
+            herd = Herd(own, reference, matrices_of(result))
+            kept = Saved(result, Encoder(**notes["records"]), herd, additive)
+        valid = len(kept.encoder.features) == np.array(kept.encoder.means, float).size == count
     except (TypeError, ValueError, AttributeError):
         valid = False
     if not valid:
         raise ValueError(f"Cannot load {path}: its note on the table's columns is damaged.")
-    return found
+    return kept

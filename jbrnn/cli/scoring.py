@@ -21,6 +21,7 @@ from jbrnn.tables.targets import Targets
 
 class Rows(NamedTuple):
     x: np.ndarray
+    gaps: np.ndarray  # Which of the inputs were empty.
     y: np.ndarray  # NaN where it is not known.
     names: dict[str, np.ndarray]
     animals: Sequence[str] = ()  # Those that x's last column numbers,
@@ -48,7 +49,8 @@ def read(
     """
     as_it_is = not (wanted or ids) and dialect == Dialect()
     if as_it_is and (matrix := matrices.mapped_for(data, encoder)) is not None:
-        return Rows(matrix, np.empty((len(matrix), 0)), {"row": np.arange(1, len(matrix) + 1)})
+        nothing = np.empty((len(matrix), 0))
+        return Rows(matrix, nothing, nothing, {"row": np.arange(1, len(matrix) + 1)})
     dialect = dialect.with_missing(encoder.missing)
     expected = [
         *(herd.source.header if herd else ()),
@@ -95,7 +97,8 @@ def read(
             noise = training.known_noise(table, found, encoder.noise, np.zeros(y.shape, bool))
         else:
             note(f"{table.path} lacks the model's --noise, so the intervals have its mean.")
-    return Rows(x, y, names, animals if encoder.animals else (), prepare, noise)
+    gaps = encoder.gaps(table, rows)
+    return Rows(x, gaps, y, names, animals if encoder.animals else (), prepare, noise)
 
 
 def _chosen(found: matching.Match, wanted: Targets, besides: Sequence[str]) -> list[str]:

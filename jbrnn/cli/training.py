@@ -93,6 +93,8 @@ def read(args: Fitting, *, besides: Sequence[str] = (), earlier: Saved | None = 
         raise ValueError(f"A fit needs 2 rows with a target, and {table.path} has {len(rows)}.")
     if (few := np.sum(~np.isnan(y[rows]), axis=0) < 2).any():
         raise ValueError(f"{found.table.path}: {names[few.argmax()]!r} has fewer than 2 values.")
+    if animals and not earlier:
+        random = [*random, *herds.permanent_effect(table, rows, asked)]
     exposure, variances = asked.roles.exposure, asked.roles.noise or []
     if twice := {*names, *fixed, *random}.intersection([exposure, *variances]):
         raise ValueError(f"{min(twice)!r} has another role than --exposure or --noise.")
@@ -133,8 +135,6 @@ def read(args: Fitting, *, besides: Sequence[str] = (), earlier: Saved | None = 
         note("The target has two values. --likelihood classes gives probabilities.")
     if wanted.classes is None:
         targets.note_marks(found.table, names, y)
-    if animals:
-        herds.note_repeats(table, rows, encoder)
     return Training(table, found, encoder, wanted, likelihood, y, weights, rows, herd, noise)
 
 

@@ -28,7 +28,7 @@ Names: TypeAlias = tuple[str, ...] | None
 _FEWEST = 1.9999  # Two rows, less the rounding of a sum of weights.
 LEAVE_OUT = "Fill it in, or leave the row out by giving it 0 in `weights`."
 _LEAVE_CELL_OUT = f"{LEAVE_OUT} To leave out single cells, see `observed`."
-_ENABLE_X64 = 'Enable x64 with jax.config.update("jax_enable_x64", True) and pass float64'
+ENABLE_X64 = 'Enable x64 with jax.config.update("jax_enable_x64", True) and pass float64'
 
 
 class Table(NamedTuple):
@@ -80,9 +80,18 @@ class Named:
 
 
 def table(
-    x: Data, y: Data, weights: Data | None, axis_name: Hashable | None = None, fewest: int = 2
+    x: Data,
+    y: Data,
+    weights: Data | None,
+    axis_name: Hashable | None = None,
+    fewest: int = 2,
+    *,
+    relative: bool = False,
 ) -> Table:
-    """Checks training data and places it on the device. Rows that join others may be `fewest`."""
+    """Checks training data and places it on the device. Rows that join others may be `fewest`.
+
+    Weights that are `relative` may have any scale.
+    """
     names, y_names = column_names(x), column_names(y)
     x, y = as_numbers("x", x), as_numbers("y", y)
     weights = None if weights is None else as_numbers("weights", weights)
@@ -93,11 +102,18 @@ def table(
         raise ValueError(f"{fault}: x has shape {x.shape} and y has shape {y.shape}.")
     dtype = working_dtype(x, y)
     if isinstance(weights, np.ndarray):
-        _check_weights(weights, dtype, min(fewest, _FEWEST), f"at least {fewest}")
+        counts = as_counts(weights) if relative else weights
+        _check_weights(counts, dtype, min(fewest, _FEWEST), f"at least {fewest}")
     _check_values("x", x, names, weights, dtype)
     _check_values("y", y, y_names, weights, dtype)
     placed = None if weights is None else place(weights, dtype)
     return Table(_place_rows(x, dtype), place(y, dtype), placed, axis)
+
+
+def as_counts(weights: Any) -> Any:
+    """Returns weights of any scale as the checks take them, with each row counted at least once."""
+    xp = np if isinstance(weights, np.ndarray) else jnp
+    return xp.where(weights > 0, xp.maximum(weights, 1), weights)
 
 
 def points(x: Data, weights: Data | None, *, keep_half: bool = False) -> tuple[Array, Array | None]:
@@ -229,10 +245,8 @@ def as_numbers(name: str, data: Data, *, for_text: str = "") -> Values:
     """A JAX array as it is, and anything else as a NumPy array of real numbers."""
     if hasattr(data, "toarray"):
         raise ValueError(f"{name} is sparse. Pass {name}.toarray().")
-    if isinstance(data, np.ma.MaskedArray):
-        data = np.ma.filled(data.astype(float), np.nan)
     try:
-        values = data if isinstance(data, Array) else np.asarray(data)
+        values = data if isinstance(data, Array) else np.asarray(with_gaps_for_masks(data))
     except ValueError as error:
         raise ValueError(f"The rows of {name} must all have the same length.") from error
     if any(jnp.issubdtype(values.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
@@ -250,6 +264,21 @@ def as_numbers(name: str, data: Data, *, for_text: str = "") -> Values:
             f"{name} holds {str(values[index])!r} at {_place_name(index, column_names(data))}, "
             f"which is not a number. Fill in missing values, or {for_text or remedy}."
         ) from error
+
+
+def with_gaps_for_masks(data: Data) -> Data:
+    """Returns a masked array, or a list of them, as an array with NaN for its masked values.
+
+    NumPy and scikit-learn would drop the mask and use what it hides. Other data stays as it is.
+    """
+    if isinstance(data, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in data):
+        data = np.ma.stack(data)
+    if not isinstance(data, np.ma.MaskedArray):
+        return data
+    if not np.ma.is_masked(data):
+        return data.data
+    kind = {"f": data.dtype, "b": float, "i": float, "u": float}.get(data.dtype.kind, object)
+    return np.ma.filled(data.astype(kind), np.nan)
 
 
 def working_dtype(*arrays: Values) -> np.dtype:
@@ -386,7 +415,7 @@ def _check_values(
     else:
         counted = None if weights is None else weights > 0
         check_finite(name, values, names, _LEAVE_CELL_OUT if name == "y" else LEAVE_OUT, counted)
-    _check_precision(name, values, names, dtype, counted)
+    check_precision(name, values, names, dtype, counted)
 
 
 def _check_weights(weights: np.ndarray, dtype: np.dtype, least: float, in_words: str) -> None:
@@ -411,7 +440,7 @@ def check_finite(
         raise ValueError(f"{name} holds {what} at {_place_name(index, names)}{more}. {remedy}")
 
 
-def _check_precision(
+def check_precision(
     name: str, values: np.ndarray, names: Names, dtype: np.dtype, counted: np.ndarray | None
 ) -> None:
     """Refuses a cast that would overflow, or leave a column fewer than about 500 levels."""
@@ -431,7 +460,7 @@ def _check_precision(
             where = f"{column_name(column, names)} of " if name == "x" or len(low) > 1 else ""
             raise ValueError(
                 f"float32 cannot hold the variation in {where}{name}, which runs from "
-                f"{low[column]} to {high[column]}. {_ENABLE_X64}, or centre and rescale it."
+                f"{low[column]} to {high[column]}. {ENABLE_X64}, or centre and rescale it."
             )
 
 

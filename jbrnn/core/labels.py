@@ -1,7 +1,6 @@
 """Class labels: from what users call their classes to the numbers 0 to k - 1, and back."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -115,7 +114,7 @@ def find(y: Data, weights: Data | None, k: int | None, *, ordered: bool) -> Labe
                 labels = Labels.of(value for value in declared.values if value in labels.values)
             in_doubt = ordered and labels.kind == "U" and not getattr(dtype, "ordered", False)
             if in_doubt:
-                return Labels.of(by_value(labels.values, "Ordinal(labels=[...])", stacklevel=7))
+                return Labels.of(by_value(labels.values, "Ordinal(labels=[...])"))
             return labels
     wanted = f"2 to {MOST_CLASSES}" if k is None else k
     raise ValueError(
@@ -128,15 +127,20 @@ def dtype_of(y: Data) -> Any:
     return y.dtypes.iloc[0] if hasattr(y, "iloc") and y.ndim == 2 else getattr(y, "dtype", None)
 
 
-def by_value(classes: Sequence[Any], argument: str, *, stacklevel: int) -> list[Any]:
-    """Ordered classes from the lowest. Words stay as they are, with a warning."""
+def by_value(classes: Sequence[Any], argument: str) -> list[Any]:
+    """Returns ordered classes from the lowest, or refuses words that nobody has put in order.
+
+    Words that are not in the alphabet's order were listed so by the user. The order of two classes
+    changes no probability.
+    """
     try:
         return sorted(classes, key=float)
     except ValueError:
-        if len(classes) > 2:
-            advice = f"If that is wrong, pass {argument} from lowest to highest."
-            message = f"The classes are taken in the order {Labels.of(classes)}. {advice}"
-            warnings.warn(message, stacklevel=stacklevel)
+        if len(classes) > 2 and list(classes) == sorted(classes):
+            raise ValueError(
+                f"The ordered classes are words: {Labels.of(classes)}. Pass them from lowest to "
+                f"highest, as {argument}."
+            ) from None
         return list(classes)
 
 

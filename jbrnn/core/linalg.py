@@ -192,6 +192,24 @@ def semidefinite_root(matrix: Array) -> Array:
     return jnp.linalg.cholesky(matrix + jnp.diag(2 * added))
 
 
+def enough_jitter(matrix: Array, diagonal: Array) -> Array:
+    """Returns a multiple of `diagonal` that makes a matrix safely positive definite.
+
+    It is for a difference of Gram matrices with that diagonal, whose rounding is not known. It is
+    the usual `jitter` if a quarter of that will do.
+    """
+
+    def least(matrix: Array, diagonal: Array) -> Array:
+        def fails(added: Array) -> Array:
+            has_room = jnp.any(added < 16 * diagonal)
+            return jnp.isnan(_factor(matrix, added / 4)[-1, -1]) & has_room
+
+        first = varying_like(jitter(diagonal), matrix)
+        return lax.while_loop(fails, lambda added: 8 * added, first)
+
+    return unbatched_on_cpu(least)(matrix, diagonal)
+
+
 def solve_each(matrices: Array, sides: Array) -> Array:
     """Solves many small positive definite systems, (n, q, q) by (n, q, k), without LAPACK."""
     q = matrices.shape[1]

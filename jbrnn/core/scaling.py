@@ -9,6 +9,10 @@ from jax import Array, lax
 from jbrnn.core import checks, rows
 from jbrnn.core.axes import Axis
 
+# In a sample of this many rows, values are wild if they lie more deviations than `_NEAR` from the
+# others, are at most that share of them, and multiply their deviation by more than `_SQUEEZE`.
+_SAMPLE, _NEAR, _WILD_SHARE, _SQUEEZE = 256, 4.0, 0.02, 5.0
+
 
 class Scaling(NamedTuple):
     """Maps a column to (value - center) / scale. A constant column has scale 0 and maps to 0."""
@@ -62,23 +66,60 @@ def standard(values: Array, weights: Array, axis: Axis | None = None) -> Scaling
     return Scaling(box.invert(mean), box.scale * root(variance))
 
 
-def keeping_counts(values: Array, weights: Array, axis: Axis | None) -> tuple[Scaling, Array]:
-    """`standard`, but indicators and counts of alleles are only centred. It says which those are.
+def without_wild_values(values: Array, weights: Array, axis: Axis | None) -> Scaling:
+    """Returns `standard`, without any few wild values that would squeeze the others together."""
+    usual = standard(values, weights, axis)
+    sample = rows.sample(rows.Rows(values, weights, weights, axis), _SAMPLE)
+    x, is_counted = rows.mask(sample.x, sample.weights), sample.weights[:, None] > 0
+
+    def is_near(now: Scaling) -> Array:
+        return is_counted & (abs(now.apply(x)) < _NEAR)
+
+    def of_near_values(_: Array, now: Scaling) -> Scaling:
+        shares = is_near(now).astype(x.dtype)
+        shares /= jnp.maximum(shares.sum(axis=0, keepdims=True), 1)
+        center = jnp.sum(shares * x, axis=0)
+        z = jnp.where(shares > 0, Scaling(center, now.scale).apply(x), 0)
+        return Scaling(center, now.scale * root(jnp.sum(shares * z**2, axis=0)))
+
+    bulk = lax.fori_loop(0, 4, of_near_values, usual)
+    is_far = (is_counted & ~is_near(bulk)).astype(x.dtype)
+    are_few = is_far.sum(axis=0) <= 1 + _WILD_SHARE * is_counted.astype(x.dtype).sum()
+    # Where most rows have one value, as for a rare allele, the others are the column's content.
+    ordered = jnp.sort(jnp.where(is_counted, x, jnp.inf), axis=0)
+    count = is_counted.sum(dtype=jnp.int32)
+    varies = ordered[count // 4] < ordered[3 * count // 4]
+    is_squeezed = are_few & varies & (bulk.scale > 0) & (_SQUEEZE * bulk.scale < usual.scale)
+    return Scaling(*(jnp.where(is_squeezed, a, b) for a, b in zip(bulk, usual, strict=True)))
+
+
+def keeping_counts(
+    values: Array, weights: Array, axis: Axis | None, scaler: Scaler = standard
+) -> tuple[Scaling, Array]:
+    """`scaler`'s, but indicators and counts of alleles are only centred. It says which those are.
 
     Their columns hold at most one value, for gaps, besides their ends and their middle. Divided by
     its small deviation, a rare category would lie far from all other rows.
     """
-    usual, fixed = standard(values, weights, axis), lax.stop_gradient(values)
+    usual, fixed = scaler(values, weights, axis), lax.stop_gradient(values)
+    low, high = rows.extremes(fixed, weights, axis)
     box = unit_range(fixed, weights, axis)
 
-    def others(sign: int) -> Array:
-        def term(part: Array) -> Array:
-            z = box.apply(part)
-            return jnp.where(abs(z - z.round()) < 1e-4, -2, sign * z)
+    def is_one_value(is_chosen: Callable[[Array], Array]) -> Array:
+        def largest(sign: int) -> Array:
+            return rows.most(
+                lambda part: jnp.where(is_chosen(part), sign * part, -jnp.inf), fixed, weights, axis
+            )
 
-        return rows.most(term, fixed, weights, axis)
+        return largest(1) <= -largest(-1)
 
-    discrete = others(1) + others(-1) < 1e-4
+    def is_middle(part: Array) -> Array:
+        return abs(box.apply(part)) < 1e-4
+
+    def is_other(part: Array) -> Array:
+        return (low[None] < part) & (part < high[None]) & ~is_middle(part)
+
+    discrete = is_one_value(is_middle) & is_one_value(is_other)
     unit = jnp.where(box.scale == 1, 1, 2 * box.scale)
     return usual._replace(scale=jnp.where(discrete, unit, usual.scale)), discrete
 

@@ -34,6 +34,7 @@ class Status(enum.IntEnum):
     NOT_SEPARATED = 16
     NO_DETAIL = 17
     BAD_START = 18
+    LEVELS_LEFT_OUT = 19
 
     @property
     def advice(self) -> str:
@@ -129,5 +130,9 @@ _ADVICE = {
     Status.BAD_START: (
         "The residuals or their derivatives are not finite at the start, or a lower bound is above "
         "its upper one, so nothing was fitted. Check the data, and start from other values."
+    ),
+    Status.LEVELS_LEFT_OUT: (
+        "Some levels of a Factor are in no inducing row, and would get no effect, so nothing was "
+        "fitted and the results are NaN. Use the exact kernel, or more inducing rows."
     ),
 }

@@ -3,11 +3,13 @@
 Like a `Scaling`, each has `center`, `scale`, `apply` and `invert`, and unpacks to the first two.
 """
 
+import math
 from collections.abc import Iterator
 from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy import special
 
 from jbrnn.core import checks, rows, scaling
 from jbrnn.core.axes import Axis
@@ -86,6 +88,14 @@ def exponential(logs: Array, ceiling: Array) -> Array:
     return jnp.where(ceiling > 0, ceiling * ratio, logs)
 
 
+def mean_of_exponential(mean: Array, std: Array, ceiling: Array) -> Array:
+    """Returns the mean of `exponential` of normal logs, for a positive ceiling."""
+    z = mean / std
+    below = jnp.exp(mean + std**2 / 2 + special.log_ndtr(-z - std))
+    above = (1 + mean) * special.ndtr(z) + std * jnp.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+    return jnp.broadcast_to(ceiling, mean.shape) * (below + above)
+
+
 def log_slope(logs: Array, ceiling: Array) -> Array:
     """The log of `exponential`'s derivative."""
     ceiling = jnp.broadcast_to(ceiling, logs.shape)
@@ -95,14 +105,17 @@ def log_slope(logs: Array, ceiling: Array) -> Array:
 def robust(
     values: Array, weights: Array, axis: Axis | None = None, linear: checks.Data = False
 ) -> Warped:
-    """Standardises asinh(z / 2), for z = (x - median) / max(IQR / 1.35, sd / 4).
+    """Standardises asinh(z / 2), for z = (x - median) / spread.
 
-    Indicators and counts of alleles are only centred, and `linear` columns are not warped.
+    The spread is sd / 4, but from 1 to 4 times IQR / 1.35 unless that is 0. Indicators and counts
+    of alleles are only centred, and `linear` columns are not warped.
     """
     affine, discrete = scaling.keeping_counts(values, weights, axis)
     sample = rows.sample(Rows(values, weights, weights, axis), _SAMPLE)
     low, median, high = _quartiles(affine.apply(sample.x), sample.weights)
-    spread = jnp.maximum((high - low) / 1.35, 1 / 4)
+    bulk = (high - low) / 1.35
+    # One wild value can make the deviation as large as it likes.
+    spread = jnp.where(bulk > 0, jnp.clip(1 / 4, bulk, 4 * bulk), 1 / 4)
     inner = Scaling(median, jnp.where(discrete | linear, 0, 2 * spread))
 
     def moment(power: int, about: Array) -> Array:

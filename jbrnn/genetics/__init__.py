@@ -6,9 +6,24 @@ from jbrnn.core import lazy
 
 if TYPE_CHECKING:
     from jbrnn.genetics import markers as markers
-    from jbrnn.genetics.estimates import Estimate, Values, correlations, heritability, values
+    from jbrnn.genetics.estimates import (
+        Estimate,
+        Values,
+        correlations,
+        heritability,
+        total_heritability,
+        values,
+    )
     from jbrnn.genetics.pedigrees import pedigree
 
-__all__ = ["Estimate", "Values", "correlations", "heritability", "pedigree", "values"]
+__all__ = [
+    "Estimate",
+    "Values",
+    "correlations",
+    "heritability",
+    "pedigree",
+    "total_heritability",
+    "values",
+]
 
 lazy.attach(__name__)

@@ -24,7 +24,9 @@ from jbrnn.kernels.base import FIXED
 
 PEDIGREE, RELATIONSHIP = "pedigree", "relationship"
 TERMS = ADDITIVE, GAUSSIAN, PEDIGREE, RELATIONSHIP
-_RATE = 2.0  # So half of all variance has to bring 1 in log-likelihood, as a parameter does in AIC.
+# The rates of exponential priors on a term's share of all variance. At the first, half of it has to
+# bring 1 in log-likelihood, as a parameter does in AIC. The second's mean is the usual blend of 5%.
+_GAUSSIAN_RATE, _PEDIGREE_RATE = 2.0, 20.0
 
 
 class Relatives(Given):
@@ -43,10 +45,27 @@ class Relatives(Given):
 
 
 class GenomicModel(NamedTuple):
-    """As it is saved. The `reference` has the genotypes of the first animals."""
+    """As it is saved. The `reference` has the genotypes of the first animals.
+
+    Beside a model with a Gaussian term, `additive` is GBLUP of the same records. It is saved
+    without the matrices that the model has too.
+    """
 
     model: Model
     reference: Reference
+    additive: Model | None = None
+
+    @classmethod
+    def of(cls, model: Model, reference: Reference, additive: Model | None) -> "GenomicModel":
+        if additive is None:
+            return cls(model, reference)
+        shared = dict.fromkeys(matrices_of(model), jax.device_put(np.zeros((0, 0), model._dtype)))
+        return cls(model, reference, with_kernels(additive, given(shared, _animal_column(model))))
+
+    def whole_additive(self) -> Model | None:
+        """Returns `additive` with all of its matrices."""
+        shared = given(matrices_of(self.model), _animal_column(self.model))
+        return self.additive and with_kernels(self.additive, shared)
 
     def on_markers(self) -> Model:
         """With the markers' columns in place of the animal's number, if no term needs that."""
@@ -55,7 +74,7 @@ class GenomicModel(NamedTuple):
         if not set(matrices_of(model)) <= {ADDITIVE, GAUSSIAN}:
             return model
         z = np.nan_to_num(markers.unpacked(reference.calls).T - reference.center[None])
-        first, dtype = model.x_scaling.scale.shape[-1] - 1, model._dtype
+        first, dtype = _animal_column(model), model._dtype
         own, mean = range(first, first + z.shape[1]), reference.base @ reference.similarity
         base = z[reference.base > 0] / (length := reference.norm / reference.decay**0.5)
         kernels = {
@@ -90,28 +109,33 @@ def matrices(
 ) -> dict[str, Array]:
     """Each term's matrix for all the animals, of which the genotyped come first."""
     related = None if parents is None else jnp.asarray(pedigrees.matrix(animals, parents))
-    found = {
-        name: pedigrees.extended(own, np.arange(len(own)), related, len(animals))
-        for name, own in of_markers.items()
-    }
+
+    def for_all(matrix: Array, have: np.ndarray) -> Array:
+        matrix = pedigrees.on_the_base(matrix, have, related)
+        return pedigrees.extended(matrix, have, related, len(animals))
+
+    each = {name: for_all(matrix, np.arange(len(matrix))) for name, matrix in of_markers.items()}
     if related is not None:
-        found[PEDIGREE] = related
+        each[PEDIGREE] = related
     if relationship is not None:
+        names, matrix = relationship
         places = {name: i for i, name in enumerate(animals)}
-        have, own = (
-            np.array([places[name] for name in relationship[0]]),
-            jnp.asarray(relationship[1]),
-        )
-        found[RELATIONSHIP] = pedigrees.extended(own, have, related, len(animals))
-    return found
+        each[RELATIONSHIP] = for_all(jnp.asarray(matrix), np.array([places[a] for a in names]))
+    return each
 
 
-def given(matrices: Mapping[str, Array], column: int) -> dict[str, Kernel]:
-    """Among animals that are hardly related, the Gaussian term is all but the noise.
+def given(
+    matrices: Mapping[str, Array], column: int, *, is_single_step: bool = False
+) -> dict[str, Kernel]:
+    """Returns the terms, with priors on the shares that the likelihood hardly determines.
 
-    The likelihood then cannot tell them apart, and its prior leaves that variance to the noise.
+    Among animals that are hardly related, the Gaussian term is all but the noise, and its prior
+    leaves that variance to the noise. In the single-step method the markers' terms are all but the
+    pedigree's, and its prior leaves that variance to the markers.
     """
-    rates = {GAUSSIAN: _RATE} if ADDITIVE in matrices else {}
+    rates = {GAUSSIAN: _GAUSSIAN_RATE} if ADDITIVE in matrices else {}
+    if is_single_step:
+        rates[PEDIGREE] = _PEDIGREE_RATE
     return {name: Given(a, column=column, _rate=rates.get(name)) for name, a in matrices.items()}
 
 
@@ -161,8 +185,13 @@ def for_new(
     if calls is not None and reference is not None:
         shares = _shares(related, reference, size)
         for name, (cross, diagonal) in reference.with_new(calls).items():
-            found[name] = _for_all(cross, shares, size), diagonal
-    column = (model.x_scaling.scale.shape[-1] - 1,)
+            if name in own:
+                shift, scale = _tuning(own[name], reference.base)
+                found[name] = (
+                    _for_all(shift + scale * cross, shares, size),
+                    shift + scale * diagonal,
+                )
+    column = (_animal_column(model),)
     return with_kernels(
         model, {k: Relatives(a, diagonal=d, columns=column) for k, (a, d) in found.items()}
     )
@@ -173,8 +202,9 @@ def marker_effects(model: Model, reference: Reference) -> tuple[np.ndarray, np.n
     own, member = matrices_of(model), trees.take(by_member(model), 0)
     assert member._process is not None
     shares = _shares(own.get(PEDIGREE), reference, len(own[ADDITIVE]))
+    norm = reference.norm / _tuning(own[ADDITIVE], reference.base)[1] ** 0.5
     found = [
-        _effects(member, shares, reference.norm, *block)
+        _effects(member, shares, norm, *block)
         for block in markers.blocks(reference.calls, reference.center)
     ]
     mean, variance = (
@@ -183,11 +213,26 @@ def marker_effects(model: Model, reference: Reference) -> tuple[np.ndarray, np.n
     return mean, np.sqrt(variance)
 
 
+def _animal_column(model: Model) -> int:
+    return model.x_scaling.scale.shape[-1] - 1
+
+
 def _shares(related: Array | None, reference: Reference, size: int) -> Array | None:
     """How the genotyped animals' values carry over to all, if a pedigree says."""
     if related is None or (count := reference.calls.shape[1]) == size:
         return None
     return pedigrees.regression(related, np.arange(count))
+
+
+@compiling.program()
+def _tuning(matrix: Array, base: Array) -> tuple[Array, Array]:
+    """Returns the shift and the scale that moved a kernel of markers to the pedigree's base.
+
+    Before, its mean over the reference's base was 0, and its mean diagonal there was 1.
+    """
+    genotyped = matrix[: len(base), : len(base)]
+    shift = base @ genotyped @ base
+    return shift, base @ jnp.diagonal(genotyped) - shift
 
 
 @full_precision

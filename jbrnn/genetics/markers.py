@@ -62,7 +62,7 @@ class Reference:
     calls: np.ndarray
     center: np.ndarray  # Each marker's mean count, which a missing call takes.
     norm: Array
-    base: Array  # Each animal's share in the base: equal for those with records, and else 0.
+    base: Array  # Each animal's share in the base: equal for its members, and else 0.
     squares: Array  # Each animal's |z|^2,
     similarity: Array  # and its mean Gaussian kernel with the base.
     names: tuple[str, ...] = static()

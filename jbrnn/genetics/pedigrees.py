@@ -87,6 +87,17 @@ def regression(related: Array, have: Array) -> Array:
     return found.at[have].set(jnp.eye(len(have), dtype=found.dtype))
 
 
+def on_the_base(matrix: Array, have: np.ndarray, related: Array | None) -> Array:
+    """Returns a covariance between the animals `have`, moved to the pedigree's base.
+
+    It is scaled and shifted to the mean and the mean diagonal that the pedigree gives them.
+    Otherwise their mean value would be that of the founders, which selection contradicts.
+    """
+    if related is None or len(have) in (1, len(related)):
+        return matrix
+    return _tuned(matrix, have, related)
+
+
 def extended(own: Array, have: np.ndarray, related: Array | None, size: int) -> Array:
     """A covariance between the animals `have`, for all: the single-step method's H.
 
@@ -102,6 +113,15 @@ def extended(own: Array, have: np.ndarray, related: Array | None, size: int) -> 
             .set(own)
         )
     return _single_step(own, have, related)
+
+
+@compiling.program()
+def _tuned(matrix: Array, have: Array, related: Array) -> Array:
+    expected = related[have][:, have]
+    spreads = [jnp.diagonal(a).mean() - a.mean() for a in (expected, matrix)]
+    scale = spreads[0] / jnp.where(spreads[1] > 0, spreads[1], spreads[0])
+    # A negative shift could leave it indefinite.
+    return scale * matrix + jnp.maximum(expected.mean() - scale * matrix.mean(), 0)
 
 
 @compiling.program()

@@ -16,6 +16,7 @@ from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.kernels import covariances
 from jbrnn.kernels.base import Inputs, Kernel
 from jbrnn.kernels.effects import Given, Indexed
+from jbrnn.kernels.stationary import Stationary
 
 BARE = "kernel"
 RESERVED = ("noise", "network", "fixed")
@@ -73,7 +74,15 @@ class Terms:
     @property
     def is_one_matrix(self) -> bool:
         """Whether a fit learns only what multiplies a single matrix."""
-        return len(self.kernels) == 1 and not self.kernels[0]._size()
+        # Until a fit has started, a length that is left to it is not among the learned fields.
+        has_lengths = any(isinstance(factor, Stationary) for factor in self.factors)
+        return len(self.kernels) == 1 and not has_lengths and not self.kernels[0]._size()
+
+    @property
+    def are_of_distances(self) -> bool:
+        """Whether all kernels but those of codes are stationary, and so can ignore a far row."""
+        others = [factor for factor in self.factors if not isinstance(factor, Indexed)]
+        return bool(others) and all(isinstance(factor, Stationary) for factor in others)
 
     def columns(self, inputs: int) -> tuple[int, ...]:
         """All that some kernel reads."""

@@ -86,4 +86,5 @@ def _score(problem: Problem, params: Array, matrix_free: bool) -> Callable[[Arra
 def _second(problem: Problem, params: Array, step: Array, part: Rows) -> Array:
     point, outputs, *_ = problem._local(params, part)
     step = step[: len(point)]
-    return jax.jvp(lambda at: jax.jvp(outputs, [at], [step])[1], [point], [step])[1]
+    second = jax.jvp(lambda at: jax.jvp(outputs, [at], [step])[1], [point], [step])[1]
+    return jnp.where(jnp.isfinite(second), second, 0)  # A residual without one does not bend.

@@ -39,12 +39,18 @@ def bent(problem: Problem, params: Array, change: Array) -> Array:
 
 
 def loss(problem: Problem, params: Array, before: Array) -> Loss:
-    """NaN where a step reaches a bound on which there is no derivative, such as a root's 0."""
+    """NaN where a step reaches a bound on which the derivative is lost, such as a root's 0."""
     if problem._bounds is None:
         return problem.loss(params)
     reached = (_on_a_bound(problem, params) & (params != before)).astype(params.dtype)
-    found, slope = jax.jvp(problem.loss, [params], [reached])
-    return found._replace(value=jnp.where(jnp.isfinite(slope.value), found.value, jnp.nan))
+
+    def with_slope(point: Array) -> tuple[Loss, Array]:
+        value, slope = jax.jvp(problem.loss, [point], [reached])
+        return value, jnp.isfinite(slope.value)
+
+    value, has_slope = with_slope(params)
+    is_lost = reached.any() & ~has_slope & with_slope(before)[1]
+    return value._replace(value=jnp.where(is_lost, jnp.nan, value.value))
 
 
 def _on_a_bound(problem: Problem, params: Array) -> Array:

@@ -6,7 +6,7 @@ the Hessian, and the Gauss-Newton H, which the solver can invert, is their preco
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +15,25 @@ from jax.scipy.sparse.linalg import cg
 
 from jbrnn.core import axes, device, trees
 from jbrnn.core.linalg import full_precision
+from jbrnn.core.status import Status
 from jbrnn.lm import bounds
 from jbrnn.lm.problem import Problem
 from jbrnn.lm.solvers import Solver
 
-T = TypeVar("T")
-
 
 @jax.custom_jvp
-def minimum(problem: Problem, solver: Solver, params: Array) -> Array:
-    """The parameters at a minimum, as a function of the problem."""
+def minimum(problem: Problem, solver: Solver, params: Array, status: Array) -> Array:
+    """Returns the parameters at a minimum, as a function of the problem.
+
+    If the steps ran out short of a minimum, as `status` may say, their derivatives are NaN.
+    """
     return params
 
 
 @minimum.defjvp
 @full_precision
 def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    (problem, solver, _), found = primals, minimum(*primals)
+    (problem, solver, _, status), point = primals, minimum(*primals)
     axis = problem._axis
 
     def gradient(problem: Problem, params: Array) -> Array:
@@ -42,9 +44,11 @@ def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[A
 
     def solve(times: Callable[[Array], Array], vector: Array) -> Array:
         tolerance = float(jnp.finfo(vector.dtype).eps) ** 0.75
-        return cg(times, vector, M=precondition, tol=tolerance, maxiter=min(10 * m, 2000))[0]
+        solution, _ = cg(times, vector, M=precondition, tol=tolerance, maxiter=min(10 * m, 2000))
+        # Conjugate gradients answer a NaN with their start, which is 0.
+        return jnp.where(jnp.isfinite(vector - times(solution)).all(), solution, jnp.nan)
 
-    fixed, solver, at = lax.stop_gradient((problem, solver.replace(mixed_precision=False), found))
+    fixed, solver, at = lax.stop_gradient((problem, solver.replace(mixed_precision=False), point))
     linearization = solver.linearize(fixed, at)
     m, diagonal = linearization._scores.shape[1], linearization.diagonal()
     least = jnp.finfo(at.dtype).eps * jnp.where(diagonal > 0, diagonal, diagonal.mean())
@@ -52,7 +56,7 @@ def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[A
     held = bounds.held(fixed, at, linearization.gradient)
     held = jnp.zeros_like(at, bool) if held is None else held  # Those do not move.
     inverse = solver._preconditioner(linearization, jnp.where(held, diagonal + 1, precision)[:m])
-    params = axes.varying_like(found, problem, axis)
+    params = axes.varying_like(point, problem, axis)
     push = jax.jvp(lambda problem: gradient(problem, params), (problem,), tangents[:1])[1]
     whole = jax.linearize(lambda params: gradient(problem, params), params)[1]
 
@@ -67,7 +71,12 @@ def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[A
         device.require_memory(3 * m**2 * at.dtype.itemsize, "This derivative", remedy)
         units = trees.varying_like(jnp.eye(len(params), dtype=params.dtype), params)
         moved = jnp.linalg.solve(lax.map(hessian, units), push)
-    return found, -jnp.where(held, 0, moved)
+    slope = jnp.where(held, 0, linearization.gradient)
+    decrement = slope @ precondition(slope)
+    is_level = decrement <= jnp.finfo(at.dtype).eps ** 0.5 * abs(linearization.objective)
+    has_run_out = (status == Status.RUNNING) | (status == Status.EPOCH_LIMIT)
+    sign = jnp.where(has_run_out & ~is_level, jnp.nan, -1).astype(at.dtype)
+    return point, sign * jnp.where(held, 0, moved)
 
 
 def _gradient(problem: Problem, params: Array) -> Array:
@@ -75,14 +84,3 @@ def _gradient(problem: Problem, params: Array) -> Array:
     shard = problem.replace(rows=problem.rows._replace(axis=None))
     own = jax.grad(lambda params: shard.loss(params).value)
     return axes.add(own(trees.varying_like(params, shard)), problem.rows.axis)
-
-
-def refused(tree: T, name: str, remedy: str = "") -> T:
-    """The same values, but a derivative in any of them raises where it would be a silent 0."""
-
-    def rule(*_: Any) -> Any:
-        raise ValueError(f"There is no derivative in {name}. {remedy}".strip())
-
-    same = jax.custom_jvp(lambda value: value)
-    same.defjvp(rule)
-    return jax.tree.map(lambda a: same(a) if isinstance(a, jax.core.Tracer) else a, tree)

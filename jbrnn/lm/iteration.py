@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn.core import axes, checks, compiling, device, parts, status, trees
+from jbrnn.core.derivatives import refused
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
@@ -238,10 +239,9 @@ def minimize(
 @compiling.program()
 def _minimize(problem: Problem, params: Array, method: Method, steps: Array) -> State:
     params = params.astype(checks.working_dtype(params, *jax.tree.leaves(problem.rows)))
-    fixed, params, method = lax.stop_gradient((problem, params, implicit.refused(method, "method")))
+    fixed, params, method = lax.stop_gradient((problem, params, refused(method, "method")))
     first = init(fixed, params, method=method)
     last = loop.iterate(lambda state: step(fixed, state, method=method)[0], first, steps)
     ending = jnp.where(last.status == Status.RUNNING, Status.EPOCH_LIMIT.value, last.status)
-    return last._replace(
-        params=implicit.minimum(problem, method.solver, last.params), status=ending
-    )
+    minimum = implicit.minimum(problem, method.solver, last.params, ending)
+    return last._replace(params=minimum, status=ending)

@@ -19,6 +19,7 @@ from jbrnn.lm.problem import Linear, Problem
 from jbrnn.lm.products import Products
 
 Traced: TypeAlias = tuple[Problem, Callable[[Rows], Linear], Linear]  # With the result's shapes.
+_FOR_THE_POSTERIOR = 8
 
 
 class Solver(TracedPart):
@@ -47,6 +48,14 @@ class Solver(TracedPart):
     def invert(self, linearization: Linearization, precision: Array | None) -> Inverse:
         """Inverts J'J + diag(precision). With None it adds only what rounding requires."""
         return trees.cast(linearization._curvature.invert(precision), linearization.params.dtype)
+
+    def _thorough(self) -> Self:
+        """Returns the solver for the last linearization, from which the error bars come."""
+        return self.replace(mixed_precision=False)
+
+    def _estimates(self, m: int) -> bool:
+        """Returns whether the `Inverse` for m parameters is only an estimate."""
+        return False
 
     def _preconditioner(self, at: Linearization, precision: Array) -> Callable[[Array], Array]:
         """Products with about the inverse of J'J + diag(precision)."""
@@ -104,7 +113,7 @@ class Iterative(Primal):
 
     Attributes:
         rank: How many of J'J's leading directions the preconditioner holds.
-        iterations: The most that one solve takes.
+        iterations: The most that one solve takes. The final posterior may take 8 times as many.
         tolerance: The relative error at which it stops.
         probes: How many random vectors estimate gamma and the evidence in the other directions.
     """
@@ -118,6 +127,13 @@ class Iterative(Primal):
         settings = {name: getattr(self, name) for name in ("iterations", "tolerance", "probes")}
         products = Products(problem=problem, params=params, mixed=self.mixed_precision)
         return iterative.linearize(products, self.rank, **settings)
+
+    def _thorough(self) -> Self:
+        """Cutting a solve short only damps a step, but it makes a variance too small."""
+        return super()._thorough().replace(iterations=_FOR_THE_POSTERIOR * self.iterations)
+
+    def _estimates(self, m: int) -> bool:
+        return self.rank < m
 
     def _preconditioner(self, at: Linearization, precision: Array) -> Callable[[Array], Array]:
         assert isinstance(at._curvature, iterative.Curvature)

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import axes, checks, trees
+from jbrnn.core import axes, checks
+from jbrnn.core.derivatives import refused
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree, Unravel
-from jbrnn.lm.implicit import refused
-from jbrnn.lsq import limits, losses
+from jbrnn.lsq import captured, host_numbers, limits, losses, precision, probing
 from jbrnn.lsq.problem import Function, Sum
 
 
@@ -25,6 +25,7 @@ class _Call:
     function: Callable[..., PyTree]
     structure: Any
     fixed: tuple[Any, ...]  # For each leaf of `args`: None, or its type and itself.
+    captured: Hashable  # What it reads from outside. A change there compiles it again.
 
     def __call__(self, params: PyTree, row: PyTree, traced: list[Array]) -> PyTree:
         given = iter(traced)
@@ -62,23 +63,58 @@ def parse(
     if axis_name is not None and not jax.tree.leaves(rows):
         raise ValueError("axis_name is the axis that `rows` are split over. Pass rows too.")
     args, rows, params = _plain(tuple(args)), _plain(rows), _by_label(params)
+    host_numbers.require_unmasked("args", args)
+    host_numbers.require_unmasked("rows", rows)
     leaves, structure = jax.tree.flatten(args)
     traced = [_as_array(leaf) for leaf in leaves if _is_traced(leaf)]
     fixed = tuple(None if _is_traced(leaf) else _hashable(leaf) for leaf in leaves)
-    sets = [(name, call, _rows(label, own)) for name, call, label, own in _sets(residuals, rows)]
+    paths = [path for path, leaf in jax.tree.leaves_with_path(args) if _is_traced(leaf)]
+    names_of_args = ["args" + jax.tree_util.keystr(path) for path in paths]
+    sets = [
+        (name, function, label, _rows(label, its_rows))
+        for name, function, label, its_rows in _sets(residuals, rows)
+    ]
     given = [a for a in jax.tree.leaves((params, args)) if hasattr(a, "dtype")]
-    dtype = checks.working_dtype(*given, *jax.tree.leaves([own for *_, own in sets]))
-    start, traced = _start(params, dtype), trees.floats_as(traced, dtype)
+    dtype = checks.working_dtype(*given, *jax.tree.leaves([its_rows for *_, its_rows in sets]))
+    start = _start(params, dtype)
     terms, unravel = [], Unravel.of(start)
-    for name, function, own in sets:
-        n = len(jax.tree.leaves(own)[0]) if own is not None else 1
-        axis = None if own is None else axes.named(axis_name, n)
-        data = Rows(trees.floats_as(own, dtype), None, np.ones(n, dtype), axis)  # type: ignore[arg-type]
-        call, its_args = _closed(_Call(function, structure, fixed), start, data.x, traced)
-        terms.append((data, its_args, Function(call, unravel, name, losses.checked(loss), mode)))
+    for name, function, label, its_rows in sets:
+        outside = list(captured.values(function))
+        call = _Call(_by_identity(function), structure, fixed, captured.fingerprint(outside))
+        row_paths = [path for path, _ in jax.tree.leaves_with_path(its_rows)]
+        names = [label + jax.tree_util.keystr(path) for path in row_paths] + names_of_args
+        x, its_args = _converted(call, start, its_rows, traced, names)
+        row = probing.one_row(x)
+        precision.require_precise_constants(name, call, (start, row, its_args), outside)
+        as_given = its_rows, traced
+        precision.require_the_same_in_64_bits(name, call, start, as_given, (x, its_args))
+        n = 1 if x is None else len(jax.tree.leaves(x)[0])
+        axis = None if x is None else axes.named(axis_name, n)
+        data = Rows(x, None, np.ones(n, dtype), axis)  # type: ignore[arg-type]
+        closed, its_args = _closed(call, start, row, its_args)
+        terms.append((data, its_args, Function(closed, unravel, name, losses.checked(loss), mode)))
     every_rows, every_args, functions = zip(*terms, strict=True)
     flat = None if bounds is None else refused(limits.flat(bounds, start, dtype), "bounds")
     return Sum(every_rows, every_args, _as_array(scale).astype(dtype), flat, functions), start
+
+
+def _converted(
+    call: _Call, start: PyTree, rows: PyTree, traced: list[Any], names: list[str]
+) -> tuple[PyTree, list[Any]]:
+    """Returns the rows and the traced arguments in the start's dtype, but for some integers."""
+    dtype = jax.tree.leaves(start)[0].dtype
+    indices = probing.indices(call, start, (probing.one_row(rows), traced), dtype)
+    leaves, structure = jax.tree.flatten((rows, traced))
+    multiplies = any(map(probing.is_whole, leaves)) and probing.multiplies_integers(
+        call, (start, probing.one_row(rows), traced)
+    )
+    leaves = [
+        host_numbers.converted(
+            name, leaf, dtype, is_index=position in indices, multiplies=multiplies
+        )
+        for position, (name, leaf) in enumerate(zip(names, leaves, strict=True))
+    ]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _plain(data: PyTree) -> PyTree:
@@ -117,7 +153,7 @@ def _sets(residuals: Any, rows: PyTree) -> list[tuple[str, Any, str, PyTree]]:
     for name, function, *_ in found:
         if not callable(function):
             raise ValueError(f"{name} must be a function of the parameters, not {function!r}.")
-    return [(name, _by_identity(function), label, own) for name, function, label, own in found]
+    return found
 
 
 def _by_identity(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -170,9 +206,8 @@ def _start(params: PyTree, dtype: np.dtype) -> PyTree:
     return start
 
 
-def _closed(call: _Call, start: PyTree, rows: PyTree, traced: PyTree) -> tuple[Any, PyTree]:
+def _closed(call: _Call, start: PyTree, row: PyTree, traced: PyTree) -> tuple[Any, PyTree]:
     """Under a transform, whatever the function closes over becomes an argument, as `args` are."""
-    row = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows)
     converted, closure = jax.closure_convert(call, start, row, traced)
     return (_Converted(converted), (traced, closure)) if closure else (call, traced)
 

@@ -17,7 +17,7 @@ from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree, Unravel, static
 from jbrnn.lm.damping import rounding
 from jbrnn.lm.problem import Linear, Local
-from jbrnn.lsq import losses
+from jbrnn.lsq import differences, losses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,24 +39,41 @@ class Term(lm.Problem):
     function: Function = static()
 
     def residuals(self, params: Array, x: PyTree, y: None = None) -> Array:
-        found = self.function.call(self.function.unravel(params), x, self.args)
-        leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(found)]
-        if not sum(leaf.size for leaf in leaves):
-            raise ValueError(f"{self.function.name} must return arrays of residuals, not {found}.")
-        parts = [b for a in leaves for b in ((a.real, a.imag) if jnp.iscomplexobj(a) else (a,))]
-        return jnp.concatenate(trees.cast(parts, params.dtype))
+        return jnp.concatenate(self._arrays(params, x))
+
+    def array_sizes(self, params: Array) -> list[int]:
+        """Returns how many of one row's residuals are in each array that the function gives."""
+        shapes = jax.eval_shape(lambda: _by_row(self._arrays, params, self.rows))
+        return [shape.shape[1] for shape in shapes]
+
+    def _arrays(self, params: Array, x: PyTree) -> list[Array]:
+        """Returns the function's arrays, each flat. A complex one has both of its parts."""
+        result = self.function.call(self.function.unravel(params), x, self.args)
+        arrays = [jnp.ravel(leaf) for leaf in jax.tree.leaves(result)]
+        if not sum(array.size for array in arrays):
+            raise ValueError(f"{self.function.name} must return arrays of residuals, not {result}.")
+        real = [jnp.concatenate([a.real, a.imag]) if jnp.iscomplexobj(a) else a for a in arrays]
+        return trees.cast(real, params.dtype)
 
     def loss(self, params: Array) -> lm.Loss:
         return self._total(self._loss, params)
 
     def moments(self, params: Array) -> Array:
-        """The sums of `losses.moments`."""
+        """Returns the sums of `losses.moments` over the rows, (3, q)."""
 
         def term(params: Array, part: Rows) -> Array:
             each = losses.moments(self.function.rho, self._values(params, part), self.scale)
-            return each.sum(axis=2) @ part.weights
+            return jnp.sum(each * part.weights[None, :, None], axis=1)
 
         return self._total(term, params)
+
+    def over_jacobian(self, term: Callable[[Array], Array], params: Array) -> Array:
+        """Adds up a function of the weighted Jacobian, (n, q, m), over chunks of the rows."""
+        row_bytes = sum(self.array_sizes(params)) * len(params) * params.dtype.itemsize
+        chunk = device.large_chunk_rows(2 * row_bytes, len(self.rows.weights))
+        return rows.total(
+            lambda part: term(self._linear(params, part).jacobian.dense()), self.rows, chunk=chunk
+        )
 
     def size(self, params: Array) -> int:
         """How many residuals all shards have."""
@@ -79,6 +96,7 @@ class Term(lm.Problem):
         is_reverse = mode == "reverse" or (mode == "auto" and q < len(params))
         derivative = (jax.jacrev if is_reverse else jax.jacfwd)(with_values, has_aux=True)
         slopes, values = _by_row(derivative, trees.varying_like(params, part), part)
+        slopes = differences.completed(slopes, lambda at: self._values(at, part), params, values)
         loss, root = self._weighed(values, part)
         jacobian = Jacobian((Block(slopes=root[:, :, None] * slopes),))
         return Linear(jacobian, -(root * values)[:, :, None], loss)

@@ -10,10 +10,11 @@ from jax.flatten_util import ravel_pytree
 
 from jbrnn import lm
 from jbrnn.core import blas, checks, compiling, device, parts, small, status, trees, tuning
+from jbrnn.core.derivatives import refused
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree, pytree
-from jbrnn.lm import bounds, implicit, iterative, loop, solvers
-from jbrnn.lsq import arguments, losses
+from jbrnn.lm import implicit, iterative, loop, solvers
+from jbrnn.lsq import arguments, losses, sandwich
 from jbrnn.lsq.problem import Sum
 
 _BLOCK = 2**13  # Entries of J, for the problems that a CPU takes together under `vmap`.
@@ -121,7 +122,7 @@ def least_squares(
     rules = (lm.Scaled() if damping is None else damping, stopping or lm.Tolerance())
     method = lm.Method(solvers.checked(solver), *rules, geodesic)
     method._check()
-    method = parts.as_arrays(implicit.refused(method, "the parts"), problem.scale.dtype)
+    method = parts.as_arrays(refused(method, "the parts"), problem.scale.dtype)
     steps = checks.whole_number("steps", steps, most=1_000_000)
     try:
         width = problem.functions[0].unravel.size
@@ -142,7 +143,7 @@ def _solve(problem: Sum, start: PyTree, method: lm.Method, steps: int) -> Soluti
     if problem._axis is None:
         iterate = device.in_blocks(iterate, -(-_BLOCK // (n * len(given))))
     last, history = iterate(lax.stop_gradient(problem), given, method)
-    params = implicit.minimum(problem, method.solver, last.params)
+    params = implicit.minimum(problem, method.solver, last.params, last.status)
     failed = (last.status == Status.NUMERICAL_FAILURE) & (last.steps == 1)
     endings: list[status.Case] = [
         (failed, Status.BAD_START),
@@ -150,8 +151,10 @@ def _solve(problem: Sum, start: PyTree, method: lm.Method, steps: int) -> Soluti
     ]
     covariance = stderr = None
     if not isinstance(method.solver, lm.Iterative):
-        covariance = _covariance(problem, method.solver, params, n) if n > len(params) else None
-        errors = jnp.inf + 0 * params if covariance is None else jnp.diagonal(covariance) ** 0.5
+        errors = jnp.inf + 0 * params
+        if n > len(params):
+            covariance = sandwich.covariance(problem, method.solver, params)
+            errors = jnp.diagonal(covariance) ** 0.5
         stderr = unravel(errors)
     return Solution(
         params=unravel(params),
@@ -186,18 +189,3 @@ def _solver(given: lm.Solver, n: int, params: Array) -> lm.Solver:
     what = f"{type(given).__name__}, for {n:,} residuals and {m:,} parameters,"
     device.require_memory(size * params.dtype.itemsize, what, remedy)
     return lm.QR() if is_auto and m <= small.COLUMNS else given
-
-
-def _covariance(problem: Sum, solver: lm.Solver, params: Array, n: int) -> Array:
-    """(J'J)^-1 times the residuals' variance, with Huber's correction for a robust loss."""
-    solver = solver if isinstance(solver, lm.QR) else lm.Primal()
-    linearization, free = solver.linearize(problem, params), jnp.ones_like(params)
-    if problem.bounds is not None:
-        free = (problem.bounds[0] < problem.bounds[1]).astype(params.dtype)
-    weights, squares, slopes = jnp.stack([t.moments(params) for t in problem._sets]).sum(axis=0)
-    variance = squares / (n - free.sum()) * n * weights / slopes**2
-    diagonal, limits = lax.stop_gradient(linearization.diagonal()), jnp.finfo(params.dtype)
-    least = (16 * limits.eps) ** 2 * diagonal + float(limits.tiny) ** 0.5
-    held = lax.stop_gradient(bounds.holding(free == 0, linearization))
-    root = solver.invert(linearization, least + held).covariance.root * free[None]  # type: ignore[attr-defined]
-    return variance * root.T @ root

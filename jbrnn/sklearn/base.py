@@ -18,9 +18,8 @@ from jbrnn import storage
 from jbrnn.core import cache, checks, compiling, padding
 from jbrnn.core.checks import Data
 from jbrnn.core.status import Status
-from jbrnn.sklearn import rows
 from jbrnn.storage import code
-from jbrnn.tables import frames, identifiers, learning
+from jbrnn.tables import distinct, frames, identifiers, learning
 from jbrnn.tables.dialect import Dialect
 from jbrnn.tables.encoder import Encoder, Impute
 from jbrnn.tables.messages import listed, note
@@ -72,6 +71,7 @@ class Estimator(BaseEstimator):
 
     def _table(self, x: Data, *, reset: bool, fewest: int = 1) -> Table:
         """A data frame as it is, and anything else as numbers, unless the fit had other columns."""
+        x = checks.with_gaps_for_masks(x)
         as_frame = frames.is_frame(x) and x.shape[0] >= fewest and x.shape[1] > 0
         if not as_frame and (reset or self._encoder.is_plain or np.ndim(x) != 2):
             settings = {"ensure_all_finite": False, "ensure_min_samples": fewest}
@@ -104,16 +104,23 @@ class Estimator(BaseEstimator):
     def _fit(
         self, fit: Callable[..., Any], table: Table, y: np.ndarray, weights: np.ndarray
     ) -> None:
-        """Calls `fit(key, x, y, weights)` on the rows as `rows` arranges them."""
+        """Calls `fit(key, x, y, weights)` on the rows as `distinct` arranges them."""
         self.__dict__.pop("model_", None)
         counted = np.flatnonzero(weights > 0)
         y, weights = y[counted], weights[counted]
         encoder = learning.from_rows(
-            self._kinds(table), table, counted, weights, indicate=self._indicates_gaps
+            self._kinds(table),
+            table,
+            counted,
+            weights,
+            indicate=self._indicates_gaps,
+            cycles=self._takes_cycles,
         )
-        x, y, weights = rows.canonical(encoder.raw(table, counted), y, weights)
+        x = encoder.raw(table, counted)
+        firsts, weights = distinct.merged(x, y, weights)
+        x, y = x[firsts], y[firsts]
         learning.review(encoder, table, counted)
-        self._encoder = encoder = encoder.with_means(x, weights)
+        self._encoder = encoder = encoder.with_means(x, weights).with_spreads(x)
         self.means_ = np.array(encoder.means)
         plain = encoder.is_plain and not hasattr(self, "feature_names_in_")
         named = checks.Named(encoder.finished(x), () if plain else encoder.features)
@@ -131,14 +138,20 @@ class Estimator(BaseEstimator):
                 warnings.warn(f"{status.name}: {status.advice}", ConvergenceWarning, stacklevel=4)
 
     def _new_rows(self, x: Data) -> np.ndarray:
+        return self._with_gaps(x)[0]
+
+    def _with_gaps(self, x: Data) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the features of new rows, and which of their inputs were empty."""
         check_is_fitted(self)
         table = self._table(x, reset=False)
-        return self._encoder.with_impute(self.impute).encode(table, np.arange(len(table)))
+        encoder = self._encoder.with_impute(self.impute)
+        rows = np.arange(len(table))
+        return encoder.encode(table, rows), encoder.gaps(table, rows)
 
-    def _at(self, function: Callable[[Any, np.ndarray], T], x: np.ndarray) -> T:
-        """`function(model, x)` in float64 and with the cache, for rows that have been checked."""
+    def _at(self, function: Callable[..., T], *rows: np.ndarray) -> T:
+        """`function(model, *rows)` in float64 and with the cache, for checked rows."""
         with jax.enable_x64(), cache.enabled():
-            return function(self.model_, x)
+            return function(self.model_, *rows)
 
     @property
     def _fewest_rows(self) -> int:
@@ -153,6 +166,10 @@ class Estimator(BaseEstimator):
         return False
 
     @property
+    def _takes_cycles(self) -> bool:
+        return False
+
+    @property
     def _header(self) -> tuple[str, ...]:
         if hasattr(self, "feature_names_in_"):
             return tuple(self.feature_names_in_)
@@ -160,7 +177,9 @@ class Estimator(BaseEstimator):
 
 
 def row_weights(sample_weight: Data | None, n: int) -> np.ndarray:
-    weights = np.asarray(1.0 if sample_weight is None else sample_weight)
+    weights = np.asarray(
+        1.0 if sample_weight is None else checks.with_gaps_for_masks(sample_weight)
+    )
     weights = np.full(n, weights) if weights.ndim == 0 else weights
     weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     if weights.shape != (n,):

@@ -26,7 +26,7 @@ from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.starts import default_neurons
 from jbrnn.sklearn.base import Estimator, row_weights
-from jbrnn.tables import grouping, unknown
+from jbrnn.tables import grouping, outliers, unknown
 from jbrnn.tables.encoder import Impute
 from jbrnn.tables.table import Table
 
@@ -42,6 +42,7 @@ class _Network(Estimator):
     prior: str | PyTree = "layer"
     kernel: Kernels | None = "auto"
     inducing: int | bool | str = "auto"
+    rank: int | str = "auto"
     members: int = 1
     solver: str = "auto"
     epochs: int = _OPTIONS.epochs
@@ -87,15 +88,20 @@ class _Network(Estimator):
     def _indicates_gaps(self) -> bool:
         return self.network is None and isinstance(self.prior, str)
 
+    @property
+    def _takes_cycles(self) -> bool:
+        """A kernel or a network of the user's own expects one number for a date."""
+        return self._indicates_gaps and not self._has_own_kernel
+
     def outside(self, X: Data) -> np.ndarray:
         """Which rows lie beyond the training rows' range, where the model promises little."""
-        found = self._at(self._predictive, self._new_rows(X)).outside
-        if found is None:
+        is_outside = self._at(self._predictive, *self._with_gaps(X)).outside
+        if is_outside is None:
             raise ValueError("This model is from a release that kept no range. Fit it again.")
-        return np.asarray(found)
+        return np.asarray(is_outside)
 
-    def _predictive(self, model: jbrnn.Model, x: np.ndarray) -> jbrnn.Predictive:
-        return unknown.predictive(self._encoder, model, x)
+    def _predictive(self, model: jbrnn.Model, x: np.ndarray, gaps: np.ndarray) -> jbrnn.Predictive:
+        return unknown.predictive(self._encoder, model, x, gaps)
 
     def _training_rows(
         self, x: Data, y: Data, sample_weight: Data | None, **for_y: Any
@@ -105,6 +111,7 @@ class _Network(Estimator):
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
         table = self._table(x, reset=True, fewest=2)
+        y = checks.with_gaps_for_masks(y)
         y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y", **for_y)
         check_consistent_length(table.values, y)
         return table, y, row_weights(sample_weight, len(table))
@@ -113,7 +120,10 @@ class _Network(Estimator):
         """`neurons`, `groups` and `kernel`, for the features."""
         encoder, neurons, groups = self._encoder, self.neurons, self.groups
         if self._is_automatic:
-            return grouping.automatic_model(encoder) | {"inducing": self.inducing}
+            return grouping.automatic_model(encoder) | {
+                "inducing": self.inducing,
+                "rank": self.rank,
+            }
         if groups is not None and not encoder.is_plain:
             groups = grouping.by_features(encoder, groups)
         if self._has_own_kernel:
@@ -123,6 +133,7 @@ class _Network(Estimator):
                 "groups": groups,
                 "kernel": kernel,
                 "inducing": self.inducing,
+                "rank": self.rank,
             }
         if groups is not None:
             return {"neurons": neurons, "groups": groups}
@@ -150,13 +161,18 @@ class _Network(Estimator):
         def fit(key: Array, x: Data, cells: np.ndarray, weights: np.ndarray) -> jbrnn.Model:
             own, known = (cells, None) if noise is None else np.split(cells, 2, axis=1)
             shared = ("activation", "network", "members", "solver")
+            chosen = self._on_features(likelihood)
+            if chosen is None and noise is None and self._is_automatic:
+                counted = weights > 0
+                features = np.asarray(x)[counted]
+                chosen = outliers.noise_for(features, own[counted], 'likelihood="gaussian"')
             return jbrnn.fit(
                 key,
                 x,
                 own.reshape(-1, *y.shape[1:]),
                 weights=weights,
                 noise=known,
-                likelihood=self._on_features(likelihood),
+                likelihood=chosen,
                 prior=None if isinstance(self.prior, str) and self.prior == "layer" else self.prior,
                 options=jbrnn.Options(
                     epochs=self.epochs, tolerance=self.tolerance, patience=self.patience
@@ -179,7 +195,7 @@ class BRNNRegressor(RegressorMixin, _Network):
             the automatic model off.
         kernel: "auto" for the automatic model, None for a plain network, or kernels of your own,
             whose columns are X's.
-        inducing, members: As in `jbrnn.fit`.
+        inducing, rank, members: As in `jbrnn.fit`.
         epochs, tolerance, patience: As in `jbrnn.Options`.
         impute: With "auto", a gap in X takes its column's mean, common gaps get an indicator, and
             a warning counts them. True fills in the means alone, and False makes a gap an error.
@@ -187,7 +203,8 @@ class BRNNRegressor(RegressorMixin, _Network):
         verbose: Whether to draw a progress bar.
         nu: If given, the noise is Student's t with these degrees of freedom, for outliers.
         likelihood: "poisson" or "negative-binomial" for counts, "heteroscedastic" for noise that
-            depends on X, or a `Likelihood` for numbers. Its `exposure` is a column of X.
+            depends on X, or a `Likelihood` for numbers. Its `exposure` is a column of X. The
+            default is "gaussian", or in the automatic model Student's t if y has wild values.
 
     Attributes:
         model_: The `jbrnn.Model`.
@@ -247,17 +264,16 @@ class BRNNRegressor(RegressorMixin, _Network):
 
     def predict(self, X: Data, return_std: bool = False) -> Any:
         """The mean of y, and with `return_std` also its deviation, noise included."""
-        x = self._new_rows(X)
+        rows = self._with_gaps(X)
         if not return_std:
-            return self._at(functools.partial(unknown.mean, self._encoder), x)
-        p = self._at(self._predictive, x)
+            return self._at(functools.partial(unknown.mean, self._encoder), *rows)
+        p = self._at(self._predictive, *rows)
         return p.mean, p.std
 
     def predict_interval(self, X: Data, level: float = 0.95) -> tuple[Any, Any]:
         """The ends of the central interval that holds y with this probability."""
-        return self._at(
-            lambda m, x: blocks.interval(self._predictive(m, x), level), self._new_rows(X)
-        )
+        p = self._at(self._predictive, *self._with_gaps(X))
+        return self._at(lambda _: blocks.interval(p, level))
 
 
 class _Classifier(ClassifierMixin, _Network):
@@ -287,8 +303,7 @@ class _Classifier(ClassifierMixin, _Network):
         return self
 
     def predict_log_proba(self, X: Data) -> np.ndarray:
-        x = self._new_rows(X)
-        logs: Any = self._at(self._predictive, x)
+        logs: Any = self._at(self._predictive, *self._with_gaps(X))
         return logs._logs[:, self._columns]
 
     def predict_proba(self, X: Data) -> np.ndarray:
@@ -368,7 +383,7 @@ class BRNNOrdinal(_Classifier):
         elif getattr(declared, "ordered", False) or type(declared).__name__ == "Enum":  # Polars's
             ranked = [label for label in y.dtype.categories if label in known]
         else:
-            ranked = labels.by_value(known, "order=[...]", stacklevel=4)
+            ranked = labels.by_value(known, "order=[...]")
         order = np.array([known.index(label) for label in ranked])
         self.order_ = self.classes_[order]
         return order, Ordinal(len(order))

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jbrnn import baselines, brnn, kernels, likelihoods, priors, upscale, xcm
-from jbrnn.brnn import model, process
+from jbrnn.brnn import model, process, variance_profile
 from jbrnn.brnn.posterior import distributions
 from jbrnn.core import jacobian, labels, scaling, warping
 from jbrnn.core.parts import Part
@@ -35,12 +35,19 @@ _MODEL = (
     "layout=_layout standardize?=_standardize range?=_range pattern?=_pattern"
 )
 _NORMAL, _LENGTHS = "mean std outside? layout=_layout", "columns variance? length ard"
-_PROCESS = "terms x weights coupling root calibration offset beta share noise spread missed errors?"
+_PROCESS = (
+    "terms x weights coupling root calibration offset beta share noise spread missed errors? "
+    "profile?"
+)
 _TABLE: dict[str, tuple[Any, str]] = {
     # A kind of its own, which a release without kernels refuses and does not read in part.
     "KernelModel": (brnn.Model, f"{_MODEL} process=_process"),
     "Model": (brnn.Model, f"{_MODEL} process?=_process"),
     "Process": (process.Process, _PROCESS),
+    "VarianceProfile": (
+        variance_profile.VarianceProfile,
+        "inputs means heights constant known columns",
+    ),
     "CoupledProcess": (process.CoupledProcess, f"{_PROCESS} correlation mixing gains"),
     "Terms": (terms.Terms, "kernels variances correlations? names automatic rank?"),
     "LinearKernel": (kernels.Linear, "columns variance? center=_center norm=_norm"),
@@ -51,7 +58,7 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "FactorKernel": (kernels.Factor, "columns variance?"),
     "GivenKernel": (kernels.Given, "columns variance? matrix rate?=_rate"),
     "ProductKernel": (kernels.Product, "columns? variance? parts"),
-    "GenomicModel": (herds.GenomicModel, "model reference"),
+    "GenomicModel": (herds.GenomicModel, "model reference additive?"),
     "Reference": (
         markers.Reference,
         "calls center norm base squares similarity names offset decay",
@@ -176,16 +183,18 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "", *, load: b
     if (kind := _NAMES.get(cls := type(value))) is not None:
         record = {"kind": (kind := "KernelModel" if getattr(value, "_process", None) else kind)}
         for key, field in keys(kind).items():
-            own, default = getattr(value, field), getattr(cls, field, None)
-            if not key.endswith("?") or (own is not None if default is None else own != default):
-                record[key.removesuffix("?")] = within(own, key.removesuffix("?"))
+            content, default = getattr(value, field), _default(cls, field)
+            if not key.endswith("?") or (
+                content is not None if default is None else content != default
+            ):
+                record[key.removesuffix("?")] = within(content, key.removesuffix("?"))
         return record
     if isinstance(value, Part):
         if load and cls.__qualname__ != getattr(_registered.get(cls.__name__), "__qualname__", ""):
             raise ValueError(f"To save this, first call jbrnn.storage.register({cls.__name__}).")
         fields = (field.name for field in dataclasses.fields(value) if field.init)
-        own = {name: within(getattr(value, name), name) for name in fields}
-        return {"kind": "Registered", "name": cls.__name__, "fields": own}
+        content = {name: within(getattr(value, name), name) for name in fields}
+        return {"kind": "Registered", "name": cls.__name__, "fields": content}
     if isinstance(value, jax.Array | np.ndarray):
         arrays[path] = np.asarray(jax.device_get(value))
         return {"kind": "array", "name": path}
@@ -203,6 +212,10 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "", *, load: b
     if (name := path.rpartition("/")[2]) in _CODE and "network/" in path:
         return {"kind": "code", "name": name}
     raise ValueError(f"{path} is a {cls.__name__}, which cannot be saved.")
+
+
+def _default(cls: Any, field: str) -> Any:
+    return cls._field_defaults.get(field) if issubclass(cls, tuple) else getattr(cls, field, None)
 
 
 def decode(record: Any, outside: Callable[[str, Any], Any]) -> Any:

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _YEAR, _DAY = r"[12]\d{3}", r"\d\d?(?:st|nd|rd|th|\.)?"
-_TIME = r"(?:[T ,:]+(?:at )?\d\d?:\d\d[\d:.]*(?: ?[ap]m)?(?: ?(?:Z|UTC|GMT|[-+]\d\d:?(?:\d\d)?))?)?"
+_CLOCK, _ZONE = r"\d\d?:\d\d[\d:.]*(?: ?[ap]m)?", r" ?(?:Z|UTC|GMT|[-+]\d\d:?(?:\d\d)?)"
+_TIME = rf"(?:[T ,:]+(?:at )?{_CLOCK}(?:{_ZONE})?)?"
+_WITH_ZONE = re.compile(f"({_CLOCK}){_ZONE}$", re.IGNORECASE)
 _OPEN = rf"(\d\d?)(?:[-/]|\. ?)(\d\d?)(?:[-/]|\. ?)({_YEAR}|\d\d){_TIME}"  # Its order is not plain.
 _FULL = (
     rf"{_YEAR}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.] ?\d\d?[-/.] ?{_YEAR}|{_YEAR}[- /]{_MONTH}[- /]\d\d?|"
@@ -75,7 +77,18 @@ def times(table: Table, name: str, order: str) -> np.ndarray:
 
 def days(table: Table, name: str, order: str) -> np.ndarray:
     found = times(table, name, order_of(table, name, order))
-    return (found - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+    return _since_1970(found)
+
+
+def local_days(table: Table, name: str, order: str) -> np.ndarray:
+    """Returns `days` by the clock of each cell's own zone, which weekdays and hours follow."""
+    texts, codes = table.distinct(name)
+    without_zones = np.array([_WITH_ZONE.sub(r"\1", text) for text in texts], object)
+    return _since_1970(_parsed(without_zones, order_of(table, name, order)).to_numpy())[codes]
+
+
+def _since_1970(moments: np.ndarray) -> np.ndarray:
+    return (moments - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
 
 
 def _fields(texts: np.ndarray) -> "pd.DataFrame":

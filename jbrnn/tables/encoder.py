@@ -9,19 +9,20 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from jbrnn.core import gaps
-from jbrnn.tables import alignment, dates, meaning, units
+from jbrnn.tables import alignment, calendar, dates, meaning, units
 from jbrnn.tables.limits import require_room
 from jbrnn.tables.messages import listed, note
 from jbrnn.tables.table import Table, codes_of, numbered
 
 Impute: TypeAlias = bool | Literal["auto"]
-Source: TypeAlias = tuple[str, str | None]  # An input, and None, a category, or "" for its gaps.
+# An input, with None for its number, "" for its gaps, or a category or a part of the calendar.
+Source: TypeAlias = tuple[str, str | None]
 
 ANIMAL = "the animal's number"  # A column that a table of records gets.
 
 _OPTIONAL = (
     *("dates", "units", "booleans", "indicators", "ignored", "averages", "missing"),
-    *("fixed", "levels", "animals", "exposure", "noise"),
+    *("fixed", "levels", "animals", "exposure", "noise", "cycles"),
 )
 
 
@@ -52,6 +53,9 @@ class Encoder:
     animals: Sequence[str] = ()  # Those that ANIMAL numbers.
     exposure: str | None = None  # Among the inputs.
     noise: Sequence[str] = ()  # The columns of the targets' known variances.
+    cycles: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # Of the dates.
+    # For each input of numbers, its training values less their mean, as a few equally likely ones.
+    spreads: Mapping[str, Sequence[float]] | None = None
 
     @classmethod
     def of_numbers(
@@ -75,6 +79,11 @@ class Encoder:
                 (name, one)
                 for name, own in self.categories.items()
                 for one in own[name in self.fixed :]
+            ),
+            *(
+                (name, part)
+                for name, cycles in self.cycles.items()
+                for part in calendar.names(cycles)
             ),
             *((name, "") for name in self.indicators),
             *((name, None) for name in self.codes),
@@ -147,6 +156,9 @@ class Encoder:
                     np.isnan(codes), np.nan, codes == np.arange(name in self.fixed, len(known))
                 )
             )
+        for name, cycles in self.cycles.items():
+            days = dates.local_days(table, name, self.dates[name])[rows]
+            parts.append(calendar.features(days, cycles))
         if self.indicators:
             parts.append(table.gaps(self.indicators)[rows])
         for name, known in self.levels.items():
@@ -165,7 +177,15 @@ class Encoder:
         return x if self.scales is None else (x - np.array(self.means)) / np.array(self.scales)
 
     def with_means(self, raw: np.ndarray, weights: np.ndarray) -> "Encoder":
-        return dataclasses.replace(self, means=gaps.means(raw, weights).tolist())
+        means = gaps.means(gaps.without_wild_values(raw), weights)
+        return dataclasses.replace(self, means=means.tolist())
+
+    def with_spreads(self, raw: np.ndarray) -> "Encoder":
+        """Returns the encoder with the values that a gap in each input of numbers may hide."""
+        spreads = gaps.spreads(gaps.without_wild_values(raw[:, : len(self.numeric)]))
+        return dataclasses.replace(
+            self, spreads=dict(zip(self.numeric, spreads.T.tolist(), strict=True))
+        )
 
     def with_impute(self, impute: Impute | None) -> "Encoder":
         return self if impute in (None, self.impute) else dataclasses.replace(self, impute=impute)
@@ -185,6 +205,8 @@ class Encoder:
     def record(self) -> dict[str, Any]:
         """As plain values, from which `Encoder(**record)` makes it again."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if self.spreads is None:
+            del fields["spreads"]
         return {name: value for name, value in fields.items() if value or name not in _OPTIONAL}
 
     def _numbers(self, table: Table, rows: np.ndarray) -> np.ndarray:

@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from jbrnn.networks import fixed as effects
-from jbrnn.tables import dates, identifiers, meaning
+from jbrnn.tables import calendar, dates, identifiers, meaning
 from jbrnn.tables.encoder import Encoder, Impute
 from jbrnn.tables.messages import listed, note
 from jbrnn.tables.table import Table, note_look_alikes
 
-MOST_CATEGORIES = 1000
+MOST_CATEGORIES = 5000
 
 _COMMON_SHARE, _COMMON_ROWS = 0.05, 5  # With fewer gaps, an indicator has too little to learn from.
 
@@ -68,26 +68,43 @@ def kinds(
 
 
 def learn(
-    encoder: Encoder, table: Table, rows: np.ndarray, weights: np.ndarray, *, indicate: bool = True
+    encoder: Encoder, table: Table, rows: np.ndarray, weights: np.ndarray, *, plain: bool = False
 ) -> tuple[Encoder, np.ndarray]:
-    """From what `kinds` gave to the whole encoder, with the features of its training rows."""
-    encoder = from_rows(encoder, table, rows, weights, indicate=indicate)
+    """From what `kinds` gave to the whole encoder, with the features of its training rows.
+
+    A `plain` one, as for clusters, has no features besides the columns' own.
+    """
+    encoder = from_rows(encoder, table, rows, weights, indicate=not plain, cycles=not plain)
     raw = encoder.raw(table, rows)
     review(encoder, table, rows)
     encoder = encoder.with_means(raw, weights)
+    if not plain:
+        encoder = encoder.with_spreads(raw)
     require_estimable(encoder, table, x := encoder.finished(raw))
     return encoder, x
 
 
 def from_rows(
-    encoder: Encoder, table: Table, rows: np.ndarray, weights: np.ndarray, *, indicate: bool = True
+    encoder: Encoder,
+    table: Table,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    *,
+    indicate: bool = True,
+    cycles: bool = True,
 ) -> Encoder:
-    """Adds the categories, and which gaps get an indicator. `weights` are those of the rows."""
-    categories = {
-        name: _categories(table.labels(name)[rows], weights) for name in encoder.categories
-    }
+    """Adds the categories, the dates' `cycles`, and the features that `indicate` common gaps.
+
+    `weights` are those of the rows. Their scale plays no part.
+    """
+    weights = weights / weights[weights > 0].min()
+    categories = {name: _categories(table, name, rows, weights) for name in encoder.categories}
     encoder = dataclasses.replace(
-        encoder, categories=categories, indicators=(), averages=bool(categories)
+        encoder,
+        categories=categories,
+        cycles=_cycles(encoder, table, rows) if cycles else {},
+        indicators=(),
+        averages=bool(categories),
     )
     if encoder.impute != "auto":
         return encoder
@@ -132,7 +149,14 @@ def union(encoders: Sequence[Encoder]) -> Encoder:
     }
     indicated = {name for one in encoders for name in one.indicators}
     indicators = [name for name in first.inputs if name in indicated]
-    return dataclasses.replace(first, categories=categories, indicators=indicators, means=None)
+    cycles = {
+        name: list(dict.fromkeys(cycle for one in encoders for cycle in one.cycles.get(name, ())))
+        for name in first.dates
+        if any(name in one.cycles for one in encoders)
+    }
+    return dataclasses.replace(
+        first, categories=categories, cycles=cycles, indicators=indicators, means=None
+    )
 
 
 def widened(x: np.ndarray, own: Encoder, wider: Encoder) -> np.ndarray:
@@ -184,13 +208,29 @@ def require_estimable(encoder: Encoder, table: Table, x: np.ndarray) -> None:
             )
 
 
-def _categories(cells: np.ndarray, weights: np.ndarray) -> list[str]:
-    """All of them, unless they are too many or hardly repeat. Then the commonest that do."""
+def _cycles(encoder: Encoder, table: Table, rows: np.ndarray) -> dict[str, list[str]]:
+    """Returns the cycles of each column of dates that has any. A fixed effect is one slope."""
+    cycles = {
+        name: calendar.cycles_in(dates.local_days(table, name, order)[rows])
+        for name, order in encoder.dates.items()
+        if name not in encoder.fixed and name not in encoder.ignored
+    }
+    return {name: each for name, each in cycles.items() if each}
+
+
+def _categories(table: Table, name: str, rows: np.ndarray, weights: np.ndarray) -> list[str]:
+    """Returns all of a column's categories, or of texts that hardly repeat those that do."""
     counts: dict[str, float] = collections.defaultdict(float)
-    for cell, weight in zip(cells.tolist(), weights.tolist(), strict=True):
+    for cell, weight in zip(table.labels(name)[rows].tolist(), weights.tolist(), strict=True):
         if cell and weight:
             counts[cell] += weight
-    if len(counts) <= min(MOST_CATEGORIES, max(20, 0.75 * max(weights.sum(), len(weights)))):
-        return sorted(counts)
-    ranked = sorted(counts, key=lambda label: (-counts[label], label))[:MOST_CATEGORIES]
-    return sorted(label for label in ranked if counts[label] > 1)
+    labels = sorted(counts)
+    if len(labels) > max(20, 0.75 * max(weights.sum(), len(weights))):
+        labels = [label for label in labels if counts[label] > 1]
+    if len(labels) > MOST_CATEGORIES:
+        remedy = table.advice("leave it out with --drop", "leave it out")
+        raise ValueError(
+            f"{table.path}: column {name!r} has {len(labels):,} categories, and at most "
+            f"{MOST_CATEGORIES:,} can each get an effect. Merge the rare ones, or {remedy}."
+        )
+    return labels

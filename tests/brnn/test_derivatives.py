@@ -15,7 +15,7 @@ import jbrnn
 from jbrnn.likelihoods import Ordinal
 from tests.cases import NEW, X, Y, fit
 
-KEY = jax.random.key(0)
+KEY, HELD = jax.random.key(0), jbrnn.Options(hold=True)
 COUNTS = 1 + np.arange(100.0) % 2
 DATA = X, Y, COUNTS
 NUDGES = [np.random.default_rng(i).standard_normal(a.shape) for i, a in enumerate(DATA)]
@@ -35,10 +35,12 @@ def along(gradients, nudges):
 
 
 def test_the_gradient_is_that_of_minimising_f_again():
-    """SciPy finds the new minimum, with new scaling and with alpha and beta as they were."""
+    """SciPy finds the new minimum, with the scaling, alpha and beta as they were."""
+
+    start = fit(weights=COUNTS, options=jbrnn.Options(occam=0))
 
     def prediction(x, y, weights):
-        model = fit(x, y, weights=weights, options=jbrnn.Options(occam=0, patience=400))
+        model = jbrnn.fit(KEY, x, y, weights=weights, start=start, options=HELD)
         return jbrnn.predict(model, NEW[:5]).sum(), model
 
     gradients, model = jax.grad(prediction, (0, 1, 2), has_aux=True)(*DATA)
@@ -51,19 +53,13 @@ def test_the_gradient_is_that_of_minimising_f_again():
         return jbrnn.brnn.objective(unravel(theta), x, y, **fixed)
 
     def again(x, y, weights):
-        def units(a):
-            center = np.average(a, 0, weights)
-            return type(model.x_scaling)(center, np.average((a - center) ** 2, 0, weights) ** 0.5)
-
-        scaled = units(x).apply(x), units(y).apply(y), weights
+        scaled = model.x_scaling.apply(x), model.y_scaling.apply(y), weights
         params = unravel(scipy.optimize.root(gradient, theta, scaled, tol=1e-13).x)
-        moved = dataclasses.replace(model, params=params, x_scaling=units(x), y_scaling=units(y))
-        return jbrnn.predict(moved, NEW[:5]).sum()
+        return jbrnn.predict(dataclasses.replace(model, params=params), NEW[:5]).sum()
 
     np.testing.assert_allclose(
         along(gradients, NUDGES), differences(again, DATA, NUDGES), rtol=2e-3
     )
-    np.testing.assert_allclose(gradients[1].sum(), 5, rtol=1e-6)  # Raising all y raises all five.
 
 
 @pytest.mark.parametrize(
@@ -95,9 +91,6 @@ def test_densities_and_the_evidence_follow_a_held_refit(y, settings):
     )
     assert not jnp.any(gradients[0][0])
     assert gradients[1][0] == 0
-
-
-HELD = jbrnn.Options(hold=True)
 
 
 def test_derivatives_in_alpha_and_beta_are_those_of_ridge_regression():
@@ -167,13 +160,31 @@ def test_where_hold_is_traced_such_a_derivative_is_nan():
     assert slope(1.0, HELD) > 0
 
 
-def test_a_start_that_was_fitted_to_the_same_rows_still_passes_their_derivative():
-    def prediction(y):
-        model = jbrnn.fit(KEY, X, y, start=fit(y=y, neurons=()))
-        return jbrnn.predict(model, NEW[:5]).sum()
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: jbrnn.predict(fit(y=y), NEW[:1])[0],
+        jax.jit(lambda y: fit(y=y).beta),
+        lambda y: fit(y=y, validation=(X, Y), options=HELD).rmse,
+        lambda y: jbrnn.cross_validate(KEY, X, y).gamma[0],
+        lambda y: jbrnn.compat.brnn(KEY, X, y).rmse,
+    ],
+    ids=["prediction", "beta", "early stop", "folds", "R"],
+)
+def test_a_fit_that_ends_at_no_minimum_has_no_derivative_in_its_rows(function):
+    for derivative in jax.grad, jax.jacfwd:
+        with pytest.raises(ValueError, match="hold=True"):
+            derivative(function)(Y)
 
-    for function in prediction, jax.jit(prediction):
-        np.testing.assert_allclose(jax.grad(function)(Y).sum(), 5)
+
+def test_the_scaling_has_its_part_in_a_derivative_and_the_history_has_none():
+    def held(y):
+        return fit(y=y, neurons=(), options=HELD)
+
+    slopes = jax.grad(lambda y: jbrnn.predict(held(y), NEW[:5]).sum())(Y)
+    np.testing.assert_allclose(slopes.sum(), 5)  # Raising all y raises all five.
+    with pytest.raises(ValueError, match="history has no derivative"):
+        jax.grad(lambda y: held(y).history.rmse[-1])(Y)
 
 
 def test_steps_by_hand_have_the_forward_derivative_of_those_very_steps():

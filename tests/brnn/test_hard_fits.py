@@ -85,7 +85,7 @@ def test_rows_pasted_three_times_count_once():
     once, thrice = default(X, y, slice(60)), default(X, y, np.arange(180) % 60)
     np.testing.assert_allclose(thrice.predict(X), once.predict(X), atol=0.05)
     assert covered(thrice, X[N:], y[N:]) > 0.88
-    assert "120 are copies" in jbrnn.summary(thrice.model_)
+    assert "60 rows, since copies" in jbrnn.summary(thrice.model_)
 
 
 def test_four_exact_rows_are_reproduced():

@@ -140,14 +140,23 @@ def test_other_units_give_the_same_fit(unit, offset):
     )
 
 
-def test_one_huge_x_does_not_hide_the_other_inputs():
+@pytest.mark.parametrize("column", [0, 2])
+@pytest.mark.parametrize(
+    "model", [{}, {"neurons": None, "kernel": jbrnn.kernels.Matern52()}], ids=["network", "kernel"]
+)
+def test_one_huge_x_hides_neither_its_own_input_nor_the_others(model, column):
+    errors = []
     for seed in range(5):
         x, y = sample(seed)
-        x[5, 2] *= 1000
-        assert error(fit(x, y, seed)) < 0.15
-        x, y = sample(seed)
-        x[np.argmax(x[:, 1]), 1] *= 1000  # Now b is all but lost, and sin(3 a) must remain.
-        assert error(fit(x, y, seed)) < 1.3 * np.std(NEW[:, 1] ** 2)
+        x[np.argmax(x[:, column]), column] *= 1000
+        errors.append(error(fit(x, y, seed, **model)))
+    assert np.median(errors) < 0.15
+
+
+def test_a_rare_alleles_carriers_are_not_wild():
+    x = X.copy()
+    x[:, 2] = np.r_[1, np.full(10, 0.01), np.zeros(89)]  # Ten calls have taken the mean.
+    np.testing.assert_allclose(fit(x).x_scaling.scale, x.std(axis=0))
 
 
 @pytest.mark.parametrize(

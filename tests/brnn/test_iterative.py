@@ -43,6 +43,18 @@ def test_beyond_its_rank_the_estimates_are_near_the_exact_values():
 
 
 @pytest.mark.usefixtures("optimized")
+def test_intervals_cover_although_the_steps_solves_are_cut_short():
+    def waves(x):
+        return np.sin(x @ np.random.default_rng(5).normal(size=(8, 6))).sum(axis=1)
+
+    x, y = sample(rows=2600, inputs=8, noise=0.1, function=waves)
+    solver, options = lm.Iterative(rank=8, iterations=10), Options(epochs=45)
+    model = fit(x[:600], y[:600], neurons=(24, 24), solver=solver, options=options)
+    low, high = jbrnn.predictive(model, x[600:]).interval(0.95)
+    assert 0.92 < np.mean((low < y[600:]) & (y[600:] < high)) < 0.98
+
+
+@pytest.mark.usefixtures("optimized")
 def test_auto_takes_it_where_neither_matrix_fits(monkeypatch):
     x = sample(rows=200)[0].astype("f4")
     loadings = np.linspace(0.5, 2, 50)

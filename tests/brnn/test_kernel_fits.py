@@ -151,7 +151,7 @@ def test_a_linear_kernel_is_a_linear_network_and_beside_one_their_priors_add():
 
 def test_with_all_rows_as_inducing_rows_it_is_the_exact_model():
     y = np.c_[Y, X[:, 2] - Y]
-    settings = FIXED | {"beta": np.array([25.0, 5]), "neurons": (), "alpha": 2.0}
+    settings = FIXED | {"beta": np.array([25.0, 5]), "neurons": (), "alpha": 2.0, "rank": 0}
     models = [fit(y=y, inducing=inducing, **settings) for inducing in (False, 100)]
     exact, found = (jbrnn.predictive(model, SOME) for model in models)
     np.testing.assert_allclose(found.mean, exact.mean, atol=1e-5)
@@ -258,5 +258,18 @@ def test_what_cannot_work_says_what_does(settings, words):
 
 
 def test_an_exact_kernel_that_cannot_fit_is_refused_at_once():
-    with pytest.raises(ValueError, match=r"1,000,000 rows.*Use inducing rows"):
+    with pytest.raises(ValueError, match=r"1,000,000 rows.*Inducing rows need less"):
         fit(np.arange(10**6), np.zeros(10**6), kernel=kernels.Linear(), inducing=False)
+
+
+def test_the_evidence_does_not_depend_on_the_scaling():
+    x, y = np.c_[100 * X[:, 0], np.arange(100) % 5], 50 * Y + 10 * (np.arange(100) % 5)
+    settings = {"kernel": kernels.Factor(column=1), "fixed": [0]}
+    scaled, plain = (fit(x, y, standardize=choice, **settings) for choice in (True, False))
+    assert scaled.log_evidence == pytest.approx(float(plain.log_evidence), abs=0.01)
+    model = fit(y=50 * Y, kernel=kernels.Matern52())
+    matrix = model.variances["kernel"] * model.kernel["kernel"].replace(variance=None)(
+        *[model.x_scaling.apply(X)] * 2
+    )
+    expected = restricted(matrix + model.variances["noise"] * np.eye(100), 50 * Y)
+    assert model.log_evidence == pytest.approx(expected, abs=1e-4)

@@ -85,7 +85,7 @@ def test_the_posterior_of_classes_is_centred_on_its_true_mean_and_not_its_mode()
 
 def test_ordinal_probabilities_are_the_closed_form():
     model = ordinal()
-    f, variance = jbrnn.brnn.posterior.prediction.outputs_at(model, NEW)
+    f, variance, _ = jbrnn.brnn.posterior.prediction.outputs_at(model, NEW)
     below = scipy.special.ndtr((model.thresholds[None] - f) / np.sqrt(1 + variance[:, 0]))
     p = jbrnn.predictive(model, NEW)
     np.testing.assert_allclose(p.probs, np.diff(below, prepend=0, append=1), atol=1e-9)
@@ -119,9 +119,9 @@ def test_any_labels_give_the_same_fit_and_come_back(y, likelihood):
 
 
 @pytest.mark.parametrize("y", [WORDS[GRADES], pd.Series(WORDS[GRADES], dtype="category")])
-def test_words_in_no_known_order_fit_with_a_warning(y):
-    with pytest.warns(UserWarning, match="order 'high', 'low', 'mid'"):
-        assert ordinal(y).status == Status.CONVERGED
+def test_words_in_no_known_order_are_refused(y):
+    with pytest.raises(ValueError, match=r"'high', 'low', 'mid'.* as Ordinal\(labels="):
+        ordinal(y)
 
 
 def test_bins_from_pandas_keep_their_order_and_gaps_have_no_probability():
@@ -247,7 +247,6 @@ def test_bad_classes_are_refused(message, call):
 
 def test_a_warning_names_the_callers_line():
     start = fit(neurons=())
-    with pytest.warns(UserWarning, match="in the order|same model") as caught:  # noqa: PT031
-        jbrnn.brnn.init(jax.random.key(0), X, WORDS[GRADES], likelihood=Ordinal())
+    with pytest.warns(UserWarning, match="same model") as caught:
         jbrnn.cross_validate(jax.random.key(0), X, Y, folds=2, start=start)
-    assert [each.filename for each in caught] == [__file__] * 2
+    assert [each.filename for each in caught] == [__file__]

@@ -201,7 +201,7 @@ BOTH = np.c_[Y + 5 * X[:, 2], 100 * (Y - X[:, 2])]  # The same noise in both.
         pytest.param({"neurons": 4, "solver": "dual"}, marks=slow),
         pytest.param({"kernel": "auto", "standardize": "robust"}, marks=slow),
         pytest.param({"kernel": kernels.Gaussian(ard=True), "neurons": 2}, marks=slow),
-        pytest.param({"kernel": kernels.Gaussian(ard=True), "inducing": 50}, marks=slow),
+        pytest.param({"kernel": kernels.Gaussian(ard=True), "inducing": 50, "rank": 0}, marks=slow),
     ],
     ids=str,
 )

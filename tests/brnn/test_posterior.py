@@ -1,5 +1,6 @@
 """The function's posterior, known noise, more rows and trained weights, against closed forms."""
 
+import dataclasses
 import functools
 import io
 
@@ -192,6 +193,8 @@ def test_the_automatic_model_doubts_a_plane_through_a_few_rows_and_conditions_as
         f = jbrnn.predictive(automatic(y, 4), AT, noise=False)
         assert np.median(f.std) > 0.1 * y[:4].std()
     model = automatic(Y[:40], 40)
+    uniform = dataclasses.replace(model._process, profile=None)  # It moves no mean.
+    model = dataclasses.replace(model, _process=uniform)
     f, p = (jbrnn.predictive(model, AT, noise=noise) for noise in (False, True))
     moved = jbrnn.predict(jbrnn.condition(model, AT[:1], p.mean[:1] + 1), AT) - p.mean
     np.testing.assert_allclose(moved, f.covariance()[0] / p.std[0] ** 2, atol=1e-6)
@@ -247,7 +250,9 @@ def test_a_meta_analysis_learns_only_the_variance_between_studies():
     [
         {},
         pytest.param({"neurons": None, "kernel": "auto"}, marks=pytest.mark.slow),
-        pytest.param({"neurons": None, "inducing": 60, **RADIAL}, marks=pytest.mark.slow),
+        pytest.param(
+            {"neurons": None, "inducing": 60, "rank": 0, **RADIAL}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_known_variances_discount_the_noisy_cells_of_each_column(settings):
@@ -338,6 +343,17 @@ def test_laplace_over_the_last_layer_is_bayesian_regression_at_the_best_evidence
     assert np.all(drawn["last"]["kernel"][0] != linear.params)
     same = jbrnn.laplace(network, params, X, Y, subset={"hidden": False, "last": True})
     assert same.log_evidence == model.log_evidence
+
+
+def test_laplace_leaves_a_classifiers_outputs_where_they_are():
+    labels, weights = X[:, 0] > X[:, 1] / 2, np.array([9.0, -4.0, 0.5])
+    settings = {"likelihood": jbrnn.likelihoods.Bernoulli()}
+    model = jbrnn.laplace(LINEAR, weights, X, labels, **settings)
+    f = jbrnn.predictive(model, NEW, noise=False)
+    np.testing.assert_allclose(np.ravel(f.mean), NEW @ weights, atol=1e-12)
+    np.testing.assert_array_equal(jbrnn.predict(model, NEW), NEW @ weights > 0)
+    moved = jbrnn.laplace(LINEAR, weights, X, labels, center="mean", **settings)
+    assert abs(jbrnn.predictive(moved, NEW, noise=False).mean - f.mean).max() > 0.5
 
 
 def test_laplace_takes_flaxs_and_equinoxs_weights_as_they_are():

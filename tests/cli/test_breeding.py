@@ -5,6 +5,7 @@ import pathlib
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import optimize
 
 import jbrnn
 from tests import herds
@@ -42,10 +43,15 @@ def reference(genetic, records=RECORDS, traits=("milk",), random=("pen",)):
 def check(model, written, dense, terms, prefixes=("",)):
     """The report's variances are REML's, and the file has BLUPs and their reliabilities."""
     variances = {name: np.array(a) for name, a in model["variances"].items()}
-    assert set(variances) == set(dense.kernels)
     assert dense.projection(variances)[3] == pytest.approx(
         dense.projection(dense.fit())[3], abs=2e-3
     )
+    check_values(model, written, dense, terms, prefixes)
+
+
+def check_values(model, written, dense, terms, prefixes=("",)):
+    variances = {name: np.array(a) for name, a in model["variances"].items()}
+    assert set(variances) == set(dense.kernels)
     each = {name: np.diag(np.atleast_2d(a)) for name, a in variances.items()}
     np.testing.assert_allclose(
         model["heritability"], sum(each[a] for a in terms) / sum(each.values())
@@ -69,7 +75,16 @@ def test_the_default_is_an_additive_and_a_gaussian_term(run):
         run(f"fit herd.bed {JOB} {files} --json").json["model"],
         reference({"additive": G, "gaussian": gaussian()}),
     )
-    check(model, written := pd.read_csv("p.csv"), dense, ["additive", "gaussian"])
+    written = pd.read_csv("p.csv")
+    total = written.assign(reliability=written.total_reliability, rank=written.total_rank)
+    share = {"heritability": model["total_heritability"]}
+    check(model | share, total, dense, ["additive", "gaussian"])
+    check(
+        model | {"variances": model["additive_variances"]},
+        written.assign(genetic_value=written.additive_value),
+        reference({"additive": G}),
+        ["additive"],
+    )
     assert written["set"].tolist() == ["train"] * 50 + ["new"] * 10
     assert pd.read_csv("r.csv").IID.tolist() == written.sort_values("rank").IID.tolist()
     effects, (_, fixed, spread, _) = pd.read_csv("e.csv"), dense.projection(model["variances"])
@@ -81,14 +96,40 @@ def test_the_default_is_an_additive_and_a_gaussian_term(run):
         {"effect": fixed[1], "sd": spread[1, 1] ** 0.5}, 1e-5
     )
     covariance, entries = dense.sampling_covariance(model["variances"])
-    slope = (
-        np.array([name in ("additive", "gaussian") for name, *_ in entries]) - model["heritability"]
-    )
+    is_genetic = np.array([name in ("additive", "gaussian") for name, *_ in entries])
+    slope = is_genetic - model["total_heritability"]
     total = sum(model["variances"].values())
     prior = np.diag([(2 / total) ** 2 * (name == "gaussian") for name, *_ in entries])
     expected = np.sqrt(slope @ np.linalg.solve(np.linalg.inv(covariance) + prior, slope)) / total
-    assert model["heritability_error"] == pytest.approx(expected, 1e-3)
+    assert model["total_heritability_error"] == pytest.approx(expected, 1e-3)
     assert pathlib.Path("p.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize("flags", ["", pytest.param("--kernel gaussian", marks=slow)])
+def test_a_breeders_numbers_are_gblups_beside_a_gaussian_term(run, flags):
+    def numbers(flags):
+        line = f"fit herd.bed {JOB} {flags} --ranking r.csv --effects e.csv --out m.npz --json"
+        share, ranking = run(line).json["model"]["heritability"], pd.read_csv("r.csv")
+        run("predict m.npz herd.bed --ranking again.csv")
+        pd.testing.assert_frame_equal(pd.read_csv("again.csv"), ranking, atol=1e-6)
+        return np.r_[share, ranking["rank"], ranking.reliability, pd.read_csv("e.csv").effect]
+
+    np.testing.assert_allclose(numbers(flags), numbers("--kernel linear"), atol=1e-6)
+
+
+def test_a_model_of_genotypes_is_private_and_the_report_says_what_it_holds(run):
+    outcome = run(f"fit herd.bed {JOB} --out m.npz")
+    assert "m.npz holds the genotypes of 60 animals and the training records" in outcome.out
+    assert pathlib.Path("m.npz").stat().st_mode & 0o077 == 0
+
+
+def test_repeated_records_get_a_permanent_effect_unasked(run):
+    again = RECORDS.assign(milk=RECORDS.milk + np.sin(range(50)))
+    pd.concat([RECORDS, again]).to_csv("records.csv", index=False)
+    line = "fit records.csv --target milk --fixed sex --pedigree pedigree.csv --json"
+    unasked, asked = run(line), run(f"{line} --random animal")
+    assert "gives each a permanent effect" in unasked.err
+    assert unasked.json["model"]["variances"] == asked.json["model"]["variances"]
 
 
 @slow
@@ -192,14 +233,25 @@ def test_filters_leave_markers_out(run):
 def test_a_pedigree_carries_the_markers_to_animals_without_a_genotype(run):
     have, a = np.r_[5:40, 52:56], herds.kinship()
     own = COUNTS[have]
-    own = genomic(np.where(np.isnan(own), np.nanmean(own[:35], axis=0), own), slice(35))
-    own += 1e-8 * np.eye(39)  # So that H has the inverse by which it is usually given.
+    own = genomic(np.where(np.isnan(own), np.nanmean(own, axis=0), own))
+    moments = [[1, own.mean()], [1, own.diagonal().mean()]]
+    expected = a[np.ix_(have, have)]
+    shift, scale = np.linalg.solve(moments, [expected.mean(), expected.diagonal().mean()])
+    own = shift + scale * own  # On the pedigree's base.
     inverse = np.linalg.inv(a)
     inverse[np.ix_(have, have)] += np.linalg.inv(own) - np.linalg.inv(a[np.ix_(have, have)])
     line = f"fit {herds.bed('some', have)} {JOB} --kernel linear --predictions p.csv --json"
     model = run(f"{line} --pedigree pedigree.csv").json["model"]
     dense = reference({"additive": np.linalg.inv(inverse), "pedigree": a})
-    check(model, whole := pd.read_csv("p.csv"), dense, ["additive", "pedigree"])
+    check_values(model, whole := pd.read_csv("p.csv"), dense, ["additive", "pedigree"])
+
+    def deviance(roots):
+        """With the prior on the pedigree's share, whose mean is 5%."""
+        variances = dict(zip(model["variances"], roots**2, strict=True))
+        return variances["pedigree"] / np.sum(roots**2) / 0.05 - dense.projection(variances)[3]
+
+    reached = deviance(np.sqrt([*model["variances"].values()]))
+    assert reached == pytest.approx(optimize.minimize(deviance, np.ones(4)).fun, abs=0.01)
     herds.pedigree()[:58].to_csv("older.csv", index=False)
     run(f"{line} --pedigree older.csv --out m.npz")
     pathlib.Path("calves.csv").write_text("animal\ncow59\ncow58\ncow3\n")
@@ -211,6 +263,16 @@ def test_a_pedigree_carries_the_markers_to_animals_without_a_genotype(run):
         np.testing.assert_allclose(
             new[columns], whole.set_index("IID").loc[new.index, columns], atol=1e-6
         )
+
+
+def test_under_selection_single_step_keeps_the_genotypes(run):
+    """The genotyped animals all lie far above the founders, as selection leaves them."""
+    have = np.arange(25, 60)
+    lifted = RECORDS.milk + 3 * herds.kinship()[:50, have].mean(axis=1) / 0.1
+    RECORDS.assign(milk=lifted).to_csv("records.csv", index=False)
+    line = f"fit {herds.bed('young', have)} {JOB} --pedigree pedigree.csv --json"
+    variances = run(f"{line} --kernel linear").json["model"]["variances"]
+    assert variances["additive"] > 0.3 * sum(variances.values())
 
 
 @pytest.mark.parametrize("term", ["pedigree", pytest.param("relationship", marks=pytest.mark.slow)])
@@ -261,7 +323,7 @@ def test_folds_keep_an_animals_records_together_and_also_know_its_other_traits(r
     ):
         own = records.copy()
         own[["milk", "fat"]] = own[["milk", "fat"]].mask(hidden)
-        dense = reference({"additive": G}, own, ["milk", "fat"], ())
+        dense = reference({"additive": G}, own, ["milk", "fat"], ["animal"])
         expected = dense.conditional(dense.fit())[0][:54, 0][first]
         np.testing.assert_allclose(written[column][first], expected, atol=0.03)
         ability = np.corrcoef(written[column][first], records.milk[first])[0, 1]
@@ -364,7 +426,6 @@ def test_an_ordinary_table_takes_fixed_effects_and_rows_that_lack_a_target(run, 
         ({}, "herd.bed records.csv --fixed sexe", "Did you mean 'sex'"),
         ({}, "herd.bed records.csv --fixed sex --random sex", "only one of"),
         ({"pen": "one"}, "herd.bed records.csv --random pen", "2 levels or more"),
-        ({}, "herd.bed records.csv --kernel gaussian --effects e.csv", "Add linear"),
         ({}, "records.csv herd.bed", "genotypes, which come before"),
         (
             {"animal": range(50)},
@@ -392,4 +453,6 @@ def test_a_saved_sample_predicts_what_it_predicted(run):
     samples = pathlib.Path(__file__).parent / "samples"
     found = run(f"predict {samples}/herd.npz {samples}/herd.csv --json").json["predictions"]
     expected = pd.read_csv(samples / "herd-predicted.csv", index_col="IID")
-    np.testing.assert_allclose(pd.DataFrame(found), expected, 1e-6)
+    found = pd.DataFrame(found).drop(columns=["reliability", "rank"])
+    found = found.rename(columns=lambda name: name.removeprefix("total_"))
+    np.testing.assert_allclose(found[expected.columns], expected, 1e-6)

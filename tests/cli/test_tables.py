@@ -9,7 +9,7 @@ import pytest
 from tests.cases import X, Y
 
 SAMPLES = pathlib.Path(__file__).parent / "samples"
-DAYS = np.rint(X[:, 1] * 400).astype(int) + 18000
+DAYS = 7 * np.rint(X[:, 1] * 20).astype(int) + 18000  # They go round no cycle.
 CLEAN = pd.DataFrame({"rain": np.rint(X[:, 0] * 900).astype(int) + 1000, "day": DAYS})
 CLEAN = CLEAN.assign(wet=(X[:, 2] > 0).astype(int), y=Y.round(2))
 TEXT, DATES = CLEAN.to_csv(index=False), pd.to_datetime(DAYS, unit="D")
@@ -92,3 +92,18 @@ def test_a_column_of_many_categories_is_a_linear_group(run):
     pathlib.Path("new.csv").write_text("town,a\nt5,0\nelsewhere,0\n")
     predicted = run("predict m.npz new.csv --json").json["predictions"]["predicted"]
     np.testing.assert_allclose(predicted, [effects[5], effects[towns].mean()], atol=0.03)
+
+
+def test_random_folds_keep_a_rows_copies_together(run):
+    pd.concat([CLEAN] * 2).to_csv("twice.csv", index=False)
+    run(f"cv twice.csv {FIT} --folds 3 --out p.csv")
+    np.testing.assert_array_equal(*pd.read_csv("p.csv").fold.to_numpy().reshape(2, -1))
+
+
+def test_a_wild_target_gets_students_t_unless_the_noise_is_named(run):
+    CLEAN.assign(y=CLEAN.y.mask(CLEAN.index == 3, 999)).to_csv("wild.csv", index=False)
+    CLEAN.to_csv("clean.csv", index=False)
+    outcome = run("fit wild.csv --target y --test clean.csv --json")
+    assert "If they belong in the mean, pass --likelihood gaussian" in outcome.err
+    assert outcome.json["test"]["rmse"] < 0.3
+    assert "Student" not in run("fit wild.csv --target y --likelihood gaussian").err

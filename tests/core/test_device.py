@@ -21,7 +21,7 @@ class Asked(Exception):
 CALLS = {
     "fit": lambda x: fit(x),
     "vmap": lambda x: jax.vmap(fit)(x[None]),
-    "grad": lambda x: jax.grad(lambda x: fit(x).rmse)(x),
+    "grad": lambda x: jax.grad(lambda x: fit(x, options=jbrnn.Options(hold=True)).rmse)(x),
     "folds": lambda x: jbrnn.cross_validate(KEY, x, Y),
     "select": lambda x: jbrnn.select(KEY, x, Y, candidates=[2]),
     "init": lambda x: jbrnn.brnn.init(KEY, x, Y),

@@ -40,6 +40,16 @@ BEST = scipys()
 COVARIANCE = np.linalg.inv(BEST.jac.T @ BEST.jac) * 2 * BEST.cost / 37
 
 
+def by_sets(*ends):
+    """The covariance when each stretch of rows has its own variance, or if short the pooled one."""
+    inverse, middle = np.linalg.inv(BEST.jac.T @ BEST.jac), 0
+    for jacobian, residuals in zip(np.split(BEST.jac, ends), np.split(BEST.fun, ends), strict=True):
+        freedom = len(residuals) - np.trace(jacobian @ inverse @ jacobian.T)
+        variance = residuals @ residuals / freedom if freedom > 3 else 2 * BEST.cost / 37
+        middle += variance * jacobian.T @ jacobian
+    return inverse @ middle @ inverse
+
+
 def agrees(found, covariance=COVARIANCE):
     assert np.all(found.status == Status.CONVERGED)
     np.testing.assert_allclose(found.params, BEST.x, rtol=1e-7)
@@ -66,7 +76,7 @@ def test_sets_of_rows_in_chunks_add_up_to_the_whole(solver, monkeypatch):
     functions = {"early": by_row, "late": by_row, "last": lambda p: decay(p, T[-1], Y[-1])}
     rows = {"early": (T[:30], Y[:30]), "late": (T[30:-1], Y[30:-1]), "last": None}
     found = least_squares(functions, START, rows=rows, solver=solver)
-    agrees(found, None if solver == "iterative" else COVARIANCE)
+    agrees(found, None if solver == "iterative" else by_sets(30, 39))
 
 
 @pytest.mark.skipif("JBRNN_DATA" not in os.environ, reason="NIST's files are in JBRNN_DATA.")
@@ -128,7 +138,7 @@ def test_any_pytree_serves_as_parameters_arguments_and_residuals():
     start = {"size": 1, "rest": [1.0, np.float64(1)]}
     found = least_squares(residuals, start, ({"t": T, "y": Y}, "y", 1))
     np.testing.assert_allclose([found.params["size"], *found.params["rest"]], BEST.x, rtol=1e-7)
-    assert found.stderr["size"] == pytest.approx(COVARIANCE[0, 0] ** 0.5, rel=1e-5)
+    assert found.stderr["size"] == pytest.approx(by_sets(20)[0, 0] ** 0.5, rel=1e-5)
 
 
 @pytest.mark.parametrize("m", [8, 14])

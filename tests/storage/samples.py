@@ -82,12 +82,15 @@ def results():
         (model := fit(X, np.exp(3 * Y), kernel="auto", standardize="robust", neurons=1)),
     )
     yield "exponentiated", jbrnn.predictive(model, X)
+    x, noise = sample(rows=80, noise=1, function=lambda x: 0)
+    uneven = x[:, 1] + np.where(x[:, 0] > 0, 1, 0.05) * noise
+    yield "profile", fit(x, uneven, kernel="auto", neurons=())
     terms = {
         "sum": kernels.Gaussian() + kernels.Laplace(ard=True),
         "product": Periodic() * kernels.Factor(column=3),
         "given": kernels.Given(np.eye(3) + 1, column=3),
     }
-    yield "inducing", fit(CODED, Y, kernel=terms, inducing=5)
+    yield "inducing", fit(CODED, Y, kernel=terms, inducing=7)
     seen = np.arange(24).reshape(12, 2) % 5 > 0
     yield "traits", fit(CODED, both, kernel=kernels.Factor(column=3), fixed=[0], observed=seen)
     yield "spectral", fit(X, both, kernel=kernels.Linear(), rank=1)
@@ -96,6 +99,8 @@ def results():
     )
     terms = {name: kernels.Given(matrix, column=0) for name, matrix in own.items()}
     yield "genomic", (saved := GenomicModel(fit(np.arange(10), Y[:10], kernel=terms), reference))
+    additive = fit(np.arange(10), Y[:10], kernel={"additive": terms["additive"]})
+    yield "breeding", GenomicModel.of(saved.model, reference, additive)
     yield "markers", saved.on_markers()
     counts, exposed = np.arange(12) % 4, np.c_[X, CODED[:, 3] + 1]
     model = fit(exposed, counts, neurons=1, likelihood=likelihoods.NegativeBinomial(exposure=3))

@@ -1,6 +1,7 @@
 """The encoder's features, against values worked out by hand."""
 
 import json
+import string
 
 import numpy as np
 import pandas as pd
@@ -33,14 +34,26 @@ def test_each_kind_of_column_and_its_record():
     )
     with pytest.warns(UserWarning, match="filled 2 gaps in 'a', 'soil'"):
         encoder, x = learned(found)
-    assert encoder.features == ("a", "day", "wet", "cost", "soil=clay", "soil=sand")
+    assert encoder.features[:7] == (
+        "a",
+        "day",
+        "wet",
+        "cost",
+        "soil=clay",
+        "soil=sand",
+        "day=Monday",
+    )
+    weekdays = np.array(encoder.features[6:13])[x[:, 6:13].argmax(axis=1)]
+    assert weekdays.tolist() == ["day=Friday", "day=Sunday", "day=Friday", "day=Wednesday"]
+    assert encoder.features[13:] == ("day=hour (sin)", "day=hour (cos)")
+    np.testing.assert_allclose(x[:, 14], [1, 1, -1, 1])
     expected = [
         [1, 1, 1, 1, 1, 0],
         [3, 10, 0, 2.5, 0, 1],
         [2, 1.5, 1, 1, 2 / 3, 1 / 3],
         [6, -1, 1, 1000, 1, 0],
     ]
-    np.testing.assert_allclose(x, expected)
+    np.testing.assert_allclose(x[:, :6], expected)
     again = Encoder(**json.loads(json.dumps(encoder.record())))
     np.testing.assert_array_equal(again.encode(found, np.arange(4)), x)
 
@@ -72,15 +85,15 @@ def test_new_rows_are_read_in_the_training_rows_unit_and_order_of_dates():
         encoder.encode(table(day=["03/02/1970"], mass=["5 lb"]), np.arange(1))
 
 
-def test_many_categories_are_a_linear_term_and_too_many_are_cut_to_the_commonest(monkeypatch):
+def test_many_categories_are_a_linear_term_and_of_rare_texts_those_that_repeat_are_kept():
     found = table(a=np.sin(np.arange(200)), farm=[f"f{int(i**0.75):02}" for i in range(200)])
     assert grouping.automatic(learned(found)[0], 3, 200) == {
         "groups": {"categories of farm": list(range(1, 54)), "other inputs": [0]},
         "neurons": {"categories of farm": (), "other inputs": 3},
     }
-    monkeypatch.setattr(learning, "MOST_CATEGORIES", 2)
-    with pytest.warns(UserWarning, match="3 different texts. 2 of them"):
-        assert learned(table(s=list("aaabbccc")))[0].categories == {"s": ["a", "c"]}
+    with pytest.warns(UserWarning, match="26 different texts. 2 of them"):
+        encoder = learned(table(s=list("aac" + string.ascii_lowercase)))[0]
+    assert encoder.categories == {"s": ["a", "c"]}
 
 
 def test_text_in_a_frame_is_read_by_each_columns_own_decimal_mark():
@@ -91,3 +104,10 @@ def test_text_in_a_frame_is_read_by_each_columns_own_decimal_mark():
 def test_codes_that_are_read_as_numbers_get_a_note():
     with pytest.warns(UserWarning, match="'zip' has 01234, and is read as numbers"):
         learning.kinds(table(zip=["10001", "01234", "10001"]), impute=False)
+
+
+def test_a_weekday_is_that_of_the_local_clock():
+    days = pd.date_range("2024-03-20", periods=21, tz="Europe/London")  # Summer time begins.
+    encoder, x = learned(table(day=days))
+    assert encoder.cycles == {"day": ["weekday"]}
+    np.testing.assert_array_equal(x[:, 1:].argmax(axis=1), days.day_of_week)

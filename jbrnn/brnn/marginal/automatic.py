@@ -1,5 +1,6 @@
 """How the automatic model takes its rows, and where it starts."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -7,38 +8,27 @@ from jax import Array
 from jbrnn.brnn import ridge
 from jbrnn.brnn.arguments import Arguments
 from jbrnn.brnn.marginal import pilot
+from jbrnn.brnn.marginal.counting import Counting
 from jbrnn.brnn.problem import Problem
-from jbrnn.core import device, rows, scaling, trees, warping
+from jbrnn.core import rows, scaling, trees, warping
 from jbrnn.core.rows import Rows
+from jbrnn.core.trees import PyTree
 from jbrnn.core.warping import Logged, Units
 from jbrnn.kernels.automatic import LINEAR, SMOOTH
 from jbrnn.kernels.terms import Terms
-from jbrnn.likelihoods import Gaussian, Heteroscedastic
+from jbrnn.likelihoods import Gaussian
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.networks.dense import Layers
 from jbrnn.networks.fixed import Fixed
 
 
-def share(arguments: Arguments, raw: Rows) -> Array:
-    """What the automatic model multiplies the weights by, so that equal rows add up to one row.
-
-    Copies of a row show no noise, and a kernel that can pass through all rows would believe it.
-    """
+def counting(arguments: Arguments, raw: Rows) -> Counting:
+    """Returns how the rows count. Only the automatic model does not take their weights' word."""
     terms, config = arguments.kernel, arguments.config
-    learns_noise = isinstance(config.likelihood, Continuous | Heteroscedastic) and raw.noise is None
-    if terms is None or not terms.automatic or not learns_noise:
-        return jnp.ones((), raw.weights.dtype)
-
-    def marks(part: Rows) -> Array:
-        return rows.fingerprints(jnp.column_stack([part.x, part.y]))
-
-    sample = rows.sample(raw, config.sample)
-    own, chunk = marks(sample), device.chunk_rows(8 * len(sample.x))
-    copies = rows.total(
-        lambda a: a.weights @ (marks(a)[:, None] == own[None]).astype(a.x.dtype), raw, chunk=chunk
-    )
-    found = jnp.sum(sample.weights / jnp.maximum(copies, 1)) / sample.weights.sum()
-    return jnp.clip(found, 2 / rows.count(raw.weights, raw.axis), 1)
+    if terms is None or not terms.automatic:
+        return Counting.at_face_value(raw)
+    return Counting.of(raw, config.sample, are_classes=isinstance(config.likelihood, Classes))
 
 
 def y_scaling(arguments: Arguments, raw: Rows, x_scaling: Units, usual: Units) -> Units:
@@ -94,3 +84,14 @@ def least_variances(terms: Terms, data: Rows) -> Array:
     n, is_smooth = data.weights.sum(), np.array(terms.names) == SMOOTH
     share = jnp.where(n < 30, jnp.minimum(0.5, (4 / n) ** 4), 0)
     return jnp.where(is_smooth[:, None] & terms.automatic, share, 0)
+
+
+def silenced(params: PyTree) -> PyTree:
+    """Returns a built-in network's weights with those of its last layer at 0."""
+
+    def of_layers(node: PyTree) -> PyTree:
+        if not isinstance(node, Layers):
+            return node
+        return node._replace(weights=(*node.weights[:-1], jnp.zeros_like(node.weights[-1])))
+
+    return jax.tree.map(of_layers, params, is_leaf=lambda node: isinstance(node, Layers))

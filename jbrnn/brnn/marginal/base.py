@@ -14,8 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn import lm
-from jbrnn.brnn import evidence
+from jbrnn.brnn import evidence, variance_profile
 from jbrnn.brnn.epoch import Iterate
+from jbrnn.brnn.marginal import calibrating
+from jbrnn.brnn.marginal.counting import Counting
+from jbrnn.brnn.marginal.sites import Belief
 from jbrnn.brnn.problem import Hyperparameters, Problem
 from jbrnn.brnn.process import Process, inputs
 from jbrnn.core import device, rows, status, trees, warping
@@ -24,6 +27,7 @@ from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.kernels.terms import Terms
+from jbrnn.likelihoods import Gaussian, Noise
 from jbrnn.lm.problem import Linear
 from jbrnn.priors.partition import FIXED
 
@@ -50,7 +54,7 @@ class Marginal(Problem):
     """`hyper.kernel` is its state, which has `due`: the epoch at which the round ends."""
 
     terms: Terms
-    share: Array  # What the rows' weights were multiplied by.
+    counting: Counting
     offset: Array  # The best constant outputs, (q,), which the rest is added to.
     log_slope: Array  # The mean log slope of y's transform, over the rows and any validation rows.
     is_warm: bool
@@ -98,6 +102,27 @@ class Marginal(Problem):
         hyper = hyper._replace(kernel=hyper.kernel._replace(due=due))
         optimizer, hyper = trees.where(ends, (optimizer, hyper), (old, now.hyper))
         return now._replace(optimizer=optimizer, hyper=hyper)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.terms.automatic and self.rows.noise is None
+
+    def calibrated(
+        self, process: Process, left_out: Belief, data: Rows, noise: Noise, effective: Array
+    ) -> tuple[Process, Array]:
+        """Returns the process and the beta to predict with, after `calibrating`, unless held."""
+        likelihood = self.config.likelihood
+        capped = calibrating.without_dominant_rows(data)
+        data = trees.where(self.counting.are_copies, capped, data)
+        factor, beta = calibrating.from_rows_left_out(likelihood, left_out, data, noise, effective)
+        factor = jnp.where(self.is_held, 1, factor)
+        beta = jnp.where(self.is_held, noise.beta, beta)
+        process = dataclasses.replace(process, calibration=factor)
+        if likelihood != Gaussian():
+            return process, beta
+        widened = left_out._replace(variance=factor.reshape(1, -1) * left_out.variance)
+        profile = variance_profile.fit(self.terms, widened, data, beta, is_held=self.is_held)
+        return dataclasses.replace(process, profile=profile), beta
 
     def result(self, last: Iterate) -> tuple[Array, Hyperparameters]:
         return last.result

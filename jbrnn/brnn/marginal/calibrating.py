@@ -16,23 +16,36 @@ from jbrnn.likelihoods.classes import Classes
 # A row that is left out has still helped to choose the kernel. Each effective parameter of that
 # flatters the squared errors by about this much over n.
 _OPTIMISM = 3.0
+_LARGEST_SHARE = 0.02  # Of all weight, that one row has in a calibration.
 
 
 def from_rows_left_out(
     likelihood: Likelihood, without: Belief, data: Rows, noise: Noise, effective: Array
 ) -> tuple[Array, Array]:
-    """A `Process`'s calibration, and the beta to predict with."""
+    """Returns a `Process`'s calibration, and the beta to predict with.
+
+    `effective` is the number of the kernel's effective parameters for each of the targets.
+    """
     if isinstance(likelihood, Classes) and not likelihood.ordered:
         return _sharpness(likelihood, without, data, noise), noise.beta
     if likelihood != Gaussian():
         return jnp.ones_like(noise.beta), noise.beta
     variance, n = 1 / (2 * noise.beta.reshape(1, -1)), cells.counts(data)
-    squares, optimism = cells.filled(data.y - without.mean) ** 2, _OPTIMISM * effective / n.sum()
+    squares, optimism = cells.filled(data.y - without.mean) ** 2, _OPTIMISM * effective
     ratio = rows.sums(squares / (without.variance + variance), data.weights) / n
     factor = jnp.maximum(ratio, 1) * (1 + optimism)
     # An error in the lengths also reaches the rows that the kernel is sure of.
     variance = factor * variance[0] + optimism * rows.sums(squares, data.weights) / n
     return factor.reshape(noise.beta.shape), 1 / (2 * variance.reshape(noise.beta.shape))
+
+
+def without_dominant_rows(data: Rows) -> Rows:
+    """Returns the rows with their weights capped, so that no few rows decide a calibration."""
+    weights = data.weights
+    most = jnp.maximum(_LARGEST_SHARE, 3 / jnp.sign(weights).sum())
+    for _ in range(4):  # Each cap lowers the total, and so the next cap.
+        weights = jnp.minimum(weights, most * weights.sum())
+    return data._replace(weights=weights * data.weights.sum() / weights.sum())
 
 
 def score(

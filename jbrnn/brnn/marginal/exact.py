@@ -22,7 +22,7 @@ from jbrnn.brnn.marginal.sites import Belief, Sites, over
 from jbrnn.brnn.marginal.whitening import Blocks, Pooling, Whitening, mixed, reciprocal
 from jbrnn.brnn.problem import Hyperparameters
 from jbrnn.brnn.process import Process
-from jbrnn.core import linalg, trees
+from jbrnn.core import cells, linalg, trees
 from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
@@ -153,7 +153,9 @@ class Exact(Marginal):
             next_beta = likelihood._next_beta(beta, errors, gamma, self.observations)
             beta = jnp.where(~held & (next_beta > 0) & jnp.isfinite(next_beta), next_beta, beta)
         without = sites.cavity(belief, self.factor.sites, self.rows.weights)
-        score = calibrating.score(likelihood, without, self.rows, noise, found.log_evidence)
+        score = calibrating.score(
+            likelihood, self._left_out(belief), self.rows, noise, found.log_evidence
+        )
         params = params if self.is_sample else self.polished(params, hyper)
         if len(noise.thresholds):
             assert isinstance(likelihood, Classes)
@@ -178,23 +180,21 @@ class Exact(Marginal):
         return Revision(params, hyper._replace(beta=beta, kernel=new), settled)
 
     def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
-        likelihood, (pooling, root), data = self.config.likelihood, self.factor.whitening, self.rows
+        (pooling, root), data = self.factor.whitening, self.rows
         linear, noise = self._linear(params, data), self.noise_at(params)
         found = self._given(linear, inverse.covariance, jnp.zeros_like(inverse.effective))
         belief, leverages = self._belief(found)
-        calibration, beta = jnp.ones_like(hyper.beta), hyper.beta
-        if self.terms.automatic and data.noise is None:
-            without = sites.cavity(belief, self.factor.sites, data.weights)
-            effective = hyper.kernel.newton.effective
-            found_out = calibrating.from_rows_left_out(likelihood, without, data, noise, effective)
-            calibration, beta = trees.where(~self.is_held, found_out, (calibration, beta))
         process = Process(
             **self._of_process(params, hyper, found),
             root=root.matrices * pooling.by_unit.T[:, None],
             noise=reciprocal(pooling.by_unit).T,
-            calibration=calibration,
+            calibration=jnp.ones_like(hyper.beta),
             errors=None if self.terms.automatic else self._errors(found, leverages, hyper.beta),
         )
+        beta = hyper.beta
+        if self.is_calibrated:
+            effective = hyper.kernel.newton.effective / cells.counts(data).sum()
+            process, beta = self.calibrated(process, self._left_out(belief), data, noise, effective)
         # In float32 the factor's jitter can exceed the noise, and the belief leaves it out.
         mean = self.outputs(params, data.x) if params.dtype == jnp.float32 else belief.mean
         return Posterior(process, self.fitted(mean, data, noise), leverages.sum(), beta)
@@ -205,10 +205,16 @@ class Exact(Marginal):
         x = self.rows.x if self.repeats is None else self.rows.x[self.repeats.firsts]
         return x, self.factor.whitening.weights(self._residuals(f)[:, :, None])[:, :, 0]
 
+    def _left_out(self, belief: Belief) -> Belief:
+        """Returns each row's belief without one observation of it."""
+        return sites.cavity(
+            belief, self.factor.sites, self.counting.observations(self.rows.weights)
+        )
+
     def _of_process(self, params: Array, hyper: Hyperparameters, found: Linearized) -> dict:
         (x, weights), coupling = self.kernel_mean(params), self.factor.whitening.weights(found[1])
         own = {"terms": self.terms, "x": x, "weights": weights, "coupling": coupling}
-        return own | {"share": self.share, "offset": self.offset, "beta": hyper.beta}
+        return own | {"share": self.counting.share, "offset": self.offset, "beta": hyper.beta}
 
     def _loss(self, params: Array, part: Rows) -> lm.Loss:
         f = self.network(params, part.x)

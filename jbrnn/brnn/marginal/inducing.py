@@ -1,8 +1,9 @@
 """The form for many rows: the kernel's part is a linear model of its values at M inducing rows.
 
 Its features are Phi = K(x, Z) U', for K(Z, Z)^-1 = U'U, and their weights v have the variance
-`gain`. With the sites' precisions T, each output factorizes P = I / gain + Phi' T Phi, and the
-steps see the Schur complement of P. All of it is sums over rows.
+`gain`, or that of their block of `levels`. With the sites' precisions T, each output factorizes
+P = diag(1 / gain) + Phi' T Phi, and the steps see the Schur complement of P. All of it is sums
+over rows.
 """
 
 import dataclasses
@@ -12,16 +13,18 @@ from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jbrnn import lm
+from jbrnn import kernels, lm
 from jbrnn.brnn.epoch import Iterate
-from jbrnn.brnn.marginal import sites
+from jbrnn.brnn.marginal import counting, levels, sites
 from jbrnn.brnn.marginal.base import Marginal, Posterior, Revision, by_output
 from jbrnn.brnn.marginal.sites import Belief, Sites
 from jbrnn.brnn.problem import Hyperparameters
 from jbrnn.brnn.process import Process
-from jbrnn.core import device, linalg, rows, scaling
+from jbrnn.core import columns, device, linalg, rows, scaling
+from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.rows import Rows
 from jbrnn.kernels.terms import times
 from jbrnn.likelihoods import Gaussian, Noise
@@ -32,6 +35,8 @@ from jbrnn.lm.problem import Linear
 T = TypeVar("T")
 
 _SHARES = 1.0, 0.7, 0.5, 0.25, 0.1, 0.02  # Of a round's step.
+_CALIBRATION_ROWS = 2048
+_FEWEST_OTHERS = 256
 
 
 class State(NamedTuple):
@@ -43,6 +48,14 @@ class State(NamedTuple):
     root: Array | None  # Of v's covariance, where the sites need it.
     objective: Array
     due: Array
+    level_gains: Array | None = None  # Of each block of `levels`, (blocks, c).
+
+    @property
+    def gains(self) -> Array:
+        """The variance of v in each block, (blocks, c)."""
+        if self.level_gains is None:
+            return self.gain[None]
+        return jnp.vstack([self.gain, self.level_gains])
 
 
 class Factor(NamedTuple):
@@ -50,6 +63,7 @@ class Factor(NamedTuple):
     root: Array  # P^-1 = root' root, (q, M, M)
     log_det: Array
     gamma: Array  # (q,)
+    shares: Array  # Each direction's part in gamma, (q, M).
     errors: object  # Those of the state's fit.
 
 
@@ -63,7 +77,7 @@ class Row(NamedTuple):
 
 
 class Inducing(Marginal):
-    """`terms` has been learned on a sample. A revision moves only their common factor."""
+    """`terms` has been learned on a sample. A revision moves only a factor for each block."""
 
     z: Array
     whitener: Array  # U, (c, M, M)
@@ -87,7 +101,27 @@ class Inducing(Marginal):
         gain, due = jnp.ones_like(self.terms.scales[0]), jnp.full((), self.round_length, jnp.int32)
         if not self.is_warm:  # The sample's fit had no network.
             params = params.at[: self.unravel.size].set(0)
-        return State(gain, self.v, params, root, jnp.zeros_like(self.count), due)
+        blocks = levels.block_of_each_term(self.terms).max()
+        level_gains = jnp.tile(gain, (blocks, 1)) if blocks else None
+        return State(gain, self.v, params, root, jnp.zeros_like(self.count), due, level_gains)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Variational sites do not say what the belief would be without a row."""
+        return super().is_calibrated and self.config.likelihood == Gaussian()
+
+    def leaves_out_levels(self) -> Array:
+        """Returns whether any row's level of a `Factor` is in no inducing row."""
+        factors = [k for k in self.terms.factors if isinstance(k, kernels.Factor)]
+
+        def term(part: Rows) -> Array:
+            is_missing = jnp.zeros_like(part.weights, bool)
+            for factor in factors:
+                codes, known = (columns.take(x, factor.columns) for x in (part.x.x, self.z))
+                is_missing |= ~jnp.all(codes[:, None] == known[None], axis=2).any(axis=1)
+            return jnp.sum(jnp.where(is_missing, part.weights, 0))
+
+        return self._total(term) > 0 if factors else jnp.zeros((), bool)
 
     def conditioned(self, hyper: Hyperparameters) -> Self:
         state, likelihood = hyper.kernel, self.config.likelihood
@@ -97,9 +131,8 @@ class Inducing(Marginal):
             belief = self._belief(state, part)
             return belief, sites.at(likelihood, belief, part, noise)
 
-        def factorized(gram: Array, gain: Array) -> linalg.Inverse:
-            precision = jnp.ones_like(gram[0]) / gain
-            return linalg.invert(gram, precision, linalg.jitter(jnp.diagonal(gram)))
+        def factorized(gram: Array, prior: Array) -> linalg.Inverse:
+            return linalg.invert(gram, 1 / prior, linalg.jitter(jnp.diagonal(gram)))
 
         row = Row(self.rows.x, self.cross, *self._each(by_row))
         problem = self.replace(rows=self.rows._replace(x=row))
@@ -107,9 +140,10 @@ class Inducing(Marginal):
             gram = problem._gram(lambda part: _sites(part).precision.T)
         else:
             gram = 2 * hyper.beta.reshape(-1, 1, 1) * self.gram
-        root, shares, log_det = by_output(factorized, gram, state.gain)
+        root, shares, log_det = by_output(factorized, gram, self._prior(state))
         errors = problem._total(lambda part: self.fitted(part.x.belief.mean, part, noise).aux)
-        return problem.replace(factor=Factor(state, root, log_det.sum(), shares.sum(1), errors))
+        factor = Factor(state, root, log_det.sum(), shares.sum(1), shares, errors)
+        return problem.replace(factor=factor)
 
     def revision(self, params: Array, hyper: Hyperparameters) -> Revision:
         old, likelihood, gamma = hyper.kernel, self.config.likelihood, self.factor.gamma
@@ -133,13 +167,11 @@ class Inducing(Marginal):
             )
             thresholds = sites.next_thresholds(noise.thresholds, *border)
             params = params.at[self.unravel.size :].set(thresholds)
-        squares, used = (a.reshape(len(old.gain), -1).sum(axis=1) for a in (v**2, gamma))
-        gain = jnp.clip(squares / used, 1e-4, 1e2)
-        if isinstance(likelihood, Classes):  # Separable ones have no limit.
-            gain = old.gain
+        gains = jnp.where(moves, self._next_gains(old, v), old.gains)
         objective = value - self.at(hyper).log_normalizer(hyper.alpha)
         state = old._replace(
-            gain=jnp.where(moves & jnp.isfinite(gain), gain, old.gain),
+            gain=gains[0],
+            level_gains=None if old.level_gains is None else gains[1:],
             v=v,
             params=params.at[: self.unravel.size].set(reached[: self.unravel.size]),
             root=None if old.root is None else (old.root + self.factor.root) / 2,  # Or it swings.
@@ -155,29 +187,38 @@ class Inducing(Marginal):
         return params if is_exact else hyper.kernel.params, hyper
 
     def posterior(self, params: Array, hyper: Hyperparameters, inverse: lm.Inverse) -> Posterior:
-        gain, v = hyper.kernel.gain[:, None, None], self._solved(params)[0]
-        v = v if isinstance(self.config.likelihood, Continuous) else hyper.kernel.v
-        spread = by_output(linalg.triangle_times, self.factor.root, self.whitener)
+        state, v = hyper.kernel, self._solved(params)[0]
+        v = v if isinstance(self.config.likelihood, Continuous) else state.v
+        prior = self._prior(state)
+        spread = by_output(
+            linalg.triangle_times, self.factor.root, self.whitener / prior[:, :, None]
+        )
         cross = self._total(lambda part: self._linear(params, part).loss.aux[1])
-        some = rows.sample(self._rows._replace(x=self._rows.x.x), self.config.sample)
+        some = rows.sample(self._plain_rows, self.config.sample)
         missed = (
             some.weights @ self._missed(some._replace(x=Row(some.x, None))) / some.weights.sum()
         )
+        variances = self.terms.scales * state.gains[levels.block_of_each_term(self.terms)]
         process = Process(
-            terms=dataclasses.replace(self.terms, variances=self.terms.scales * gain[:, 0].T),
+            terms=dataclasses.replace(self.terms, variances=variances),
             x=self.z,
-            weights=self._weights(v) / gain[:, 0],
-            coupling=spread.mT @ (spread @ cross) / gain,
-            root=self.whitener / jnp.sqrt(gain),
-            spread=spread / gain,
-            missed=missed * gain[:, 0, 0] if self.rows.noise is None else 0 * missed,
+            weights=self._weights(v / prior),
+            coupling=spread.mT @ self._half_solved(cross),
+            root=self.whitener / jnp.sqrt(prior)[:, :, None],
+            spread=spread,
+            missed=missed * state.gain if self.rows.noise is None else 0 * missed,
             calibration=jnp.ones_like(hyper.beta),
-            share=self.share,
+            share=self.counting.share,
             offset=self.offset,
             beta=hyper.beta,
         )
+        noise, beta = self.noise_at(params), hyper.beta
+        if self.is_calibrated:
+            left_out, data = self._left_out(process, params, inverse.covariance)
+            effective = len(self.terms.logs()) / self.count
+            process, beta = self.calibrated(process, left_out, data, noise, effective)
         gamma = self.factor.gamma.sum() + inverse.effective.sum()
-        return Posterior(process, self._fitted(params, v, self.noise_at(params)), gamma, hyper.beta)
+        return Posterior(process, self._fitted(params, v, noise), gamma, beta)
 
     def kernel_mean(self, params: Array) -> tuple[Array, Array]:
         return self.z, self._weights(self._solved(params)[0])
@@ -200,16 +241,64 @@ class Inducing(Marginal):
     def _completed(self, linearization: lm.Linearization) -> lm.Linearization:
         value, (pull, cross) = linearization.loss
         half, value = self._halfway(value, pull)
-        cross = by_output(linalg.triangle_times, self.whitener, cross)
-        cross = by_output(linalg.triangle_times, self.factor.root, cross).reshape(half.size, -1)
+        cross = self._half_solved(cross).reshape(half.size, -1)
         curvature = linearization._curvature
-        matrix = curvature.matrix + jnp.diag(linalg.jitter(curvature.diagonal())) - cross.T @ cross  # type: ignore[attr-defined]
+        complement = curvature.matrix - cross.T @ cross  # type: ignore[attr-defined]
+        # Products with K are whitened only after they have been added up, which magnifies their
+        # rounding. With a smooth kernel and slight noise, that can exceed the complement itself.
+        prior = linearization.precision[: len(complement)]
+        rounding = linalg.enough_jitter(complement + jnp.diag(prior), curvature.diagonal())
+        matrix = complement + jnp.diag(rounding)
         return dataclasses.replace(
             linearization,
             loss=lm.Loss(value, self.factor.errors),
             _curvature=dataclasses.replace(curvature, matrix=matrix),  # type: ignore[type-var]
             _scores=linearization._scores.at[0].add(-half.ravel() @ cross),
         )
+
+    def _prior(self, state: State) -> Array:
+        """Returns the variance of each entry of v, (c, M)."""
+        return state.gains[levels.block_of_each_row(self.terms, len(self.z))].T
+
+    def _next_gains(self, old: State, v: Array) -> Array:
+        """Returns MacKay's update of each block's variance, (blocks, c)."""
+        blocks = levels.block_of_each_row(self.terms, len(self.z))
+        members = np.equal.outer(np.arange(len(old.gains)), blocks).astype(v.dtype)
+
+        def by_block(values: Array) -> Array:
+            return members @ values.reshape(len(old.gain), -1, len(blocks)).sum(axis=1).T
+
+        gains = by_block(v**2) / by_block(self.factor.shares)
+        gains = jnp.where(jnp.isfinite(gains), jnp.clip(gains, 1e-4, 1e2), old.gains)
+        if isinstance(self.config.likelihood, Classes):  # Separable ones would have no limit.
+            return gains.at[0].set(old.gain)
+        return gains
+
+    def _half_solved(self, values: Array) -> Array:
+        """Returns P's root times U times values, (q, M, k)."""
+        whitened = by_output(linalg.triangle_times, self.whitener, values)
+        return by_output(linalg.triangle_times, self.factor.root, whitened)
+
+    def _left_out(
+        self, process: Process, params: Array, covariance: lm.Covariance
+    ) -> tuple[Belief, Rows]:
+        """Returns the belief at each row of a sample without that row, and the sample.
+
+        A new row is never an inducing row, so those count only if there are hardly any others.
+        """
+        data = rows.sample(self._plain_rows, _CALIBRATION_ROWS)
+        f, jacobian = self.network_linearized(params, data.x)
+        part = process.at(self.x_scaling, data.x)
+        jacobian = Jacobian((Block(slopes=jacobian.dense() + part.slopes),))
+        variance = jnp.diagonal(covariance._of_outputs(jacobian) + part.covariance, 0, 1, 2)
+        belief = Belief(f + part.mean, variance)
+        whole = data._replace(weights=counting.weight_of_equals(data, self._plain_rows))
+        site = sites.at(self.config.likelihood, belief, whole, self.noise_at(params))
+        mean, variance = sites.cavity(belief, site, self.counting.observations(whole.weights))
+        marks, inducing = rows.fingerprints(data.x), rows.fingerprints(self.z)
+        others = jnp.where((marks[:, None] == inducing[None]).any(axis=1), 0, data.weights)
+        weights = jnp.where(jnp.count_nonzero(others) >= _FEWEST_OTHERS, others, data.weights)
+        return Belief(mean, variance + part.missed), data._replace(weights=weights)
 
     @property
     def _chunk(self) -> int:
@@ -225,7 +314,7 @@ class Inducing(Marginal):
 
     def _halfway(self, value: Array, pull: Array) -> tuple[Array, Array]:
         """P's root times the slope in v, and the loss once v has moved to its optimum."""
-        v, gain = self.factor.state.v, self.factor.state.gain[:, None]
+        v, gain = self.factor.state.v, self._prior(self.factor.state)
         slope = by_output(jnp.matmul, self.whitener, pull) - v / gain
         half = by_output(jnp.matmul, self.factor.root, slope)
         return half, value + (jnp.sum(v**2 / gain) - jnp.sum(half**2)) / 2
@@ -251,7 +340,7 @@ class Inducing(Marginal):
             start, change = self._part(state.v, part), self._part(v - state.v, part)
             return jax.lax.map(loss, (weights, shares))
 
-        penalties = jnp.sum(vs**2 / state.gain[None, :, None], axis=(1, 2))
+        penalties = jnp.sum(vs**2 / self._prior(state)[None], axis=(1, 2))
         penalties += weights**2 @ self.at(hyper).precision
         best = jnp.nanargmin(self._total(term) + penalties / 2)
         return weights[best], vs[best]
@@ -310,6 +399,10 @@ class Inducing(Marginal):
     def _rows(self) -> Rows:
         x = self.rows.x
         return self.rows if isinstance(x, Row) else self.rows._replace(x=Row(x, self.cross))
+
+    @property
+    def _plain_rows(self) -> Rows:
+        return self._rows._replace(x=self._rows.x.x)
 
     def _each(self, value: Callable[[Rows], T]) -> T:
         return rows.each(value, self._rows, chunk=self._chunk)

@@ -4,12 +4,14 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jbrnn.brnn.arguments import Arguments
-from jbrnn.brnn.marginal import automatic, pilot, repeats, sites
+from jbrnn.brnn.marginal import automatic, levels, pilot, repeats, sites
 from jbrnn.brnn.marginal.base import Revision, by_output, fields
+from jbrnn.brnn.marginal.counting import Counting
 from jbrnn.brnn.marginal.coupled import Coupled
 from jbrnn.brnn.marginal.exact import Exact
 from jbrnn.brnn.marginal.inducing import Inducing
@@ -27,17 +29,24 @@ from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.continuous import Continuous
 
 _LOGITS = 100.0  # The starting variance of a class's output. It falls faster than it rises.
+_WILD = 20.0  # In standard deviations.
 
 
-def with_terms(plain: Problem, arguments: Arguments, raw: Rows, share: Array) -> Exact | Inducing:
+def with_terms(
+    plain: Problem, arguments: Arguments, raw: Rows, counting: Counting
+) -> Exact | Inducing:
     config, terms, start = plain.config, arguments.kernel, arguments.start
     assert terms is not None
     start = trees.take(start, 0) if config.members > 1 else start
     sample = rows.sample(plain.rows, config.sample)
+    if terms.automatic:
+        sample = sample._replace(weights=counting.merged_weights(rows.sample(raw, config.sample)))
     offset, variance = _spread(plain, sample)
     terms, noise = trees.cast(terms, sample.x.dtype), plain.noise
     if start is None:
         whole = cells.with_means(sample) if config.has_gaps else sample
+        if config.standardize is True and terms.are_of_distances:
+            whole = _without_wild_rows(terms, whole)
         terms, beta = _started(plain, terms, whole, variance)
         noise = noise._replace(beta=beta, thresholds=noise.thresholds * jnp.sqrt(1 + variance[0]))
     else:
@@ -48,7 +57,7 @@ def with_terms(plain: Problem, arguments: Arguments, raw: Rows, share: Array) ->
         noise = plain.noise
     slopes = [_log_slope(plain.y_scaling, own) for own in (plain.rows, plain.validation)]
     shared: dict[str, Any] = fields(plain.replace(noise=noise)) | {
-        "share": share,
+        "counting": counting,
         "offset": offset,
         "log_slope": jnp.stack(slopes),
         "is_warm": start is not None,
@@ -122,11 +131,12 @@ def _learned(sample: Exact, start: Any) -> tuple[Exact, Array]:
 def _inducing(sample: Exact, shared: dict[str, Any], start: Any) -> Inducing:
     """Learns the kernel on the sample, whose fit is then the first state of all rows'."""
     (sample, params), config = _learned(sample, start), sample.config
-    z, terms = rows.sample(shared["rows"], config.inducing).x, sample.terms
+    terms = sample.terms
+    z = levels.with_levels(terms, rows.sample(shared["rows"], config.inducing).x)
     features = terms.features(own := inputs(sample.x_scaling, z))
 
     def whitener(matrix: Array) -> Array:
-        least = 4 * linalg.jitter(jnp.diagonal(matrix)) + 1e-9 * jnp.diagonal(matrix).mean()
+        least = 4 * linalg.jitter(jnp.diagonal(matrix)) + 1e-11 * jnp.diagonal(matrix).mean()
         return linalg.invert(matrix, least, least).root
 
     root = by_output(whitener, terms.matrix(features, features))
@@ -187,6 +197,15 @@ def _started(problem: Problem, terms: Terms, data: Rows, variance: Array) -> tup
     terms = dataclasses.replace(terms, kernels=tuple(kernels), variances=jnp.stack(variances))
     beta = problem.noise.beta
     return terms, (1 / (2 * noise)).reshape(beta.shape) if is_continuous else beta
+
+
+def _without_wild_rows(terms: Terms, data: Rows) -> Rows:
+    """Returns the scaled rows without any few that would set the starting lengths by themselves."""
+    is_number = ~np.isin(np.arange(data.x.shape[1]), terms.codes)
+    is_wild = jnp.any(is_number[None] & (abs(data.x) > _WILD), axis=1)
+    weights = jnp.where(is_wild, 0, data.weights)
+    are_few = 2 * weights.sum() > data.weights.sum()
+    return data._replace(weights=jnp.where(are_few, weights, data.weights))
 
 
 def _log_slope(units: Units, data: Rows | None) -> Array:

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from jbrnn.brnn.model import Layout, Model
-from jbrnn.brnn.posterior import prediction
+from jbrnn.brnn.posterior import prediction, unknown_inputs
 from jbrnn.brnn.posterior.distributions import NODES, Predictive
+from jbrnn.brnn.posterior.unknown_inputs import Draws, Lacking
 from jbrnn.core import padding
 
 T = TypeVar("T")
@@ -24,13 +25,15 @@ def predictive(model: Model, x: np.ndarray, noise: np.ndarray | None) -> Predict
     return dataclasses.replace(found, _layout=model._layout)
 
 
-def over_draws(
-    model: Model, x: np.ndarray, unknown: np.ndarray, draws: np.ndarray, noise: np.ndarray | None
+def with_unknown_inputs(
+    model: Model, rows: Lacking, draws: Draws, noise: np.ndarray | None
 ) -> Predictive:
-    def at(model: Model, x: Any, unknown: Any, noise: Any) -> Predictive:
-        return prediction.over_draws(model, x, unknown, jax.device_put(draws), noise)
+    def at(model: Model, x: Any, categories: Any, gaps: Any, noise: Any) -> Predictive:
+        part = Lacking(x, categories, gaps)
+        return unknown_inputs.predictive(model, part, jax.device_put(draws), noise)
 
-    return _in_blocks(at, model, x, unknown, noise, times=len(draws))
+    times = 1 if rows.categories is None else len(draws.categories)
+    return _in_blocks(at, model, *rows, noise, times=times)
 
 
 def interval(p: Predictive, level: float) -> Any:

@@ -88,6 +88,7 @@ def _of_member(member: Model, raw: Rows, has_gaps: bool) -> Model:
     count, x = member._count + raw.weights.sum(), rows.mask(raw.x, raw.weights)
     raw = raw._replace(weights=raw.weights * (process.share if process else 1))
     data = scaled(raw, member.x_scaling, member.y_scaling, likelihood, has_gaps)
+    member = dataclasses.replace(member, _range=member._range and _widened(member._range, data))
     # The update is of variances before the automatic model's widening, so the noise is narrowed.
     noise = member._noise._replace(beta=member.beta * member._inflation)
     if data.noise is not None:
@@ -122,7 +123,6 @@ def _of_member(member: Model, raw: Rows, has_gaps: bool) -> Model:
         status=jnp.where(fault == Status.RUNNING, member.status, fault),
         _shift=found._shift + void,  # type: ignore[operator]
         _count=count,
-        _range=member._range and _widened(member._range, data),
     )
 
 

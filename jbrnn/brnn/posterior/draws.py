@@ -101,22 +101,36 @@ def _functions(key: Array, model: Model, x: Array, count: int) -> Array:
         if (process := member._process) is not None:
             mean += process.mean(member.x_scaling, rows)
             departure = process.drawn(member.x_scaling, rows)
+        stretch, noise = _calibration(member, x)
 
         def at(key: Array, shift: Array) -> Array:
             change = moved(shift - center) + (
                 0 if process is None else departure(key, shift - center)
             )
-            change *= jnp.sqrt(jnp.reshape(member._inflation, (1, -1)))
+            change *= stretch
             change += undetected.drawn(jax.random.fold_in(key, 1), member, rows)
             f = prediction.unless_finite(x, member._sharpness * mean + offsets + change)
-            return _means(member, f)
+            return _means(member, f, noise)
 
         return at
 
     return _each(function, key, model, count)
 
 
-def _means(member: Model, f: Array) -> Array:
+def _calibration(member: Model, x: Array) -> tuple[Array | float, Array | None]:
+    """Returns what multiplies a draw's departure from the mean, and the noise's variance."""
+    if member._process is None or not member._process.terms.automatic:
+        return 1.0, None
+    fitted, missed = prediction.as_fitted(member, x)
+    assert missed is not None
+    final = prediction.for_rows(member, x, prediction.calibrated(member, fitted, missed))
+    before = fitted.covariance.diagonal(0, 1, 2) + missed
+    after = final.covariance.diagonal(0, 1, 2)
+    tiny = jnp.finfo(before.dtype).tiny
+    return jnp.sqrt(jnp.maximum(after, tiny) / jnp.maximum(before, tiny)), final.noise
+
+
+def _means(member: Model, f: Array, noise_factor: Array | None) -> Array:
     means = jax.vmap(member._likelihood._mean, (0, None))(f, member._noise)
     if member.classes:
         return means
@@ -125,6 +139,8 @@ def _means(member: Model, f: Array) -> Array:
     if not isinstance(units := member.y_scaling, Logged):
         return prediction.shaped_as_y(member, units.invert(means))
     std = jnp.broadcast_to(units.scale / jnp.sqrt(2 * member.beta), f.shape)
+    if noise_factor is not None:
+        std *= jnp.sqrt(noise_factor)
     logs = Predictive(mean=Scaling(*units).invert(f), std=std)
     return prediction.shaped_as_y(
         member, Exponentiated.of(logs, jnp.broadcast_to(units.ceiling, f.shape)).mean

@@ -67,7 +67,8 @@ def _in_own_units(member: Model, f: Outputs) -> tuple[Array, Array]:
     center, unit = (a.reshape(1, -1) for a in units)
     if isinstance(units, Logged):
         half = units.scale**2 / (4 * member._fitted_beta)
-        center += jnp.where(units.ceiling > 0, half, 0).reshape(1, -1)
+        half = jnp.where(units.ceiling > 0, half, 0).reshape(1, -1)
+        center += half if f.noise is None else half * f.noise
     return center + unit * mean[:, : member._targets], unit * std[:, : member._targets]
 
 

@@ -78,6 +78,8 @@ def _imputed(model: Model, x: Array, y: Array, seen: Array, weights: Array) -> P
         if (correlation := member._noise_correlation) is None:
             correlation = _correlation(residuals, seen, weights, variances)
         noise = covariances.joined(variances, correlation)[None]
+        if f.noise is not None:
+            noise *= jnp.sqrt(f.noise[:, :, None] * f.noise[:, None])
         total = noise + f.covariance
         change, left = _given(jnp.where(weights[:, None, None] > 0, noise, total), residuals, seen)
         std = scaling.root(jnp.maximum(jnp.sum((left @ total) * left, axis=2), 0))

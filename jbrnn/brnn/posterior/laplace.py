@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,11 +15,12 @@ from jbrnn.brnn.problem import Hyperparameters, Problem
 from jbrnn.core import cells, scaling, status
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
+from jbrnn.core.trees import PyTree
 from jbrnn.core.warping import Logged
 from jbrnn.likelihoods.base import Errors
 from jbrnn.likelihoods.classes import Classes
 
-_REFUSALS = (Status.NONFINITE_INPUT, Status.BAD_WEIGHTS, Status.BAD_LABELS)
+_REFUSALS = (Status.NONFINITE_INPUT, Status.BAD_WEIGHTS, Status.BAD_LABELS, Status.LEVELS_LEFT_OUT)
 
 
 def model(
@@ -31,7 +33,7 @@ def model(
 ) -> Model:
     """Linearizes once more, at the final parameters and in full precision."""
     config, partition, n = problem.config, problem.partition, problem.observations
-    exact = problem.method._replace(solver=problem.method.solver.replace(mixed_precision=False))
+    exact = problem.method._replace(solver=problem.method.solver._thorough())
     problem = problem.replace(method=exact)
     linearization, inverse, found = evidence.laplace(problem, flat, hyper.alpha)
     noise, loss, shift = problem.noise_at(flat), linearization.loss, None
@@ -40,8 +42,10 @@ def model(
     if isinstance(problem, Marginal):
         process, loss, gamma, beta = problem.posterior(flat, hyper, inverse)
         free = config.network.outputs if problem.has_constant else 0
-    elif isinstance(config.likelihood, Classes) and not partition.improper:
+    elif isinstance(config.likelihood, Classes) and not (partition.improper or config.at_mode):
         shift = centering.shift(problem, linearization, hyper.alpha, inverse.covariance)
+    if problem.moves_beta and exact.solver._estimates(problem.unravel.size):
+        beta = _for_final_gamma(problem, beta, loss.aux, last.gamma, gamma)
     refused = jnp.stack([last.status == refusal for refusal in _REFUSALS]).any()
     whole = cells.with_means(data) if config.has_gaps else data
     errors = Errors(loss.aux.for_beta) if isinstance(problem.y_scaling, Logged) else loss.aux
@@ -53,9 +57,11 @@ def model(
     # A kernel's evidence is exact, and may well favour a curve through all rows.
     interpolates = jnp.any(used > jnp.minimum(0.9 * n, n - 1))
     interpolates &= process is None and data.noise is None
+    predicts_from = process and (process.weights, process.calibration, process.profile)
+    is_finite = _is_finite(found.log_evidence, flat, beta, gamma, shift, predicts_from)
     endings: list[status.Case] = [
         (refused | (last.status == Status.NUMERICAL_FAILURE), last.status),
-        (~jnp.isfinite(found.log_evidence), Status.NUMERICAL_FAILURE),
+        (~is_finite, Status.NUMERICAL_FAILURE),
         (interrupted & (last.status == Status.RUNNING), Status.INTERRUPTED),
         (no_signal, Status.NO_SIGNAL),
         (interpolates, Status.INTERPOLATING),
@@ -94,3 +100,19 @@ def model(
         relevance=diagnostics.relevance(fitted, data) if diagnostics.ranks_inputs(fitted) else None,
         _pattern=diagnostics.pattern(fitted, whole),
     )
+
+
+def _for_final_gamma(
+    problem: Problem, beta: Array, errors: Errors, rough: Array, final: Array
+) -> Array:
+    """Returns beta as it would be if its updates had known the final gamma, unless it is held."""
+    likelihood, n = problem.config.likelihood, problem.observations
+    gammas = (jnp.minimum(gamma / beta.size, 0.95 * n) for gamma in (rough, final))
+    before, after = (likelihood._next_beta(beta, errors, gamma, n) for gamma in gammas)
+    ratio = after / before
+    return jnp.where((problem.evidence.hold == 0) & (ratio > 0), ratio * beta, beta)
+
+
+def _is_finite(*results: PyTree) -> Array:
+    """Returns whether all that a prediction is made of is finite."""
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(results)]).all()

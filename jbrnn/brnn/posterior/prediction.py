@@ -14,7 +14,7 @@ from jax.scipy import special
 
 from jbrnn.brnn import data as given
 from jbrnn.brnn.model import Model, by_member, members
-from jbrnn.brnn.posterior import linearized
+from jbrnn.brnn.posterior import extrapolation, linearized
 from jbrnn.brnn.posterior.distributions import (
     NODES,
     Compound,
@@ -45,6 +45,7 @@ class Outputs(NamedTuple):
 
     mean: Array  # (n, q)
     covariance: Array  # (n, q, q)
+    noise: Array | None = None  # What multiplies the noise's variance in each row, (n, q).
 
 
 @device.of_data
@@ -82,8 +83,11 @@ def checked_rows(model: Model, x: Data) -> checks.Values:
 
 
 def scaled(member: Model, x: Array) -> Array:
-    shape = (len(x), len(member.x_scaling.scale))
-    return member.x_scaling.apply(x.reshape(shape).astype(member.beta.dtype))
+    return member.x_scaling.apply(extrapolation.within_reach(member, _as_rows(member, x)))
+
+
+def _as_rows(member: Model, x: Array) -> Array:
+    return x.reshape(len(x), len(member.x_scaling.scale)).astype(member.beta.dtype)
 
 
 def unless_finite(x: Array, values: Array) -> Array:
@@ -113,12 +117,34 @@ def linearized_at(member: Model, z: Array) -> linearized.Linearized:
 
 
 def outputs_at(member: Model, x: Array) -> Outputs:
-    return with_offsets(member, x, calibrated(member, *as_fitted(member, x)))
+    return for_rows(member, x, calibrated(member, *as_fitted(member, x)))
 
 
-def with_offsets(member: Model, x: Array, f: Outputs) -> Outputs:
+def for_rows(member: Model, x: Array, f: Outputs) -> Outputs:
+    """Returns the outputs with what each row has of its own.
+
+    That is an offset, and in the automatic model a size of error and a distance from the data.
+    """
+    covariance = f.covariance
+    factor = noise_factor(member, x, f.mean)
+    if factor is not None:
+        assert member._process is not None
+        assert member._process.profile is not None
+        before = jnp.maximum(covariance.diagonal(0, 1, 2), jnp.finfo(covariance.dtype).tiny)
+        stretch = jnp.sqrt(member._process.profile.of_function(factor, before) / before)
+        covariance *= stretch[:, :, None] * stretch[:, None]
+    beyond = extrapolation.variance(member, _as_rows(member, x), f.mean)
+    if beyond is not None:
+        covariance += linalg.diagonals(beyond)
     offsets = member._likelihood._offsets(member.y_scaling, x.astype(f.mean.dtype))
-    return f._replace(mean=f.mean + offsets)
+    return Outputs(f.mean + offsets, covariance, factor)
+
+
+def noise_factor(member: Model, x: Array, mean: Array) -> Array | None:
+    """Returns what multiplies the noise's variance, for rows with these predictions."""
+    if member._process is None or member._process.profile is None:
+        return None
+    return member._process.profile(scaled(member, x), mean)
 
 
 def as_fitted(member: Model, x: Array) -> tuple[Outputs, Array | None]:
@@ -221,30 +247,11 @@ def marked(p: Predictive, model: Model, x: Array) -> Predictive:
     if model._range is None:
         return p
     member = trees.take(by_member(model), 0)
-    assert member._range is not None
-    ends = (member._range.invert(jnp.full_like(member._range.scale, end)) for end in (-1, 1))
-    low, high = (member.x_scaling.invert(end)[None] for end in ends)
+    low, high = (end[None] for end in extrapolation.training_range(member))
     x, codes = x.reshape(len(x), low.size), member._process.terms.codes if member._process else ()
     counts = (high > low) & ~np.isin(np.arange(low.size), codes)[None]
     beyond = jnp.maximum(low - x, x - high) > high / 20 - low / 20
     return dataclasses.replace(p, outside=jnp.any(beyond & counts, axis=1))
-
-
-@compiling.program()
-def over_draws(
-    model: Model, x: Array, unknown: Array, draws: Array, noise: Array | None
-) -> Predictive:
-    """Where x is `unknown`, it is any row of `draws`. The outputs' two moments are matched."""
-
-    def outputs(member: Model, part: tuple[Array, Array]) -> Outputs:
-        f = jax.lax.map(
-            lambda draw: outputs_at(member, jnp.where(part[1], draw[None], part[0])), draws
-        )
-        apart = f.mean - f.mean.mean(axis=0, keepdims=True)
-        spread = apart[..., None] * apart[..., None, :]
-        return Outputs(f.mean.mean(axis=0), jnp.mean(f.covariance + spread, axis=0))
-
-    return marked(combine(model, outputs, (x, unknown), noise), model, x)
 
 
 @compiling.program()
@@ -292,6 +299,8 @@ def _in_own_units(member: Model, f: Outputs) -> tuple[Array, Array, Array]:
     unit = jnp.broadcast_to(member.y_scaling.scale, f.mean.shape)
     std = scaling.root(jnp.maximum(jnp.diagonal(f.covariance, axis1=1, axis2=2), 0))
     noise = unit / jnp.sqrt(2 * member.beta).reshape(1, -1)
+    if f.noise is not None:
+        noise *= jnp.sqrt(f.noise)
     return Scaling(*member.y_scaling).invert(f.mean), unit * std, noise
 
 

@@ -33,7 +33,8 @@ def variance(member: Model) -> Array:
     noise = (
         1 / (2 * member.beta.reshape(1, -1)) if isinstance(member._likelihood, Continuous) else 1
     )
-    return zeros + share * jnp.minimum(1 / 2, 4 / member._count) * noise
+    count = member._count * (process.share if process else 1)
+    return zeros + share * jnp.minimum(1 / 2, 4 / count) * noise
 
 
 def correlation(x: Array) -> Array:

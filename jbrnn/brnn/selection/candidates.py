@@ -138,7 +138,7 @@ def _left_out(model: Model, table: Table) -> Predictive:
     raw = trees.cast(table.rows(), model._dtype)
 
     def outputs(member: Model, part: Rows) -> Outputs:
-        return prediction.with_offsets(member, part.x, _without(member, part))
+        return prediction.for_rows(member, part.x, _without(member, part))
 
     return prediction.marked(prediction.combine(model, outputs, raw, raw.noise), model, raw.x)
 
@@ -147,7 +147,7 @@ def _without(member: Model, raw: Rows) -> Outputs:
     """V grows to (V^-1 - R'R)^-1, and f moves back by V times the row's score."""
     if member._process is not None:
         return _without_site(member, raw._replace(weights=raw.weights * member._process.share))
-    (f, v), likelihood = prediction.as_fitted(member, raw.x)[0], member._likelihood
+    (f, v, _), likelihood = prediction.as_fitted(member, raw.x)[0], member._likelihood
     x, y, *_ = data = _scaled(member, raw)
     weights = cell_weights(data, member.beta)
     empty = jnp.isnan(y) if isinstance(likelihood, Continuous) else jnp.zeros(f.shape, bool)
@@ -192,7 +192,7 @@ def _scaled(member: Model, raw: Rows) -> Rows:
 
 
 def _downdated(outputs: Outputs, whiten: Callable[[Array], Array], slope: Array) -> Outputs:
-    f, v = outputs
+    f, v, _ = outputs
     rv = whiten(v)
     leverage = whiten(rv.mT)
     left = (1 + 100 * jnp.finfo(f.dtype).eps) * jnp.eye(f.shape[1], dtype=f.dtype)[None] - leverage

@@ -91,6 +91,7 @@ def cross_validate(
     ((3,), True)
     """
     parsed, layout = arguments.parse(key, x, y, **settings)
+    parsed = parsed.for_a_whole_fit()
     split, names = checked(parsed, folds)
     if progress not in (True, False):
         raise ValueError(f"Here progress must be True or False, not {progress!r}.")

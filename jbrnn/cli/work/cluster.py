@@ -69,7 +69,7 @@ def cluster(args: Cluster) -> None:
     if args.model:
         from jbrnn.cli import saved
 
-        saved.save(args.model, result, encoder)
+        saved.save(args.model, saved.Saved(result, encoder))
     if args.out:
         writing.table(args.out, names, assignments.labels(result.labels, len(points)))
     if args.centers:
@@ -108,7 +108,7 @@ def _read(args: Cluster, told: report.Report) -> _Rows:
     weights = row_weights(table, matching.Match(table, rows), roles.weights, rows >= 0)
     others = [table.find(roles.weights, "--weights")] if roles.weights else []
     encoder = encoder_of(table, roles, others)
-    encoder, x = learning.learn(encoder, table, rows, weights, indicate=False)
+    encoder, x = learning.learn(encoder, table, rows, weights, plain=True)
     told.data(table, encoder, rows)
     if args.standardize:
         encoder = _standardized(encoder, x, weights)

@@ -19,7 +19,7 @@ from jbrnn.cli.training import Training
 from jbrnn.core import cache, compiling, padding
 from jbrnn.core.progress import Bar
 from jbrnn.genetics.herds import matrices_of
-from jbrnn.tables import identifiers, learning
+from jbrnn.tables import distinct, identifiers, learning
 from jbrnn.tables.encoder import ANIMAL, Encoder
 
 T = TypeVar("T")
@@ -32,20 +32,23 @@ def cv(args: Cv) -> None:
     rows, weights, told = given.rows, given.weights[given.rows], report.Report()
     whole, x = learning.learn(given.encoder, given.table, rows, weights)
     told.data(given.table, whole, rows, given.found.how, given.herd)
-    labels, own = (
-        _from_column(given, args.folds) if column else _random(given, int(args.folds), args.seed)
-    )
-    if len(own) - np.bincount(own).max() < 2:
-        raise ValueError(f"Every fold must leave at least 2 of the {len(own)} rows to fit on.")
+    if column:
+        labels, by_row = _from_column(given, args.folds)
+    else:
+        labels, by_row = _random(given, x, int(args.folds), args.seed)
+    if len(by_row) - np.bincount(by_row).max() < 2:
+        raise ValueError(f"Every fold must leave at least 2 of the {len(by_row)} rows to fit on.")
     encoders = [
-        learning.from_rows(given.encoder, given.table, rows[own != fold], weights[own != fold])
+        learning.from_rows(
+            given.encoder, given.table, rows[by_row != fold], weights[by_row != fold]
+        )
         for fold in range(len(labels))
     ]
     left_out = functools.partial(
         _left_out, given, learning.union(encoders), args.settings, args.seed, args.level
     )
     k, traits = len(labels), given.targets.names
-    by_cell = _by_cell(own, k, len(traits)) if whole.codes and len(traits) > 1 else None
+    by_cell = _by_cell(by_row, k, len(traits)) if whole.codes and len(traits) > 1 else None
     hidden = functools.partial(
         _cells_left_out, given, whole, x, args.settings, args.seed, args.level, by_cell
     )
@@ -53,7 +56,7 @@ def cv(args: Cv) -> None:
     parts, statuses = list[Predictions](), []
     with contextlib.suppress(KeyboardInterrupt), _bar(fits, args.progress) as show:
         results = _on_devices(
-            lambda i: left_out(encoders[i], own, i) if i < k else hidden(i - k), fits, count
+            lambda i: left_out(encoders[i], by_row, i) if i < k else hidden(i - k), fits, count
         )
         for fold in range(fits):
             show(fold, f"fold {fold + 1} of {fits}")
@@ -61,7 +64,7 @@ def cv(args: Cv) -> None:
             parts.append(part)
             statuses.append(status)
         show(fits, f"{fits} folds")
-    by_fold = {labels[i]: part.scores(weights[own == i]) for i, part in enumerate(parts[:k])}
+    by_fold = {labels[i]: part.scores(weights[by_row == i]) for i, part in enumerate(parts[:k])}
     listed = {f"fold {label}": scores for label, scores in by_fold.items()}
     if len(parts) < fits:
         told.scores(listed, given.targets.names)
@@ -69,7 +72,7 @@ def cv(args: Cv) -> None:
         told.add(stopped, folds=by_fold)
         typer.echo(told.text(args.as_json))
         raise KeyboardInterrupt
-    found = Predictions.joined(parts[:k]).at(np.argsort(np.argsort(own, kind="stable")))
+    found = Predictions.joined(parts[:k]).at(np.argsort(np.argsort(by_row, kind="stable")))
     pooled = {"all": found.scores(weights)}
     pooled |= {"mean": _mean(by_fold)} if whole.codes else {}
     told.scores(listed | pooled if k <= 20 else pooled, traits, "new animals" * bool(whole.animals))
@@ -80,7 +83,7 @@ def cv(args: Cv) -> None:
     told.add(_advice(statuses), **pooled, folds=by_fold, status=report.statuses(statuses[:k]))
     if args.out:
         names = identifiers.carried(given.table, given.encoder.identifiers, rows)
-        which = {"fold": np.array(labels, object)[own]}
+        which = {"fold": np.array(labels, object)[by_row]}
         writing.table(args.out, names, which | columns)
     if args.plot:
         from jbrnn.cli import pictures
@@ -132,14 +135,16 @@ def _left_out(
     x[:, list(learning.dependent(shared, x[train]))] = 0  # Levels that this fold cannot tell apart.
     model = fitting.fit(given, shared, x[train], rows[train], counts, settings, seed, False)
     noise = None if given.noise is None else given.noise[rows[test]]
-    found = Predictions.of(
-        model, shared.with_means(x[train], counts), x[test], given.y[rows[test]], level, noise
-    )
+    learned = shared.with_means(x[train], counts).with_spreads(x[train])
+    gaps = learned.gaps(given.table, rows[test])
+    predictions = Predictions.of(model, learned, x[test], gaps, given.y[rows[test]], level, noise)
     if shared.animals and (shared.fixed or shared.levels) and not model.classes:
         full = padding.padded(x[test], sizes.max())
         values = np.array(jbrnn.genetics.values(model, full, list(matrices_of(model))).value)
-        found = found._replace(genetic=values[: len(test)].reshape(found.predicted.shape))
-    return found, np.array(model.status)
+        predictions = predictions._replace(
+            genetic=values[: len(test)].reshape(predictions.predicted.shape)
+        )
+    return predictions, np.array(model.status)
 
 
 def _by_cell(own: np.ndarray, count: int, traits: int) -> np.ndarray:
@@ -209,21 +214,23 @@ def _bar(count: int, progress: bool | None) -> Iterator[Callable[[int, str], Non
         yield bar.show
 
 
-def _random(given: Training, count: int, seed: int) -> tuple[list[str], np.ndarray]:
-    """The folds that `jbrnn.cross_validate` deals with this seed. An animal's records share one."""
-    units, what = (
-        (given.table.column(ANIMAL), "animals")
-        if given.encoder.animals
-        else (np.arange(len(given.table)), "rows")
-    )
-    _, firsts, own = np.unique(units[given.rows], return_index=True, return_inverse=True)
+def _random(given: Training, x: np.ndarray, count: int, seed: int) -> tuple[list[str], np.ndarray]:
+    """The folds that `jbrnn.cross_validate` deals with this seed.
+
+    An animal's records share one, and so do a row's copies.
+    """
+    if given.encoder.animals:
+        units, what = given.table.column(ANIMAL)[given.rows], "animals"
+    else:
+        units, what = distinct.originals(x, given.y[given.rows]), "distinct rows"
+    _, firsts, by_row = np.unique(units, return_index=True, return_inverse=True)
     if not 2 <= count <= len(firsts):
         raise ValueError(f"--folds must be from 2 to the {len(firsts):,} {what}, not {count}.")
     strata = np.nan_to_num(given.y[given.rows[firsts], 0]) * bool(given.targets.classes)
     spare = padding.size(len(strata), 1) - len(strata)  # They are dealt last, and change nothing.
     strata = np.pad(abs(strata), (0, spare), constant_values=np.inf)
     dealt = deal(compiling.key(seed), strata, count)
-    return [str(i + 1) for i in range(count)], np.array(dealt)[own]
+    return [str(i + 1) for i in range(count)], np.array(dealt)[by_row]
 
 
 def _from_column(given: Training, name: str) -> tuple[list[str], np.ndarray]:

@@ -1,6 +1,7 @@
 """`jbrnn fit`"""
 
 import dataclasses
+import functools
 import itertools
 import pathlib
 
@@ -21,10 +22,10 @@ from jbrnn.cli import (
 )
 from jbrnn.cli.commands.fit import Fit
 from jbrnn.cli.flags import File
+from jbrnn.cli.herds import Herd
 from jbrnn.cli.predictions import Predictions
-from jbrnn.cli.report import Report
+from jbrnn.cli.report import Report, privately
 from jbrnn.cli.saved import Saved
-from jbrnn.genetics.markers import ADDITIVE
 from jbrnn.tables import identifiers, learning
 from jbrnn.tables.messages import note
 from jbrnn.tables.paths import located
@@ -39,7 +40,7 @@ def fit(args: Fit) -> None:
     given = training.read(args, earlier=earlier)
     table, rows, weights, report = given.table, given.rows, given.weights[given.rows], Report()
     encoder, herd, traits = given.encoder, given.herd, given.targets.names
-    breeding.check(herd, ranking=args.ranking, effects=args.effects)
+    breeding.check(herd, ranking=args.ranking)
     if args.resume:
         x = encoder.encode(table, rows)
     else:
@@ -49,7 +50,8 @@ def fit(args: Fit) -> None:
     def own(rows: np.ndarray, x: np.ndarray) -> scoring.Rows:
         names = identifiers.carried(table, encoder.identifiers, rows)
         noise = None if given.noise is None else given.noise[rows]
-        return scoring.Rows(x, given.y[rows], names, encoder.animals, noise=noise)
+        gaps = encoder.gaps(table, rows)
+        return scoring.Rows(x, gaps, given.y[rows], names, encoder.animals, noise=noise)
 
     # Everything is read before the fit, so that a mistake in it costs no time.
     sets, rest = {"train": own(rows, x)}, np.setdiff1d(np.arange(len(table)), rows)
@@ -69,27 +71,27 @@ def fit(args: Fit) -> None:
             note("--test is the training table. For another sheet of it, pass --test-sheet.")
 
     watch = flags.wanted_bar(args.progress) or (lambda epochs, evidence: None)
-    model = fitting.fit(
-        given,
-        encoder,
-        x,
-        rows,
-        weights,
-        args.settings,
-        args.seed,
-        watch,
-        earlier and earlier.model,
-        count,
+    run = functools.partial(
+        fitting.fit,
+        encoder=encoder,
+        x=x,
+        rows=rows,
+        weights=weights,
+        settings=args.settings,
+        seed=args.seed,
+        progress=watch,
+        devices=count,
     )
-    if jbrnn.Status.INTERRUPTED in np.array(model.status):
+    model = run(given, start=earlier and earlier.model)
+    additive = None
+    if herd and herd.additive_matrices and _has_ended(model):
+        additive = run(_for_gblup(given, herd, model))
+    if not _has_ended(additive or model):
         _keep(Saved(model, encoder, herd), args.out, args.resume)
-    if jbrnn.Status.NUMERICAL_FAILURE in np.array(model.status):
-        raise ValueError("The fit failed: its objective is not finite. Look for extreme values.")
-    if args.out:
-        saved.save(args.out, model, encoder, herd)
+    holds = saved.save(args.out, Saved(model, encoder, herd, additive)) if args.out else None
     models = {name: part.taken_by(model) for name, part in sets.items()}
     found = {
-        name: Predictions.of(models[name], encoder, *part[:2], args.level, part.noise)
+        name: Predictions.of(models[name], encoder, *part[:3], args.level, part.noise)
         for name, part in sets.items()
     }
     if args.write and (empty := np.isnan(y := given.y[rows])).any():
@@ -100,23 +102,27 @@ def fit(args: Fit) -> None:
     if args.test:
         scores["test"] = found["test"].scores()
     report.model(model)
-    breeding.add_estimates(report, model, encoder, traits)
+    breeding.add_estimates(report, model, additive, encoder, traits)
     report.scores(scores, traits)
     report.add("", **scores)
-    values = (
-        breeding.values(model, len(encoder.animals), traits) if args.write or args.ranking else {}
-    )
+    values = {}
+    if args.write or args.ranking:
+        values = breeding.values(model, additive, len(encoder.animals), traits)
     if args.ranking:
         breeding.write_ranking(args.ranking, encoder, encoder.animals, values)
     if args.write:
         by_set = dict.fromkeys(sets, values)
         if args.test:
-            by_set["test"] = breeding.values(models["test"], len(sets["test"].animals), traits)
+            test = sets["test"]
+            for_test = additive and test.taken_by(additive)
+            by_set["test"] = breeding.values(models["test"], for_test, len(test.animals), traits)
         _write(args.write, sets, found, by_set, given.targets, np.argsort(np.r_[rows, rest]))
     elif (np.isnan(given.y).any() and not args.ranking) or (args.test and not scores["test"]):
         report.add("Some rows have no target. --predictions writes what the model says of them.")
-    has_genome = args.plot and herd and ADDITIVE in herd.matrices
-    each = breeding.effects(model, encoder, herd) if args.effects or has_genome else None
+    has_genome = args.plot and herd and herd.reference
+    each = (
+        breeding.effects(additive or model, encoder, herd) if args.effects or has_genome else None
+    )
     if args.effects and each:
         breeding.write_effects(args.effects, each, given.targets)
     if args.plot:
@@ -136,7 +142,25 @@ def fit(args: Fit) -> None:
         effects=args.effects,
         picture=args.plot,
     )
+    if args.out:
+        report.private(args.out, holds)
     typer.echo(report.text(args.as_json))
+
+
+def _for_gblup(given: training.Training, herd: Herd, model: jbrnn.Model) -> training.Training:
+    """Returns the same records and likelihood, with the additive terms alone."""
+    likelihood = model._likelihood
+    if model.classes:
+        likelihood = likelihood.replace(labels=model.classes)
+    herd = herd._replace(matrices=herd.additive_matrices)
+    return given._replace(herd=herd, likelihood=given.likelihood or likelihood)
+
+
+def _has_ended(model: jbrnn.Model) -> bool:
+    """Returns False for a fit that was interrupted, and raises for one that failed."""
+    if jbrnn.Status.NUMERICAL_FAILURE in np.array(model.status):
+        raise ValueError("The fit failed: its objective is not finite. Look for extreme values.")
+    return jbrnn.Status.INTERRUPTED not in np.array(model.status)
 
 
 def _resumed(path: pathlib.Path) -> Saved:
@@ -158,7 +182,8 @@ def _keep(kept: Saved, out: File, resume: File) -> None:
         marks = (f"interrupted{i if i > 1 else ''}" for i in itertools.count(1))
         names = (path.with_name(f"{path.stem}.{mark}.npz") for mark in marks)
         path = next(name for name in names if not name.exists())
-    saved.save(path, *kept)
+    if holds := saved.save(path, kept):
+        note(privately(path, holds))
     typer.echo(
         f"Interrupted after {kept.model.epochs.max()} epochs. The fit so far is in {path}, and "
         f"--resume {path} goes on from it. Nothing else was written.",

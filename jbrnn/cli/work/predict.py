@@ -33,15 +33,18 @@ def predict(args: Predict) -> None:
         from jbrnn.cli import pictures
     if isinstance(result, jbrnn.Model):
         assert wanted is not None
-        found = Predictions.of(result, encoder, rows.x, rows.y, args.level, rows.noise)
-        values = breeding.values(result, len(rows.animals), wanted.names)
-        columns = found.columns(wanted) | breeding.by_row(values, rows.x)
+        predictions = Predictions.of(
+            result, encoder, rows.x, rows.gaps, rows.y, args.level, rows.noise
+        )
+        additive = loaded.additive and rows.taken_by(loaded.additive)
+        values = breeding.values(result, additive, len(rows.animals), wanted.names)
+        columns = predictions.columns(wanted) | breeding.by_row(values, rows.x)
         if args.ranking:
             breeding.write_ranking(args.ranking, encoder, rows.animals, values)
-        report.scores({"test": found.scores()}, wanted.names)
-        report.add(test=found.scores())
+        report.scores({"test": predictions.scores()}, wanted.names)
+        report.add(test=predictions.scores())
         if args.plot:
-            pictures.of_predictions(args.plot, {"test": found}, wanted)
+            pictures.of_predictions(args.plot, {"test": predictions}, wanted)
     else:
         from jbrnn.cli import assignments
 

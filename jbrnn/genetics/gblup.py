@@ -1,0 +1,139 @@
+"""The additive model of the same records, for a model whose genetic terms are not all additive.
+
+The data hardly separate a Gaussian term from the additive one or from the noise, so neither's
+variance gives a heritability. GBLUP is therefore fitted afresh. A model keeps no targets, but an
+exact process determines them: y less the mean is (K + N) times its weights.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn.brnn import Model, fit
+from jbrnn.brnn.process import CoupledProcess, Process
+from jbrnn.core import compiling
+from jbrnn.genetics.markers import CentredGaussian
+from jbrnn.kernels import Factor, Kernel, Linear
+from jbrnn.kernels.stationary import Stationary
+from jbrnn.kernels.terms import Terms
+from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.networks.fixed import Fixed
+
+_GENETIC, _OTHER, _RESIDUAL = "genetic", "other", "residual"
+_KEPT = 1e-3  # The share of a noise that stays known where the fit can estimate all of it.
+
+
+class Refit(NamedTuple):
+    """GBLUP, with the names of its genetic terms and the noise that is not among its terms."""
+
+    model: Model
+    names: tuple[str, ...]
+    noise: Array
+
+
+class _Records(NamedTuple):
+    """What a process was fitted on, in scaled units, (units, outputs)."""
+
+    y: Array
+    noise: Array
+    observed: Array
+    known: Array  # The share of the model's noise that `noise` holds, (outputs,).
+
+
+def is_needed(terms: Terms, names: Collection[str]) -> bool:
+    """Returns whether these terms, or another on their columns, are not additive."""
+    return any(not _is_additive(kernel) for kernel in _split(terms, names)[0])
+
+
+def refit(member: Model, names: Collection[str], noise: Array) -> Refit:
+    """Fits the additive model for one member, whose own noise has these scaled variances."""
+    process = member._process
+    assert process is not None
+    if process.noise is None:
+        raise ValueError(
+            "A heritability beside a Gaussian term is GBLUP's, which needs all training rows. "
+            "Fit with inducing=False, or with Linear alone."
+        )
+    records = _records(member, noise)
+    size, inputs = process.x.shape
+    genetic, others = _split(process.terms, names)
+    terms = {f"{_GENETIC} {i}": kernel for i, kernel in enumerate(_additive(genetic))}
+    genetic_names = tuple(terms)
+    terms |= {f"{_OTHER} {i}": kernel for i, kernel in enumerate(others)}
+    terms[_RESIDUAL] = Factor(column=inputs)
+    network = member._network
+    model = fit(
+        compiling.key(0),
+        jnp.column_stack([process.x, jnp.arange(size, dtype=process.x.dtype)]),
+        records.y,
+        kernel=terms,
+        fixed=network.columns if isinstance(network, Fixed) else None,
+        noise=records.noise,
+        observed=records.observed,
+        standardize=False,
+        inducing=False,
+        rank=0,
+    )
+    return Refit(model, genetic_names, records.known * noise)
+
+
+def _is_additive(kernel: Kernel) -> bool:
+    return not any(isinstance(each, Stationary | CentredGaussian) for each in kernel._factors())
+
+
+def _split(terms: Terms, names: Collection[str]) -> tuple[list[Kernel], list[Kernel]]:
+    """Returns the genetic kernels, and then the rest.
+
+    A `Linear` and a Gaussian kernel on the same markers are both genetic if either is named.
+    """
+    pairs = list(zip(terms.names, terms.kernels, strict=True))
+    read = [_columns(kernel) for name, kernel in pairs if name in names]
+    genetic, others = list[Kernel](), list[Kernel]()
+    for name, kernel in pairs:
+        is_of_markers = isinstance(kernel, Linear) or not _is_additive(kernel)
+        is_genetic = name in names or (is_of_markers and _columns(kernel) in read)
+        (genetic if is_genetic else others).append(kernel)
+    return genetic, others
+
+
+def _columns(kernel: Kernel) -> tuple:
+    return tuple(factor.columns for factor in kernel._factors())
+
+
+def _additive(kernels: list[Kernel]) -> list[Kernel]:
+    """Returns them with a `Linear` for each kernel of distances, unless one is there already."""
+
+    def straightened(factor: Kernel) -> Kernel:
+        return factor if _is_additive(factor) else Linear(columns=factor.columns)
+
+    additive = [kernel for kernel in kernels if _is_additive(kernel)]
+    for kernel in kernels:
+        if _columns(kernel) not in map(_columns, additive):
+            additive.append(kernel._each(straightened))
+    return additive
+
+
+@compiling.program()
+def _records(member: Model, noise: Array) -> _Records:
+    process = member._process
+    assert process is not None
+    covariances = _noise_covariances(process)
+    residuals = jnp.einsum("mab,bm->ma", covariances, process.weights)
+    y = process.mean(member.x_scaling, process.x) + residuals
+    variances = jnp.diagonal(covariances, 0, 1, 2)
+    observed = process.weights.T != 0
+    # Only repeated records and sites tell of a noise that the units' own values do not show.
+    is_plain = jnp.all(~observed | jnp.isclose(variances, noise[None], rtol=1e-3, atol=0), axis=0)
+    known = jnp.where(is_plain & isinstance(member._likelihood, Continuous), _KEPT, 1)
+    return _Records(y, jnp.where(observed, known[None] * variances, 1), observed, known)
+
+
+def _noise_covariances(process: Process) -> Array:
+    """Returns each unit's covariance of the noise, (units, outputs, outputs)."""
+    assert process.noise is not None
+    if isinstance(process, CoupledProcess):
+        return process.noise @ process.noise.mT
+    outputs = jnp.eye(len(process.noise), dtype=process.noise.dtype)
+    return process.noise.T[:, :, None] ** 2 * outputs[None]

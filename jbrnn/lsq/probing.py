@@ -1,0 +1,100 @@
+"""What a user's function does with its numbers, as a trace of it shows."""
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jbrnn.core.trees import PyTree
+
+_PRODUCTS = "mul", "square", "pow", "integer_pow", "dot_general", "reduce_prod", "cumprod"
+
+
+def is_whole(values: Any) -> bool:
+    return jnp.issubdtype(values.dtype, jnp.integer)
+
+
+def one_row(rows: PyTree) -> PyTree:
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), rows)
+
+
+def indices(call: Callable[..., PyTree], start: PyTree, data: PyTree, dtype: np.dtype) -> set[int]:
+    """Returns the positions of the leaves of `data` that `call(start, *data)` needs as integers."""
+    if not any(map(is_whole, jax.tree.leaves(data))):
+        return set()
+    return _indices(call, *_outline((start, data)), len(jax.tree.leaves(start)), dtype)
+
+
+def multiplies_integers(call: Callable[..., PyTree], arguments: PyTree) -> bool:
+    """Returns whether `call(*arguments)` takes a product or a power of integers."""
+    return _multiplies_integers(call, *_outline(arguments))
+
+
+def constants(call: Callable[..., PyTree], arguments: PyTree) -> list[np.ndarray]:
+    """Returns the NumPy arrays that `call(*arguments)` hands to JAX, as JAX has cast them."""
+    return _constants(call, *_outline(arguments))
+
+
+def _outline(tree: PyTree) -> tuple[Hashable, tuple[jax.ShapeDtypeStruct, ...]]:
+    leaves, structure = jax.tree.flatten(tree)
+    dtypes = (jax.dtypes.canonicalize_dtype(a.dtype, allow_extended_dtype=True) for a in leaves)
+    return structure, tuple(map(jax.ShapeDtypeStruct, (a.shape for a in leaves), dtypes))
+
+
+@functools.lru_cache(64)
+def _indices(
+    call: Callable[..., PyTree],
+    structure: Any,
+    shapes: tuple[jax.ShapeDtypeStruct, ...],
+    parameters: int,
+    dtype: np.dtype,
+) -> set[int]:
+    """Traces the function with floats for all whole numbers, and then for each in turn."""
+
+    def takes_floats(chosen: list[int]) -> bool:
+        leaves = list(shapes)
+        for position in chosen:
+            leaves[position] = jax.ShapeDtypeStruct(leaves[position].shape, dtype)
+        start, data = jax.tree.unflatten(structure, leaves)
+        try:
+            with warnings.catch_warnings(action="error", category=DeprecationWarning):
+                jax.eval_shape(call, start, *data)
+        except (TypeError, ValueError, IndexError, DeprecationWarning):
+            return False
+        return True
+
+    whole = [position for position, leaf in enumerate(shapes) if is_whole(leaf)]
+    if takes_floats(whole):
+        return set()
+    floats: list[int] = []
+    for position in whole:
+        if takes_floats([*floats, position]):
+            floats.append(position)
+    return {position - parameters for position in whole if position not in floats}
+
+
+@functools.lru_cache(64)
+def _multiplies_integers(
+    call: Callable[..., PyTree], structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]
+) -> bool:
+    waiting: list[Any] = [jax.make_jaxpr(call)(*jax.tree.unflatten(structure, shapes))]
+    while waiting:
+        for step in waiting.pop().eqns:
+            if step.primitive.name in _PRODUCTS and is_whole(step.outvars[0].aval):
+                return True
+            waiting += [part for part in jax.tree.leaves(step.params) if hasattr(part, "eqns")]
+    return False
+
+
+@functools.lru_cache(16)
+def _constants(
+    call: Callable[..., PyTree], structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]
+) -> list[np.ndarray]:
+    traced = jax.make_jaxpr(call)(*jax.tree.unflatten(structure, shapes))
+    literals = [getattr(variable, "val", None) for step in traced.eqns for variable in step.invars]
+    every: tuple[Any, ...] = (*traced.consts, *literals)
+    return [np.asarray(a) for a in every if np.ndim(a) and not isinstance(a, jax.Array)]
