@@ -72,11 +72,11 @@ def cv(args: Cv) -> None:
         told.add(stopped, folds=by_fold)
         typer.echo(told.text(args.as_json))
         raise KeyboardInterrupt
-    found = Predictions.joined(parts[:k]).at(np.argsort(np.argsort(by_row, kind="stable")))
-    pooled = {"all": found.scores(weights)}
+    predictions = Predictions.joined(parts[:k]).at(np.argsort(np.argsort(by_row, kind="stable")))
+    pooled = {"all": predictions.scores(weights)}
     pooled |= {"mean": _mean(by_fold)} if whole.codes else {}
     told.scores(listed | pooled if k <= 20 else pooled, traits, "new animals" * bool(whole.animals))
-    columns = found.columns(given.targets)
+    columns = predictions.columns(given.targets)
     if by_cell is not None:
         known = _other_traits_known(told, given, parts[k:], by_cell, labels)
         columns |= writing.by_target({"predicted_with_others": known.predicted}, traits)
@@ -88,7 +88,7 @@ def cv(args: Cv) -> None:
     if args.plot:
         from jbrnn.cli import pictures
 
-        pictures.of_predictions(args.plot, {"out of fold": found}, given.targets)
+        pictures.of_predictions(args.plot, {"out of fold": predictions}, given.targets)
     told.wrote(predictions=args.out, picture=args.plot)
     typer.echo(told.text(args.as_json))
 
