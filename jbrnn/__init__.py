@@ -1,8 +1,9 @@
 """Bayesian regularized neural networks and clustering in JAX, each fit one compiled program."""
 
-from typing import TYPE_CHECKING
+import pkgutil
+from typing import TYPE_CHECKING, Any
 
-from jbrnn.core import lazy
+from jbrnn.core import process as _process  # noqa: F401  It notes how the source stands now.
 
 if TYPE_CHECKING:
     from jbrnn import (
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
         upscale,
         xcm,
     )
-    from jbrnn import core as core
-    from jbrnn import networks as networks
     from jbrnn import plot as plot
     from jbrnn import sklearn as sklearn
     from jbrnn import tables as tables
@@ -96,4 +95,32 @@ __all__ = [
     "xcm",
 ]
 
-lazy.attach(__name__)
+# The module of each name that is neither a subpackage nor in `jbrnn.brnn`.
+_MODULES = {
+    "Layers": "jbrnn.networks.dense",
+    "Network": "jbrnn.networks.network",
+    "Parts": "jbrnn.networks.additive",
+    "Solution": "jbrnn.lsq.solving",
+    "Status": "jbrnn.core.status",
+    "least_squares": "jbrnn.lsq.solving",
+    "load": "jbrnn.storage",
+    "save": "jbrnn.storage",
+}
+_SUBPACKAGES = (
+    *("baselines", "brnn", "compat", "distributed", "genetics", "kernels", "likelihoods", "lm"),
+    *("plot", "priors", "sklearn", "storage", "tables", "upscale", "xcm"),
+)
+
+
+def __getattr__(name: str) -> Any:
+    """Imports a public name on first use, so that the command can answer without JAX."""
+    if name in _SUBPACKAGES:
+        return pkgutil.resolve_name(f"jbrnn.{name}:")
+    if name not in __all__:
+        raise AttributeError(f"module 'jbrnn' has no attribute {name!r}")
+    globals()[name] = pkgutil.resolve_name(f"{_MODULES.get(name, 'jbrnn.brnn')}:{name}")
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

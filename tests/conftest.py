@@ -1,11 +1,15 @@
 """Tests run in float64 unless they say otherwise, and forbid silent promotion."""
 
+import json
 import os
 import signal
+from typing import NamedTuple
 
 import hypothesis
 import jax
 import pytest
+
+from jbrnn.cli import app
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
@@ -44,3 +48,21 @@ def optimized():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda line: Outcome(app.run(line.split()), *capsys.readouterr())

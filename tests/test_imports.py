@@ -47,8 +47,8 @@ def test_the_flags_repeat_the_librarys_choices():
     assert upscale.WINDOWS == jbrnn.upscale.blocks.WINDOWS
 
 
-def test_a_bare_import_reaches_submodules_and_loads_nothing_else():
-    found = imported("import jbrnn; jbrnn.core.extras, jbrnn.brnn.posterior, jbrnn.xcm, dir(jbrnn)")
+def test_a_bare_import_loads_no_heavy_package():
+    found = imported("import jbrnn; jbrnn.tables, dir(jbrnn)")
     assert not found & {"jax", "numpy"}
 
 
@@ -67,12 +67,14 @@ def test_reading_an_ordinary_table_needs_no_pandas(tmp_path):
     found = imported(
         f"import os, sys, numpy as np; os.chdir({str(tmp_path)!r})\n"
         "from jbrnn.cli.work import cluster, fit, predict\n"
-        "from jbrnn.tables import dialect, learning, reading\n"
+        "from jbrnn.pipeline import columns, roles, table_clusters\n"
+        "from jbrnn.tables import dialect\n"
+        "from jbrnn.tables.io import reading\n"
         "for name in 'numbers.csv', 'words.csv':\n"
         "    assert 'pyarrow.compute' not in sys.modules\n"
         "    table = reading.table(name, dialect.Dialect())\n"
-        "    encoder = learning.kinds(table, impute='auto')\n"
-        "    learning.learn(encoder, table, np.arange(29), np.ones(29))"
+        "    encoder = columns.inputs_of(table, roles.Roles())\n"
+        "    table_clusters.Points.of(table, encoder, np.ones(29))"
     )
-    unused = {"pandas", "chardet", "clevercsv", "pyarrow.parquet", "sklearn", "matplotlib", "PIL"}
+    unused = {"pandas", "clevercsv", "pyarrow.parquet", "sklearn", "matplotlib", "PIL"}
     assert not found & unused

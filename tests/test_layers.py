@@ -11,8 +11,11 @@ from tests.cases import ROOT
 TABLE = re.findall(r"^\| (\d+) \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
 LAYERS = {part: int(layer) for layer, parts in TABLE for part in re.findall(r"`(\w+)", parts)}
 # Only these may import `jbrnn` whole, or an optional package.
-HOST_SIDE = {"tables", "sklearn", "plot", "cli"}
+HOST_SIDE = {"tables", "pipeline", "sklearn", "plot", "cli"}
 BASE = {"jax", "jaxlib", "optax", "numpy", "chex"} | sys.stdlib_module_names
+
+
+OPTIONAL = {"tqdm", "threadpoolctl"}  # The base install does without them.
 
 
 def sources(part="*"):
@@ -31,7 +34,7 @@ def faults(part, source):
     def allowed(package, inner="", *_):
         if package == "jbrnn" and inner in LAYERS:
             return inner == part or LAYERS[inner] < LAYERS[part]
-        return package in BASE or (part in HOST_SIDE and package != "")
+        return package in BASE | OPTIONAL or (part in HOST_SIDE and package != "")
 
     return [name for name in names if not allowed(*name.split("."))]
 
@@ -67,13 +70,31 @@ def test_only_one_module_calls_collectives():
     assert [path.name for path in sources() if call.search(path.read_text())] == ["axes.py"]
 
 
-def test_only_three_modules_depend_on_jaxs_programs():
+def test_only_four_modules_depend_on_jaxs_internals():
     use = re.compile(r"jax\.extend|jax\._src|eval_jaxpr|make_jaxpr|\.eqns\b")
     users = {path.name for path in sources() if use.search(path.read_text())}
-    assert users == {"jaxprs.py", "derivatives.py", "probing.py"}
+    assert users == {"jaxprs.py", "derivatives.py", "probing.py", "process.py"}
 
 
 def test_the_engine_knows_no_part_of_a_model():
     imports = re.compile(r"from jbrnn\.(\w+)")
     found = {name for path in sources("lm") for name in imports.findall(path.read_text())}
     assert found == {"core", "lm"}
+
+
+def test_tables_know_no_model_and_nothing_under_the_command_knows_a_flag():
+    imports = re.compile(r"from jbrnn\.(?!core|tables)([\w.]+) import (\w+)")
+    used = {
+        ".".join(pair) for path in sources("tables") for pair in imports.findall(path.read_text())
+    }
+    assert {name.split(".")[1] for name in used} == {"markers", "pedigrees"}
+    flag = re.compile(r"(?<!plink )(?<![\w-])--[a-z]")
+    assert not [
+        p.name for p in sources("tables") + sources("pipeline") if flag.search(p.read_text())
+    ]
+
+
+@pytest.mark.parametrize("part", ["cli", "sklearn"])
+def test_the_interfaces_fit_tables_only_through_the_pipeline(part):
+    call = re.compile(r"\b(jbrnn|brnn|xcm|distributed)\.(fit|cluster)\b(?!`)")
+    assert {path.name for path in sources(part) if call.search(path.read_text())} <= {"demo.py"}

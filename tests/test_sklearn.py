@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import check_dataframe_column_names_consiste
 
 import jbrnn
 from jbrnn.sklearn import XCM, BRNNClassifier, BRNNOrdinal, BRNNRegressor
-from jbrnn.tables import matrices
+from jbrnn.tables.encoding import matrices
 from tests.cases import LINEAR, NEW, X, Y, compilations, rmse, truth
 
 FRAME = pd.DataFrame(X, columns=["a", "b", "c"])
@@ -36,17 +36,19 @@ def regressor(**settings):
     return BRNNRegressor(**{"neurons": 4, "random_state": 0} | settings)
 
 
-# The checks need a dozen compilations each. These settings are the quickest to compile.
+# The checks need a dozen compilations for each estimator.
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "estimator",
     [
-        BRNNRegressor(neurons=()),
-        BRNNClassifier(neurons=()),
-        pytest.param(BRNNOrdinal(neurons=()), marks=pytest.mark.slow),
-        XCM(3, stages=0, relocation=False),
+        BRNNRegressor(),
+        BRNNClassifier(),
+        pytest.param(BRNNOrdinal(), marks=pytest.mark.slow),
+        XCM(),
+        pytest.param(BRNNRegressor(neurons=()), marks=pytest.mark.slow),
+        pytest.param(BRNNClassifier(neurons=()), marks=pytest.mark.slow),
     ],
-    ids=lambda estimator: type(estimator).__name__,
+    ids=repr,
 )
 def test_scikit_learns_checks(estimator):
     expected = {}

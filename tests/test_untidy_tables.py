@@ -15,8 +15,8 @@ from sklearn import metrics
 import jbrnn
 from experiments import suite
 from jbrnn.brnn import forms
+from jbrnn.pipeline import outliers
 from jbrnn.sklearn import XCM, BRNNClassifier, BRNNRegressor
-from jbrnn.tables import outliers
 from tests.cases import rmse
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # The notes on gaps and dates.
@@ -155,8 +155,8 @@ def test_far_targets_that_an_input_explains_are_no_outliers():
 def test_far_targets_that_lie_together_or_in_a_long_tail_are_no_outliers():
     rng = np.random.default_rng(0)
     x, noise = rng.uniform(size=(2000, 2)), rng.normal(size=2000)
-    assert outliers.noise_for(x, noise + 1000 * (x > 0.88).all(axis=1), "") is None
-    assert outliers.noise_for(x, np.exp(3 * noise), "") is None
+    assert outliers.noise_for(x, noise + 1000 * (x > 0.88).all(axis=1)) is None
+    assert outliers.noise_for(x, np.exp(3 * noise)) is None
 
 
 def test_a_gap_in_new_rows_widens_the_interval_by_what_the_input_does():

@@ -1,16 +1,11 @@
 """The classic networks that Bayesian regularization is compared against."""
 
-from typing import TYPE_CHECKING
-
-from jbrnn.core import lazy
-
-if TYPE_CHECKING:
-    from jbrnn.baselines.backpropagation import backprop
-    from jbrnn.baselines.competition import competitive
-    from jbrnn.baselines.perceptron_rule import perceptron
-    from jbrnn.baselines.prediction import predict
-    from jbrnn.baselines.results import Backprop, Competitive, History, Perceptron
-    from jbrnn.baselines.sizing import hidden_size
+from jbrnn.baselines.backpropagation import backprop
+from jbrnn.baselines.competition import competitive
+from jbrnn.baselines.perceptron_rule import perceptron
+from jbrnn.baselines.prediction import predict
+from jbrnn.baselines.results import Backprop, Competitive, History, Perceptron
+from jbrnn.baselines.sizing import hidden_size
 
 __all__ = [
     "Backprop",
@@ -23,5 +18,3 @@ __all__ = [
     "perceptron",
     "predict",
 ]
-
-lazy.attach(__name__)

@@ -68,7 +68,7 @@ def _problem(arguments: Arguments) -> tuple[Problem, Array]:
     """Scales the rows, and finds any fault in them."""
     _, table, config, method, evidence, validation, start, *_ = arguments
     raw, likelihood = table.rows(), config.likelihood
-    is_automatic = arguments.kernel is not None and arguments.kernel.automatic
+    is_automatic = arguments.kernel is not None and arguments.kernel.are_calibrated
     checked = raw._replace(weights=checks.as_counts(raw.weights)) if is_automatic else raw
     fault, held_out = inputs.fault(checked, likelihood, config.has_gaps), None
     raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.

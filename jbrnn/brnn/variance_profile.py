@@ -112,9 +112,9 @@ def fit(
 
 
 def _columns(terms: Terms, inputs: int) -> tuple[int, ...]:
-    """Returns all columns, or of a wide table those of the smooth term, unless they are many."""
+    """Returns all columns but codes, or of a wide table those of the smooth term, if it has few."""
     if inputs <= _MOST_INPUTS:
-        return tuple(range(inputs))
+        return tuple(j for j in range(inputs) if j not in terms.codes)
     smooth = dict(zip(terms.names, terms.kernels, strict=True)).get(SMOOTH)
     chosen = (smooth and smooth.columns) or ()
     return chosen if len(chosen) <= _MOST_INPUTS else ()

@@ -10,7 +10,7 @@ INTERRUPTED = 130  # The exit status after Ctrl-C.
 
 _EXTRA = {
     *("typer", "sklearn", "matplotlib", "PIL", "pandas", "pyarrow", "chardet", "clevercsv"),
-    *("python_calamine", "bed_reader", "rdata", "arff"),
+    *("python_calamine", "bed_reader", "rdata", "arff", "xopen"),
 }
 
 

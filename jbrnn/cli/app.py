@@ -10,7 +10,8 @@ import typer
 import jbrnn
 from jbrnn.cli import INTERRUPTED, dispatch
 from jbrnn.cli.commands import cluster, cv, demo, fit, predict, upscale
-from jbrnn.cli.flags import flag
+from jbrnn.cli.flags import flag, spelling
+from jbrnn.tables import messages
 
 app = typer.Typer(
     add_completion=False,
@@ -42,7 +43,7 @@ app.add_typer(upscaling, name="upscale")
 def run(arguments: Sequence[str]) -> int:
     """Runs a command and gives its exit status. A mistake is one line on standard error."""
     try:
-        with _notes():
+        with _notes(), messages.spelled_by(spelling):
             status = app(list(arguments) or ["--help"], prog_name="jbrnn", standalone_mode=False)
         return status or (0 if arguments else 2)
     except (KeyboardInterrupt, typer.Abort):
@@ -57,7 +58,8 @@ def run(arguments: Sequence[str]) -> int:
             message = error.format_message()
             return _fail(f"{message}{'' if message.endswith(('.', '?')) else '.'} See --help.", 2)
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
-            return _fail("There is not enough memory. Use fewer rows, inputs or neurons.")
+            remedies = ["Use fewer rows, inputs or neurons.", *getattr(error, "__notes__", ())]
+            return _fail(" ".join(["There is not enough memory.", *remedies]))
         raise
 
 

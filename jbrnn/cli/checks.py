@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Collection, Iterable, Mapping
 
 from jbrnn.cli.flags import ACTIVATIONS, File, Mixed, Reading, Roles, Settings
-from jbrnn.tables import paths
+from jbrnn.tables.io import paths
 
 TABLES = (".csv", ".tsv", ".txt", "")
 PICTURES = (".png", ".svg", ".pdf")

@@ -5,12 +5,13 @@ import enum
 import functools
 import pathlib
 import re
+import shlex
 import sys
 from typing import Annotated, Any
 
 import typer
 
-import jbrnn
+from jbrnn.pipeline import roles as pipeline_roles
 from jbrnn.tables.dialect import Dialect
 
 
@@ -84,7 +85,7 @@ class Reading:
     ] = None
     skip: Annotated[int, _reading("Lines to skip at the top.", min=0, metavar="N")] = 0
     encoding: Annotated[
-        str | None, _reading("If not UTF-8, UTF-16 or Windows-1252.", metavar="NAME")
+        str | None, _reading("The text's, if it is guessed wrongly.", metavar="NAME")
     ] = None
     sheet: Annotated[
         str | None, _reading("A workbook's sheet, or objects of R or MATLAB.", metavar="NAME")
@@ -106,6 +107,17 @@ class InputRoles:
     categorical: Annotated[Many, _columns("Holds categories, though they are numbers.")] = None
     weights: Annotated[str | None, _columns("Says how many times each row counts.")] = None
     impute: Impute = None
+
+    @property
+    def of_inputs(self) -> pipeline_roles.Roles:
+        """These flags, as the pipeline takes them."""
+        return pipeline_roles.Roles(
+            identifiers=self.id or (),
+            dropped=self.drop or (),
+            categorical=self.categorical or (),
+            weights=self.weights,
+            impute=self.impute,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -269,13 +281,6 @@ class Settings:
             )
         return names
 
-    @property
-    def terms(self) -> "dict[str, jbrnn.kernels.Kernel] | str | None":
-        """--kernel, as `jbrnn.fit` takes it."""
-        if not isinstance(names := self.term_names, list):
-            return names
-        return {name: getattr(jbrnn.kernels, name.title())() for name in names}
-
     def changed(self, besides: set[str]) -> list[str]:
         """The flags that were given."""
         fields = (field for field in dataclasses.fields(self) if field.name not in besides)
@@ -306,3 +311,14 @@ class Fitting(Command):
 
 def wanted_bar(progress: bool | None) -> bool:
     return sys.stderr.isatty() if progress is None else progress
+
+
+def spelling(name: str, value: str | int | bool | None) -> str:
+    """Returns a setting as its flag, for the messages of the layers under the command."""
+    flag = name.replace("_", "-")
+    if value is False:
+        return f"--no-{flag}"
+    if value is None or value is True:
+        return f"--{flag}"
+    # A value that begins with a dash would be taken for another flag.
+    return f"--{flag}{'=' if str(value).startswith('-') else ' '}{shlex.quote(str(value))}"

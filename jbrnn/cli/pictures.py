@@ -13,13 +13,13 @@ import jbrnn
 from jbrnn import plot
 from jbrnn.brnn.model import by_member
 from jbrnn.brnn.posterior import prediction
-from jbrnn.cli.breeding import Effects
-from jbrnn.cli.predictions import Predictions
 from jbrnn.core import compiling
+from jbrnn.pipeline.breeding_values import Effects
+from jbrnn.pipeline.predictions import Predictions
 from jbrnn.plot import canvas, fits
 from jbrnn.storage import atomic
-from jbrnn.tables.encoder import Encoder
-from jbrnn.tables.targets import Targets
+from jbrnn.tables.encoding.encoder import Encoder
+from jbrnn.tables.encoding.targets import Targets
 
 
 def of_fit(

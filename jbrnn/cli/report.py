@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 import jbrnn
-from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.encoding.encoder import Encoder
 from jbrnn.tables.messages import listed
 from jbrnn.tables.table import Table
 
 if TYPE_CHECKING:
-    from jbrnn.cli.herds import Herd
+    from jbrnn.pipeline.design import Design
+    from jbrnn.pipeline.herds import Herd
 
 _TITLES = {
     "rows": "rows",
@@ -26,18 +27,8 @@ _TITLES = {
     "coverage": "in interval",
 }
 _OF_COLUMNS = (
-    *("inputs", "categories", "identifiers", "targets"),
-    *(
-        "dates",
-        "cycles",
-        "booleans",
-        "units",
-        "indicators",
-        "ignored",
-        "fixed",
-        "exposure",
-        "noise",
-    ),
+    *("inputs", "categories", "identifiers", "targets", "dates", "cycles", "booleans", "units"),
+    *("indicators", "ignored", "fixed", "exposure", "noise"),
 )
 _FORMATS = {"rows": ",", "accuracy": ".1%", "coverage": ".1%", "rmse": ".5g"}
 
@@ -53,6 +44,12 @@ class Report:
         self.facts |= facts
         self.parts += filter(None, [text])
 
+    def training(self, design: "Design") -> None:
+        """Adds `data` for the rows of a fit."""
+        records = design.data.records
+        matched = records.how if records else ""
+        self.data(design.data.table, design.encoder, design.rows, matched, design.data.herd)
+
     def data(
         self,
         table: Table,
@@ -61,59 +58,35 @@ class Report:
         matched: str = "",
         herd: "Herd | None" = None,
     ) -> None:
-        """How the table was understood. `rows` are those that are fitted."""
+        """Adds how the table was understood. `rows` are those that are fitted."""
         facts = {**herd.facts} if herd else {}
         markers = list(herd.source.inputs) if herd and herd.reference else []
         filled = int(encoder.gaps(table, rows).sum()) + facts.get("missing_calls", 0)
         inputs = [name for name in encoder.inputs if name not in encoder.effects]
-        animals = (
-            f"{facts['animals']:,}, {facts['recorded']:,} of them with records"
-            if encoder.animals
-            else ""
-        )
-        units = ", ".join(f"{name!r} in {unit}" for name, unit in [*encoder.units.items()][:8])
-        lines = {
-            "rows": f"{len(table):,}"
-            + f", {len(rows):,} of them fitted" * (len(rows) < len(table)),
-            "animals": animals,
-            "markers": f"{len(markers):,}, of {facts['genotyped']:,} animals" if markers else "",
-            "pedigree": f"{facts['in_pedigree']:,} animals, {facts['founders']:,} of them founders"
-            if "founders" in facts
-            else "",
-            "inputs": listed(inputs, 6) if table.named else f"{len(inputs):,}",
-            "fixed": listed(encoder.fixed),
-            "random": ", ".join(
-                f"{name!r} with {len(own):,} levels" for name, own in encoder.levels.items()
-            ),
-            "categories in": listed(encoder.categories, 6),
-            "dates, as days": listed(encoder.dates),
-            "their cycles": "; ".join(
-                f"{', '.join(cycles)} of {name!r}" for name, cycles in encoder.cycles.items()
-            ),
-            "true as 1 in": listed(encoder.booleans),
-            "units dropped": units,
-            "identifiers": listed(encoder.identifiers),
-            "target": listed(encoder.targets),
-            "matched by": matched,
-            "weights": listed(filter(None, [encoder.weights])),
-            "exposure": listed(filter(None, [encoder.exposure])),
-            "known variances": listed(encoder.noise),
-            "gaps": f"{filled:,} filled with means" * (filled > 0),
-            "gaps marked in": listed(encoder.indicators, 6),
-            "empty": listed(encoder.ignored),
-        }
         if encoder.levels and inputs:
             self.add(
                 f"Inputs beside the random effects: {listed(inputs, 30)}. The variances are what "
                 "these leave unexplained. To leave one out, pass --drop."
             )
-        self.add(
-            _block(table.path + ", without a header" * (not table.named), lines),
-            data={"rows": len(table), "fitted": len(rows), "imputed": filled}
-            | {name: getattr(encoder, name) for name in _OF_COLUMNS}
-            | {"inputs": [*markers, *encoder.inputs], "random": list(encoder.levels)}
-            | facts,
-        )
+        lines = {"encoding": table.code_page or "", "rows": f"{len(table):,}"}
+        if len(rows) < len(table):
+            lines["rows"] += f", {len(rows):,} of them fitted"
+        if encoder.animals:
+            lines["animals"] = f"{facts['animals']:,}, {facts['recorded']:,} of them with records"
+        if markers:
+            lines["markers"] = f"{len(markers):,}, of {facts['genotyped']:,} animals"
+        if "founders" in facts:
+            founders = f"{facts['founders']:,} of them founders"
+            lines["pedigree"] = f"{facts['in_pedigree']:,} animals, {founders}"
+        lines["inputs"] = listed(inputs, 6) if table.named else f"{len(inputs):,}"
+        lines |= _columns(encoder, matched, filled)
+        facts |= {"rows": len(table), "fitted": len(rows), "imputed": filled}
+        facts |= {name: getattr(encoder, name) for name in _OF_COLUMNS}
+        facts |= {"inputs": [*markers, *encoder.inputs], "random": list(encoder.levels)}
+        if table.code_page:
+            facts["encoding"] = table.code_page
+        title = table.path if table.named else f"{table.path}, without a header"
+        self.add(_block(title, lines), data=facts)
 
     def matrix(self, path: str, x: np.ndarray, encoder: Encoder) -> None:
         """`data`, for an array that was taken as it is."""
@@ -124,15 +97,17 @@ class Report:
         )
 
     def model(self, model: "jbrnn.Model") -> None:
+        from jbrnn.brnn.terms import OTHER_INPUTS  # Clusters do without the networks.
+
         fields = ("epochs", "gamma", "log_evidence", "alpha", "beta", "relevance", "thresholds")
         model = jax.device_get(model)  # On the device, each small sum would be compiled.
         numbers = jax.tree.map(
             lambda a: a.tolist(), {name: getattr(model, name) for name in (*fields, "variances")}
         )
-        sizes, others = model.neurons or (), jbrnn.brnn.terms.OTHER_INPUTS
+        sizes = model.neurons or ()
         facts = {
             "status": statuses(model.status),
-            "neurons": sizes.get(others, sizes) if isinstance(sizes, dict) else sizes,
+            "neurons": sizes.get(OTHER_INPUTS, sizes) if isinstance(sizes, dict) else sizes,
             "classes": model.classes,
         }
         self.add(jbrnn.summary(model), model=facts | numbers | {"features": model.columns})
@@ -184,6 +159,33 @@ def aligned(cells: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
     )
+
+
+def _columns(encoder: Encoder, matched: str, filled: int) -> dict[str, str]:
+    """Returns a line for each thing that the encoder does. Those that do not apply are empty."""
+    levels = (f"{name!r} with {len(known):,} levels" for name, known in encoder.levels.items())
+    cycles = (f"{', '.join(each)} of {name!r}" for name, each in encoder.cycles.items())
+    units = [f"{name!r} in {unit}" for name, unit in encoder.units.items()]
+    spare = sum(source.is_spare for source in encoder.sources)
+    return {
+        "fixed": listed(encoder.fixed),
+        "random": ", ".join(levels),
+        "categories in": listed(encoder.categories, 6),
+        "dates, as days": listed(encoder.dates),
+        "their cycles": "; ".join(cycles),
+        "true as 1 in": listed(encoder.booleans),
+        "units dropped": ", ".join(units[:8]),
+        "identifiers": listed(encoder.identifiers),
+        "target": listed(encoder.targets),
+        "matched by": matched,
+        "weights": listed(filter(None, [encoder.weights])),
+        "exposure": listed(filter(None, [encoder.exposure])),
+        "known variances": listed(encoder.noise),
+        "gaps": f"{filled:,} filled with means" if filled else "",
+        "gaps marked in": listed(encoder.indicators, 6),
+        "empty": listed(encoder.ignored),
+        "spare features": f"{spare:,}, which let similar tables share a program" if spare else "",
+    }
 
 
 def _block(title: str, lines: Mapping[str, str]) -> str:

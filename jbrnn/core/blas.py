@@ -1,18 +1,18 @@
-"""The threads of SciPy's OpenBLAS, which factorizes for JAX on a CPU.
+"""The threads of the BLAS that factorizes for JAX on a CPU.
 
 Between two factorizations its idle threads spin, on the cores that XLA's threads need. That costs
-more than they gain, unless the matrices are wide.
+more than they gain, unless the matrices are wide. threadpoolctl sets their number, if it is there.
 """
 
-import contextlib
-import ctypes
 import functools
-import importlib
+import importlib.util
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from jaxlib import lapack
 
 from jbrnn.core import device
 
@@ -20,36 +20,29 @@ T = TypeVar("T")
 
 _WIDEST = 1536  # For one thread.
 
-_lock = threading.Lock()
-_before: list[int] = []  # The number of threads that each running fit found.
-
 
 def run(fit: Callable[[], T], width: int) -> T:
-    """Runs a fit that factorizes matrices this wide. With one thread, it waits for the result."""
-    if width > _WIDEST or not device.on_cpu() or not (threads := _threads()):
+    """Runs a fit that factorizes matrices this wide. With one thread, it waits for the result.
+
+    The setting is the whole process's, so only the main thread changes it.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    if width > _WIDEST or not (is_main and device.on_cpu() and _libraries()):
         return fit()
-    with _one_thread(*threads):
+    with _libraries().limit(limits=1, user_api="blas"):
         return jax.block_until_ready(fit())
 
 
-@contextlib.contextmanager
-def _one_thread(get: Callable[[], int], set_: Callable[[int], None]) -> Iterator[None]:
-    """The setting is the whole process's, so the last fit to end restores it."""
-    with _lock:
-        _before.append(get())
-        set_(1)
-    try:
-        yield
-    finally:
-        with _lock:
-            set_(_before.pop())
+def link() -> None:
+    """Loads the LAPACK that JAX calls, which JAX itself does only while it lowers a program."""
+    lapack.prepare_lapack_call("potrf_ffi", np.dtype(float))
 
 
 @functools.cache
-def _threads() -> tuple[Any, Any] | None:
-    """The functions that get and set their number. Another BLAS has none, and is left alone."""
-    library = ctypes.CDLL(importlib.import_module("scipy.linalg.cython_lapack").__file__)
-    for prefix in ("scipy_openblas", "openblas"):  # In SciPy's wheels, and in other builds.
-        with contextlib.suppress(AttributeError):
-            return library[f"{prefix}_get_num_threads"], library[f"{prefix}_set_num_threads"]
-    return None
+def _libraries() -> Any:
+    if not importlib.util.find_spec("threadpoolctl"):
+        return None
+    import threadpoolctl
+
+    link()
+    return threadpoolctl.ThreadpoolController()

@@ -3,13 +3,14 @@
 The command and the estimators turn it on. JAX's own persistent cache is keyed by the lowered
 program, and so still traces. This one is keyed by the call, and by all else that decides the
 program. An entry is a checksum and a pickle: one that is damaged or cannot be loaded is missing.
+Loading a pickle runs code, so only a folder and entries that are this user's alone are touched.
 """
 
 import contextlib
 import contextvars
 import functools
 import hashlib
-import importlib
+import importlib.metadata
 import io
 import operator
 import os
@@ -17,25 +18,25 @@ import pathlib
 import pickle
 import re
 import secrets
+import stat
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jaxlib
-import numpy as np
 from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
-from jaxlib import lapack, xla_client
+from jaxlib import xla_client
 
-from jbrnn.core import device
+from jbrnn.core import blas, device, process
 
 _MOST_BYTES = 2**30
 _PACKAGES = {"jbrnn", "jax", "jaxlib", "numpy", "ml_dtypes", "builtins", "copyreg"}
+_DEPENDENCIES = "jax", "jaxlib", "numpy", "ml_dtypes", "optax", "chex"
 # JAX links these while it lowers a program. Without LAPACK, a loaded one would crash.
 _LIBRARIES: dict[str, Callable[[], Any]] = {
-    "lapack": lambda: lapack.prepare_lapack_call("potrf_ffi", np.dtype(float)),
+    "lapack": blas.link,
     "mosaic_gpu": lambda: importlib.import_module("jax.experimental.mosaic.gpu"),
 }
 
@@ -61,12 +62,15 @@ def is_enabled() -> bool:
 
 
 def settings() -> tuple[Any, ...]:
-    """The values of JAX's settings, apart from those that cannot change a program."""
-    return _settings(jax.config.values)
+    """Returns the mesh and JAX's settings, apart from those that cannot change a program."""
+    return _settings(jax.config.values), repr(jax.sharding.get_abstract_mesh()), _mesh_devices()
 
 
 def entry(call: Any) -> pathlib.Path | None:
-    """The file for a call. There is none if the call holds a user's code, which may change."""
+    """Returns the file for a call, or None where nothing on disk pins its code down.
+
+    That is so if the call holds a user's code, or if our source has changed since its import.
+    """
     base = jax.config.values["jax_compilation_cache_dir"] or os.environ.get("XDG_CACHE_HOME")
     is_bucket = "://" in (base or "")  # JAX's own cache serves those.
     if is_bucket or not jax.config.values["jax_enable_compilation_cache"]:
@@ -76,15 +80,14 @@ def entry(call: Any) -> pathlib.Path | None:
         folder = pathlib.Path(base or "~/.cache", "jbrnn", "compiled").expanduser()
     except Exception:
         return None
+    if not process.runs_the_source():  # Asked last, since the key has only now read the source.
+        return None
     return folder / f"{hashlib.sha256(key.getvalue()).hexdigest()}.program"
 
 
 def load(path: pathlib.Path) -> Compiled | None:
     try:
-        content = path.read_bytes()
-        if content[:32] != _checksum(path, content[32:]):
-            return None
-        (serialized, arguments, results), ids, libraries = pickle.loads(content[32:])
+        (serialized, arguments, results), ids, libraries = pickle.loads(_read(path))
         for name in libraries:
             _LIBRARIES[name]()
         backend = device.default().client
@@ -94,8 +97,6 @@ def load(path: pathlib.Path) -> Compiled | None:
         )
     except Exception:
         return None
-    with contextlib.suppress(OSError):
-        path.touch()
     return compiled
 
 
@@ -112,7 +113,7 @@ def compile_into(path: pathlib.Path | None, lowered: Lowered) -> Compiled:
         ids = [each.id for each in executable.local_devices()]
         libraries = set(re.findall(f"@({'|'.join(_LIBRARIES)})_", lowered.as_text()))
         content = pickle.dumps((serialize_executable.serialize(compiled), ids, libraries))
-        _write(path, _checksum(path, content) + content)
+        _write(path, content)
     return compiled
 
 
@@ -120,17 +121,48 @@ def remember(fact: Any) -> None:
     """Notes something that it took a trace to find out, by an entry without a program."""
     if is_enabled() and (path := entry(fact)):
         with contextlib.suppress(OSError):
-            _write(path, _checksum(path, b""))
+            _write(path, b"")
 
 
 def remembers(fact: Any) -> bool:
-    return is_enabled() and os.path.exists(entry(fact) or "")
+    if is_enabled() and (path := entry(fact)):
+        with contextlib.suppress(OSError):
+            return _read(path) == b""
+    return False
+
+
+def _read(path: pathlib.Path) -> bytes:
+    """Returns an entry's content, and marks it as used. Raises OSError if it is suspect."""
+    _require_private(path.parent.stat())
+    with open(path, "rb") as file:
+        _require_private(os.fstat(file.fileno()))
+        checksum = file.read(32)
+        content = file.read()
+    if checksum != _checksum(path, content):
+        raise OSError(f"{path} is damaged.")
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return content
 
 
 def _write(path: pathlib.Path, content: bytes) -> None:
+    if not process.runs_the_source():  # Tracing may have imported a module that was edited.
+        return
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    path.write_bytes(content)
+    _require_private(path.parent.stat())
+    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        _require_private(os.fstat(file.fileno()))
+        file.truncate(0)
+        file.write(_checksum(path, content) + content)
     _evict(path.parent)
+
+
+def _require_private(status: os.stat_result) -> None:
+    """Raises for a file or folder that another user owns or may write. Windows has no such bits."""
+    if os.name != "posix":
+        return
+    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError("Another user may change this part of the cache.")
 
 
 def _checksum(path: pathlib.Path, content: bytes) -> bytes:
@@ -138,28 +170,45 @@ def _checksum(path: pathlib.Path, content: bytes) -> bytes:
 
 
 def _evict(folder: pathlib.Path) -> None:
-    limit = jax.config.values["jax_compilation_cache_max_size"]
-    room, files = _MOST_BYTES if limit < 0 else limit, {a: a.stat() for a in folder.iterdir()}
-    for path in sorted(files, key=lambda path: files[path].st_mtime, reverse=True):
-        if (room := room - files[path].st_size) < 0:
+    room = jax.config.values["jax_compilation_cache_max_size"]
+    if room < 0:
+        room = _MOST_BYTES
+    entries = {path: path.stat() for path in folder.glob("*.program")}
+    for path in sorted(entries, key=lambda path: entries[path].st_mtime, reverse=True):
+        room -= entries[path].st_size
+        if room < 0:
             path.unlink()
+
+
+def _mesh_devices() -> tuple[int, ...]:
+    """Returns the devices of a mesh that `jax.set_mesh` has set, in its order."""
+    mesh = jax.sharding.get_mesh()
+    return () if mesh.empty else tuple(each.id for each in mesh.devices.flat)
 
 
 def _environment() -> tuple[Any, ...]:
     """Chunks and solvers follow the device's memory, and XLA's code the processor's features."""
-    own = device.default()
-    topology = xla_client.get_topology_for_devices([own]).fingerprint()
-    machine = own, own.device_kind, own.client.platform_version, topology, device.memory()
-    return _versions(), machine, settings(), os.environ.get("XLA_FLAGS")
+    default = device.default()
+    topology = xla_client.get_topology_for_devices([default]).fingerprint()
+    machine = default, default.device_kind, default.client.platform_version, topology
+    versions = sys.version, _source_digest(), *map(_version, _DEPENDENCIES)
+    return versions, machine, device.memory(), settings(), os.environ.get("XLA_FLAGS")
+
+
+def _version(package: str) -> str:
+    """Returns the version that is imported, or else the one that tracing would import."""
+    if package in sys.modules:
+        return sys.modules[package].__version__
+    return importlib.metadata.version(package)
 
 
 @functools.cache
-def _versions() -> tuple[Any, ...]:
+def _source_digest() -> bytes:
     """The package's own source stands for its version, which an edit does not change."""
-    source = hashlib.sha256(pathlib.Path(__file__).read_bytes())  # With no source, no entries.
-    for path in sorted(pathlib.Path(__file__).parents[1].rglob("*.py")):
-        source.update(path.read_bytes())
-    return source.digest(), jax.__version__, jaxlib.__version__, np.__version__, sys.version
+    digest = hashlib.sha256()
+    for path in process.source_files():
+        digest.update(pathlib.Path(path).read_bytes())
+    return digest.digest()
 
 
 class _KeyPickler(pickle._Pickler):  # The one written in C fails on some large values if `fast`.

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.stages import Compiled, Lowered
 
-from jbrnn.core import cache, device
+from jbrnn.core import cache, device, process
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.tuning import ONCE, Tuning, options, with_options
 
@@ -63,6 +63,7 @@ class Program(Generic[T]):
             listed, named = self._arrays(args, kwargs)
             return self._compiled(args, kwargs, chosen)(*listed, **named)
 
+        process.require_threads()
         if not (self._tuning or cache.is_enabled()):
             return self._jitted()(*args, **kwargs)
         # Settings go from the host to the default device, and from there to any others.

@@ -12,6 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jbrnn.core import process
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -19,6 +21,7 @@ _CGROUPS, _OWN_CGROUPS = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/sel
 
 
 def default() -> jax.Device:
+    process.require_threads()
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
@@ -32,11 +35,17 @@ def of_data(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        found = next(filter(None, map(_holder, _candidates((args, kwargs)))), None)
-        if found is None or found == default():
-            return function(*args, **kwargs)
-        with jax.default_device(found):
-            return function(*args, **kwargs)
+        process.require_threads()
+        holder = next(filter(None, map(_holder, _candidates((args, kwargs)))), None)
+        try:
+            if holder is None or holder == default():
+                return function(*args, **kwargs)
+            with jax.default_device(holder):
+                return function(*args, **kwargs)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error) and not on_cpu():
+                error.add_note(share_of_memory().strip())
+            raise
 
     return call
 
@@ -166,5 +175,17 @@ def require_memory(needed: int, what: str, remedy: str) -> None:
     if available is not None and needed > available:
         raise ValueError(
             f"{what} needs about {needed / 1e9:,.1f} GB of memory, and the device has "
-            f"{available / 1e9:,.1f} GB. {remedy}"
+            f"{available / 1e9:,.1f} GB. {remedy}{share_of_memory()}"
         )
+
+
+def share_of_memory() -> str:
+    """Returns a sentence on how to give JAX more of a GPU's memory, or nothing on a CPU."""
+    if on_cpu():
+        return ""
+    # JAX refuses to start if both of its names for this variable are set.
+    variable = "XLA_CLIENT_MEM_FRACTION"
+    if variable not in os.environ:
+        variable = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    share = float(os.environ.get(variable) or 0.75)
+    return f" JAX takes {share:.0%} of a GPU's memory, and {variable} sets that share."

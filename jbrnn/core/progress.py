@@ -1,11 +1,10 @@
 """The host's part in a fit that is watched: slices, a bar and Ctrl-C. It runs only if asked for."""
 
 import contextlib
-import shutil
 import signal
-import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -22,7 +21,6 @@ T = TypeVar("T")
 Listener: TypeAlias = Callable[[int, float], bool | None]
 Progress: TypeAlias = bool | Listener
 
-_WIDTH = 20
 _SECONDS = 0.1  # Slices double in length until they take this long.
 
 
@@ -94,32 +92,24 @@ def in_slices(
     return state, report.done < limit
 
 
-class Bar:
-    """One line of standard error, drawn again in place. In a log it is drawn every 10 seconds."""
+@contextlib.contextmanager
+def bar(total: int) -> Iterator[Callable[[int, str], None]]:
+    """Yields a function that draws how much of `total` is done, with a text, on standard error."""
+    try:
+        from tqdm import tqdm
+    except ModuleNotFoundError:
+        warnings.warn("A progress bar needs tqdm, so none is drawn. Install it.", stacklevel=1)
+        yield lambda done, text: None
+        return
+    layout = "|{bar:20}| {elapsed}, {desc}"
+    with tqdm(total=total, bar_format=layout, miniters=0, mininterval=0.05) as drawn:
 
-    def __init__(self, total: int) -> None:
-        self.total, self.began, self.drawn = total, time.monotonic(), -float("inf")
-        self.live = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self.line, self.pending = "", False
+        def show(done: int, text: str) -> None:
+            is_first = not drawn.desc
+            drawn.set_description_str(text, refresh=is_first)
+            drawn.update(done - drawn.n)
 
-    def show(self, done: int, text: str) -> None:
-        now, filled = time.monotonic(), _WIDTH * done // self.total
-        line = f"[{'#' * filled:.<{_WIDTH}}] {now - self.began:.0f} s, {text}"
-        self.line, self.pending = line.ljust(len(self.line) * self.live), True
-        if now - self.drawn >= (0.05 if self.live else 10):
-            self.drawn = now
-            self._draw()
-
-    def close(self) -> None:
-        if self.pending:
-            self._draw()
-        print(end="\n" * self.live, file=sys.stderr, flush=True)
-
-    def _draw(self) -> None:
-        room = shutil.get_terminal_size().columns - 1
-        text = f"\r{self.line[:room]}" if self.live else f"{self.line}\n"
-        print(text, end="", file=sys.stderr, flush=True)
-        self.pending = False
+        yield show
 
 
 def check(progress: Any) -> None:
@@ -137,17 +127,21 @@ def listening(
     """
 
     def draw(done: int, score: float) -> None:
-        epochs = done, f"epoch {done} of at most {limit}, log evidence {score:.1f}"
-        bar.show(*describe(done, score) if describe else epochs)
+        if describe:
+            show(*describe(done, score))
+        else:
+            show(done, f"epoch {done} of at most {limit}, log evidence {score:.1f}")
 
     if not progress:
         yield lambda _: False
         return
     with contextlib.ExitStack() as stack:
         if not callable(progress):
-            bar, progress = stack.enter_context(contextlib.closing(Bar(limit))), draw
-            bar.show(0, "compiling")
-        listener, heard = progress, stack.enter_context(interruption())
+            show = stack.enter_context(bar(limit))
+            show(0, "compiling")
+            progress = draw
+        listener = progress
+        heard = stack.enter_context(interruption())
         yield lambda report: listener(report.done, report.score) is True or heard.is_set()
 
 

@@ -86,14 +86,17 @@ class GenomicModel(NamedTuple):
             new = np.broadcast_to(new.astype(dtype), (*old.shape[:-1], new.shape[-1]))
             return jax.device_put(np.concatenate([np.asarray(old)[..., :-1], new], axis=-1))
 
-        units = Scaling(reference.center + reference.offset, np.ones_like(reference.center))
+        ones = np.ones_like(reference.center)
+        units = Scaling(
+            reference.offset + reference.scale * reference.center, reference.scale * ones
+        )
         x = widened(model._process.x, z[np.asarray(model._process.x)[..., -1].astype(int)])
         model = with_kernels(model, trees.cast(kernels, dtype))
         assert model._process is not None
         return dataclasses.replace(
             model,
             x_scaling=jax.tree.map(widened, model.x_scaling, units),
-            _range=jax.tree.map(widened, model._range, Scaling(1 - reference.center, units.scale)),
+            _range=jax.tree.map(widened, model._range, Scaling(1 - reference.center, ones)),
             _process=dataclasses.replace(model._process, x=x),
             _layout=dataclasses.replace(
                 model._layout, columns=(*(model.columns or ())[:-1], *reference.names)

@@ -66,12 +66,18 @@ class Reference:
     squares: Array  # Each animal's |z|^2,
     similarity: Array  # and its mean Gaussian kernel with the base.
     names: tuple[str, ...] = static()
-    offset: float = static(default=0.0)  # What the source's numbers are above the counts.
+    offset: float = static(default=0.0)  # The source's numbers are this plus `scale` times a count.
+    scale: float = static(default=1.0)
     decay: float = static(default=_DECAY)
 
     @classmethod
     def of(
-        cls, calls: np.ndarray, base: np.ndarray, names: tuple[str, ...], offset: float
+        cls,
+        calls: np.ndarray,
+        base: np.ndarray,
+        names: tuple[str, ...],
+        offset: float,
+        scale: float = 1.0,
     ) -> tuple["Reference", dict[str, Array]]:
         """With the animals' two kernels. `base` is a mask."""
         n = calls.shape[1]
@@ -89,7 +95,7 @@ class Reference:
             raise ValueError("No marker varies among the animals that have records.")
         own: dict[str, Any] = dict(zip(("norm", "squares", "similarity"), found, strict=True))
         return cls(
-            calls=calls, center=center, base=shares, names=names, offset=offset, **own
+            calls=calls, center=center, base=shares, names=names, offset=offset, scale=scale, **own
         ), kernels
 
     def with_new(self, calls: np.ndarray) -> dict[str, tuple[Array, Array]]:

@@ -1,6 +1,5 @@
 """Kernel terms: random effects, or layers of infinite width, beside a network or without one."""
 
-from jbrnn.core import lazy
 from jbrnn.kernels.base import Kernel, Product, Sum
 from jbrnn.kernels.effects import Factor, Given, Linear
 from jbrnn.kernels.stationary import Gaussian, Laplace, Matern52, Piecewise
@@ -17,5 +16,3 @@ __all__ = [
     "Product",
     "Sum",
 ]
-
-lazy.attach(__name__)

@@ -10,36 +10,50 @@ from jbrnn.kernels.terms import Terms
 
 LINEAR, SMOOTH, STEPS = "linear", "smooth", "steps"
 MOST_LENGTHS = 512
-_FEATURES = (
-    128  # Of the piecewise encoding, for all columns. More would outweigh the factorization.
-)
+# The features of the piecewise encoding, for all columns. More would outweigh the factorization.
+_FEATURES = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Automatic:
-    """`"auto"`, with named sets of indicators that each get a linear term and nothing else."""
+    """`"auto"`, with what a table's columns say besides.
+
+    Attributes:
+        apart: Named sets of indicators, which each get a linear term and nothing else.
+        random_effects: Terms on columns of codes. With any, the fit is a mixed model: it has no
+            network, y keeps its units, and the variances are REML's. Its predictions are
+            calibrated all the same.
+    """
 
     apart: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    random_effects: Mapping[str, Kernel] = dataclasses.field(default_factory=dict)
 
     @property
     def columns_apart(self) -> set[int]:
-        return {j for own in self.apart.values() for j in own}
+        """The columns that neither the network nor the shared terms read."""
+        indicators = {j for columns in self.apart.values() for j in columns}
+        return indicators | {j for kernel in self.random_effects.values() for j in kernel.columns}
 
     def terms(self, rows: int, inputs: int, fixed: Collection[int] = ()) -> Terms:
-        rest = sorted(set(range(inputs)).difference(fixed, self.columns_apart))
-        named = self.kernels(rows, rest, whole=len(rest) == inputs)
+        columns = sorted(set(range(inputs)).difference(fixed, self.columns_apart))
+        named = _shared_terms(rows, columns, is_all=len(columns) == inputs)
+        named |= {name: Linear(columns=list(block)) for name, block in self.apart.items()}
         if not named:
             raise ValueError("x has no column left for the automatic model. Leave out kernel.")
-        return dataclasses.replace(Terms.of(named, inputs, None), automatic=True)
+        terms = Terms.of(named | dict(self.random_effects), inputs, None)
+        is_mixed = bool(self.random_effects)
+        return dataclasses.replace(terms, automatic=not is_mixed, beside_effects=is_mixed)
 
-    def kernels(self, rows: int, columns: list[int], *, whole: bool = False) -> dict[str, Kernel]:
-        """For these columns, which may be the `whole` of x, and for those apart."""
-        named: dict[str, Kernel] = {}
-        own, ard = None if whole else columns, len(columns) <= min(rows, MOST_LENGTHS)
-        if columns:
-            named = {LINEAR: Linear(columns=own), SMOOTH: Matern52(columns=own, ard=ard)}
-        if columns and ard:
-            d = len(columns)
-            pieces = min(32, max(2, _FEATURES // d, min(6, 3 * _FEATURES // d)))
-            named[STEPS] = Piecewise(columns=own, ard=True, pieces=pieces)
-        return named | {name: Linear(columns=list(own)) for name, own in self.apart.items()}
+
+def _shared_terms(rows: int, columns: list[int], *, is_all: bool) -> dict[str, Kernel]:
+    """Returns the linear, the smooth and the piecewise term on these columns."""
+    if not columns:
+        return {}
+    count = len(columns)
+    chosen = None if is_all else columns
+    ard = count <= min(rows, MOST_LENGTHS)
+    named = {LINEAR: Linear(columns=chosen), SMOOTH: Matern52(columns=chosen, ard=ard)}
+    if ard:
+        pieces = min(32, max(2, _FEATURES // count, min(6, 3 * _FEATURES // count)))
+        named[STEPS] = Piecewise(columns=chosen, ard=True, pieces=pieces)
+    return named

@@ -26,7 +26,7 @@ def precisions(terms: Terms, noises: int, *, classes: bool) -> tuple[np.ndarray,
     start, size = terms.scales.size, terms.scales.size + sum(k._size() for k in terms.kernels)
     about_zero, about_start = np.zeros((2, size + noises, size + noises))
     variances = np.r_[:start, size : size + noises]
-    about_start[variances, variances] = _VARIANCES
+    about_start[variances, variances] = _VARIANCES * terms.automatic
     first = None
     for factor in terms.factors:
         own, start = slice(start, start + (d := factor._size())), start + d
@@ -34,8 +34,9 @@ def precisions(terms: Terms, noises: int, *, classes: bool) -> tuple[np.ndarray,
             continue
         about_start[own, own] = _COMMON / d**2
         if jnp.ndim(factor.length):
-            signs = [(own, 1), *([(first, -1)] if first and terms.automatic else [])]
+            signs = [(own, 1), *([(first, -1)] if first and terms.are_calibrated else [])]
             for (a, s), (b, t) in ((one, other) for one in signs for other in signs):
                 about_zero[a, b] += s * t * (np.eye(d) - 1 / d)
             first = first or own
-    return about_zero * _LENGTHS * (_FOR_CLASSES if classes else 1), about_start * terms.automatic
+    about_zero *= _LENGTHS * (_FOR_CLASSES if classes else 1)
+    return about_zero, about_start * terms.are_calibrated

@@ -30,7 +30,8 @@ class Terms:
     variances: Array | None = None  # (terms, c), where c is 1 or the number of outputs.
     correlations: Array | None = None  # Between the outputs, (terms, q, q).
     names: tuple[str, ...] = static()
-    automatic: bool = static(default=False)
+    automatic: bool = static(default=False)  # Whether they are the automatic model's terms.
+    beside_effects: bool = static(default=False)  # Whether they are those terms and random effects.
     rank: int = static(default=0)  # Of the covariances' common part, or 0 for independent outputs.
 
     @classmethod
@@ -65,6 +66,11 @@ class Terms:
     @property
     def factors(self) -> list[Kernel]:
         return [factor for kernel in self.kernels for factor in kernel._factors()]
+
+    @property
+    def are_calibrated(self) -> bool:
+        """Whether the library has chosen the terms on the inputs, and so answers for the errors."""
+        return self.automatic or self.beside_effects
 
     @property
     def codes(self) -> tuple[int, ...]:

@@ -6,14 +6,6 @@ from jbrnn.likelihoods.continuous import Gaussian, StudentT
 from jbrnn.likelihoods.counts import NegativeBinomial, Poisson
 from jbrnn.likelihoods.heteroscedastic import Heteroscedastic
 
-# Those for numbers that the estimators and the command know by name.
-BY_NAME: dict[str, Likelihood] = {
-    "gaussian": Gaussian(),
-    "poisson": Poisson(),
-    "negative-binomial": NegativeBinomial(),
-    "heteroscedastic": Heteroscedastic(),
-}
-
 __all__ = [
     "Bernoulli",
     "Categorical",

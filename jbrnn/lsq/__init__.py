@@ -1,5 +1,1 @@
 """Least squares for any residuals."""
-
-from jbrnn.core import lazy
-
-lazy.attach(__name__)

@@ -1,13 +1,9 @@
 """Clustering by hyperbolic smoothing as an estimator."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import numpy as np
-from jax import Array
 from scipy.spatial import distance
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.preprocessing import normalize
@@ -16,10 +12,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jbrnn import xcm
 from jbrnn.core import checks
 from jbrnn.core.checks import Data
-from jbrnn.sklearn.base import Estimator, row_weights
-from jbrnn.tables import matrices
-from jbrnn.tables.encoder import Encoder, Impute
-from jbrnn.tables.table import Table
+from jbrnn.pipeline.table_clusters import Points, TableClusters
+from jbrnn.sklearn.base import Estimator, row_weights, running
+from jbrnn.tables.encoding import matrices
+from jbrnn.tables.encoding.encoder import Encoder, Impute
 from jbrnn.xcm import blocks, metrics
 
 _OPTIONS = xcm.Options()
@@ -63,11 +59,18 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
         """`sample_weight` counts rows: 2 is the row twice, and 0 leaves it out."""
         k = checks.whole_number("n_clusters", self.n_clusters)
         checks.choice("metric", self.metric, metrics.NAMES)
-        fit = functools.partial(xcm.fit, k=k, metric=self.metric, options=self._options)
-        if not (matrices.is_large(X) and self._fit_matrix(fit, X, sample_weight)):
-            self._fit_table(fit, self._table(X, reset=True), sample_weight)
+        options = self._options
+        points = self._large_array(X, sample_weight) or self._points(X, sample_weight)
+        checked = np.asarray(points.x) if self.metric == "cosine" else points.x
+        metrics.require_directions("X", checked, points.weights, self.metric)
+        with running():
+            fitted = TableClusters.fit(
+                points, k, seed=self._seed(), metric=self.metric, options=options
+            )
+        self._keep(fitted.clusters, fitted.encoder)
         self.labels_ = np.where(self.model_.labels < k, self.model_.labels, -1)
-        self.model_ = dataclasses.replace(self.model_, labels=self.labels_)
+        columns = self.model_.columns if self._has_column_names else None
+        self.model_ = dataclasses.replace(self.model_, labels=self.labels_, columns=columns)
         self.cluster_centers_ = np.array(self.model_.centers, float)
         self.inertia_ = float(self.model_.inertia)
         self.n_iter_ = max(1, int(self.model_.rounds))
@@ -75,73 +78,59 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
         return self
 
     def predict(self, X: Data) -> np.ndarray:
-        """Each row's nearest centre."""
-        return self._at(blocks.labels, self._rows(X))
+        """Returns each row's nearest centre."""
+        x = self._features(X)
+        with running():
+            return blocks.labels(self.model_, x)
 
     def memberships(self, X: Data, tau: float | None = None) -> np.ndarray:
-        """Each row's share in each cluster, (n, k), as `jbrnn.xcm.memberships` gives it."""
-        return self._at(functools.partial(blocks.memberships, tau=tau), self._rows(X))
+        """Returns each row's share in each cluster, (n, k), as `jbrnn.xcm.memberships` does."""
+        x = self._features(X)
+        with running():
+            return blocks.memberships(self.model_, x, tau)
 
     def transform(self, X: Data) -> np.ndarray:
-        """Each row's distance to each centre. For cosines, the rows are brought to length 1."""
-        return distance.cdist(self._compared(self._rows(X)), self.cluster_centers_)
+        """Returns each row's distance to each centre. For cosines, rows are brought to length 1."""
+        return distance.cdist(self._compared(self._features(X)), self.cluster_centers_)
 
     def score(self, X: Data, y: None = None, sample_weight: Data | None = None) -> float:
-        """Minus the sum of squared distances from the rows to their centres."""
-        x = self._rows(X)
-        offsets = self._compared(x) - self.cluster_centers_[self._at(blocks.labels, x)]
+        """Returns minus the sum of squared distances from the rows to their centres."""
+        x = self._features(X)
+        with running():
+            labels = blocks.labels(self.model_, x)
+        offsets = self._compared(x) - self.cluster_centers_[labels]
         return -float(row_weights(sample_weight, len(x)) @ np.sum(offsets**2, axis=1))
 
-    def _fit_matrix(
-        self, fit: Callable[..., xcm.Clusters], x: Data, sample_weight: Data | None
-    ) -> bool:
-        """Fits a large array in its own precision and order, and says so, unless it has gaps."""
+    def _large_array(self, x: Data, sample_weight: Data | None) -> Points | None:
+        """Takes a large array of narrow floats in its own precision and order, if it is whole."""
+        if not matrices.is_large(x):
+            return None
         weights = None if sample_weight is None else row_weights(sample_weight, len(x))
-        if (encoder := matrices.encoder_of(x, self.impute, weights)) is None:
-            return False
+        encoder = matrices.encoder_of(x, self.impute, weights)
+        if encoder is None:
+            return None
         self.__dict__.pop("model_", None)
         validate_data(self, x, reset=True, skip_check_array=True)
-        metrics.require_directions(
-            "X", np.asarray(x) if self.metric == "cosine" else x, weights, self.metric
+        return Points(
+            Encoder.of_numbers(self._header, np.array(encoder.means), self.impute), x, weights
         )
-        self._encoder = Encoder.of_numbers(self._header, np.array(encoder.means), self.impute)
-        self.means_ = np.array(encoder.means)
-        self._run(lambda key: fit(key, x, weights=weights))
-        return True
 
-    def _fit_table(
-        self, fit: Callable[..., xcm.Clusters], table: Table, sample_weight: Data | None
-    ) -> None:
-        if (n := len(table)) < self.n_clusters:
-            raise ValueError(f"n_samples={n} must be at least n_clusters={self.n_clusters}.")
-        weights = row_weights(sample_weight, n)
+    def _points(self, x: Data, sample_weight: Data | None) -> Points:
+        table = self._training_table(x, fewest=1)
+        if len(table) < self.n_clusters:
+            raise ValueError(
+                f"n_samples={len(table)} must be at least n_clusters={self.n_clusters}."
+            )
+        weights = row_weights(sample_weight, len(table))
+        return Points.of(table, self._inputs(table, keep_all=False), weights)
 
-        def encoded() -> tuple[np.ndarray, np.ndarray]:
-            """The rows that can be given a label, and which they are."""
-            usable = ~np.isinf(table.values).any(axis=1)
-            if not self.impute:
-                usable &= ~self._encoder.gaps(table, np.arange(n)).any(axis=1)
-            x = np.ones((n, len(self._encoder.features)))
-            x[usable] = self._encoder.finished(self._encoder.raw(table, np.flatnonzero(usable)))
-            metrics.require_directions("X", x, weights, self.metric)
-            usable &= x.any(axis=1) | (self.metric != "cosine")
-            return x[usable], usable
-
-        def on_rows(key: Array, x: Data, _: np.ndarray, counts: np.ndarray) -> xcm.Clusters:
-            own, usable = encoded()  # First, so that an error names the caller's row.
-            found, labels = fit(key, x, weights=counts), np.full(n, self.n_clusters, np.int32)
-            labels[usable] = blocks.labels(found, own)
-            return dataclasses.replace(found, labels=jax.device_put(labels))
-
-        self._fit(on_rows, table, np.zeros(n), weights)
-
-    def _rows(self, x: Data) -> np.ndarray:
+    def _features(self, x: Data) -> np.ndarray:
         check_is_fitted(self)
         if self._encoder.is_plain and matrices.is_large_and_finite(x):
             validate_data(self, x, reset=False, skip_check_array=True)
             x = np.asarray(x)
         else:
-            x = self._new_rows(x)
+            x = self._rows(x).x
         metrics.require_directions("X", x, None, self.model_.metric)
         return x
 
@@ -153,15 +142,14 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
     def _options(self) -> xcm.Options:
         checks.switch("quick", self.quick)
         given = {name: getattr(self, name) for name in ("starts", "stages", "relocation", "rounds")}
-        changed = [name for name, value in given.items() if value != getattr(_OPTIONS, name)]
-        presets = ["quick"] * bool(self.quick) + ["options"] * (self.options is not None)
-        if len(both := presets + changed[:1]) > 1:
+        chosen = [name for name, value in given.items() if value != getattr(_OPTIONS, name)][:1]
+        if self.options is not None:
+            chosen.insert(0, "options")
+        if self.quick:
+            chosen.insert(0, "quick")
+        if len(chosen) > 1:
             raise ValueError(
-                f"{both[0]} and {both[1]} exclude each other. Set everything in one place, as in "
-                "options=jbrnn.xcm.Options.quick(stages=1)."
+                f"{chosen[0]} and {chosen[1]} exclude each other. Set everything in one place, as "
+                "in options=jbrnn.xcm.Options.quick(stages=1)."
             )
         return xcm.Options.quick() if self.quick else self.options or xcm.Options(**given)
-
-    @property
-    def _fewest_rows(self) -> int:
-        return self.n_clusters

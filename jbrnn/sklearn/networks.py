@@ -1,12 +1,10 @@
 """Bayesian regularized networks as estimators."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from jax import Array
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags, check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
@@ -14,20 +12,22 @@ from sklearn.utils.validation import check_is_fitted
 
 import jbrnn
 from jbrnn.brnn import data
-from jbrnn.brnn.arguments import Kernels
 from jbrnn.brnn.posterior import blocks
 from jbrnn.core import checks, columns, labels
 from jbrnn.core.checks import Data
 from jbrnn.core.trees import PyTree
-from jbrnn.likelihoods import BY_NAME, Bernoulli, Categorical, Likelihood, Ordinal, StudentT
+from jbrnn.likelihoods import Likelihood, Ordinal, StudentT
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.counts import Counts
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
-from jbrnn.networks.starts import default_neurons
-from jbrnn.sklearn.base import Estimator, row_weights
-from jbrnn.tables import grouping, outliers, unknown
-from jbrnn.tables.encoder import Impute
+from jbrnn.pipeline import dataset
+from jbrnn.pipeline.dataset import Dataset
+from jbrnn.pipeline.design import Design
+from jbrnn.pipeline.recipe import LIKELIHOODS, Kernels, Recipe
+from jbrnn.pipeline.table_model import TableModel
+from jbrnn.sklearn.base import Estimator, row_weights, running
+from jbrnn.tables.encoding.encoder import Impute
 from jbrnn.tables.table import Table
 
 _OPTIONS = jbrnn.Options()
@@ -66,123 +66,88 @@ class _Network(Estimator):
         )
         return by_column / (by_column.sum() or 1)
 
-    @property
-    def _takes_all_columns(self) -> bool:
-        return self.groups is not None or self.network is not None or self._has_own_kernel
-
-    @property
-    def _has_own_kernel(self) -> bool:
-        return not isinstance(self.kernel, str | None)
-
-    @property
-    def _is_automatic(self) -> bool:
-        """Whoever says anything about the network gets that network alone."""
-        if not isinstance(self.kernel, str):
-            return False
-        checks.choice("A kernel that is no jbrnn.kernels.Kernel or None", self.kernel, ("auto",))
-        named = self.neurons, self.activation, self.groups, self.network
-        is_usual = isinstance(self.prior, str) and (self.prior, self.solver) == ("layer", "auto")
-        return is_usual and all(given is None for given in named)
-
-    @property
-    def _indicates_gaps(self) -> bool:
-        return self.network is None and isinstance(self.prior, str)
-
-    @property
-    def _takes_cycles(self) -> bool:
-        """A kernel or a network of the user's own expects one number for a date."""
-        return self._indicates_gaps and not self._has_own_kernel
-
     def outside(self, X: Data) -> np.ndarray:
-        """Which rows lie beyond the training rows' range, where the model promises little."""
-        is_outside = self._at(self._predictive, *self._with_gaps(X)).outside
+        """Returns which rows lie beyond the training range, where the model promises little."""
+        is_outside = self._predictive(X).outside
         if is_outside is None:
             raise ValueError("This model is from a release that kept no range. Fit it again.")
         return np.asarray(is_outside)
 
-    def _predictive(self, model: jbrnn.Model, x: np.ndarray, gaps: np.ndarray) -> jbrnn.Predictive:
-        return unknown.predictive(self._encoder, model, x, gaps)
+    def _predictive(self, x: Data) -> jbrnn.Predictive:
+        rows = self._rows(x)
+        with running():
+            return self._fitted.predictive(rows)
+
+    @property
+    def _fitted(self) -> TableModel:
+        return TableModel(self.model_, self._encoder)
+
+    def _recipe(self) -> Recipe:
+        """Whoever says anything about the network gets that network alone."""
+        is_by_layer = isinstance(self.prior, str) and self.prior == "layer"
+        recipe = Recipe(
+            kernel=self.kernel,
+            neurons=self.neurons,
+            activation=self.activation,
+            groups=self.groups,
+            network=self.network,
+            prior=None if is_by_layer else self.prior,
+            solver=self.solver,
+            members=self.members,
+            options=jbrnn.Options(
+                epochs=self.epochs, tolerance=self.tolerance, patience=self.patience
+            ),
+        )
+        if recipe.is_automatic:
+            checks.choice("A kernel that is no jbrnn.kernels.Kernel or None", self.kernel, ["auto"])
+            if recipe.describes_a_network or self.solver != "auto":
+                recipe = dataclasses.replace(recipe, kernel=None)
+        if recipe.kernel is None:
+            return recipe
+        return dataclasses.replace(recipe, inducing=self.inducing, rank=self.rank)
 
     def _training_rows(
-        self, x: Data, y: Data, sample_weight: Data | None, **for_y: Any
+        self, x: Data, y: Data, sample_weight: Data | None, dtype: Any
     ) -> tuple[Table, np.ndarray, np.ndarray]:
+        """Returns the table, y as an array, and the weights."""
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
-        table = self._table(x, reset=True, fewest=2)
+        table = self._training_table(x, fewest=2)
         y = checks.with_gaps_for_masks(y)
-        y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y", **for_y)
+        y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y", dtype=dtype)
         check_consistent_length(table.values, y)
         return table, y, row_weights(sample_weight, len(table))
 
-    def _architecture(self, rows: int) -> dict[str, Any]:
-        """`neurons`, `groups` and `kernel`, for the features."""
-        encoder, neurons, groups = self._encoder, self.neurons, self.groups
-        if self._is_automatic:
-            return grouping.automatic_model(encoder) | {
-                "inducing": self.inducing,
-                "rank": self.rank,
-            }
-        if groups is not None and not encoder.is_plain:
-            groups = grouping.by_features(encoder, groups)
-        if self._has_own_kernel:
-            kernel = grouping.kernel_by_features(encoder, self.kernel)
-            return {
-                "neurons": neurons,
-                "groups": groups,
-                "kernel": kernel,
-                "inducing": self.inducing,
-                "rank": self.rank,
-            }
-        if groups is not None:
-            return {"neurons": neurons, "groups": groups}
-        if self.network is not None:
-            return {"neurons": neurons}
-        if isinstance(self.prior, str) and (found := grouping.automatic(encoder, neurons, rows)):
-            return found
-        return {"neurons": default_neurons(rows, len(self.means_)) if neurons is None else neurons}
-
-    def _on_features(self, likelihood: Likelihood | None) -> Likelihood | None:
-        if likelihood is None or (column := data.exposure(likelihood)) is None:
-            return likelihood
-        return likelihood.replace(exposure=self._encoder.positions[self._encoder.header[column]][0])
-
-    def _fit_network(
+    def _fit(
         self,
-        x: Table,
+        table: Table,
         y: np.ndarray,
         weights: np.ndarray,
         likelihood: Likelihood | None,
         noise: np.ndarray | None = None,
     ) -> None:
-        """Known variances travel as more columns of y."""
-
-        def fit(key: Array, x: Data, cells: np.ndarray, weights: np.ndarray) -> jbrnn.Model:
-            own, known = (cells, None) if noise is None else np.split(cells, 2, axis=1)
-            shared = ("activation", "network", "members", "solver")
-            chosen = self._on_features(likelihood)
-            if chosen is None and noise is None and self._is_automatic:
-                counted = weights > 0
-                features = np.asarray(x)[counted]
-                chosen = outliers.noise_for(features, own[counted], 'likelihood="gaussian"')
-            return jbrnn.fit(
-                key,
-                x,
-                own.reshape(-1, *y.shape[1:]),
-                weights=weights,
-                noise=known,
-                likelihood=chosen,
-                prior=None if isinstance(self.prior, str) and self.prior == "layer" else self.prior,
-                options=jbrnn.Options(
-                    epochs=self.epochs, tolerance=self.tolerance, patience=self.patience
-                ),
-                progress=bool(self.verbose),
-                **self._architecture(int(np.sum(weights > 0))),
-                **{name: getattr(self, name) for name in shared},
-            )
-
-        self._fit(fit, x, y if noise is None else np.column_stack([y, noise]), weights)
+        """Fits numbers, or classes as their positions. An exposure is a position in the table."""
+        recipe = self._recipe()
+        position = None if likelihood is None else data.exposure(likelihood)
+        exposure = None if position is None else table.names[position]
+        training = Dataset(
+            table,
+            self._inputs(table, exposure, keep_all=recipe.counts_on_the_columns),
+            y.reshape(len(y), -1),
+            weights,
+            likelihood,
+            noise=None if noise is None else noise.reshape(len(y), -1),
+            y_is_column=y.ndim > 1,
+        )
+        with running():
+            design = Design.of(training, recipe)
+            fitted = TableModel.fit(design, seed=self._seed(), progress=bool(self.verbose))
+        self._keep(fitted.model, fitted.encoder)
+        if not self._has_column_names:
+            layout = dataclasses.replace(self.model_._layout, columns=None)
+            self.model_ = dataclasses.replace(self.model_, _layout=layout)
         self.n_iter_ = int(self.model_.epochs.max())
 
 
@@ -228,83 +193,84 @@ class BRNNRegressor(RegressorMixin, _Network):
 
         `noise` holds y's known variances, like y or as one number.
         """
-        given, (x, y, weights) = y, self._training_rows(X, y, sample_weight, dtype=np.float64)
-        known = data.variances(noise, given, weights, None)
+        table, values, weights = self._training_rows(X, y, sample_weight, np.float64)
+        variances = data.variances(noise, y, weights, None)
         remedy = "Fill it in, or leave the row out by giving it 0 in sample_weight."
-        checks.check_finite("y", y, None, remedy, weights > 0)
-        likelihood = self._checked(x, y, weights)
-        self._fit_network(
-            x, y, weights, likelihood, None if known is None else np.array(known, float)
-        )
+        checks.check_finite("y", values, None, remedy, weights > 0)
+        likelihood = self._checked(table, values, weights)
+        known = None if variances is None else np.array(variances, float)
+        self._fit(table, values, weights, likelihood, known)
         return self
+
+    def predict(self, X: Data, return_std: bool = False) -> Any:
+        """Returns the mean of y, and with `return_std` also its deviation, noise included."""
+        if return_std:
+            predictive = self._predictive(X)
+            return predictive.mean, predictive.std
+        rows = self._rows(X)
+        with running():
+            return self._fitted.mean(rows)
+
+    def predict_interval(self, X: Data, level: float = 0.95) -> tuple[Any, Any]:
+        """Returns the ends of the central interval that holds y with this probability."""
+        predictive = self._predictive(X)
+        with running():
+            return blocks.interval(predictive, level)
 
     @property
     def _given(self) -> Any:
-        return BY_NAME.get(self.likelihood) if isinstance(self.likelihood, str) else self.likelihood
-
-    @property
-    def _takes_all_columns(self) -> bool:
-        return super()._takes_all_columns or data.exposure(self._given) is not None
+        if isinstance(self.likelihood, str):
+            return LIKELIHOODS.get(self.likelihood)
+        return self.likelihood
 
     def _checked(self, table: Table, y: np.ndarray, weights: np.ndarray) -> Likelihood | None:
-        """The likelihood, once the rows are known to suit it. The fit has them in another order."""
+        """Returns the likelihood, once the rows are known to suit it. The fit sorts them."""
         if self.likelihood is None:
             return None if self.nu is None else StudentT(self.nu)
         if self.nu is not None:
             raise ValueError("nu chooses Student's t. Pass either that or likelihood.")
         if isinstance(self.likelihood, str):
-            checks.choice("likelihood", self.likelihood, BY_NAME)
-        if isinstance(likelihood := self._given, Classes):
+            checks.choice("likelihood", self.likelihood, LIKELIHOODS)
+        likelihood = self._given
+        if isinstance(likelihood, Classes):
             raise ValueError("For classes, use BRNNClassifier or BRNNOrdinal.")
-        if (column := data.exposure(likelihood)) is not None:
-            (column,) = columns.positions("exposure", column, len(table.names), tuple(table.names))
-            likelihood = likelihood.replace(exposure=column)
+        exposure = data.exposure(likelihood)
+        if exposure is not None:
+            (position,) = columns.positions("exposure", exposure, len(table.names), table.names)
+            likelihood = likelihood.replace(exposure=position)
         data.check_counts(likelihood, table.values, y, weights)
         return likelihood
-
-    def predict(self, X: Data, return_std: bool = False) -> Any:
-        """The mean of y, and with `return_std` also its deviation, noise included."""
-        rows = self._with_gaps(X)
-        if not return_std:
-            return self._at(functools.partial(unknown.mean, self._encoder), *rows)
-        p = self._at(self._predictive, *rows)
-        return p.mean, p.std
-
-    def predict_interval(self, X: Data, level: float = 0.95) -> tuple[Any, Any]:
-        """The ends of the central interval that holds y with this probability."""
-        p = self._at(self._predictive, *self._with_gaps(X))
-        return self._at(lambda _: blocks.interval(p, level))
 
 
 class _Classifier(ClassifierMixin, _Network):
     def fit(self, X: Data, y: Data, sample_weight: Data | None = None) -> Self:
         """`sample_weight` counts rows: 2 is the row twice, and 0 leaves it out."""
-        x, cells, weights = self._training_rows(X, y, sample_weight, dtype=None)
-        cells, counted = column_or_1d(cells, warn=True), weights > 0
-        if (missing := labels.cells_of(cells)[1] & counted).any():
+        table, cells, weights = self._training_rows(X, y, sample_weight, None)
+        cells = column_or_1d(cells, warn=True)
+        is_counted = weights > 0
+        is_missing = labels.cells_of(cells)[1] & is_counted
+        if is_missing.any():
             raise ValueError(
-                f"y holds NaN, or no class, at row {missing.argmax()}. Fill it in, or leave the "
+                f"y holds NaN, or no class, at row {is_missing.argmax()}. Fill it in, or leave the "
                 "row out by giving it 0 in sample_weight."
             )
         if cells.dtype.kind == "f":
-            checks.check_finite("y", cells, None, "That is no class.", counted)
-        self.classes_ = self._classes(cells[counted])
+            checks.check_finite("y", cells, None, "That is no class.", is_counted)
+        self.classes_ = self._classes(cells[is_counted])
         if len(self.classes_) < 2:
             raise ValueError("y has only one class among the rows that count. It needs two.")
-        order, likelihood = self._ranking(y)
+        order = self._order(y)
         self._columns = np.argsort(order)  # Of the model's probabilities, for each of classes_.
-        codes = np.zeros(len(x), int)
-        codes[counted] = self._columns[np.searchsorted(self.classes_, cells[counted])]
-        self._fit_network(x, codes, weights, likelihood)
-        layout = dataclasses.replace(
-            self.model_._layout, classes=labels.Labels.of(self.classes_[order])
-        )
-        self.model_ = dataclasses.replace(self.model_, _layout=layout)
+        codes = np.zeros(len(table))
+        codes[is_counted] = self._columns[np.searchsorted(self.classes_, cells[is_counted])]
+        names = labels.Labels.of(self.classes_[order]).values
+        likelihood = dataset.for_classes(names, ordered=isinstance(self, BRNNOrdinal))
+        self._fit(table, codes, weights, likelihood)
         return self
 
     def predict_log_proba(self, X: Data) -> np.ndarray:
-        logs: Any = self._at(self._predictive, *self._with_gaps(X))
-        return logs._logs[:, self._columns]
+        probabilities: Any = self._predictive(X)
+        return probabilities._logs[:, self._columns]
 
     def predict_proba(self, X: Data) -> np.ndarray:
         """Each class's probability, averaged over the posterior, in the order of `classes_`."""
@@ -319,10 +285,9 @@ class _Classifier(ClassifierMixin, _Network):
         check_classification_targets(cells)
         return np.unique(cells)
 
-    def _ranking(self, y: Data) -> tuple[np.ndarray, Likelihood]:
-        """The positions in `classes_` of the model's classes, and its likelihood."""
-        k = len(self.classes_)
-        return np.arange(k), Bernoulli() if k == 2 else Categorical(k)
+    def _order(self, y: Data) -> np.ndarray:
+        """Returns the positions in `classes_` of the model's classes."""
+        return np.arange(len(self.classes_))
 
 
 class BRNNClassifier(_Classifier):
@@ -374,8 +339,9 @@ class BRNNOrdinal(_Classifier):
         are_codes = cells.dtype.kind in "iu" and present <= set(range(len(self.order)))
         return are_codes and not present <= set(self.order)
 
-    def _ranking(self, y: Data) -> tuple[np.ndarray, Likelihood]:
-        known, declared = self.classes_.tolist(), getattr(y, "dtype", None)
+    def _order(self, y: Data) -> np.ndarray:
+        known = self.classes_.tolist()
+        declared = getattr(y, "dtype", None)
         if self.order is not None:
             ranked = list(self.order)
             if self._is_recoded(self.classes_):
@@ -386,4 +352,4 @@ class BRNNOrdinal(_Classifier):
             ranked = labels.by_value(known, "order=[...]")
         order = np.array([known.index(label) for label in ranked])
         self.order_ = self.classes_[order]
-        return order, Ordinal(len(order))
+        return order

@@ -49,7 +49,7 @@ _TABLE: dict[str, tuple[Any, str]] = {
         "inputs means heights constant known columns",
     ),
     "CoupledProcess": (process.CoupledProcess, f"{_PROCESS} correlation mixing gains"),
-    "Terms": (terms.Terms, "kernels variances correlations? names automatic rank?"),
+    "Terms": (terms.Terms, "kernels variances correlations? names automatic beside_effects? rank?"),
     "LinearKernel": (kernels.Linear, "columns variance? center=_center norm=_norm"),
     "GaussianKernel": (kernels.Gaussian, _LENGTHS),
     "Matern52Kernel": (kernels.Matern52, _LENGTHS),
@@ -61,7 +61,7 @@ _TABLE: dict[str, tuple[Any, str]] = {
     "GenomicModel": (herds.GenomicModel, "model reference additive?"),
     "Reference": (
         markers.Reference,
-        "calls center norm base squares similarity names offset decay",
+        "calls center norm base squares similarity names offset scale? decay",
     ),
     "CentredGaussianKernel": (markers.CentredGaussian, "columns variance? base norm mean"),
     "Warped": (warping.Warped, "center scale inner outer"),

@@ -1,22 +1,22 @@
 """Genotypes in one byte each, whatever file they came from."""
 
-import collections
 import dataclasses
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-import pyarrow as pa
 
-from jbrnn import genetics
-from jbrnn.tables import columns
-from jbrnn.tables.dialect import Dialect
+from jbrnn.genetics import markers as packing
 from jbrnn.tables.limits import require_room
-from jbrnn.tables.messages import listed, note
+from jbrnn.tables.messages import listed, note, setting
 from jbrnn.tables.table import Table
 
+PLOIDIES = 2, 4, 6
+
 _AT_ONCE = 2**22  # Cells in floats.
+_NEARLY_ALL = 0.9  # Of a table's columns.
 
 
 class Marker(NamedTuple):
@@ -26,55 +26,55 @@ class Marker(NamedTuple):
     position: float = np.nan
 
 
+class Coding(NamedTuple):
+    """How a plain table writes genotypes: as offset + scale * count, for a count from 0 to 2."""
+
+    offset: float = 0.0
+    scale: float = 1.0
+
+
+class Counts(NamedTuple):
+    """The columns of a plain table that could count alleles.
+
+    Attributes:
+        names: Of those columns.
+        coding: That of all of them.
+        is_binary: Whether none has more than two values, as indicators have.
+        is_usual: Whether they are a diploid's whole counts. Ratings could pass for the others.
+    """
+
+    names: list[str]
+    coding: Coding
+    is_binary: bool
+    is_usual: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Genotypes:
     samples: Table  # The file's other columns.
     markers: Sequence[Marker]
     calls: np.ndarray  # (markers, samples), as `genetics.markers` packs them.
-    offset: float = 0.0  # What a table's numbers are above the counts.
+    coding: Coding = dataclasses.field(default_factory=Coding)
 
     @classmethod
-    def of_file(
-        cls, path: str, samples: dict[str, Sequence], found: Sequence[Marker], calls: np.ndarray
-    ) -> "Genotypes":
-        """A marker without a name of its own is named by its place and its alleles."""
-        if not calls.size:
-            raise ValueError(f"{path} has no genotypes.")
-        cells = [a if isinstance(a, np.ndarray) else pa.array(a) for a in samples.values()]
-        more = {"unit": "sample", "alleles": ("",) * len(cells)}
-        table = columns.of_types(path, list(samples), cells, Dialect(), **more)
-        repeats = collections.Counter(marker.name for marker in found)
-
-        def named(one: Marker) -> Marker:
-            if (repeats[one.name] == 1 and one.name != ".") or not one.chromosome:
-                return one
-            parts = one.chromosome, f"{one.position:.0f}", *sorted(one.alleles.split("/"))
-            return one._replace(name=":".join(parts))
-
-        return cls(table, list(map(named, found)), calls)
-
-    @classmethod
-    def of_table(cls, table: Table, names: Sequence[str], offset: float) -> "Genotypes":
-        """From columns of allele counts."""
-        places = np.array([table.positions[name] for name in names])
-        calls, step = np.empty((len(places), len(table)), np.uint8), max(1, _AT_ONCE // len(table))
-        for start in range(0, len(places), step):
-            own = places[start : start + step]
-            counts = table.values[:, own] - offset
-            bad = abs(counts - 1) > 1
-            bad |= (
-                np.isnan(counts) & ~table.gaps(names[start : start + step])
-                if table.words[own].any()
-                else False
-            )
-            if bad.any():
-                row, j = np.unravel_index(bad.argmax(), bad.shape)
-                problem = f"is no count of alleles from {offset:g} to {offset + 2:g}."
-                table.refuse(int(row), names[start + j], problem)
-            calls[start : start + step] = genetics.markers.packed(counts.T)
-        others = np.setdiff1d(np.arange(len(table.names)), places)
+    def of_table(cls, table: Table, names: Sequence[str], coding: Coding) -> "Genotypes":
+        """Packs these columns of allele counts."""
+        positions = np.array([table.positions[name] for name in names])
+        calls = np.empty((len(positions), len(table)), np.uint8)
+        for block in _blocks(len(positions), len(table)):
+            counts = (table.values[:, positions[block]] - coding.offset) / coding.scale
+            is_bad = abs(counts - 1) > 1
+            if table.words[positions[block]].any():
+                is_bad |= np.isnan(counts) & ~table.gaps(names[block])
+            if is_bad.any():
+                row, j = np.unravel_index(is_bad.argmax(), is_bad.shape)
+                most = coding.offset + 2 * coding.scale
+                problem = f"is no count of alleles from {coding.offset:g} to {most:g}."
+                table.refuse(int(row), names[block][j], problem)
+            calls[block] = packing.packed(counts.T)
+        others = np.setdiff1d(np.arange(len(table.names)), positions)
         samples = table.some([table.names[j] for j in others], np.arange(len(table)))
-        return cls(samples, [Marker(name) for name in names], calls, offset)
+        return cls(samples, [Marker(name) for name in names], calls, coding)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -85,86 +85,111 @@ class Genotypes:
         return [marker.alleles for marker in self.markers] if self.markers[0].alleles else None
 
     def table(self, rows: int | None = None) -> Table:
-        """With a column of floats for each marker, for all samples or for the first."""
-        calls, own = self.calls[:, :rows], self.samples
-        (p, n), first = calls.shape, len(own.names)
-        require_room(own.path, n * p)
-        values, step = np.empty((n, first + p)), max(1, _AT_ONCE // n)
-        values[:, :first] = own.values[:n]
-        for start in range(0, p, step):
-            counts = genetics.markers.unpacked(calls[start : start + step])
-            values[:, first + start :][:, :step] = counts.T
+        """Returns a table with a column of floats for each marker, of all samples or the first."""
+        calls = self.calls[:, :rows]
+        count, n = calls.shape
+        samples = self.samples
+        require_room(samples.path, n * count)
+        values = np.empty((n, len(samples.names) + count))
+        of_samples, of_markers = np.split(values, [len(samples.names)], axis=1)
+        of_samples[:] = samples.values[:n]
+        for block in _blocks(count, n):
+            of_markers[:, block] = packing.unpacked(calls[block]).T
         return dataclasses.replace(
-            own,
-            names=(*own.names, *self.names),
+            samples,
+            names=(*samples.names, *self.names),
             values=values,
-            words=np.pad(own.words, (0, p)),
-            cells=[*own.cells, *[None] * p],
-            alleles=(*(own.alleles or ()), *(self.alleles or ())),
+            words=np.pad(samples.words, (0, count)),
+            cells=[*samples.cells, *[None] * count],
+            alleles=(*(samples.alleles or ()), *(self.alleles or ())),
         )
 
     def of_samples(self, rows: np.ndarray) -> "Genotypes":
         samples = self.samples.some(self.samples.names, rows)
         return dataclasses.replace(self, samples=samples, calls=self.calls[:, rows])
 
-    def keeping(self, kept: np.ndarray) -> "Genotypes":
-        if kept.all():
+    def keeping(self, is_kept: np.ndarray) -> "Genotypes":
+        if is_kept.all():
             return self
-        if not kept.any():
+        if not is_kept.any():
             raise ValueError(f"{self.samples.path} has no marker left to use.")
-        own = [marker for marker, keep in zip(self.markers, kept, strict=True) if keep]
-        return dataclasses.replace(self, markers=own, calls=self.calls[kept])
+        kept = list(itertools.compress(self.markers, is_kept))
+        return dataclasses.replace(self, markers=kept, calls=self.calls[is_kept])
 
     def without(self, unwanted: npt.ArrayLike, why: str, besides: Collection[str]) -> "Genotypes":
-        """With a note. `besides` are names to keep all the same, which a saved model has."""
-        out = np.array(unwanted) & np.array([name not in besides for name in self.names])
-        if out.any():
-            names = listed(np.array(self.names)[out], 3)
+        """Leaves markers out, with a note. `besides` has those of a saved model, which stay."""
+        is_out = np.array(unwanted) & np.array([name not in besides for name in self.names])
+        if is_out.any():
+            names = listed(np.array(self.names)[is_out], 3)
             note(f"{self.samples.path}: left out the markers {why}: {names}.")
-        return self.keeping(~out)
+        return self.keeping(~is_out)
 
     def require_calls(self) -> None:
-        if (gaps := genetics.markers.totals(self.calls)[1] < len(self.samples)).any():
-            marker, table = int(gaps.argmax()), self.samples
-            row = table.line(int(np.argmax(self.calls[marker] == genetics.markers.MISSING)))
+        """Refuses a missing call."""
+        has_gap = packing.totals(self.calls)[1] < len(self.samples)
+        if has_gap.any():
+            marker = int(has_gap.argmax())
+            row = int(np.argmax(self.calls[marker] == packing.MISSING))
             raise ValueError(
-                f"{table.path}, {table.unit} {row}, column {self.names[marker]!r} has no value. "
-                "Pass --impute to fill gaps with the training rows' means."
+                f"{self.samples.row_place(row)}, column {self.names[marker]!r} has no value. Pass "
+                f"{setting('impute', True)} to fill gaps with the training rows' means."
             )
 
     def passing(self, frequency: float, call_rate: float) -> np.ndarray:
-        """Which markers have at least this frequency of the rarer allele, and this call rate."""
+        """Returns which markers have this frequency of the rarer allele and this call rate."""
         if not (frequency or call_rate):
             return np.ones(len(self.calls), bool)
-        sums, called = genetics.markers.totals(self.calls)
+        sums, called = packing.totals(self.calls)
         rarer = np.minimum(sums, 2 * called - sums) / np.maximum(2 * called, 1)
         return (rarer >= frequency - 1e-12) & (called / len(self.samples) >= call_rate - 1e-12)
 
 
 def as_table(source: Table | Genotypes, rows: int | None = None) -> Table:
-    """A table as it is, or the genotypes' `table`."""
+    """Returns a table as it is, or the genotypes' `table`."""
     return source.table(rows) if isinstance(source, Genotypes) else source
 
 
-def counted_in(table: Table, names: Sequence[str]) -> tuple[list[str], float, bool]:
-    """Those of these columns that could count alleles, their offset, and whether all are binary.
+def counts_in(table: Table, names: Sequence[str]) -> Counts | None:
+    """Returns those of these columns that could count alleles, if any could.
 
-    They hold 0 to 2, or -1 to 1 as rrBLUP has them. A fifth of the cells may be imputed dosages.
+    They run from 0 to the ploidy or to 1, or from -1 to 1 as rrBLUP has them. They are whole or
+    in halves, apart from a fifth of the cells, which may be imputed dosages.
     """
-    places, (n, _) = np.array([table.positions[name] for name in names], int), table.values.shape
-    low, high, whole = np.zeros((3, len(places)))
-    for start in range(0, len(places), step := max(1, _AT_ONCE // n)):
-        values, own = table.values[:, places[start : start + step]], slice(start, start + step)
-        low[own], high[own] = np.fmin.reduce(values), np.fmax.reduce(values)
-        whole[own] = np.mean(~(values % 1 > 0), axis=0)
-    offset = -1.0 if np.sum(low == -1) > np.sum(high == 2) else 0.0
-    fits = ~(low < offset) & ~(high > offset + 2) & (table.words[places] == 0)
-    if not fits.any() or whole[fits].mean() < 0.8:
-        return [], offset, False
-    found = [name for name, keep in zip(names, fits, strict=True) if keep]
-    return found, offset, not np.any(high[fits] - low[fits] > 1)
+    positions = np.array([table.positions[name] for name in names], int)
+    low, high, whole, halves = np.zeros((4, len(positions)))
+    for block in _blocks(len(positions), len(table)):
+        values = table.values[:, positions[block]]
+        low[block] = np.fmin.reduce(values)
+        high[block] = np.fmax.reduce(values)
+        with np.errstate(invalid="ignore"):
+            fractions = values % 1
+        whole[block] = np.mean(~(fractions > 0), axis=0)
+        halves[block] = np.mean(fractions == 0.5, axis=0)
+    coding = _coding(low, high, has_halves=bool(np.sum(halves) > 0.05 * len(halves)))
+    could_count = ~(low < coding.offset) & ~(high > coding.offset + 2 * coding.scale)
+    could_count &= table.words[positions] == 0
+    if not could_count.any() or np.mean((whole + halves)[could_count]) < 0.8:
+        return None
+    return Counts(
+        list(itertools.compress(names, could_count)),
+        coding,
+        is_binary=not np.any((high - low)[could_count] > 1),
+        is_usual=coding.scale == 1 and whole[could_count].mean() >= 0.8,
+    )
 
 
-def require_counts(path: str, place: str, counts: np.ndarray) -> None:
-    if (bad := abs(counts - 1) > 1.001).any():
-        raise ValueError(f"{path}, {place}: {counts[bad][0]:g} is no count of alleles from 0 to 2.")
+def _coding(low: np.ndarray, high: np.ndarray, *, has_halves: bool) -> Coding:
+    """Returns the narrowest coding that holds nearly all columns, from their extremes."""
+    if np.sum(low == -1) > np.sum(high == 2):
+        return Coding(offset=-1.0)
+    # Ratings begin at 1, whereas most markers have an animal without the counted allele.
+    has_zeros = 2 * np.sum(low == 0) > len(low)
+    for most in (1, *PLOIDIES) if has_halves else PLOIDIES:
+        if has_zeros and np.sum(~(high > most)) >= _NEARLY_ALL * len(high):
+            return Coding(scale=most / 2)
+    return Coding()
+
+
+def _blocks(markers: int, samples: int) -> list[slice]:
+    size = max(1, _AT_ONCE // samples)
+    return [slice(start, start + size) for start in range(0, markers, size)]

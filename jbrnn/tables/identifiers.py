@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from jbrnn.tables import dates, units
-from jbrnn.tables.messages import note
+from jbrnn.tables.messages import note, setting
 from jbrnn.tables.table import Table
 
 TITLE = re.compile(r"|[fig]?id|name|row(\.?names?)?|index|unnamed: 0|__index_level_\d+__", re.I)
@@ -51,36 +51,39 @@ def note_a_count(table: Table, inputs: Collection[str]) -> None:
     if name not in inputs or len(inputs) < 2 or len(table) < 10 or _AXES.fullmatch(name):
         return
     if values[0] in (0, 1) and np.all(np.diff(values) == 1):
-        remedy = table.advice(f"pass --id {name}", "drop it")
+        remedy = table.advice(f"pass {setting('id', name)}", "drop it")
         note(f"{table.path}: {name!r} counts the rows, and is an input. If it is none, {remedy}.")
 
 
 def _names_rows(table: Table, name: str) -> bool:
-    titled = bool(TITLE.fullmatch(name) or _ENDS_IN_ID.fullmatch(name))
-    certain = name.lower() in ("id", "fid", "iid", "unnamed: 0") or name.startswith("__index_level")
-    certain |= table.row_names and name == table.names[0]
+    is_titled = bool(TITLE.fullmatch(name) or _ENDS_IN_ID.fullmatch(name))
+    is_certain = (
+        name.lower() in ("id", "fid", "iid", "unnamed: 0")
+        or name.startswith("__index_level")
+        or (table.row_names and name == table.names[0])
+    )
     if table.is_text(name):
         texts, codes = table.distinct(name)
-        filled = codes[texts[codes] != ""]
-        if units.are_measures(texts[codes[:200]]) or (not titled and units.of(table, name)):
+        if units.are_measures(texts[codes[:200]]) or (not is_titled and units.of(table, name)):
             return False
-        enough = len(filled) >= (1 if titled else max(3, len(table) / 2))
-        return (enough and len(set(filled.tolist())) == len(filled)) or (certain and name != "row")
-    if not titled and not _NUMBERING.fullmatch(name):
+        filled = codes[texts[codes] != ""]
+        are_enough = len(filled) >= (1 if is_titled else max(3, len(table) / 2))
+        are_distinct = len(np.unique(filled)) == len(filled)
+        return (are_enough and are_distinct) or (is_certain and name != "row")
+    if not is_titled and not _NUMBERING.fullmatch(name):
         return False
     values = table.column(name)[~np.isnan(table.column(name))]
     if not np.isfinite(values).all() or np.any(values % 1):
         return False
-    if titled:
-        repeats = len(set(table.text(name)) - {""}) < len(values)
-        return certain or (len(values) > 0 and not repeats) or any(_restarts(table, name))
-    if len(values) < 3 or len(table.names) < 3 or dates.found_in(table, name):
+    if is_titled:
+        are_distinct = 0 < len(values) <= len(set(table.text(name)) - {""})
+        return is_certain or are_distinct or any(_restarts(table, name))
+    if len(values) < 3 or len(table.names) < 3 or dates.are_in(table, name):
         return False
     steps = np.diff(values)
-    # Rows may have been shuffled, or some may have been taken out.
-    return bool(
-        np.all(np.diff(np.sort(values)) == 1) or (steps.min() > 0 and np.median(steps) == 1)
-    )
+    are_shuffled = np.all(np.diff(np.sort(values)) == 1)
+    are_thinned = steps.min() > 0 and np.median(steps) == 1
+    return bool(are_shuffled or are_thinned)
 
 
 def _restarts(table: Table, name: str) -> np.ndarray:

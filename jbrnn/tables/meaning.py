@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jbrnn.tables import dates, units
+from jbrnn.tables.messages import setting
 from jbrnn.tables.table import Table, codes_of, label
 
 _TRUTHS = ("false", "true")
@@ -21,55 +22,74 @@ class Meaning(NamedTuple):
 
 
 def of(table: Table, name: str) -> Meaning:
-    declared = table.positions[name] in table.factors
-    if (not declared or table.has_words(name)) and dates.found_in(table, name):
+    is_declared = table.positions[name] in table.factors
+    has_words = table.has_words(name)
+    if (has_words or not is_declared) and dates.are_in(table, name):
         return Meaning(is_date=True)
-    if not declared and not table.has_words(name):
-        return Meaning()
-    if _are_truths(table, name):
+    if has_words and _are_truths(table, name):
         return Meaning(is_boolean=True)
-    if not declared and (unit := units.of(table, name)):
+    if is_declared or not has_words:
+        return Meaning(is_category=is_declared)
+    unit = units.of(table, name)
+    if unit:
         return Meaning(unit=unit)
-    if not declared and table.is_text(name) and units.are_measures(cells := table.text(name)[:200]):
+    if not table.is_text(name):
+        return Meaning()
+    cells = table.text(name)[:200]
+    if units.are_measures(cells):
         remedy = table.advice(
-            "See --decimal, or name the column in --categorical.",
+            f"See {setting('decimal')}, or name the column in {setting('categorical')}.",
             "Convert the column to numbers or to a category.",
         )
-        table.refuse(int(np.argmax(cells != "")), name, f"is not a plain number. {remedy}")
-    return Meaning(is_category=declared or table.is_text(name))
+        row = np.argmax((cells != "") & np.isnan(table.column(name)[:200]))
+        table.refuse(int(row), name, f"is not a plain number. {remedy}")
+    return Meaning(is_category=True)
+
+
+def for_categories() -> str:
+    """Returns the remedy for a column whose role is still open."""
+    return f"For categories, name the column in {setting('categorical')}."
 
 
 def numbers(table: Table, name: str, unit: str = "", remedy: str = "") -> np.ndarray:
-    """A column that must hold numbers, all in this unit or all without one, or truth values."""
+    """Returns a column of numbers, all in this unit or all without one, or of truth values.
+
+    Anything else is refused. `remedy` is added to the advice for a file.
+    """
     values = table.column(name)
     if not table.has_words(name):
         return values
     if not unit and _are_truths(table, name):
         return codes_of(table.labels(name), _TRUTHS)
-    if unit := unit or units.of(table, name) or "":
+    unit = unit or units.of(table, name) or ""
+    if unit:
         return units.numbers(table, name, unit)
     cells = table.text(name)
     row = int(np.argmax((cells != "") & np.isnan(values)))
     if not table.is_file:
-        remedy = "Correct it, or convert the column with pandas.to_numeric or to a category."
+        advice = "Correct it, or convert the column with pandas.to_numeric or to a category."
     elif re.fullmatch(r"[-+]?[\d.,]*\d[\d.,]*", cells[row]):
-        remedy = "Write all numbers alike, and give their decimal mark with --decimal."
+        advice = f"Write all numbers alike, and give their decimal mark with {setting('decimal')}."
+        advice += f" {remedy}"
     elif row == 0 and not table.named:
-        remedy = "If that line names the columns, pass --header."
+        advice = f"If that line names the columns, pass {setting('header', True)}."
     else:
-        remedy = f"Correct it, or if it marks a gap, pass it to --missing. {remedy}"
-    table.refuse(row, name, f"is not a number. {remedy}")
+        advice = f"Correct it, or if it marks a gap, pass it to {setting('missing')}. {remedy}"
+    table.refuse(row, name, f"is not a number. {advice}")
 
 
 def finite_numbers(table: Table, name: str, unit: str = "", remedy: str = "") -> np.ndarray:
-    if (infinite := np.isinf(values := numbers(table, name, unit, remedy))).any():
-        place = table.place(int(infinite.argmax()), name)
+    """Returns `numbers`, and refuses an infinite one too."""
+    values = numbers(table, name, unit, remedy)
+    is_infinite = np.isinf(values)
+    if is_infinite.any():
+        place = table.place(int(is_infinite.argmax()), name)
         raise ValueError(f"{place} is infinite. Correct or empty it.")
     return values
 
 
 def code_in(table: Table, name: str) -> str | None:
-    """One of a column's first cells that is a number with zeros in front, such as 007."""
+    """Returns one of a column's first cells that is a number with zeros in front, such as 007."""
     cells = table.cells[table.positions[name]]
     first = [] if cells is None else map(str, cells[:200].to_pylist())
     return next((cell for cell in first if re.fullmatch(r"0\d+", cell)), None)
@@ -77,4 +97,4 @@ def code_in(table: Table, name: str) -> str | None:
 
 def _are_truths(table: Table, name: str) -> bool:
     texts = table.distinct(name)[0]
-    return len(texts) < 8 and table.has_words(name) and set(map(label, texts)) <= {"", *_TRUTHS}
+    return len(texts) < 8 and set(map(label, texts)) <= {"", *_TRUTHS}

@@ -1,10 +1,48 @@
-"""How notes and errors about a table are worded."""
+"""How notes and errors about a table are worded.
+
+A remedy names a setting, such as the decimal mark. Each interface spells those in its own way, and
+the default is Python's.
+"""
 
 import contextlib
+import contextvars
+import json
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeAlias
 
 from jbrnn.core import blame
+
+Value: TypeAlias = str | int | bool | None
+Spelling: TypeAlias = Callable[[str, Value], str]
+
+
+def _as_keyword(name: str, value: Value) -> str:
+    if value is None:
+        return f"{name}="
+    return f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
+
+
+_spelling: contextvars.ContextVar[Spelling] = contextvars.ContextVar("spell", default=_as_keyword)
+
+
+@contextlib.contextmanager
+def spelled_by(spelling: Spelling) -> Iterator[None]:
+    """Within it, this thread's messages name their settings by this function."""
+    token = _spelling.set(spelling)
+    try:
+        yield
+    finally:
+        _spelling.reset(token)
+
+
+def setting(name: str, value: Value = None) -> str:
+    """Returns how the user gives a setting, or gives it this value.
+
+    >>> setting("decimal", ",")
+    'decimal=","'
+    """
+    return _spelling.get()(name, value)
 
 
 def note(message: str) -> None:
@@ -12,9 +50,10 @@ def note(message: str) -> None:
 
 
 def listed(names: Iterable[object], most: int = 8) -> str:
+    """Returns the first few names in quotes, and how many more there are."""
     names = list(names)
-    more = f" and {len(names) - most:,} more" * (len(names) > most)
-    return ", ".join(repr(str(name)[:40]) for name in names[:most]) + more
+    text = ", ".join(repr(str(name)[:40]) for name in names[:most])
+    return f"{text} and {len(names) - most:,} more" if len(names) > most else text
 
 
 @contextlib.contextmanager

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from jbrnn.tables import arrays, numerals
+from jbrnn.tables import numerals
+from jbrnn.tables.messages import setting
 from jbrnn.tables.numerals import MINUS, SPACES, Numerals
-from jbrnn.tables.table import Table
+from jbrnn.tables.table import LIMIT, Table
 
 _SIGNS = "$¢£¥฿\N{EURO-CURRENCY SIGN}-\N{BITCOIN SIGN}"
 _CODES = "USD|EUR|GBP|CHF|JPY|CNY|CAD|AUD|NZD|INR|BRL|MXN|ZAR|SEK|NOK|DKK|PLN|CZK|RUB|KRW|TRY"
@@ -37,68 +38,92 @@ class Quantity(NamedTuple):
 
 
 def split(cell: str) -> Quantity | None:
-    """The unit is "" for a bare number. Accountants put a negative amount in brackets."""
-    if not (found := _QUANTITY.fullmatch(cell)):
+    """Returns a cell's number and its unit, which is "" for a bare number.
+
+    Accountants put a negative amount of money or a negative percentage in brackets.
+    """
+    match = _QUANTITY.fullmatch(cell)
+    if not match:
         return None
-    unit = " ".join(filter(None, [found["before"], found["after"]]))
-    if found["bracket"] and not found["before"]:
-        return None
-    sign = "-" if found["bracket"] else found["sign"]
-    return Quantity(sign + found["number"], unit)
+    unit = " ".join(filter(None, [match["before"], match["after"]]))
+    if not match["bracket"]:
+        return Quantity(match["sign"] + match["number"], unit)
+    is_an_amount = match["before"] or re.fullmatch(f"%|{_CURRENCY}", unit)
+    return Quantity("-" + match["number"], unit) if is_an_amount else None
 
 
 def of(table: Table, name: str) -> str | None:
-    """The unit of a column of quantities. Codes such as 2WD and 007x have none."""
+    """Returns the unit of a column of quantities. Codes such as 2WD and 007x have none."""
     if not table.has_words(name):
         return None
     texts, codes = table.distinct(name)
     cells = [cell for cell in texts[:2000] if cell]
-    quantities = {cell: found for cell in cells if (found := split(cell)) and found.unit}
-    if not quantities:
+    quantities = {cell: split(cell) for cell in cells}
+    units = {cell: each.unit for cell, each in quantities.items() if each and each.unit}
+    if not units:
         return None
-    alike = collections.Counter(singular(one.unit) for one in quantities.values())
-    common, count = alike.most_common(1)[0]
-    unit = max(one.unit for one in quantities.values() if singular(one.unit) == common)
+    common, count = collections.Counter(map(singular, units.values())).most_common(1)[0]
+    unit = max(each for each in units.values() if singular(each) == common)
     if are_measures(texts[codes[:200]]):
         return unit
-    if count <= 0.9 * len(cells) or any(re.match(r"0\d", cell) for cell in quantities):
+    count += sum(bool(LIMIT.match(cell)) for cell in cells)
+    if count <= 0.9 * len(cells) or any(re.match(r"0\d", cell) for cell in units):
         return None
-    glued = all(re.fullmatch(r"\d+[A-Za-z]\S*", cell) for cell in quantities)
-    return None if glued and not SYMBOL.fullmatch(unit) and not 10 < count < len(table) else unit
+    are_glued = all(re.fullmatch(r"\d+[A-Za-z]\S*", cell) for cell in units)
+    if are_glued and not SYMBOL.fullmatch(unit) and not 10 < count < len(table):
+        return None
+    return unit
+
+
+def refuse_lost_currencies(table: Table, code_page: str) -> None:
+    """Refuses cells like Ł12, which in Windows-1252 would be amounts such as £12."""
+    letters = [sign.encode("cp1252").decode(code_page, "ignore") for sign in "£€¥"]
+    look_alikes = tuple(letter for letter in letters if letter.isalpha())
+    for name in filter(table.has_words, table.names[:200]) if look_alikes else ():
+        cells = table.text(name)[:200]
+        are_amounts = [
+            cell.startswith(look_alikes) and numerals.is_number(cell[1:]) for cell in cells
+        ]
+        if 2 * sum(are_amounts) > np.sum(cells != ""):
+            choices = f"{setting('encoding', 'cp1252')} or {setting('encoding', code_page)}"
+            table.refuse(are_amounts.index(True), name, f"could be an amount. Pass {choices}.")
 
 
 def are_measures(cells: np.ndarray) -> bool:
+    """Returns whether most of these cells look like measurements."""
     some = [cell for cell in cells if cell]
     return sum(bool(_MEASURE.fullmatch(cell)) for cell in some) > len(some) / 2
 
 
 def numbers(table: Table, name: str, unit: str) -> np.ndarray:
-    """A column without this unit, which all of its cells must have. A zero needs none."""
+    """Returns a column without this unit, which all of its cells must have. A zero needs none."""
     texts, codes = table.distinct(name)
-    found = [split(cell) or Quantity("", "") for cell in texts]
-    bare = arrays.of_texts([one.number for one in found])
-    values = _numerals(table, name, bare, unit).parse(bare)[1]
-    other = np.array([singular(one.unit) != singular(unit) for one in found])
-    if (bad := ((np.isnan(values) | (other & (values != 0))) & (texts != ""))[codes]).any():
-        own = codes[row := int(bad.argmax())]
-        if not other[own]:
-            remedy = table.advice("Give its decimal mark with --decimal.", "Convert the column.")
-        else:
-            remedy = "Give the whole column one unit. " + table.advice(
-                "For a gap, see --missing, and for categories, --categorical."
-            )
-        table.refuse(row, name, f"is not a number in {unit!r}. {remedy}")
-    return values[codes]
+    quantities = [split(cell) or Quantity("", "") for cell in texts]
+    bare = pa.array([each.number for each in quantities], pa.string())
+    values = _numerals(table, name, bare, unit).parse(bare).values
+    has_unit = np.array([singular(each.unit) == singular(unit) for each in quantities])
+    is_good = (texts == "") | (values == 0) | (has_unit & ~np.isnan(values))
+    if is_good[codes].all():
+        return values[codes]
+    row = int(is_good[codes].argmin())
+    if has_unit[codes[row]]:
+        for_file = f"Give its decimal mark with {setting('decimal')}."
+        remedy = table.advice(for_file, "Convert the column.")
+    else:
+        for_file = f"For a gap, see {setting('missing')}, and for categories, "
+        for_file += f"{setting('categorical')}."
+        remedy = f"Give the whole column one unit. {table.advice(for_file)}"
+    table.refuse(row, name, f"is not a number in {unit!r}. {remedy}")
 
 
 def _numerals(table: Table, name: str, bare: pa.Array, unit: str) -> Numerals:
-    """The column's own decimal mark, or the file's. Dollars and pounds have a point."""
+    """Returns the column's own decimal mark, or the file's. Dollars and pounds have a point."""
     mark = numerals.certain_mark(bare[:2000].to_pylist())
-    if not mark and table.numerals.grouped:
+    if not mark and table.numerals.is_certain:
         return table.numerals
-    mark = mark or ("." if unit in ("$", "US$", "£", "¥") else None)
-    mark = mark or numerals.late_mark([pa.chunked_array([bare])], f"{table.path}, {name!r}", None)
-    return Numerals(mark or ".", grouped=True)
+    if not mark and unit not in ("$", "US$", "£", "¥"):
+        mark = numerals.late_mark([pa.chunked_array([bare])], f"{table.path}, {name!r}", None)
+    return Numerals(mark or ".", is_certain=True)
 
 
 def singular(unit: str) -> str:

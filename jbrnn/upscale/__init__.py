@@ -1,14 +1,7 @@
 """Doubles an image by least-squares filters, chosen by the 12-bit class of each pixel's block."""
 
-from typing import TYPE_CHECKING
-
-from jbrnn.core import lazy
-
-if TYPE_CHECKING:
-    from jbrnn.upscale.doubling import apply, halve
-    from jbrnn.upscale.filters import Filters
-    from jbrnn.upscale.fitting import fit
+from jbrnn.upscale.doubling import apply, halve
+from jbrnn.upscale.filters import Filters
+from jbrnn.upscale.fitting import fit
 
 __all__ = ["Filters", "apply", "fit", "halve"]
-
-lazy.attach(__name__)

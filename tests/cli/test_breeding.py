@@ -449,6 +449,76 @@ def test_a_mistake_is_one_line(run, change, line, words):
     assert words in outcome.err
 
 
+def unnamed(path, marker):
+    """Rewrites a .raw file as PLINK does where all animals have one allele at this marker."""
+    table = pd.read_csv(path, sep=" ")
+    table = table.rename(columns={f"{marker}_A": f"{marker}_0"}).assign(**{f"{marker}_0": 0})
+    table.to_csv(path, sep=" ", index=False, na_rep="NA")
+    return path
+
+
+@pytest.mark.parametrize("flags", ["", "--neurons 0"])
+@pytest.mark.parametrize("training", [herds.bed, herds.raw])
+@pytest.mark.parametrize("extreme", [np.argmin, np.argmax], ids=["rare", "common"])
+def test_a_marker_without_its_minor_allele_has_the_common_one(run, flags, training, extreme):
+    j = extreme(FILLED.mean(axis=0))
+    run(f"fit {training()} records.csv --target milk {flags} --out m.npz")
+    fixed = pd.read_csv(herds.raw("fixed.raw"), sep=" ")
+    fixed[f"m{j}_A"] = 2 * (extreme is np.argmin)
+    fixed.to_csv("fixed.raw", sep=" ", index=False, na_rep="NA")
+    expected = run("predict m.npz fixed.raw --json").json["predictions"]
+    found = run(f"predict m.npz {unnamed(herds.raw('new.raw'), f'm{j}')} --json").json
+    np.testing.assert_allclose(found["predictions"]["predicted"], expected["predicted"])
+
+
+def test_too_few_animals_cannot_show_which_allele_they_have(run):
+    run("fit herd.bed records.csv --target milk --out m.npz")
+    pd.read_csv(herds.raw(), sep=" ")[:1].to_csv("herd.raw", sep=" ", index=False)
+    for marker in MARKERS[:20]:
+        unnamed("herd.raw", marker)
+    assert "too few to tell. Give their .bed file" in run("predict m.npz herd.raw").err
+
+
+@pytest.mark.parametrize("scale", [0.5, 2])
+def test_dosages_in_halves_or_of_a_tetraploid_give_the_same_herd(run, scale):
+    line = f"{JOB} --kernel linear --predictions p.csv --effects e.csv --out m.npz"
+    run(f"fit {herds.table()} {line}")
+    expected, effects = pd.read_csv("p.csv"), pd.read_csv("e.csv").effect
+    (scale * pd.read_csv("herd.csv", index_col="animal")).to_csv("scaled.csv")
+    assert run(f"fit scaled.csv {line}").status == 0
+    pd.testing.assert_frame_equal(pd.read_csv("p.csv"), expected, atol=1e-6)
+    np.testing.assert_allclose(pd.read_csv("e.csv").effect, effects / scale, atol=1e-6)
+    again = run("predict m.npz scaled.csv --json").json["predictions"]["genetic_value"]
+    np.testing.assert_allclose(again, expected.genetic_value, atol=1e-6)
+    run("fit scaled.csv records.csv --target milk --kernel linear --predictions p.csv --out m.npz")
+    in_python = jbrnn.predict(jbrnn.load("m.npz"), scale * FILLED)
+    np.testing.assert_allclose(in_python, pd.read_csv("p.csv").predicted, 1e-6)
+
+
+def test_ratings_are_no_genotypes_unasked(run):
+    ratings = pd.DataFrame(np.nan_to_num(2 * COUNTS), columns=MARKERS).assign(y=np.sin(range(60)))
+    ratings.to_csv("ratings.csv", index=False)
+    assert "genotyped" not in run("fit ratings.csv --target y --neurons 0 --json").json["data"]
+
+
+@pytest.mark.parametrize("data", ["records.csv", "two.bed records.csv --kernel linear"])
+def test_a_fam_whose_names_repeat_between_families_is_the_pedigree(run, data):
+    """Its second family has no records, and comes first."""
+    line = "--target milk --fixed sex --json"
+    herds.bed("two")
+    strangers = herds.pedigree()[:10].assign(animal=lambda table: "other" + table.animal)
+    pd.concat([strangers, herds.pedigree()]).to_csv("pedigree.csv", index=False)
+    expected = run(f"fit {data} {line} --pedigree pedigree.csv").json["model"]["heritability"]
+    trios = herds.pedigree().assign(sex=0, trait=-9)
+    fam = pd.concat({"other": trios[:10], "ours": trios}).droplevel(1)
+    fam.to_csv("all.fam", sep=" ", header=False)
+    fam.loc["ours"].to_csv("two.fam", sep=" ", header=False)
+    RECORDS.rename(columns={"animal": "IID"}).assign(FID="ours").to_csv("records.csv", index=False)
+    found = run(f"fit {data} {line} --pedigree all.fam").json
+    assert found["data"]["in_pedigree"] == 70
+    assert found["model"]["heritability"] == pytest.approx(expected)
+
+
 def test_a_saved_sample_predicts_what_it_predicted(run):
     samples = pathlib.Path(__file__).parent / "samples"
     found = run(f"predict {samples}/herd.npz {samples}/herd.csv --json").json["predictions"]

@@ -11,8 +11,10 @@ import pandas as pd
 import pytest
 
 import jbrnn
-from jbrnn.cli import fitting, writing
-from jbrnn.tables import limits, matrices
+from jbrnn.cli import writing
+from jbrnn.pipeline import fitting
+from jbrnn.tables import limits
+from jbrnn.tables.encoding import matrices
 from tests.cases import X, Y, fit, rmse, sample, truth
 
 KEY = jax.random.key(0)

@@ -1,8 +1,10 @@
 """One table as people save it gives the clean file's fit, and the report says what was done."""
 
 import pathlib
+import re
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -73,7 +75,7 @@ def test_a_saved_model_reads_tables_as_it_did(run, name):
 
 
 def test_a_model_keeps_its_marks_for_gaps_and_notes_a_lost_unit(run):
-    pathlib.Path("t.csv").write_text(spelt(wet=CLEAN.wet.map("{}%".format)))
+    pathlib.Path("t.csv").write_text(spelt(wet=CLEAN.wet.map("{} mm".format)))
     pathlib.Path("new.csv").write_text("rain,day,wet\n-999.0,18000,1\n,18000,1\n")
     run(f"fit t.csv {FIT} --missing -999 --out m.npz")
     found = run("predict m.npz new.csv --json")
@@ -107,3 +109,89 @@ def test_a_wild_target_gets_students_t_unless_the_noise_is_named(run):
     assert "If they belong in the mean, pass --likelihood gaussian" in outcome.err
     assert outcome.json["test"]["rmse"] < 0.3
     assert "Student" not in run("fit wild.csv --target y --likelihood gaussian").err
+
+
+def predicted(outcome):
+    return np.array(outcome.json["predictions"]["predicted"])
+
+
+def test_text_in_a_code_page_is_named_and_survives_into_the_output(run):
+    soils = np.resize(["глина", "песок"], 100)
+    CLEAN.assign(soil=soils, plot=[f"поле {i}" for i in range(100)]).to_csv(
+        "t.csv", index=False, encoding="cp1251"
+    )
+    outcome = run("fit t.csv --target y --neurons 0 --predictions p.csv --out m.npz")
+    assert re.search("encoding +cp1251", outcome.out)
+    assert pd.read_csv("p.csv")["plot"][3] == "поле 3"
+    # One word is too little to detect an encoding from, so the model's is tried.
+    pathlib.Path("new.csv").write_bytes("rain,day,wet,soil\n900,18000,1,глина\n".encode("cp1251"))
+    assert "note" not in run("predict m.npz new.csv").err
+
+
+def test_a_category_named_like_a_gap_is_known_in_new_text_too(run):
+    is_american = np.arange(100) % 2 == 0
+    regions = pd.Categorical(np.where(is_american, "NA", "EU"))
+    frame = CLEAN.assign(region=regions, y=CLEAN.y + 5 * is_american)
+    frame.to_parquet("t.parquet")
+    frame.assign(rain=frame.rain.mask(frame.index == 99)).to_csv("t.csv", index=False, na_rep="NA")
+    assert run(f"fit t.parquet {FIT} --out m.npz").json["data"]["categories"] == {
+        "region": ["EU", "NA"]
+    }
+    as_text = run("predict m.npz t.csv --json")
+    assert "filled 1 gap in 'rain'" in as_text.err
+    np.testing.assert_allclose(
+        predicted(as_text)[:99], predicted(run("predict m.npz t.parquet --json"))[:99]
+    )
+
+
+def test_commas_that_could_be_lists_are_settled_by_either_flag(run):
+    pathlib.Path("t.csv").write_text(spelt(wet=np.resize(["1", "2", "2,5", "3", "1,3"], 100)))
+    assert re.search(
+        "line 4, column 'wet'.* --decimal.* --categorical", run(f"fit t.csv {FIT}").err
+    )
+    assert len(run(f"fit t.csv {FIT} --categorical wet").json["data"]["categories"]["wet"]) == 5
+    assert run(f"fit t.csv {FIT} --drop wet").status == 0
+
+
+SHARES = 5 + np.arange(100) % 80
+
+
+@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize(
+    ("training", "new"), [("{}%", "{}"), ("{}%", "fraction"), ("{}", "{}%"), ("fraction", "{}%")]
+)
+def test_percentages_are_brought_to_the_training_rows_scale(run, rows, training, new):
+    def write(name, spelling):
+        cells = SHARES / 100 if spelling == "fraction" else list(map(spelling.format, SHARES))
+        CLEAN.assign(wet=cells, y=SHARES + CLEAN.y).to_csv(name, index=False)
+
+    write("t.csv", training)
+    write("new.csv", new)
+    pd.read_csv("new.csv")[20 : 20 + rows].to_csv("new.csv", index=False)
+    run(f"fit t.csv {FIT} --out m.npz")
+    expected = predicted(run("predict m.npz t.csv --json"))[20 : 20 + rows]
+    np.testing.assert_allclose(predicted(run("predict m.npz new.csv --json")), expected)
+
+
+def test_a_percentage_in_doubt_is_refused_unless_its_cell_shows_it(run):
+    shares = np.geomspace(0.05, 90, 100).round(2)
+    pathlib.Path("t.csv").write_text(spelt(wet=[f"{a}%" for a in shares], y=shares + CLEAN.y))
+    run(f"fit t.csv {FIT} --out m.npz")
+    pathlib.Path("new.csv").write_text("rain,day,wet\n900,18000,0.12\n")
+    assert "'0.12' could be a fraction or a percentage" in run("predict m.npz new.csv").err
+    book = openpyxl.Workbook()
+    book.active.append(["rain", "day", "wet"])
+    book.active.append([900, 18000, 0.12])
+    book.active["C2"].number_format = "0%"
+    book.save("new.xlsx")
+    pathlib.Path("new.csv").write_text("rain,day,wet\n900,18000,12%\n")
+    expected = predicted(run("predict m.npz new.csv --json"))
+    np.testing.assert_allclose(predicted(run("predict m.npz new.xlsx --json")), expected)
+
+
+def test_a_target_in_percent_is_scored_on_its_own_scale(run):
+    y = 40 + 10 * CLEAN.y
+    pathlib.Path("t.csv").write_text(spelt(y=y.map("{}%".format)))
+    pathlib.Path("new.csv").write_text(spelt(y=y / 100))
+    report = run(f"fit t.csv {FIT} --test new.csv").json
+    assert report["test"] == pytest.approx(report["train"])

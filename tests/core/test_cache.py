@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jbrnn
 from jbrnn.core import cache, compiling, device
-from tests.cases import X, compilations, fit, python
+from tests.cases import ROOT, X, compilations, fit, python
 
 
 @contextlib.contextmanager
@@ -38,6 +40,13 @@ def compiles(n=3, dtype=float):
     return bool(seen)
 
 
+CHANGES = [
+    (cache, "_source_digest", lambda: b"later"),
+    (device, "memory", lambda: 1),
+    (optax, "__version__", "99.0"),
+]
+
+
 def test_an_entry_is_keyed_by_all_that_decides_its_program(folder, monkeypatch):
     assert compiles()
     assert not compiles()
@@ -45,12 +54,57 @@ def test_an_entry_is_keyed_by_all_that_decides_its_program(folder, monkeypatch):
     assert compiles(dtype=np.float32)
     with jax.default_matmul_precision("bfloat16"):
         assert compiles()
-    for owner, name, value in (cache, "_versions", lambda: "later"), (device, "memory", lambda: 1):
+    for owner, name, value in CHANGES:
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
             assert compiles()
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
+        assert compiles()
     assert not compiles()
     assert folder.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("is_folder", [True, False], ids=["the folder", "an entry"])
+@pytest.mark.parametrize("fault", ["group", "others", "owner"])
+def test_what_another_user_can_change_is_neither_read_nor_written(
+    folder, monkeypatch, is_folder, fault
+):
+    compiles()
+    (entry,) = folder.iterdir()
+    os.utime(entry, (0, 0))
+    content = entry.read_bytes()
+    exposed = folder if is_folder else entry
+    if fault != "owner":
+        exposed.chmod(0o720 if fault == "group" else 0o702)
+    elif os.geteuid() == 0:
+        os.chown(exposed, 4321, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 4321)
+    monkeypatch.setattr(cache.pickle, "loads", pytest.fail)
+    assert compiles()
+    assert (entry.read_bytes(), entry.stat().st_mtime) == (content, 0)
+    if is_folder:
+        compiles(n=4)
+        assert list(folder.iterdir()) == [entry]
+
+
+@pytest.mark.parametrize("programs_before", [0, 1])
+def test_no_program_is_saved_once_the_source_has_changed(folder, tmp_path, programs_before):
+    """The edit keeps the file's size and date, as an installer's may."""
+    shutil.copytree(ROOT / "jbrnn", tmp_path / "copy" / "jbrnn")
+    result = python(
+        f"import os, pathlib, sys; sys.path.insert(0, {str(tmp_path / 'copy')!r})\n"
+        "import numpy as np; from jbrnn.core import cache, compiling, scaling\n"
+        "def run(n):\n"
+        "    with cache.enabled(): compiling.Program(scaling.root)(np.ones(n))\n"
+        f"for n in range({programs_before}): run(n + 1)\n"
+        "file = pathlib.Path(scaling.__file__); before = file.stat()\n"
+        "file.write_text(file.read_text().replace('sqrt', 'cbrt'))\n"
+        "os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))\n"
+        "run(9)"
+    )
+    assert result.returncode == 0, result.stderr
+    assert len(list(folder.glob("*"))) == programs_before
 
 
 @pytest.mark.parametrize(
@@ -115,7 +169,7 @@ def test_loading_links_what_the_program_calls_whatever_its_bytes_show(folder, mo
     linked = []
     monkeypatch.setitem(cache._LIBRARIES, "lapack", lambda: linked.append(function))
     monkeypatch.setattr(cache.serialize_executable, "serialize", lambda _: (b"", None, None))
-    folder.mkdir(parents=True)
+    folder.mkdir(0o700, parents=True)
     for function in (jax.numpy.linalg.cholesky, jax.numpy.sin):
         cache.compile_into(folder / "entry", jax.jit(function).lower(np.eye(3)))
         cache.load(folder / "entry")

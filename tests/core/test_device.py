@@ -80,3 +80,23 @@ def test_a_gpu_takes_all_rows_at_once_only_where_that_is_a_few_gigabytes(monkeyp
     monkeypatch.setattr(device, "memory", lambda: 140 * 10**9)
     assert device.large_chunk_rows(6000, 500_000) == 500_000
     assert device.large_chunk_rows(1500, 4_000_000) * 1500 <= 2**30
+
+
+@pytest.mark.parametrize(
+    ("environment", "words"),
+    [
+        ({}, "75% of a GPU's memory, and XLA_PYTHON_CLIENT_MEM_FRACTION sets"),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, "50% of a GPU's memory, and XLA_CLIENT_MEM_FRACTION"),
+    ],
+)
+def test_a_lack_of_a_gpus_memory_names_jaxs_share(monkeypatch, environment, words):
+    def exhaust():
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(device, "on_cpu", lambda: False)
+    monkeypatch.setattr(device, "memory", lambda: 10**9)
+    monkeypatch.setattr(device.os, "environ", environment)
+    with pytest.raises(ValueError, match=words):
+        device.require_memory(2 * 10**9, "A fit", "Use fewer rows.")
+    with pytest.raises(jax.errors.JaxRuntimeError, match=words):
+        device.of_data(exhaust)()

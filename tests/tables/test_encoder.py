@@ -7,9 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jbrnn.tables import frames, grouping, learning
+from jbrnn.pipeline import architecture
+from jbrnn.pipeline.dataset import Dataset
+from jbrnn.pipeline.design import Design
+from jbrnn.pipeline.recipe import Recipe
 from jbrnn.tables.dialect import Dialect
-from jbrnn.tables.encoder import Encoder
+from jbrnn.tables.encoding import learning
+from jbrnn.tables.encoding.encoder import Encoder
+from jbrnn.tables.io import frames
 
 pytestmark = pytest.mark.filterwarnings("ignore:X. filled")
 
@@ -19,8 +24,11 @@ def table(**columns):
 
 
 def learned(found, rows=None, impute="auto"):
-    rows = np.arange(len(found) if rows is None else rows)
-    return learning.learn(learning.kinds(found, impute=impute), found, rows, np.ones(len(rows)))
+    """Returns the encoder of the first rows, and their features."""
+    weights = 1.0 * (np.arange(len(found)) < (rows or len(found)))
+    data = Dataset(found, learning.kinds(found, impute=impute), np.ones((len(found), 1)), weights)
+    design = Design.of(data, Recipe())
+    return design.encoder, design.training_rows().x
 
 
 def test_each_kind_of_column_and_its_record():
@@ -87,10 +95,9 @@ def test_new_rows_are_read_in_the_training_rows_unit_and_order_of_dates():
 
 def test_many_categories_are_a_linear_term_and_of_rare_texts_those_that_repeat_are_kept():
     found = table(a=np.sin(np.arange(200)), farm=[f"f{int(i**0.75):02}" for i in range(200)])
-    assert grouping.automatic(learned(found)[0], 3, 200) == {
-        "groups": {"categories of farm": list(range(1, 54)), "other inputs": [0]},
-        "neurons": {"categories of farm": (), "other inputs": 3},
-    }
+    parts = architecture.arguments(Recipe(kernel=None, neurons=3), learned(found)[0], None, 200)
+    assert parts["groups"] == {"categories of farm": list(range(1, 65)), "other inputs": [0]}
+    assert parts["neurons"] == {"categories of farm": (), "other inputs": 3}
     with pytest.warns(UserWarning, match="26 different texts. 2 of them"):
         encoder = learned(table(s=list("aac" + string.ascii_lowercase)))[0]
     assert encoder.categories == {"s": ["a", "c"]}

@@ -15,7 +15,8 @@ import pandas as pd
 import pytest
 
 from jbrnn import tables
-from jbrnn.tables import limits, text
+from jbrnn.tables import limits
+from jbrnn.tables.io import text
 
 SAMPLES = pathlib.Path(__file__).parent / "samples"
 CLEAN = "rain,soil,y\n1.5,clay,2\n,sand,3\n4.25,clay,5\n"
@@ -109,7 +110,7 @@ def test_a_matrix_and_a_vector_are_one_table(name, columns):
 
 
 def test_several_matrices_need_a_choice():
-    with pytest.raises(ValueError, match=r"X \(4 x 3\), y \(4\), A \(4 x 4\). Pick with --sheet"):
+    with pytest.raises(ValueError, match=r"X \(4 x 3\), y \(4\), A \(4 x 4\). Pick with sheet="):
         tables.read(SAMPLES / "several.RData")
     np.testing.assert_array_equal(tables.read(SAMPLES / "several.RData", sheet="A"), np.eye(4))
 

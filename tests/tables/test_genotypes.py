@@ -9,8 +9,9 @@ import pytest
 
 import jbrnn
 from jbrnn.genetics import pedigrees
-from jbrnn.tables import reading, relatives
 from jbrnn.tables.dialect import Dialect
+from jbrnn.tables.encoding import alleles
+from jbrnn.tables.io import reading, relatives
 from tests import herds
 from tests.herds import COUNTS, MARKERS, NAMES
 
@@ -60,6 +61,8 @@ FORMS = {
         herds.vcf(words=("0", "1.0", "2", "."), form="DS"), "ID=DS", "ID=XY"
     ),
     "haploid and half calls": lambda: herds.vcf(words=("0", "0/1", "1", "./1")),
+    "dosages of a tetraploid": lambda: herds.vcf(words=("0", "2", "4", "."), form="DS"),
+    "hapmap with XX": lambda: herds.hapmap(words=("AA", "GA", "GG", "XX")),
     "hapmap": herds.hapmap,
     "hapmap in IUPAC's letters": lambda: herds.hapmap(words=("A", "R", "G", "N")),
     "hapmap from a spreadsheet": lambda: from_windows(
@@ -202,3 +205,65 @@ def test_a_matrix_is_mended_for_rounding_and_for_nothing_else():
     ):
         with pytest.raises(ValueError, match=words):
             read(matrix, **settings)
+
+
+def sites(*lines):
+    """Writes a VCF file of three samples from each site's ID to its calls, at one place."""
+    header = pathlib.Path(herds.vcf()).read_text().split("#CHROM")[0]
+    header += "#CHROM POS ID REF ALT QUAL FILTER INFO FORMAT a b c\n".replace(" ", "\t")
+    body = "".join(f"1 100 {line}\n".replace(" ", "\t") for line in lines)
+    pathlib.Path("sites.vcf").write_text(header + body)
+    return jbrnn.tables.read("sites.vcf").drop(columns="IID")
+
+
+@pytest.mark.parametrize(
+    ("calls", "counts"),
+    [
+        ("1:1 0:0.1 0/1:0.9", [2, 0.2, 0.9]),
+        ("1:2 0:0 0/1:1", [2, 0, 1]),
+        (".:1 1/1:2 0/0:0", [1, 2, 0]),
+        (".:0.5 1:1 0:0", [1, 2, 0]),
+        ("0/1/1/1:3 0/0/0/1:0.8 1/1/1/1:.", [1.5, 0.4, 2]),
+    ],
+)
+def test_a_dosage_follows_its_calls_ploidy(calls, counts):
+    np.testing.assert_allclose(sites(f"m A G . . . GT:DS {calls}").m, counts)
+
+
+def test_an_insertion_and_a_deletion_at_one_place_are_two_markers():
+    found = sites(". A AT . . . GT 0/0 0/1 1/1", ". AT A . . . GT 0/1 0/0 0/0")
+    assert found.to_dict("list") == {"1:100:A>AT": [0, 1, 2], "1:100:AT>A": [1, 0, 0]}
+    names, pairs = list(found), ["AT/A", "A/AT"]
+    assert alleles.positions_of("new", names, pairs, {"1:100:A:AT": "A/AT"}).tolist() == [1]
+    with pytest.raises(ValueError, match="lacks 1 of the model's 1 markers"):
+        alleles.positions_of("new", names[1:], pairs[1:], {names[0]: pairs[0]})
+
+
+def test_sites_that_failed_a_filter_are_left_out_and_counted():
+    filters = {"a": "PASS", "b": "q10", "c": ".", "d": "q10;s50"}
+    with pytest.warns(UserWarning, match="left out 2 of 4 sites, by their FILTER"):
+        found = sites(*(f"{name} A G . {text} . GT 0/0 0/1 1/1" for name, text in filters.items()))
+    assert list(found) == ["a", "c"]
+
+
+def test_a_fam_may_have_further_traits():
+    herds.bed(phenotypes=[f"{i} {-9 if i == 1 else i / 2}" for i in range(60)])
+    found = jbrnn.tables.read("herd.bed")
+    np.testing.assert_array_equal(
+        found[["phenotype", "phenotype2"]][:3].T, [[0, 1, 2], [0, np.nan, 1]]
+    )
+    assert relatives.pedigree("herd.fam", Dialect(), ()) == dict.fromkeys(NAMES, (None, None))
+
+
+def test_a_fam_whose_names_repeat_between_families_is_a_pedigree():
+    lines = (f"{family} {trio} 1 -9\n" for family in "AB" for trio in ("1 0 0", "2 0 0", "3 1 2"))
+    pathlib.Path("p.fam").write_text("".join(lines))
+    parents = relatives.pedigree("p.fam", Dialect(), ())
+    assert (len(parents), parents["B 3"]) == (6, ("B 1", "B 2"))
+
+
+def test_a_stray_dosage_does_not_make_a_diploid_a_tetraploid():
+    with pytest.raises(ValueError, match="a few dosages above 2"):
+        jbrnn.tables.read(
+            changed(herds.vcf(words=("0", "1", "2", "."), form="DS"), "\t2\t", "\t3\t")
+        )

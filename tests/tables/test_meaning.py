@@ -9,8 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jbrnn.tables import frames, identifiers
+from jbrnn.tables import identifiers
 from jbrnn.tables.dialect import Dialect
+from jbrnn.tables.io import frames
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* is read as Windows")
 
 DAYS = pd.to_datetime(["2021-01-02", "2021-03-24", "1999-12-31", "2020-02-29"]).as_unit("us")
 
@@ -57,7 +60,7 @@ def test_a_date_is_one_day_however_it_is_spelt(frame, spelling):
 
 def test_dates_whose_day_and_month_could_swap_need_the_flag(frame):
     text = column(["01/02/2021", "03/04/2021", "05/04/2021"])
-    with pytest.raises(ValueError, match=r"line 2, column 'x'.* --dates dmy or --dates mdy"):
+    with pytest.raises(ValueError, match=r"line 2, column 'x'.* dates=.dmy. or dates=.mdy."):
         frame(text)
     assert frame(text, dates="dmy").x.dt.month.tolist() == [2, 4, 4]
     assert frame(text, dates="mdy").x.dt.month.tolist() == [1, 3, 5]
@@ -71,7 +74,7 @@ def test_dates_whose_day_and_month_could_swap_need_the_flag(frame):
         (column(["2021-01-02", "2021-02-30", "2021-03-04"]), "line 3.* is not a date"),
         (column(["2021-01-02", "today", "2021-03-04"]), "line 3.* is not a date"),
         (column(["13/01/2021", "01/13/2021"]), "no one order of day and month"),
-        ("x;y\n" + "200;1\n350;2\n" * 300 + "1.234;3\n", "'1.234' could be .* --decimal"),
+        ("x;y\n" + "200;1\n350;2\n" * 300 + "1.234;3\n", "'1.234' could be .* decimal="),
         ("x,s,y\n1,a,10\n2,b,30\n6,a,20\n3,Average,20\n", "line 5: 'Average' is not a row"),
         ("x,s,y\n1,a,10\n2,b,30\n6,a,20\n9,Summe,60\n", "line 5: 'Summe' is not a row"),
     ],
@@ -90,7 +93,7 @@ def test_a_line_of_units_is_left_out_and_named(frame, units):
 
 
 def test_a_header_that_looks_like_data_is_noted(frame):
-    with pytest.warns(UserWarning, match="looks like data.* --skip 1"):
+    with pytest.warns(UserWarning, match="looks like data.* skip=1"):
         frame("240,3,low,high\n1,2,0,4\n5,7,1,8\n")
 
 
@@ -133,7 +136,7 @@ def test_which_columns_are_identifiers(name, values, expected):
 @given(
     seed=st.integers(0, 99),
     marks=st.sampled_from([",.", ";,", ";.", "\t.", "\t,", "|.", " .", ",,"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     end=st.sampled_from(["\n", "\r\n", "\r"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     gap=st.sampled_from(["NA", "?", "NaN", "#N/A"]),

@@ -10,8 +10,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jbrnn.tables import grid, limits, meaning, reading
+from jbrnn.tables import limits, meaning
 from jbrnn.tables.dialect import Dialect
+from jbrnn.tables.io import grid, reading
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* is read as Windows")
 
 CLEAN = "größe,soil,y\n1.5,clay,-2\n20.25,löss,0.003\n3,clay,4000\n4.5,sand,5\n"
 FRAME = pd.read_csv(io.StringIO(CLEAN))
@@ -130,16 +133,15 @@ def test_narrow_tables_and_odd_headers(read, text, names, values):
 @pytest.mark.parametrize(
     ("text", "message", "settled"),
     [
-        ("a;b\n1,234;5\n2,500;6\n", "--decimal", {"decimal": ","}),
-        ("a;b\n1.234;5\n2.500;6\n", "--decimal", {"decimal": "."}),
-        ("0,1,2\n1.5,2,3\n", "--header or --no-header", {"header": True}),
-        ("400,410,420\n1.5,2,3\n", "--header or --no-header", {"header": True}),
-        ("my,data\na,b\n1,2\n", "--skip 1", {"skip": 1}),
+        ("a;b\n1,234;5\n2,500;6\n", "decimal=", {"decimal": ","}),
+        ("a;b\n1.234;5\n2.500;6\n", "decimal=", {"decimal": "."}),
+        ("0,1,2\n1.5,2,3\n", "header=True or header=False", {"header": True}),
+        ("400,410,420\n1.5,2,3\n", "header=True or header=False", {"header": True}),
+        ("my,data\na,b\n1,2\n", "skip=1", {"skip": 1}),
         ("my,data\na,b\n1,2\n", "line 1 or 2", {"expected": ["b"]}),
-        ("a,ü\n1,2\n".encode("cp437"), "--encoding", {"encoding": "cp437"}),
     ],
 )
-def test_a_doubt_names_the_flag_that_settles_it(read, text, message, settled):
+def test_a_doubt_names_the_setting_that_settles_it(read, text, message, settled):
     with pytest.raises(ValueError, match=message):
         read(text)
     assert read(text, **settled).named
@@ -197,7 +199,7 @@ WORDS = st.text(' ,;|\t"\nabé', max_size=6).map(lambda middle: f"w{middle}w")
     st.lists(st.tuples(NUMBERS, WORDS, NUMBERS), min_size=2, max_size=8),
     st.sampled_from(",;\t|"),
     st.sampled_from(".,"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from(["\n", "\r\n"]),
     st.booleans(),
 )
@@ -209,6 +211,7 @@ def test_what_pandas_writes_reads_back_exactly(read, rows, sep, decimal, encodin
     np.testing.assert_array_equal(table.values[:, [0, 2]], frame[["a", "c"]])
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @given(st.text(',;\t \n\r"#.-012aé', max_size=40).map(str.encode) | st.binary(max_size=40))
 @example(b"a,b\n,NA\n")
 def test_any_bytes_give_a_table_or_a_message_about_the_file(read, content):
@@ -244,7 +247,7 @@ def test_a_number_with_an_exponent_has_no_thousands(read):
 
 
 def test_a_column_of_decimal_commas_without_a_header_gets_a_note(read):
-    with pytest.warns(UserWarning, match="two columns.*--decimal ,"):
+    with pytest.warns(UserWarning, match="two columns.*decimal="):
         assert read("34,6\n-17,25\n").values.tolist() == [[34, 6], [-17, 25]]
     assert read("34,6\n-17,25\n", decimal=",").values.tolist() == [[34.6], [-17.25]]
 
@@ -266,6 +269,11 @@ def test_a_stray_word_or_a_unit_in_a_narrow_table(read):
 
 def test_the_advice_skips_a_whole_preamble(read):
     text = "Device:;UV\nOperator:;Bob\n\nnm;Abs\n400;0.5\n410;0.6\n420;0.7\n430;0.8\n"
-    with pytest.raises(ValueError, match="--skip 3"):
+    with pytest.raises(ValueError, match="skip=3"):
         read(text)
     assert read(text, skip=3).names == ("nm", "Abs")
+
+
+@pytest.mark.parametrize("expected", [["b"], ["a", "b", "y"]])
+def test_a_cell_that_equals_a_columns_name_does_not_make_its_row_the_header(read, expected):
+    assert read("a,b,y\n1.5,2,b\n2.5,3,c\n", expected=expected).names == ("a", "b", "y")

@@ -26,7 +26,7 @@ from jbrnn.networks.fixed import Fixed
 def counting(arguments: Arguments, raw: Rows) -> Counting:
     """Returns how the rows count. Only the automatic model does not take their weights' word."""
     terms, config = arguments.kernel, arguments.config
-    if terms is None or not terms.automatic:
+    if terms is None or not terms.are_calibrated:
         return Counting.at_face_value(raw)
     return Counting.of(raw, config.sample, are_classes=isinstance(config.likelihood, Classes))
 

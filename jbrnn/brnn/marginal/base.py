@@ -105,7 +105,7 @@ class Marginal(Problem):
 
     @property
     def is_calibrated(self) -> bool:
-        return self.terms.automatic and self.rows.noise is None
+        return self.terms.are_calibrated and self.rows.noise is None
 
     def calibrated(
         self, process: Process, left_out: Belief, data: Rows, noise: Noise, effective: Array
@@ -117,12 +117,20 @@ class Marginal(Problem):
         factor, beta = calibrating.from_rows_left_out(likelihood, left_out, data, noise, effective)
         factor = jnp.where(self.is_held, 1, factor)
         beta = jnp.where(self.is_held, noise.beta, beta)
-        process = dataclasses.replace(process, calibration=factor)
         if likelihood != Gaussian():
-            return process, beta
+            return dataclasses.replace(process, calibration=factor), beta
         widened = left_out._replace(variance=factor.reshape(1, -1) * left_out.variance)
         profile = variance_profile.fit(self.terms, widened, data, beta, is_held=self.is_held)
-        return dataclasses.replace(process, profile=profile), beta
+        if self.terms.automatic:
+            return dataclasses.replace(process, calibration=factor, profile=profile), beta
+        # A mixed model reports REML's variances, so its predictions alone are widened.
+        widening = calibrating.mean_ratio((widened, beta), (left_out, noise.beta), data)
+        profile = dataclasses.replace(
+            profile,
+            constant=profile.constant + jnp.log(widening),
+            known=profile.known / factor.ravel(),
+        )
+        return dataclasses.replace(process, profile=profile), noise.beta
 
     def result(self, last: Iterate) -> tuple[Array, Hyperparameters]:
         return last.result

@@ -39,6 +39,16 @@ def from_rows_left_out(
     return factor.reshape(noise.beta.shape), 1 / (2 * variance.reshape(noise.beta.shape))
 
 
+def mean_ratio(after: tuple[Belief, Array], before: tuple[Belief, Array], data: Rows) -> Array:
+    """Returns the mean factor on y's variance between two beliefs with their betas, (q,)."""
+
+    def variance(belief: Belief, beta: Array) -> Array:
+        return belief.variance + 1 / (2 * beta.reshape(1, -1))
+
+    ratios = jnp.where(jnp.isnan(data.y), 0, variance(*after) / variance(*before))
+    return rows.sums(ratios, data.weights) / cells.counts(data)
+
+
 def without_dominant_rows(data: Rows) -> Rows:
     """Returns the rows with their weights capped, so that no few rows decide a calibration."""
     weights = data.weights

@@ -17,6 +17,7 @@ from jbrnn.brnn.marginal.base import Posterior, Revision, fields
 from jbrnn.brnn.marginal.exact import Exact, Linearized, State
 from jbrnn.brnn.marginal.matrices import Matrices
 from jbrnn.brnn.marginal.newton import Newton
+from jbrnn.brnn.marginal.sites import Belief
 from jbrnn.brnn.marginal.traits import Cells, Spectral
 from jbrnn.brnn.marginal.whitening import Pooling, Whitening, mixed, reciprocal
 from jbrnn.brnn.problem import Hyperparameters
@@ -131,7 +132,32 @@ class Coupled(Exact):
         )
         loss = self.fitted(self._mean(found.residuals), self.rows, self.noise_at(params))
         hat = self._leverages(found, root.sensitivity(self._kernels, self.terms.covariances).blocks)
-        return Posterior(process, loss, jnp.trace(hat, 0, 1, 2).sum(), hyper.beta)
+        gamma = jnp.trace(hat, 0, 1, 2).sum()
+        if not self.is_calibrated:
+            return Posterior(process, loss, gamma, hyper.beta)
+        left_out = self._without_each_row(found, hat, hyper.beta)
+        effective = newton.effective(information, self._prior(len(information)))
+        effective /= cells.counts(self.rows).sum()
+        noise = self.noise._replace(beta=hyper.beta)
+        calibrated, beta = self.calibrated(process, left_out, self.rows, noise, effective)
+        return Posterior(calibrated, loss, gamma, beta)
+
+    def _without_each_row(self, found: Linearized, hat: Array, beta: Array) -> Belief:
+        """Returns the function's belief at each row's observed cells, given only the other rows.
+
+        A row's whitened residuals r have the covariance I - H, for its block H of the hat matrix.
+        Left out, its errors are (I - H)^-1 r, whose covariance is (I - H)^-1.
+        """
+        whitening = self.factor.whitening
+        counts = jnp.where(self.rows.weights > 0, self.rows.weights, 1)[:, None, None]
+        noise = covariances.joined(1 / (2 * beta), self.factor.correlation)[None] / counts
+        unwhitening = noise @ whitening.pooling.by_row.mT
+        residuals = whitening.back(found.residuals[:, :, None]).swapaxes(0, 1)
+        unit = jnp.eye(len(beta), dtype=beta.dtype)[None]
+        solved = linalg.solve_each(unit - hat, unwhitening.mT)
+        errors = (solved.mT @ residuals)[:, :, 0]
+        variance = jnp.diagonal(unwhitening @ solved - noise, 0, 1, 2)
+        return Belief(cells.filled(self.rows.y) - errors, jnp.maximum(variance, 0))
 
     def _standardized(self, f: Array) -> Array:
         errors = (cells.filled(self.rows.y) - f).T[:, :, None]

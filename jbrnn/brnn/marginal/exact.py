@@ -193,7 +193,11 @@ class Exact(Marginal):
         )
         beta = hyper.beta
         if self.is_calibrated:
-            effective = hyper.kernel.newton.effective / cells.counts(data).sum()
+            effective = hyper.kernel.newton.effective
+            if self.terms.beside_effects:  # Steps in the variances' shares do not count them.
+                information = self._information(self._derivatives(found, leverages)[1], found)
+                effective = newton.effective(information, sum(self._priors, 0 * information))
+            effective /= cells.counts(data).sum()
             process, beta = self.calibrated(process, self._left_out(belief), data, noise, effective)
         # In float32 the factor's jitter can exceed the noise, and the belief leaves it out.
         mean = self.outputs(params, data.x) if params.dtype == jnp.float32 else belief.mean

@@ -128,6 +128,16 @@ def step_in_shares(
     return found, jnp.where(chosen, 2 * jnp.log1p(jnp.maximum(change / point, -0.9999)), change)
 
 
+def effective(information: Array, prior: Array) -> Array:
+    """Returns how many of the parameters the data determines, tr(I (I + P)^-1).
+
+    `prior` is P. A parameter without one gets a little, so that one left open does not count.
+    """
+    least = jnp.full_like(information[0], 0.1)
+    root = linalg.invert(information + prior, least, linalg.jitter(jnp.diagonal(information))).root
+    return jnp.sum((root @ information) * root)
+
+
 def errors(information: Array) -> Array:
     """A root of the inverse, as root' root. What the data leaves open gets a vast error."""
     limits, diagonal = jnp.finfo(information.dtype), jnp.diagonal(information)

@@ -39,7 +39,7 @@ def with_terms(
     assert terms is not None
     start = trees.take(start, 0) if config.members > 1 else start
     sample = rows.sample(plain.rows, config.sample)
-    if terms.automatic:
+    if terms.are_calibrated:
         sample = sample._replace(weights=counting.merged_weights(rows.sample(raw, config.sample)))
     offset, variance = _spread(plain, sample)
     terms, noise = trees.cast(terms, sample.x.dtype), plain.noise

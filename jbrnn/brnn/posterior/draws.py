@@ -119,7 +119,7 @@ def _functions(key: Array, model: Model, x: Array, count: int) -> Array:
 
 def _calibration(member: Model, x: Array) -> tuple[Array | float, Array | None]:
     """Returns what multiplies a draw's departure from the mean, and the noise's variance."""
-    if member._process is None or not member._process.terms.automatic:
+    if member._process is None or not member._process.terms.are_calibrated:
         return 1.0, None
     fitted, missed = prediction.as_fitted(member, x)
     assert missed is not None

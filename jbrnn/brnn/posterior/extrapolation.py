@@ -25,14 +25,16 @@ def training_range(member: Model) -> tuple[Array, Array]:
 def within_reach(member: Model, x: Array) -> Array:
     """Returns the rows, (n, p), with each input within a range of its training values.
 
-    A fixed effect is a line because the user says so, and so has no limit.
+    A fixed effect is a line because the user says so, and so has no limit. Nor has a code.
     """
     if not _is_limited(member):
         return x
     low, high = training_range(member)
     width = high - low
-    is_fixed = np.isin(np.arange(len(low)), fixed.columns_of(member._network))
-    return jnp.where(is_fixed[None], x, jnp.clip(x, (low - width)[None], (high + width)[None]))
+    assert member._process is not None
+    unlimited = [*fixed.columns_of(member._network), *member._process.terms.codes]
+    is_unlimited = np.isin(np.arange(len(low)), unlimited)
+    return jnp.where(is_unlimited[None], x, jnp.clip(x, (low - width)[None], (high + width)[None]))
 
 
 def variance(member: Model, x: Array, mean: Array) -> Array | None:
@@ -55,5 +57,5 @@ def variance(member: Model, x: Array, mean: Array) -> Array | None:
 
 
 def _is_limited(member: Model) -> bool:
-    is_automatic = member._process is not None and member._process.terms.automatic
+    is_automatic = member._process is not None and member._process.terms.are_calibrated
     return is_automatic and member._range is not None

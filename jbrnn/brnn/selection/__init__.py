@@ -1,5 +1,1 @@
 """Scoring models on rows that they have not seen, and choosing among them."""
-
-from jbrnn.core import lazy
-
-lazy.attach(__name__)

@@ -1,6 +1,5 @@
 """Cross-validation, with all folds in one compiled program."""
 
-import contextlib
 import dataclasses
 import functools
 import numbers
@@ -20,7 +19,7 @@ from jbrnn.brnn.posterior.distributions import Predictive, Probabilities
 from jbrnn.brnn.selection.scores import scores
 from jbrnn.core import axes, blas, checks, compiling, device, labels, trees
 from jbrnn.core.checks import Data, Table, Values
-from jbrnn.core.progress import Bar, require_untraced
+from jbrnn.core.progress import bar, require_untraced
 from jbrnn.core.trees import pytree, static
 from jbrnn.likelihoods.classes import Classes
 
@@ -151,12 +150,12 @@ def _as_column(p: Predictive) -> Predictive:
 def _watched(parsed: Arguments, folds: Folds) -> CrossValidation:
     require_untraced(parsed)
     found, folds = [], _dealt(parsed, folds)
-    with contextlib.closing(Bar(folds.count)) as bar:
+    with bar(folds.count) as show:
         for index in range(folds.count):
-            bar.show(index, f"fold {index + 1} of {folds.count}")
+            show(index, f"fold {index + 1} of {folds.count}")
             fitted = driver.compiled(_fold)(parsed, folds, jax.device_put(np.int32(index)))
             found.append(jax.block_until_ready(fitted))
-        bar.show(folds.count, f"{folds.count} folds")
+        show(folds.count, f"{folds.count} folds")
     return _by_row(jax.tree.map(lambda *parts: jnp.stack(parts), *found), folds.by_row)
 
 

@@ -1,150 +1,146 @@
 """`jbrnn cluster`"""
 
-import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
 import typer
 
-import jbrnn
-from jbrnn import Status, xcm
-from jbrnn.cli import assignments, counts, devices, flags, report, writing
+from jbrnn import xcm
+from jbrnn.cli import assignments, counts, devices, flags, writing
 from jbrnn.cli.commands.cluster import Cluster
-from jbrnn.cli.roles import encoder_of, row_weights
-from jbrnn.core import checks, compiling, padding
-from jbrnn.core.checks import Named
-from jbrnn.tables import identifiers, learning, matching, matrices
-from jbrnn.tables.encoder import Encoder
-from jbrnn.tables.reading import table as read
+from jbrnn.cli.report import Report, statuses
+from jbrnn.core import checks
+from jbrnn.core.status import Status
+from jbrnn.pipeline import columns
+from jbrnn.pipeline.table_clusters import Points, TableClusters
+from jbrnn.tables import identifiers
+from jbrnn.tables.encoding import learning, matrices
+from jbrnn.tables.encoding.matching import Match
+from jbrnn.tables.io import reading
 from jbrnn.xcm import arguments
 
 
-class _Rows(NamedTuple):
-    x: np.ndarray
-    weights: np.ndarray | None
-    encoder: Encoder
-    names: dict[str, np.ndarray]  # The identifiers, to carry to the output.
-
-
 def cluster(args: Cluster) -> None:
-    ks = args.ks
-    count, told = devices.count(args.devices), report.Report()
-    x, weights, encoder, names = _read(args, told)
-    if ks[-1] > len(x):
-        raise ValueError(f"-k can be at most the {len(x):,} rows of {args.data}, not {ks[-1]:,}.")
-    checks.whole_number("-k", ks[-1], most=arguments.MAX_CLUSTERS)
+    device_count = devices.count(args.devices)
+    report = Report()
+    points, names = _large_array(args, report) or _table(args, report)
+    most = args.ks[-1]
+    if most > len(points.x):
+        rows = f"{len(points.x):,} rows of {args.data}"
+        raise ValueError(f"-k can be at most the {rows}, not {most:,}.")
+    checks.whole_number("-k", most, most=arguments.MAX_CLUSTERS)
     if args.memberships:
-        assignments.require_room(len(x), ks[-1])
-    watched = flags.wanted_bar(args.progress)
-    named, counted = Named(x, encoder.features), weights
-    if count == 1 and not matrices.is_large(x):  # A large array is not copied.
-        named, counted = padding.table(named, np.ones(len(x)) if weights is None else weights)
-    fit = functools.partial(
-        functools.partial(jbrnn.distributed.cluster, devices=count) if count > 1 else xcm.fit,
-        compiling.key(args.seed),
-        named,
-        weights=counted,
-        metric=args.metric,
-        options=xcm.Options.quick() if args.quick else xcm.Options(starts=args.starts),
-        progress=watched,
-    )
-    compared: list[dict[str, Any]] = []
-    for each in ks:
-        if watched and len(ks) > 1:
-            typer.echo(f"k = {each:,}", err=True)
-        found = jax.device_get(fit(each))
-        found = dataclasses.replace(found, labels=found.labels[: len(x)])
-        compared += [counts.row(found, x, weights)] if len(ks) > 1 else []
-        if not compared or counts.best(compared) == each:
-            result = found
-        if found.status == Status.INTERRUPTED:
-            break
+        assignments.require_room(len(points.x), most)
+    fitted, compared = _best(args, points, device_count)
     if compared:
-        told.add(counts.table(compared), compared=compared)
-    if 0 < len(compared) < len(ks):
-        told.add(f"Interrupted: k from {ks[len(compared)]:,} up was not fitted.")
-    points = _report(told, result, encoder)
-    if args.model:
-        from jbrnn.cli import saved
+        report.add(counts.table(compared), compared=compared)
+    if 0 < len(compared) < len(args.ks):
+        report.add(f"Interrupted: k from {args.ks[len(compared)]:,} up was not fitted.")
+    _describe(report, fitted)
 
-        saved.save(args.model, saved.Saved(result, encoder))
+    clusters = fitted.clusters
+    k = len(clusters.centers)
+    if args.model:
+        from jbrnn.pipeline import model_files
+
+        model_files.save(args.model, fitted)
     if args.out:
-        writing.table(args.out, names, assignments.labels(result.labels, len(points)))
+        writing.table(args.out, names, assignments.labels(np.asarray(clusters.labels), k))
     if args.centers:
-        by_feature = dict(zip(encoder.features, points.T, strict=True))
-        writing.table(args.centers, {"cluster": np.arange(len(points))}, by_feature)
+        by_feature = dict(zip(fitted.encoder.features, fitted.centers.T, strict=True))
+        writing.table(args.centers, {"cluster": np.arange(k)}, by_feature)
     if args.memberships:
-        assignments.write_memberships(args.memberships, result, x, names)
+        assignments.write_memberships(args.memberships, clusters, points.x, names)
     if args.plot:
         from jbrnn.cli import pictures
 
         if compared:
-            pictures.of_counts(args.plot, compared, len(points))
+            pictures.of_counts(args.plot, compared, k)
         else:
-            pictures.of_clusters(args.plot, result, x if weights is None else x[weights > 0])
-    told.wrote(
+            counted = points.x if points.weights is None else points.x[points.weights > 0]
+            pictures.of_clusters(args.plot, clusters, counted)
+    report.wrote(
         labels=args.out,
         centers=args.centers,
         memberships=args.memberships,
         model=args.model,
         picture=args.plot,
     )
-    typer.echo(told.text(args.as_json))
+    typer.echo(report.text(args.as_json))
 
 
-def _read(args: Cluster, told: report.Report) -> _Rows:
-    data, roles, reading, metric = args.data, args.roles, args.reading, args.metric
-    as_it_is = roles == flags.InputRoles() and reading == flags.Reading() and not args.standardize
-    x = matrices.mapped(data) if as_it_is else None
-    if x is not None and (encoder := matrices.encoder_of(x, "auto")):
-        assignments.require_directions(x, True, metric, lambda row: f"{data}, row {row + 1}")
-        told.matrix(str(data), x, encoder)
-        return _Rows(x, None, encoder, {"row": np.arange(1, len(x) + 1)})
-    named = [*(roles.id or ()), *(roles.drop or ()), *filter(None, [roles.weights])]
-    table = read(data, reading.dialect, named)
+def _large_array(args: Cluster, report: Report) -> tuple[Points, dict[str, np.ndarray]] | None:
+    """Takes a large .npy file of narrow floats as it is, unless a flag changes its columns."""
+    if args.roles != flags.InputRoles() or args.reading != flags.Reading() or args.standardize:
+        return None
+    x = matrices.mapped(args.data)
+    encoder = matrices.encoder_of(x, "auto")
+    if x is None or encoder is None:
+        return None
+    assignments.require_directions(x, True, args.metric, lambda row: f"{args.data}, row {row + 1}")
+    report.matrix(str(args.data), x, encoder)
+    return Points(encoder, x, None), {"row": np.arange(1, len(x) + 1)}
+
+
+def _table(args: Cluster, report: Report) -> tuple[Points, dict[str, np.ndarray]]:
+    """Returns the table's points, and the columns that name them."""
+    roles = args.roles.of_inputs
+    table = reading.table(args.data, args.reading.dialect, roles.used)
+    roles = roles.by_name(table)
+    weights = columns.row_weights(table, Match.of(table), roles.weights, np.ones(len(table), bool))
+    encoder = columns.inputs_of(table, roles, roles.auxiliary)
+    learning.require_inputs(encoder, table)
+    points = Points.of(table, encoder, weights, standardize=args.standardize)
     rows = np.arange(len(table))
-    weights = row_weights(table, matching.Match(table, rows), roles.weights, rows >= 0)
-    others = [table.find(roles.weights, "--weights")] if roles.weights else []
-    encoder = encoder_of(table, roles, others)
-    encoder, x = learning.learn(encoder, table, rows, weights, plain=True)
-    told.data(table, encoder, rows)
-    if args.standardize:
-        encoder = _standardized(encoder, x, weights)
-        x = encoder.finished(x)
-    how = ", once standardized," * args.standardize
+    report.data(table, points.encoder, rows)
+    remark = ", once standardized," if args.standardize else ""
     assignments.require_directions(
-        x, weights > 0, metric, lambda row: f"{data}, {table.unit} {table.line(row)}{how}"
+        points.x, weights > 0, args.metric, lambda row: table.row_place(row) + remark
     )
-    names = identifiers.carried(table, encoder.identifiers, rows)
-    return _Rows(x, weights if roles.weights else None, encoder, names)
+    return points, identifiers.carried(table, encoder.identifiers, rows)
 
 
-def _report(told: report.Report, result: xcm.Clusters, encoder: Encoder) -> np.ndarray:
-    """Gives the centres in the table's units."""
-    status, sizes, points = Status(int(result.status)), result.sizes, np.array(result.centers)
-    k, remarks = len(points), ", of unit rows" * (result.metric == "cosine")
-    if encoder.scales is not None:
-        points = points * np.array(encoder.scales) + np.array(encoder.means)
-        remarks = f", standardized{remarks}"
-    told.add(
-        f"{k:,} cluster{'s' * (k > 1)}, of {sizes.min():,.8g} to {sizes.max():,.8g} rows\n"
-        f"  sum of squares   {float(result.inertia):.10g}{remarks}",
+def _best(
+    args: Cluster, points: Points, device_count: int
+) -> tuple[TableClusters, list[dict[str, Any]]]:
+    """Returns the clusters of the best k, and if there are several, a row for each."""
+    is_watched = flags.wanted_bar(args.progress)
+    options = xcm.Options.quick() if args.quick else xcm.Options(starts=args.starts)
+    settings: dict = {"seed": args.seed, "metric": args.metric, "options": options}
+    compared: list[dict[str, Any]] = []
+    for k in args.ks:
+        if is_watched and len(args.ks) > 1:
+            typer.echo(f"k = {k:,}", err=True)
+        fitted = TableClusters.fit(points, k, progress=is_watched, devices=device_count, **settings)
+        if len(args.ks) > 1:
+            compared.append(counts.row(fitted.clusters, points.x, points.weights))
+        if not compared or counts.best(compared) == k:
+            best = fitted
+        if fitted.clusters.status == Status.INTERRUPTED:
+            break
+    return best, compared
+
+
+def _describe(report: Report, fitted: TableClusters) -> None:
+    clusters = fitted.clusters
+    k = len(clusters.centers)
+    status = Status(int(clusters.status))
+    sizes = f"{clusters.sizes.min():,.8g} to {clusters.sizes.max():,.8g}"
+    inertia = f"{float(clusters.inertia):.10g}"
+    if fitted.encoder.scales is not None:
+        inertia += ", standardized"
+    if clusters.metric == "cosine":
+        inertia += ", of unit rows"
+    report.add(
+        f"{k:,} {'clusters' if k > 1 else 'cluster'}, of {sizes} rows\n"
+        f"  sum of squares   {inertia}",
         k=k,
-        metric=result.metric,
-        status=report.statuses(status),
-        inertia=float(result.inertia),
-        sizes=sizes.tolist(),
-        features=encoder.features,
-        centers=points.tolist(),
+        metric=clusters.metric,
+        status=statuses(status),
+        inertia=float(clusters.inertia),
+        sizes=clusters.sizes.tolist(),
+        features=fitted.encoder.features,
+        centers=fitted.centers.tolist(),
     )
     if status != Status.CONVERGED:
-        told.add(status.advice)
-    return points
-
-
-def _standardized(encoder: Encoder, x: np.ndarray, weights: np.ndarray) -> Encoder:
-    squares = (x - np.array(encoder.means)) ** 2
-    spread = np.sqrt(weights @ squares / (weights.sum() or 1))
-    return dataclasses.replace(encoder, scales=np.where(spread > 0, spread, 1).tolist())
+        report.add(status.advice)

@@ -1,140 +1,79 @@
 """`jbrnn fit`"""
 
 import dataclasses
-import functools
 import itertools
 import pathlib
+from collections.abc import Mapping
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import typer
 
-import jbrnn
-from jbrnn.cli import (
-    INTERRUPTED,
-    breeding,
-    devices,
-    fitting,
-    flags,
-    saved,
-    scoring,
-    training,
-    writing,
-)
+from jbrnn import Status
+from jbrnn.cli import INTERRUPTED, answers, devices, estimates, flags, translation, writing
 from jbrnn.cli.commands.fit import Fit
 from jbrnn.cli.flags import File
-from jbrnn.cli.herds import Herd
-from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.report import Report, privately
-from jbrnn.cli.saved import Saved
-from jbrnn.tables import identifiers, learning
+from jbrnn.pipeline import breeding_values, model_files, new_rows, scores, training_files
+from jbrnn.pipeline.dataset import Dataset
+from jbrnn.pipeline.design import Design
+from jbrnn.pipeline.new_rows import NewRows
+from jbrnn.pipeline.predictions import Predictions
+from jbrnn.pipeline.table_model import TableModel
+from jbrnn.pipeline.training_files import Files
+from jbrnn.tables import identifiers
+from jbrnn.tables.io.paths import located
 from jbrnn.tables.messages import note
-from jbrnn.tables.paths import located
-from jbrnn.tables.targets import Targets
+
+
+class _Predicted(NamedTuple):
+    """A set of rows, with the model that takes their animals, and its predictions."""
+
+    new: NewRows
+    fitted: TableModel
+    predictions: Predictions
 
 
 def fit(args: Fit) -> None:
-    count = devices.count(args.devices)
-    if count > 1 and args.settings.preset:
+    device_count = devices.count(args.devices)
+    if device_count > 1 and args.settings.preset:
         raise ValueError("R's brnn runs on one device. Leave out --devices or --preset.")
     earlier = _resumed(args.resume) if args.resume else None
-    given = training.read(args, earlier=earlier)
-    table, rows, weights, report = given.table, given.rows, given.weights[given.rows], Report()
-    encoder, herd, traits = given.encoder, given.herd, given.targets.names
-    breeding.check(herd, ranking=args.ranking)
-    if args.resume:
-        x = encoder.encode(table, rows)
-    else:
-        encoder, x = learning.learn(encoder, table, rows, weights)
-    report.data(table, encoder, rows, given.found.how, herd)
-
-    def own(rows: np.ndarray, x: np.ndarray) -> scoring.Rows:
-        names = identifiers.carried(table, encoder.identifiers, rows)
-        noise = None if given.noise is None else given.noise[rows]
-        gaps = encoder.gaps(table, rows)
-        return scoring.Rows(x, gaps, given.y[rows], names, encoder.animals, noise=noise)
-
-    # Everything is read before the fit, so that a mistake in it costs no time.
-    sets, rest = {"train": own(rows, x)}, np.setdiff1d(np.arange(len(table)), rows)
-    if len(rest) and args.write:
-        # An animal without a record has no fixed effects either, and takes their means.
-        sets["new"] = own(rest, encoder.with_impute(True if herd else None).encode(table, rest))
-    if args.test:
-        beside = args.targets if _has_records(given) else None
-        dialect = dataclasses.replace(
-            args.reading.dialect, sheet=args.test_sheet or args.reading.sheet
-        )
-        sets["test"] = scoring.read(
-            args.test, args.test_targets, dialect, encoder, herd, given.targets, records=beside
-        )
-        (file, part), (first, its_part) = located(args.test), located(args.data)
-        if file.samefile(first) and part == its_part and not (args.test_sheet or args.test_targets):
-            note("--test is the training table. For another sheet of it, pass --test-sheet.")
-
-    watch = flags.wanted_bar(args.progress) or (lambda epochs, evidence: None)
-    run = functools.partial(
-        fitting.fit,
-        encoder=encoder,
-        x=x,
-        rows=rows,
-        weights=weights,
-        settings=args.settings,
-        seed=args.seed,
-        progress=watch,
-        devices=count,
+    recipe = translation.recipe(args.settings)
+    breeding = translation.breeding(args.mixed, ranks=args.ranking is not None)
+    data = training_files.read(
+        translation.files(args), translation.roles(args), breeding, recipe, earlier
     )
-    model = run(given, start=earlier and earlier.model)
-    additive = None
-    if herd and herd.additive_matrices and _has_ended(model):
-        additive = run(_for_gblup(given, herd, model))
-    if not _has_ended(additive or model):
-        _keep(Saved(model, encoder, herd), args.out, args.resume)
-    holds = saved.save(args.out, Saved(model, encoder, herd, additive)) if args.out else None
-    models = {name: part.taken_by(model) for name, part in sets.items()}
-    found = {
-        name: Predictions.of(models[name], encoder, *part[:3], args.level, part.noise)
-        for name, part in sets.items()
-    }
-    if args.write and (empty := np.isnan(y := given.y[rows])).any():
-        found["train"] = found["train"].with_cells(
-            empty, Predictions.imputed(model, x, y, ~empty, weights, args.level)
-        )
-    scores = {"train": found["train"].scores(weights)}
-    if args.test:
-        scores["test"] = found["test"].scores()
-    report.model(model)
-    breeding.add_estimates(report, model, additive, encoder, traits)
-    report.scores(scores, traits)
-    report.add("", **scores)
-    values = {}
-    if args.write or args.ranking:
-        values = breeding.values(model, additive, len(encoder.animals), traits)
     if args.ranking:
-        breeding.write_ranking(args.ranking, encoder, encoder.animals, values)
-    if args.write:
-        by_set = dict.fromkeys(sets, values)
-        if args.test:
-            test = sets["test"]
-            for_test = additive and test.taken_by(additive)
-            by_set["test"] = breeding.values(models["test"], for_test, len(test.animals), traits)
-        _write(args.write, sets, found, by_set, given.targets, np.argsort(np.r_[rows, rest]))
-    elif (np.isnan(given.y).any() and not args.ranking) or (args.test and not scores["test"]):
-        report.add("Some rows have no target. --predictions writes what the model says of them.")
-    has_genome = args.plot and herd and herd.reference
-    each = (
-        breeding.effects(additive or model, encoder, herd) if args.effects or has_genome else None
-    )
-    if args.effects and each:
-        breeding.write_effects(args.effects, each, given.targets)
-    if args.plot:
-        from jbrnn.cli import pictures
+        answers.require_genetic_terms(data.herd)
+    design = Design.of(data, recipe)
+    report = Report()
+    report.training(design)
+    sets = _sets(args, design)  # All is read before the fit, so that a mistake costs no time.
 
-        shown = {name: part for name, part in found.items() if name != "new"}
-        if encoder.codes:
-            pictures.of_mixed_model(
-                args.plot, model, each if has_genome else None, shown, given.targets
-            )
-        else:
-            pictures.of_fit(args.plot, model, x, encoder, shown, given.targets)
+    # A listener that shows nothing still lets Ctrl-C end the fit and keep it.
+    progress = flags.wanted_bar(args.progress) or (lambda epochs, evidence: None)
+    running: dict = {"seed": args.seed, "progress": progress, "devices": device_count}
+    fitted = TableModel.fit(design, start=earlier.model if earlier else None, **running)
+    fitted = fitted.with_gblup(design, **running)
+    if Status.NUMERICAL_FAILURE in fitted.statuses:
+        raise ValueError("The fit failed: its objective is not finite. Look for extreme values.")
+    if not fitted.has_ended:
+        _keep(dataclasses.replace(fitted, additive=None), args.out, args.resume)
+    training_data = model_files.save(args.out, fitted) if args.out else None
+
+    predicted = {name: _predicted(fitted, new, args.level) for name, new in sets.items()}
+    by_set = {"train": scores.of(predicted["train"].predictions, data.weights[design.rows])}
+    if args.test:
+        by_set["test"] = scores.of(predicted["test"].predictions)
+    report.model(fitted.model)
+    estimates.add(report, fitted)
+    report.scores(by_set, fitted.targets.names)
+    report.add("", **by_set)
+    has_unscored = (np.isnan(data.y).any() and not args.ranking) or not all(by_set.values())
+    if has_unscored and not args.write:
+        report.add("Some rows have no target. --predictions writes what the model says of them.")
+    _write_files(args, design, fitted, predicted)
     report.wrote(
         model=args.out,
         predictions=args.write,
@@ -143,74 +82,142 @@ def fit(args: Fit) -> None:
         picture=args.plot,
     )
     if args.out:
-        report.private(args.out, holds)
+        report.private(args.out, training_data)
     typer.echo(report.text(args.as_json))
 
 
-def _for_gblup(given: training.Training, herd: Herd, model: jbrnn.Model) -> training.Training:
-    """Returns the same records and likelihood, with the additive terms alone."""
-    likelihood = model._likelihood
-    if model.classes:
-        likelihood = likelihood.replace(labels=model.classes)
-    herd = herd._replace(matrices=herd.additive_matrices)
-    return given._replace(herd=herd, likelihood=given.likelihood or likelihood)
-
-
-def _has_ended(model: jbrnn.Model) -> bool:
-    """Returns False for a fit that was interrupted, and raises for one that failed."""
-    if jbrnn.Status.NUMERICAL_FAILURE in np.array(model.status):
-        raise ValueError("The fit failed: its objective is not finite. Look for extreme values.")
-    return jbrnn.Status.INTERRUPTED not in np.array(model.status)
-
-
-def _resumed(path: pathlib.Path) -> Saved:
-    if not isinstance((found := saved.load(path)).model, jbrnn.Model):
+def _resumed(path: pathlib.Path) -> TableModel:
+    earlier = model_files.load(path)
+    if not isinstance(earlier, TableModel):
         raise ValueError(f"--resume: {path} holds clusters, not a network.")
-    return found
+    return earlier
 
 
-def _has_records(given: training.Training) -> bool:
-    """Whether the table of targets names genotyped animals, and so may serve those of --test."""
-    has_alleles = given.herd.source.alleles if given.herd else None
-    return bool(has_alleles or given.table.alleles) and given.found.how not in ("", "position")
+def _sets(args: Fit, design: Design) -> dict[str, NewRows]:
+    """Returns the training rows, the table's others if they are written, and any test rows."""
+    data, encoder = design.data, design.encoder
+
+    def names(rows: np.ndarray) -> dict[str, np.ndarray]:
+        return identifiers.carried(data.table, encoder.identifiers, rows)
+
+    sets = {"train": NewRows(design.training_rows(), names(design.rows), encoder.animals)}
+    others = _untrained_rows(design)
+    if len(others) and args.write:
+        sets["new"] = NewRows(design.other_rows(others), names(others), encoder.animals)
+    if not args.test:
+        return sets
+    dialect = dataclasses.replace(args.reading.dialect, sheet=args.test_sheet or args.reading.sheet)
+    sets["test"] = new_rows.read(
+        Files(args.test, args.test_targets, dialect),
+        encoder,
+        data.herd,
+        data.targets,
+        training_records=args.targets if _names_genotyped_animals(data) else None,
+    )
+    test_file, test_part = located(args.test)
+    file, part = located(args.data)
+    if (
+        test_file.samefile(file)
+        and test_part == part
+        and not (args.test_sheet or args.test_targets)
+    ):
+        note("--test is the training table. For another sheet of it, pass --test-sheet.")
+    return sets
 
 
-def _keep(kept: Saved, out: File, resume: File) -> None:
+def _untrained_rows(design: Design) -> np.ndarray:
+    return np.setdiff1d(np.arange(len(design.data.table)), design.rows)
+
+
+def _names_genotyped_animals(data: Dataset) -> bool:
+    """Returns whether the table of targets does, and so may serve the test's animals too."""
+    has_alleles = data.table.alleles or (data.herd and data.herd.source.alleles)
+    return bool(has_alleles and data.records and data.records.how not in ("", "position"))
+
+
+def _keep(fitted: TableModel, out: File, resume: File) -> NoReturn:
     """Saves an interrupted fit. It replaces no file but the one that it went on from."""
     path = out or pathlib.Path("model.npz")
     if not out or (out.exists() and not (resume and out.samefile(resume))):
-        marks = (f"interrupted{i if i > 1 else ''}" for i in itertools.count(1))
-        names = (path.with_name(f"{path.stem}.{mark}.npz") for mark in marks)
+        marks = itertools.chain([""], map(str, itertools.count(2)))
+        names = (path.with_name(f"{path.stem}.interrupted{mark}.npz") for mark in marks)
         path = next(name for name in names if not name.exists())
-    if holds := saved.save(path, kept):
-        note(privately(path, holds))
+    training_data = model_files.save(path, fitted)
+    if training_data:
+        note(privately(path, training_data))
     typer.echo(
-        f"Interrupted after {kept.model.epochs.max()} epochs. The fit so far is in {path}, and "
+        f"Interrupted after {fitted.model.epochs.max()} epochs. The fit so far is in {path}, and "
         f"--resume {path} goes on from it. Nothing else was written.",
         err=True,
     )
     raise typer.Exit(INTERRUPTED)
 
 
-def _write(
-    path: pathlib.Path,
-    sets: dict[str, scoring.Rows],
-    found: dict[str, Predictions],
-    values: dict[str, dict[str, np.ndarray]],
-    targets: Targets,
-    order: np.ndarray,
+def _predicted(fitted: TableModel, new: NewRows, level: float) -> _Predicted:
+    fitted = fitted.changed(new.change)
+    return _Predicted(new, fitted, fitted.predict(new.rows, level))
+
+
+def _write_files(
+    args: Fit, design: Design, fitted: TableModel, predicted: Mapping[str, _Predicted]
 ) -> None:
-    """The training table's rows in their own order, and then the test table's."""
-    sizes = [len(part.x) for part in sets.values()]
+    encoder = fitted.encoder
+    values = answers.of_animals(fitted, encoder.animals) if args.write or args.ranking else {}
+    if args.ranking:
+        answers.write_ranking(args.ranking, encoder, encoder.animals, values)
+    if args.write:
+        _write_predictions(args.write, design, predicted, values, args.level)
+    has_genome = bool(fitted.herd and fitted.herd.reference)
+    effects = (
+        breeding_values.effects(fitted) if args.effects or (args.plot and has_genome) else None
+    )
+    if args.effects and effects:
+        answers.write_effects(args.effects, effects, fitted.targets)
+    if not args.plot:
+        return
+    from jbrnn.cli import pictures
+
+    shown = {name: each.predictions for name, each in predicted.items() if name != "new"}
+    if encoder.codes:
+        along_the_genome = effects if has_genome else None
+        pictures.of_mixed_model(args.plot, fitted.model, along_the_genome, shown, fitted.targets)
+    else:
+        x = predicted["train"].new.rows.x
+        pictures.of_fit(args.plot, fitted.model, x, encoder, shown, fitted.targets)
+
+
+def _write_predictions(
+    path: pathlib.Path,
+    design: Design,
+    predicted: Mapping[str, _Predicted],
+    values: Mapping[str, np.ndarray],
+    level: float,
+) -> None:
+    """Writes the training table's rows in their own order, and then the test table's."""
+    parts = []
+    genetic = []
+    for name, (new, fitted, predictions) in predicted.items():
+        is_empty = np.isnan(new.rows.y)
+        if name == "train" and is_empty.any():  # The row's other traits tell of an empty cell.
+            imputed = fitted.impute(new.rows, ~is_empty, design.data.weights[design.rows], level)
+            predictions = predictions.with_cells(is_empty, imputed)
+        parts.append(predictions)
+        of_animals = answers.of_animals(fitted, new.animals) if name == "test" else values
+        genetic.append(answers.by_row(of_animals, new.rows.x))
+    sizes = [len(part.observed) for part in parts]
+    order = np.argsort(np.r_[design.rows, _untrained_rows(design)])
     order = np.r_[order, np.arange(len(order), sum(sizes))]
-    names = {
-        name: np.concatenate(
-            [part.names.get(name, np.full(len(part.x), "", object)) for part in sets.values()]
-        )[order]
-        for name in dict.fromkeys(name for part in sets.values() for name in part.names)
-    }
-    which = {"set": np.repeat(np.array(list(sets), object), sizes)[order]}
-    answers = Predictions.joined(list(found.values())).at(order)
-    each = [breeding.by_row(values[name], part.x) for name, part in sets.items()]
-    genetic = {name: np.concatenate([own[name] for own in each])[order] for name in each[0]}
-    writing.table(path, names, which | answers.columns(targets) | genetic)
+
+    def stacked(columns: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """A set of rows that lacks a column has empty cells in it."""
+        blanks = [np.full(size, "", object) for size in sizes]
+        pairs = list(zip(columns, blanks, strict=True))
+        return {
+            title: np.concatenate([each.get(title, blank) for each, blank in pairs])[order]
+            for title in dict.fromkeys(itertools.chain(*columns))
+        }
+
+    names = stacked([each.new.names for each in predicted.values()])
+    sets = {"set": np.repeat(np.array(list(predicted), object), sizes)[order]}
+    columns = answers.of_rows(Predictions.joined(parts).at(order), design.data.targets)
+    writing.table(path, names, sets | columns | stacked(genetic))

@@ -1,69 +1,84 @@
 """`jbrnn predict`"""
 
+import dataclasses
+
+import numpy as np
 import typer
 
-import jbrnn
-from jbrnn.cli import breeding, saved, scoring, writing
+from jbrnn.cli import answers, assignments, writing
 from jbrnn.cli.commands.predict import Predict
-from jbrnn.cli.predictions import Predictions
 from jbrnn.cli.report import Report
 from jbrnn.genetics.herds import PEDIGREE
-from jbrnn.tables import relatives
+from jbrnn.pipeline import model_files, new_rows, scores
+from jbrnn.pipeline.new_rows import NewRows
+from jbrnn.pipeline.table_model import TableModel
+from jbrnn.pipeline.training_files import Files
+from jbrnn.xcm import Clusters, blocks
 
 
 def predict(args: Predict) -> None:
-    loaded, report = saved.load(args.model), Report()
-    encoder, herd, wanted = loaded.encoder.with_impute(args.impute), loaded.herd, loaded.targets
-    breeding.check(herd, ranking=args.ranking)
-    if args.memberships and isinstance(loaded.model, jbrnn.Model):
+    fitted = model_files.load(args.model)
+    fitted = dataclasses.replace(fitted, encoder=fitted.encoder.with_impute(args.impute))
+    herd, targets = (
+        (fitted.herd, fitted.targets) if isinstance(fitted, TableModel) else (None, None)
+    )
+    if args.ranking:
+        answers.require_genetic_terms(herd)
+    if args.memberships and isinstance(fitted, TableModel):
         raise ValueError(f"--memberships is for clusters, and {args.model} holds none.")
     if args.pedigree and not (herd and PEDIGREE in herd.matrices):
         raise ValueError(f"--pedigree adds to a model's own pedigree, and {args.model} has none.")
-    parents = (
-        relatives.pedigree(args.pedigree, args.reading.dialect, set(encoder.animals))
-        if args.pedigree
-        else None
-    )
-    rows = scoring.read(
-        args.data, args.targets, args.reading.dialect, encoder, herd, wanted, args.id, parents
-    )
-    result = rows.taken_by(loaded.model)
-    report.add(rows=len(rows.x))
-    if args.plot:
-        from jbrnn.cli import pictures
-    if isinstance(result, jbrnn.Model):
-        assert wanted is not None
-        predictions = Predictions.of(
-            result, encoder, rows.x, rows.gaps, rows.y, args.level, rows.noise
-        )
-        additive = loaded.additive and rows.taken_by(loaded.additive)
-        values = breeding.values(result, additive, len(rows.animals), wanted.names)
-        columns = predictions.columns(wanted) | breeding.by_row(values, rows.x)
-        if args.ranking:
-            breeding.write_ranking(args.ranking, encoder, rows.animals, values)
-        report.scores({"test": predictions.scores()}, wanted.names)
-        report.add(test=predictions.scores())
-        if args.plot:
-            pictures.of_predictions(args.plot, {"test": predictions}, wanted)
+    files = Files(args.data, args.targets, args.reading.dialect)
+    ids = args.id or ()
+    new = new_rows.read(files, fitted.encoder, herd, targets, ids=ids, pedigree=args.pedigree)
+    report = Report()
+    report.add(rows=len(new.rows.x))
+    if isinstance(fitted, TableModel):
+        columns = _predictions(args, fitted.changed(new.change), new, report)
     else:
-        from jbrnn.cli import assignments
-
-        assignments.require_directions(
-            rows.x, True, result.metric, lambda row: f"{args.data}, row {row + 1} of the data"
-        )
-        columns = {"cluster": jbrnn.xcm.blocks.labels(result, rows.x)}
-        if args.memberships:
-            assignments.require_room(len(rows.x), len(result.centers))
-            assignments.write_memberships(args.memberships, result, rows.x, rows.names)
-        if args.plot:
-            pictures.of_clusters(args.plot, result, rows.x)
+        columns = _labels(args, fitted.clusters, new)
     if args.as_json and not args.out:
-        names = {name: values.tolist() for name, values in rows.names.items()}
-        report.add(identifiers=names, predictions={n: a.tolist() for n, a in columns.items()})
+        report.add(
+            identifiers={name: values.tolist() for name, values in new.names.items()},
+            predictions={name: values.tolist() for name, values in columns.items()},
+        )
     else:
-        writing.table(args.out, rows.names, columns)
+        writing.table(args.out, new.names, columns)
     report.wrote(
         predictions=args.out, ranking=args.ranking, memberships=args.memberships, picture=args.plot
     )
-    if text := report.text(args.as_json):
+    text = report.text(args.as_json)
+    if text:
         typer.echo(text, err=not (args.out or args.as_json))
+
+
+def _predictions(
+    args: Predict, fitted: TableModel, new: NewRows, report: Report
+) -> dict[str, np.ndarray]:
+    predictions = fitted.predict(new.rows, args.level)
+    values = answers.of_animals(fitted, new.animals)
+    if args.ranking:
+        answers.write_ranking(args.ranking, fitted.encoder, new.animals, values)
+    by_set = {"test": scores.of(predictions)}
+    report.scores(by_set, fitted.targets.names)
+    report.add("", **by_set)
+    if args.plot:
+        from jbrnn.cli import pictures
+
+        pictures.of_predictions(args.plot, {"test": predictions}, fitted.targets)
+    return answers.of_rows(predictions, fitted.targets) | answers.by_row(values, new.rows.x)
+
+
+def _labels(args: Predict, clusters: Clusters, new: NewRows) -> dict[str, np.ndarray]:
+    x = new.rows.x
+    assignments.require_directions(
+        x, True, clusters.metric, lambda row: f"{args.data}, row {row + 1} of the data"
+    )
+    if args.memberships:
+        assignments.require_room(len(x), len(clusters.centers))
+        assignments.write_memberships(args.memberships, clusters, x, new.names)
+    if args.plot:
+        from jbrnn.cli import pictures
+
+        pictures.of_clusters(args.plot, clusters, x)
+    return {"cluster": blocks.labels(clusters, x)}

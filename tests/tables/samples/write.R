@@ -12,3 +12,14 @@ A <- diag(4)
 save(X, y, file = "markers.RData", compress = "bzip2")
 save(X, y, A, file = "several.RData")
 saveRDS(data.frame(y = y, nir = I(X)), "spectra.rds", compress = FALSE, version = 2)
+classes <- data.frame(
+  region = factor(c("NA", "EU", NA)),
+  hours = as.difftime(c(5, 12, NA), units = "hours"),
+  minutes = as.difftime(c(300, 720, NA), units = "mins"),
+  count = bit64::as.integer64(c("1", "-5000000000", NA)),
+  start = as.POSIXct(c("2021-07-02 23:30", "2021-01-02 08:00", NA), tz = "America/New_York")
+)
+saveRDS(classes, "classes.rds")
+classes$start <- as.POSIXlt(classes$start)
+saveRDS(classes, "clock.rds")
+saveRDS(data.frame(a = 1:3, a = 4:6, y = 7:9, check.names = FALSE), "twice.rds")

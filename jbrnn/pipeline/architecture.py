@@ -1,0 +1,112 @@
+"""Which features go to which part of the model: a network, a kernel, a fixed or a random effect."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jbrnn.brnn.terms import OTHER_INPUTS
+from jbrnn.genetics import herds
+from jbrnn.kernels import Factor, Kernel, Sum
+from jbrnn.kernels.automatic import LINEAR, SMOOTH, STEPS, Automatic
+from jbrnn.kernels.terms import RESERVED
+from jbrnn.networks.building import Groups, columns_by_group
+from jbrnn.networks.starts import default_neurons
+from jbrnn.pipeline.herds import Herd
+from jbrnn.pipeline.recipe import Recipe
+from jbrnn.tables.encoding import spare_features
+from jbrnn.tables.encoding.encoder import Encoder
+from jbrnn.tables.messages import setting
+
+# A random effect that is called like one of these terms gets another name.
+_TERMS = {*herds.TERMS, *RESERVED, LINEAR, SMOOTH, STEPS, "matern52", "laplace"}
+
+
+def arguments(recipe: Recipe, encoder: Encoder, herd: Herd | None, rows: int) -> dict[str, Any]:
+    """Returns the arguments of `jbrnn.fit` that say what a model of that many rows is made of."""
+    effects = random_effects(encoder, herd)
+    parts: dict[str, Any] = {
+        "neurons": recipe.neurons,
+        "activation": recipe.activation,
+        "network": recipe.network,
+        "groups": _groups_by_features(encoder, recipe.groups),
+        "fixed": encoder.fixed_features,
+        "rank": recipe.rank,
+    }
+    if not encoder.free:
+        if recipe.neurons is not None:
+            raise ValueError(
+                f"No input is left for {setting('neurons')}, beside the fixed and random effects."
+            )
+        return parts | {"kernel": effects or None}
+    if recipe.is_automatic:
+        automatic = Automatic(_many_categories(encoder), effects)
+        return parts | {"kernel": automatic, "standardize": "robust"}
+    if recipe.kernel is not None:
+        kernel = _kernel_by_features(encoder, recipe.kernel)
+        return parts | {"kernel": {**kernel, **effects} if effects else kernel}
+    has_network = recipe.neurons is not None or not effects
+    if has_network and recipe.groups is None and recipe.takes_indicators:
+        parts |= _linear_groups(encoder, recipe.neurons, rows)
+    return parts | {"kernel": effects or None}
+
+
+def random_effects(encoder: Encoder, herd: Herd | None) -> dict[str, Kernel]:
+    """Returns the genetic terms, and one for each column of levels."""
+    terms = {}
+    if herd:
+        animal = len(encoder.sources) - 1
+        terms = herds.given(herd.matrices, animal, is_single_step=herd.is_single_step)
+    for column in encoder.levels:
+        name = f"random {column}" if column in _TERMS else column
+        terms[name] = Factor(column=encoder.positions[column][-1])
+    return terms
+
+
+def _many_categories(encoder: Encoder) -> dict[str, list[int]]:
+    """Returns the features of each column of many categories, by the name of its term."""
+    blocks = spare_features.Widths.of(encoder).blocks
+    columns = [name for name in blocks if name not in encoder.fixed]
+    return {f"categories of {name}": encoder.positions[name] for name in columns}
+
+
+def _linear_groups(encoder: Encoder, neurons: Any, rows: int) -> dict[str, Any]:
+    """Returns `groups` and `neurons` in which each column of many categories is a linear term.
+
+    Such a term has one weight for each category and a penalty of its own, as a random effect has.
+    In the network it would have a weight for each neuron too, and swamp the other inputs.
+    """
+    groups = _many_categories(encoder)
+    if not groups:
+        return {}
+    sizes: dict[str, Any] = dict.fromkeys(groups, ())
+    apart = {j for features in groups.values() for j in features}
+    others = [j for j in encoder.free if j not in apart]
+    if others:
+        groups[OTHER_INPUTS] = others
+        sizes[OTHER_INPUTS] = default_neurons(rows, len(others)) if neurons is None else neurons
+    return {"groups": groups, "neurons": sizes}
+
+
+def _groups_by_features(encoder: Encoder, groups: Groups | None) -> Groups | None:
+    if groups is None or encoder.is_plain:
+        return groups
+    by_column = columns_by_group(groups, len(encoder.header), tuple(encoder.header))
+    return {name: _features_of(encoder, columns) for name, columns in by_column.items()}
+
+
+def _kernel_by_features(encoder: Encoder, kernel: Any) -> Any:
+    if isinstance(kernel, Mapping):
+        return {name: _kernel_by_features(encoder, term) for name, term in kernel.items()}
+    if encoder.is_plain or not isinstance(kernel, Kernel):
+        return kernel
+
+    def moved(factor: Kernel) -> Kernel:
+        if factor.columns is None:
+            return factor
+        columns = factor._placed(len(encoder.header), tuple(encoder.header)).columns
+        return factor.replace(columns=_features_of(encoder, columns))
+
+    return Sum(tuple(term._each(moved) for term in kernel._terms()))
+
+
+def _features_of(encoder: Encoder, columns: tuple[int, ...]) -> list[int]:
+    return [j for column in columns for j in encoder.positions[encoder.header[column]]]

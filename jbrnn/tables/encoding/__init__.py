@@ -1,0 +1,1 @@
+"""Turns a table's columns into the features and the targets that a fit takes."""
