@@ -20,6 +20,7 @@ import pandas as pd
 import jbrnn
 from experiments import data, harness, peers, timing
 from jbrnn import kernels
+from jbrnn.core import packed_calls
 from jbrnn.genetics import herds, markers
 
 _ITERATIONS = 12_000  # BGLR's
@@ -144,7 +145,7 @@ CASES = {
 
 def _calls(herd: data.Herd) -> np.ndarray:
     """As the command's readers give them."""
-    return np.ascontiguousarray(herd.markers.T).view("u1") * markers.STEPS
+    return np.ascontiguousarray(herd.markers.T).view("u1") * packed_calls.STEPS
 
 
 def _matrices(calls: np.ndarray) -> dict[str, jax.Array]:

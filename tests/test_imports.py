@@ -76,5 +76,14 @@ def test_reading_an_ordinary_table_needs_no_pandas(tmp_path):
         "    encoder = columns.inputs_of(table, roles.Roles())\n"
         "    table_clusters.Points.of(table, encoder, np.ones(29))"
     )
-    unused = {"pandas", "clevercsv", "pyarrow.parquet", "sklearn", "matplotlib", "PIL"}
+    unused = {
+        "pandas",
+        "optax",
+        "xopen",
+        "clevercsv",
+        "pyarrow.parquet",
+        "sklearn",
+        "matplotlib",
+        "PIL",
+    }
     assert not found & unused

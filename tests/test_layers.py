@@ -87,7 +87,7 @@ def test_tables_know_no_model_and_nothing_under_the_command_knows_a_flag():
     used = {
         ".".join(pair) for path in sources("tables") for pair in imports.findall(path.read_text())
     }
-    assert {name.split(".")[1] for name in used} == {"markers", "pedigrees"}
+    assert {name.split(".")[1] for name in used} == {"pedigrees"}
     flag = re.compile(r"(?<!plink )(?<![\w-])--[a-z]")
     assert not [
         p.name for p in sources("tables") + sources("pipeline") if flag.search(p.read_text())

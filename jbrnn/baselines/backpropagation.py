@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from jbrnn.baselines import arguments, descent, sizing
@@ -18,6 +18,9 @@ from jbrnn.core.trees import PyTree
 from jbrnn.networks.building import Sizes, architecture
 from jbrnn.networks.dense import Dense, Layers
 from jbrnn.networks.network import General, Network
+
+if TYPE_CHECKING:  # Reading a model file imports this package, and optax is slow to import.
+    import optax
 
 _MAX_EPOCHS = 10**7  # The history has room for all.
 
@@ -32,7 +35,7 @@ def backprop(
     slope: float | Array | None = None,
     network: Network | None = None,
     rate: float | Array | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     epochs: int = 1000,
     tolerance: float | Array | None = None,
     weights: Data | None = None,
@@ -76,6 +79,8 @@ def backprop(
     >>> model.history.loss.shape, bool(model.loss < model.history.loss[0])
     ((101,), True)
     """
+    import optax
+
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(
             f"optimizer must be made by optax, as optax.adam(0.01), not {optimizer!r}."

@@ -3,11 +3,10 @@
 import dataclasses
 import itertools
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from jbrnn.baselines.loss import SquaredError
@@ -21,13 +20,16 @@ from jbrnn.core.trees import PyTree
 from jbrnn.networks.dense import Dense, Layers
 from jbrnn.networks.network import General
 
+if TYPE_CHECKING:  # Reading a model file imports this package, and optax is slow to import.
+    import optax
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     """The static settings."""
 
     network: Dense | General
-    optimizer: optax.GradientTransformation | None
+    optimizer: "optax.GradientTransformation | None"
     epochs: int
     block: int
     standardize: bool
@@ -45,7 +47,7 @@ class Settings(NamedTuple):
 
 class _State(NamedTuple):
     params: PyTree
-    optimizer_state: optax.OptState
+    optimizer_state: "optax.OptState"
     history: History
     epoch: Array
     status: Array
@@ -77,6 +79,8 @@ def run(key: Array, table: Table, settings: Settings, config: Config) -> Backpro
     objective = SquaredError(
         config.network, slope, data, total_weight, tolerance, constant, config.block
     )
+
+    import optax
 
     if params is None:
         params = init_params(key, config.network, (x_scaling.scale != 0).astype(x.dtype))
@@ -124,12 +128,13 @@ def init_params(key: Array, network: Dense | General, varying: Array) -> PyTree:
 
 def _descend(
     objective: SquaredError,
-    optimizer: optax.GradientTransformationExtraArgs,
+    optimizer: "optax.GradientTransformationExtraArgs",
     params: PyTree,
     input_status: Array,
     epochs: int,
 ) -> _State:
     """Each iteration evaluates the weights, and takes a step unless they are the last."""
+    import optax
 
     def iterate(state: _State) -> _State:
         entry, gradient = objective.evaluate(state.params)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from jbrnn.baselines.results import History
@@ -50,6 +49,7 @@ class SquaredError(NamedTuple):
 
     def loss(self, params: PyTree) -> Array:
         """For line searches, whose own derivatives would not be added up across shards."""
+        import optax
 
         @jax.custom_jvp
         def value(params: PyTree) -> Array:
@@ -64,6 +64,7 @@ class SquaredError(NamedTuple):
 
     def max_curvature(self, params: PyTree) -> Array:
         """The largest eigenvalue of the Gauss-Newton matrix, by the power method."""
+        import optax
 
         def matvec(vector: PyTree, part: Rows) -> PyTree:
             _, jvp = jax.linearize(*self._forward(part, params))

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
-from jbrnn.core import blame
-from jbrnn.storage import atomic
+from jbrnn.core import atomic, blame
 
 MOST_PIXELS = 64_000_000
 

@@ -13,11 +13,10 @@ import jbrnn
 from jbrnn import plot
 from jbrnn.brnn.model import by_member
 from jbrnn.brnn.posterior import prediction
-from jbrnn.core import compiling
+from jbrnn.core import atomic, compiling
 from jbrnn.pipeline.breeding_values import Effects
 from jbrnn.pipeline.predictions import Predictions
 from jbrnn.plot import canvas, fits
-from jbrnn.storage import atomic
 from jbrnn.tables.encoding.encoder import Encoder
 from jbrnn.tables.encoding.targets import Targets
 

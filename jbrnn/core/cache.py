@@ -44,6 +44,8 @@ _settings = operator.itemgetter(
     *(name for name in jax.config.values if not re.search("cache|_log|transfer_guard", name))
 )
 
+_installed_version = functools.cache(importlib.metadata.version)
+
 _enabled = contextvars.ContextVar("enabled", default=False)
 
 
@@ -199,7 +201,7 @@ def _version(package: str) -> str:
     """Returns the version that is imported, or else the one that tracing would import."""
     if package in sys.modules:
         return sys.modules[package].__version__
-    return importlib.metadata.version(package)
+    return _installed_version(package)
 
 
 @functools.cache

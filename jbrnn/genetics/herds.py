@@ -12,7 +12,7 @@ from jax import Array
 from jbrnn.brnn import Model
 from jbrnn.brnn.model import by_member
 from jbrnn.brnn.posterior import components
-from jbrnn.core import compiling, trees
+from jbrnn.core import compiling, packed_calls, trees
 from jbrnn.core.linalg import full_precision
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree
@@ -73,7 +73,7 @@ class GenomicModel(NamedTuple):
         assert model._process is not None
         if not set(matrices_of(model)) <= {ADDITIVE, GAUSSIAN}:
             return model
-        z = np.nan_to_num(markers.unpacked(reference.calls).T - reference.center[None])
+        z = np.nan_to_num(packed_calls.unpacked(reference.calls).T - reference.center[None])
         first, dtype = _animal_column(model), model._dtype
         own, mean = range(first, first + z.shape[1]), reference.base @ reference.similarity
         base = z[reference.base > 0] / (length := reference.norm / reference.decay**0.5)

@@ -1,7 +1,4 @@
-"""Kernels from genotypes that stay in one byte each. Only a block of markers is ever in floats.
-
-Calls are (markers, animals), in hundredths of an allele, so that dosages fit too.
-"""
+"""Kernels from genotypes that stay in one byte each. Only a block of markers is in floats."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -12,43 +9,14 @@ import numpy as np
 from jax import Array
 
 from jbrnn.core import columns, compiling, device, linalg
+from jbrnn.core.packed_calls import MISSING, STEPS, totals
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.kernels.base import FIXED, Inputs, Kernel
 from jbrnn.kernels.stationary import squared_distances
 
-STEPS, MISSING = 100, 255
 ADDITIVE, GAUSSIAN = "additive", "gaussian"
 _BLOCK = 2048
 _DECAY = 0.75  # So the Gaussian kernel is 0.22 for two animals at the usual distance.
-
-
-def packed(counts: np.ndarray) -> np.ndarray:
-    """From counts of 0 to 2, with NaN for a missing call."""
-    return np.where(np.isnan(counts), MISSING, np.rint(counts * STEPS)).astype(np.uint8)
-
-
-def unpacked(calls: np.ndarray) -> np.ndarray:
-    return np.where(calls == MISSING, np.nan, calls / STEPS)
-
-
-def totals(calls: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Each marker's sum of counts over the animals in `mask`, and how many of them have a call."""
-    sums, called = np.zeros((2, len(calls)))
-    animals = calls.shape[1] if mask is None else np.count_nonzero(mask)
-    for start in range(0, len(calls), _BLOCK):
-        own = slice(start, start + _BLOCK)
-        # Zeroing the other animals is ten times quicker than indexing these.
-        block = calls[own] if mask is None else calls[own] * mask
-        missing = np.count_nonzero(block == MISSING, axis=1)
-        sums[own] = (block.sum(axis=1, dtype=np.int64) - MISSING * missing) / STEPS
-        called[own] = animals - missing
-    return sums, called
-
-
-def gaps(calls: np.ndarray) -> np.ndarray:
-    """How many calls each animal lacks."""
-    parts = np.array_split(calls, 1 + len(calls) // _BLOCK)
-    return np.sum([np.count_nonzero(part == MISSING, axis=0) for part in parts], axis=0)
 
 
 @pytree

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jbrnn.genetics import herds, markers
+from jbrnn.core import packed_calls
+from jbrnn.genetics import herds
 from jbrnn.genetics.markers import Reference
 from jbrnn.genetics.pedigrees import Parents
 from jbrnn.pipeline.roles import Breeding, Roles
@@ -185,10 +186,10 @@ def _with_markers(
     if not impute:
         genotypes.require_calls()
     # These have no mean, on which a new animal's call could be centred.
-    is_uncalled = genotypes.calls.min(axis=1) == markers.MISSING
+    is_uncalled = genotypes.calls.min(axis=1) == packed_calls.MISSING
     genotypes = genotypes.without(is_uncalled, "that have no call", ())
     count, n = genotypes.calls.shape
-    gaps = markers.gaps(genotypes.calls)
+    gaps = packed_calls.gaps(genotypes.calls)
     sparse = listed(itertools.compress(animals, 2 * gaps > count), 4)
     if sparse:
         path = genotypes.samples.path

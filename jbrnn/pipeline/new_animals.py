@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jbrnn.brnn import Model
-from jbrnn.genetics import herds, markers
+from jbrnn.core import packed_calls
+from jbrnn.genetics import herds
 from jbrnn.genetics.markers import Reference
 from jbrnn.genetics.pedigrees import Parents
 from jbrnn.pipeline.herds import Herd
@@ -119,7 +120,7 @@ def _check_frequencies(
 ) -> None:
     """A plain table names no alleles, but a rare one that has become common was swapped."""
     path = genotypes.samples.path
-    sums, called = markers.totals(genotypes.calls)
+    sums, called = packed_calls.totals(genotypes.calls)
     count = np.maximum(called, 1)
     old = reference.center - 1
     new = sums / count - 1

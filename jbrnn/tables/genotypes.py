@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from jbrnn.genetics import markers as packing
+from jbrnn.core import packed_calls
 from jbrnn.tables.limits import require_room
 from jbrnn.tables.messages import listed, note, setting
 from jbrnn.tables.table import Table
@@ -53,7 +53,7 @@ class Counts(NamedTuple):
 class Genotypes:
     samples: Table  # The file's other columns.
     markers: Sequence[Marker]
-    calls: np.ndarray  # (markers, samples), as `genetics.markers` packs them.
+    calls: np.ndarray  # (markers, samples), as `packed_calls` has them.
     coding: Coding = dataclasses.field(default_factory=Coding)
 
     @classmethod
@@ -71,7 +71,7 @@ class Genotypes:
                 most = coding.offset + 2 * coding.scale
                 problem = f"is no count of alleles from {coding.offset:g} to {most:g}."
                 table.refuse(int(row), names[block][j], problem)
-            calls[block] = packing.packed(counts.T)
+            calls[block] = packed_calls.packed(counts.T)
         others = np.setdiff1d(np.arange(len(table.names)), positions)
         samples = table.some([table.names[j] for j in others], np.arange(len(table)))
         return cls(samples, [Marker(name) for name in names], calls, coding)
@@ -94,7 +94,7 @@ class Genotypes:
         of_samples, of_markers = np.split(values, [len(samples.names)], axis=1)
         of_samples[:] = samples.values[:n]
         for block in _blocks(count, n):
-            of_markers[:, block] = packing.unpacked(calls[block]).T
+            of_markers[:, block] = packed_calls.unpacked(calls[block]).T
         return dataclasses.replace(
             samples,
             names=(*samples.names, *self.names),
@@ -126,10 +126,10 @@ class Genotypes:
 
     def require_calls(self) -> None:
         """Refuses a missing call."""
-        has_gap = packing.totals(self.calls)[1] < len(self.samples)
+        has_gap = packed_calls.totals(self.calls)[1] < len(self.samples)
         if has_gap.any():
             marker = int(has_gap.argmax())
-            row = int(np.argmax(self.calls[marker] == packing.MISSING))
+            row = int(np.argmax(self.calls[marker] == packed_calls.MISSING))
             raise ValueError(
                 f"{self.samples.row_place(row)}, column {self.names[marker]!r} has no value. Pass "
                 f"{setting('impute', True)} to fill gaps with the training rows' means."
@@ -139,7 +139,7 @@ class Genotypes:
         """Returns which markers have this frequency of the rarer allele and this call rate."""
         if not (frequency or call_rate):
             return np.ones(len(self.calls), bool)
-        sums, called = packing.totals(self.calls)
+        sums, called = packed_calls.totals(self.calls)
         rarer = np.minimum(sums, 2 * called - sums) / np.maximum(2 * called, 1)
         return (rarer >= frequency - 1e-12) & (called / len(self.samples) >= call_rate - 1e-12)
 

@@ -97,8 +97,8 @@ class Numerals:
             cells = _with_points(cells)
         try:
             # A cast that fails is slow, so a few cells from all over are tried first.
-            starts = range(0, len(cells), max(1, len(cells) // 100))
-            pa.chunked_array([cells[i : i + 5] for i in starts], cells.type).cast(pa.float64())
+            starts = range(0, len(cells), max(1, len(cells) // 8))
+            pa.chunked_array([cells[i : i + 64] for i in starts], cells.type).cast(pa.float64())
             values = floats(cells.cast(pa.float64()))
         except pa.ArrowInvalid:
             return None

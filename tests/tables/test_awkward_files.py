@@ -1,6 +1,5 @@
 """Files and frames that could be misread in silence give the right table, or name the cause."""
 
-import gzip
 import pathlib
 
 import numpy as np
@@ -61,10 +60,6 @@ def test_pounds_that_another_code_page_turns_into_letters_are_refused(frame, mon
     np.testing.assert_array_equal(frame(content, encoding="cp1252").x, ROWS + 5)
 
 
-def test_packed_text_is_read_whatever_its_ending(frame):
-    assert frame(gzip.compress(b"a,b\n1,2\n"), "t.csv").to_numpy().tolist() == [[1, 2]]
-
-
 def test_a_declared_category_is_never_a_gap(frame):
     pl = pytest.importorskip("polars")
     cells = ["NA", "EU", None, "nan", "?"]
@@ -109,7 +104,7 @@ def as_workbook(cells):
 def test_commas_among_whole_numbers_could_be_lists(frame, wholes):
     cells = [*np.resize([1, 2, 3], wholes).tolist(), "2,5", "1,3", "2,5"]
     for content, name in (with_column(cells), "t.csv"), (as_workbook(cells), "t.xlsx"):
-        with pytest.raises(ValueError, match="'2,5' is not a.* decimal=.* categorical="):
+        with pytest.raises(ValueError, match=r"'2,5' is not a.* decimal=.* categorical="):
             frame(content, name)
         assert frame(content, name, decimal=",").x.tolist()[-2:] == [1.3, 2.5]
         assert frame(content, name, categorical="x").x.tolist()[-2:] == ["1,3", "2,5"]

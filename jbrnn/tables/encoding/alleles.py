@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jbrnn.genetics import markers as packing
+from jbrnn.core import packed_calls
 from jbrnn.tables.genotypes import Genotypes, Marker
 from jbrnn.tables.messages import listed, note
 
@@ -31,12 +31,11 @@ def as_trained(given: Genotypes, trained: Counted) -> Genotypes:
     alleles = given.alleles
     positions = positions_of(path, given.names, alleles, trained.alleles)
     calls = given.calls[positions]
-    calls[positions < 0] = packing.MISSING
+    calls[positions < 0] = packed_calls.MISSING
     if alleles:
         pairs = [alleles[j] if j >= 0 else "" for j in positions]
-        is_flipped = flipped(path, trained, pairs, lambda j: packing.unpacked(calls[j]))
-        others = calls[is_flipped]
-        calls[is_flipped] = np.where(others == packing.MISSING, others, 2 * packing.STEPS - others)
+        is_flipped = flipped(path, trained, pairs, lambda j: packed_calls.unpacked(calls[j]))
+        calls[is_flipped] = packed_calls.of_other_allele(calls[is_flipped])
     return dataclasses.replace(given, markers=[*map(Marker, trained.alleles)], calls=calls)
 
 

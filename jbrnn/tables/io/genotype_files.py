@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from jbrnn.genetics import markers as packing
+from jbrnn.core import packed_calls
 from jbrnn.tables.dialect import Dialect
 from jbrnn.tables.genotypes import PLOIDIES, Genotypes, Marker
 from jbrnn.tables.io import columns
@@ -32,7 +32,7 @@ class Dosages:
                 f"{self._path}, {place}: {dosages[is_bad][0]:g} is no count of alleles."
             )
         ploidy = next(most for most in PLOIDIES if not np.any(dosages > most + 0.001))
-        self._lines.append(packing.packed(2 * dosages / ploidy))
+        self._lines.append(packed_calls.packed(2 * dosages / ploidy))
         self._ploidies.append(ploidy)
 
     def packed(self) -> np.ndarray:
@@ -46,7 +46,9 @@ class Dosages:
             )
         for i, of_line in enumerate(self._ploidies):
             if of_line != ploidy:
-                self._lines[i] = packing.packed(packing.unpacked(self._lines[i]) * of_line / ploidy)
+                self._lines[i] = packed_calls.packed(
+                    packed_calls.unpacked(self._lines[i]) * of_line / ploidy
+                )
         return np.array(self._lines)
 
 

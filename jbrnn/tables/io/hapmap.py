@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jbrnn.genetics.markers import MISSING, STEPS
+from jbrnn.core.packed_calls import MISSING, STEPS
 from jbrnn.tables.dialect import Dialect
 from jbrnn.tables.genotypes import Genotypes, Marker
 from jbrnn.tables.io import genotype_files, text

@@ -9,13 +9,12 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-import xopen
-
 from jbrnn.tables import limits
 from jbrnn.tables.dialect import Dialect
 from jbrnn.tables.messages import blaming, listed, note, setting
 
 _PACKED = ".gz", ".bz2", ".xz", ".zip"
+_PACKED_BY_R = ".rdata", ".rda", ".rds"
 _UNICODE = "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 # Those in which Windows saves a table. With rarer ones on offer, these are often mistaken.
 _CODE_PAGES = *(f"cp{number}" for number in range(1250, 1257)), "gb18030", "cp932", "cp949"
@@ -101,7 +100,8 @@ def _encoding(path: str, data: bytes, dialect: Dialect) -> str:
     import chardet
 
     candidates = [*_UNICODE, *([dialect.code_page] if dialect.code_page else _CODE_PAGES)]
-    guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=candidates)["encoding"]
+    telling = _SAMPLE if data.isascii() else len(data)  # A first accent may come at the very end.
+    guess = chardet.detect(data, max_bytes=telling, include_encodings=candidates)["encoding"]
     if guess is None:
         raise _not_text(path)
     encoding = codecs.lookup(guess).name
@@ -121,7 +121,7 @@ def _as_text(path: str) -> Iterator[None]:
 def _not_text(path: str) -> ValueError:
     return ValueError(
         f"{path} cannot be read as text. Give its encoding with {setting('encoding')}; or, if it "
-        "is another kind of file, give it its ending, such as .xlsx or .parquet."
+        "is another kind of file, give it its ending, such as .xlsx, .parquet or .gz."
     )
 
 
@@ -139,8 +139,12 @@ def _opened(path: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
             member = _member(path)
             with blaming(path, "a zip file that can be opened"):
                 stream = stack.enter_context(zipfile.ZipFile(file)).open(member)
-        else:
+        elif path.lower().endswith((*_PACKED, *_PACKED_BY_R)):
+            import xopen
+
             stream = xopen.xopen(file, "rb", threads=0)
+        else:
+            stream = file
         yield file, stream
 
 
