@@ -48,8 +48,8 @@ def test_the_flags_repeat_the_librarys_choices():
 
 
 def test_a_bare_import_loads_no_heavy_package():
-    found = imported("import jbrnn; jbrnn.tables, dir(jbrnn)")
-    assert not found & {"jax", "numpy"}
+    modules = imported("import jbrnn; jbrnn.tables, dir(jbrnn)")
+    assert not modules & {"jax", "numpy"}
 
 
 @pytest.mark.parametrize("name", PACKAGES)

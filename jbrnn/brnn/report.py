@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from jbrnn.brnn.data import exposure
 from jbrnn.brnn.marginal.base import OFF
 from jbrnn.brnn.model import Model, by_member, members
+from jbrnn.core import padding
 from jbrnn.core.status import Status
 from jbrnn.core.warping import Logged
 from jbrnn.likelihoods import Gaussian, Heteroscedastic, NegativeBinomial
@@ -41,7 +42,8 @@ def summary(model: Model) -> str:
     stops = (
         f"{f'{n} ' * (size > 1)}{s.name.lower().replace('_', ' ')}" for s, n in statuses.items()
     )
-    inputs, epochs = m.x_scaling.scale.shape[1], round(m.epochs.mean())
+    inputs = len(_real_inputs(m))
+    epochs = round(m.epochs.mean())
     lines = {
         "network": f"{m._network}, {_many(m._occam.shape[1], 'parameter')}"
         + ", switched off since it adds nothing" * (is_off := _is_off(m)),
@@ -171,16 +173,23 @@ def _listed(items: list[str], count: int) -> str:
     return ", ".join(items) + (f" and {count - len(items):,} more" if count > len(items) else "")
 
 
+def _real_inputs(m: Model) -> np.ndarray:
+    return padding.real_inputs(m.columns, m.x_scaling.scale.shape[1])
+
+
 def _constant_inputs(m: Model) -> str:
-    constant = np.flatnonzero(m.x_scaling.scale[0] == 0).tolist()
+    constant = [j for j in _real_inputs(m).tolist() if m.x_scaling.scale[0, j] == 0]
     constant = [j for j in constant if j != exposure(m._likelihood)]
     names = _listed([_name(m, i) for i in constant[:20]], len(constant))
     return names and f"{names} (ignored)"
 
 
 def _relevance(m: Model) -> str:
+    """Lists the most relevant inputs. A level's code has no slope, and so is not among them."""
     if m.relevance is None:
         return ""
     relevance = m.relevance.mean(axis=0)
-    first = np.argsort(-relevance)[:8]
-    return _listed([f"{_name(m, i)} {relevance[i]:.2g}" for i in first], len(relevance))
+    codes = m._process.terms.codes if m._process else ()
+    inputs = [j for j in _real_inputs(m).tolist() if j not in codes]
+    first = sorted(inputs, key=lambda j: -relevance[j])[:8]
+    return _listed([f"{_name(m, j)} {relevance[j]:.2g}" for j in first], len(inputs))

@@ -16,18 +16,19 @@ def require_directions(
     x: np.ndarray, counted: np.ndarray | bool, metric: str, place: Callable[[int], str]
 ) -> None:
     """Refuses a row of zeros under cosines, by its place in the file."""
-    if metric == "cosine" and len(found := metrics.zero_rows(x, counted)):
+    zeros = metrics.zero_rows(x, counted) if metric == "cosine" else []
+    if len(zeros):
         raise ValueError(
-            f"{place(int(found[0]))} is all zeros, so it has no direction and no cosine. Delete it."
+            f"{place(int(zeros[0]))} is all zeros, so it has no direction and no cosine. Delete it."
         )
 
 
-def labels(found: np.ndarray, k: int) -> dict[str, np.ndarray]:
-    """A row that belongs to no cluster gets an empty cell."""
-    found = np.asarray(found)
-    return {
-        "cluster": found if (found < k).all() else np.where(found < k, found.astype(object), "")
-    }
+def labels(clusters: np.ndarray, k: int) -> dict[str, np.ndarray]:
+    """Returns the column of clusters. A row that belongs to none gets an empty cell."""
+    clusters = np.asarray(clusters)
+    if (clusters < k).all():
+        return {"cluster": clusters}
+    return {"cluster": np.where(clusters < k, clusters.astype(object), "")}
 
 
 def require_room(rows: int, k: int) -> None:
@@ -42,4 +43,4 @@ def write_memberships(
     path: pathlib.Path, clusters: xcm.Clusters, x: np.ndarray, names: Mapping[str, np.ndarray]
 ) -> None:
     shares = blocks.memberships(clusters, x)
-    writing.table(path, names, {f"cluster_{i}": own for i, own in enumerate(shares.T)})
+    writing.table(path, names, {f"cluster_{i}": column for i, column in enumerate(shares.T)})

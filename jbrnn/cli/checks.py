@@ -35,7 +35,8 @@ def outputs(
         if path is None:
             continue
         target = pathlib.Path(os.path.realpath(path))
-        if other := taken.get(_identity(path)):
+        other = taken.get(_identity(path))
+        if other:
             raise ValueError(f"{flag}: {path} is also {other}. {remedy}")
         if path.is_dir() or not target.parent.is_dir():
             problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
@@ -50,7 +51,8 @@ def outputs(
 def model(settings: Settings, roles: Roles, mixed: Mixed, *, resumed: bool = False) -> None:
     """Refuses flags that contradict each other."""
     _ = settings.sizes, settings.inducing_rows
-    if (kernel := settings.term_names) is None and settings.inducing and not mixed.has_effects:
+    kernel = settings.term_names
+    if kernel is None and settings.inducing and not mixed.has_effects:
         raise ValueError("--inducing goes with a kernel. Pass --kernel too.")
     if (
         isinstance(kernel, list)
@@ -71,15 +73,15 @@ def model(settings: Settings, roles: Roles, mixed: Mixed, *, resumed: bool = Fal
     if resumed:
         given = settings.changed({"epochs", "patience", "prior", "inducing"})
         given += [flag for flag in mixed.changed() if flag in ("--fixed", "--random")]
-        if given := given + [
-            f"--{n}" for n in ("drop", "categorical", "exposure") if getattr(roles, n)
-        ]:
+        given += _given(roles, "drop", "categorical", "exposure")
+        if given:
             raise ValueError(f"--resume keeps the model as it was set up. Leave out {given[0]}.")
     if settings.preset:
         given = settings.changed({"preset", "neurons", "epochs", "likelihood", "order"})
         given = [name for name in given if name != "--kernel" or kernel]
         given += [flag for flag in mixed.changed() if flag not in ("--maf", "--call-rate")]
-        if given := given + [f"--{n}" for n in ("weights", "noise") if getattr(roles, n)]:
+        given += _given(roles, "weights", "noise")
+        if given:
             raise ValueError(f"R's brnn has nothing like {given[0]}. Leave out that or --preset.")
     if settings.activation is not None:
         choice("activation", settings.activation, ACTIVATIONS)
@@ -95,7 +97,14 @@ def choice(name: str, value: str, allowed: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
 
 
+def _given(roles: Roles, *names: str) -> list[str]:
+    """Returns the flags of those among these roles that a column has been given."""
+    return [f"--{name}" for name in names if getattr(roles, name)]
+
+
 def _identity(path: pathlib.Path) -> object:
-    """The same for all names of a file, also where a file system ignores their case."""
-    found = path.stat() if os.path.exists(path) else None
-    return (found.st_dev, found.st_ino) if found and found.st_ino else os.path.realpath(path)
+    """Returns what all names of a file share, also where a file system ignores their case."""
+    status = path.stat() if os.path.exists(path) else None
+    if status and status.st_ino:
+        return status.st_dev, status.st_ino
+    return os.path.realpath(path)

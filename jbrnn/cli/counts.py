@@ -17,7 +17,8 @@ def silhouette(clusters: xcm.Clusters, x: np.ndarray, weights: np.ndarray | None
     """
     from scipy.spatial import distance
 
-    if (k := len(clusters.centers)) == 1:
+    k = len(clusters.centers)
+    if k == 1:
         return float("nan")
     counted = np.arange(len(x)) if weights is None else np.flatnonzero(weights)
     count = min(len(counted), _SCORED_ROWS, _SCORED_PAIRS // k)

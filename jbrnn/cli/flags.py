@@ -273,9 +273,11 @@ class Settings:
         if self.kernel is None:
             described = self.neurons, self.activation, self.prior, self.preset
             return None if any(described) else "auto"
-        if (given := self.kernel.strip().lower()) in ("auto", "none"):
+        given = self.kernel.strip().lower()
+        if given in ("auto", "none"):
             return None if given == "none" else given
-        if not set(names := re.split(r" *[,+] *", given)) <= set(KERNELS):
+        names = re.split(r" *[,+] *", given)
+        if not set(names) <= set(KERNELS):
             raise ValueError(
                 f"--kernel must be auto, none, or some of {','.join(KERNELS)}, not {self.kernel!r}."
             )

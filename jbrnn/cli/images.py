@@ -54,9 +54,10 @@ def find(paths: Iterable[pathlib.Path]) -> list[pathlib.Path]:
             files.append(path)
             continue
         inside = sorted(p for p in path.iterdir() if p.is_file() and not p.name.startswith("."))
-        if not (found := [p for p in inside if p.suffix.lower() in READ]):
+        images = [p for p in inside if p.suffix.lower() in READ]
+        if not images:
             raise ValueError(f"{path} holds no file that ends in {', '.join(READ)}.")
-        files += found
+        files += images
     files = list({os.path.realpath(file): file for file in files}.values())
     for file in files:
         with _opened(file):

@@ -82,7 +82,8 @@ def of_mixed_model(
 def of_predictions(path: pathlib.Path, by_set: Mapping[str, Predictions], targets: Targets) -> None:
     """Predicted against observed, or without targets how the predictions are spread."""
     figure = Figure((6, 5.5), layout="constrained")
-    if not _against_observed(ax := figure.subplots(), by_set, targets):
+    ax = figure.subplots()
+    if not _against_observed(ax, by_set, targets):
         predicted = np.concatenate([p.predicted[:, 0] for p in by_set.values()])
         if targets.classes:
             sizes = np.bincount(predicted, minlength=len(targets.classes))
@@ -107,7 +108,8 @@ def of_counts(path: pathlib.Path, rows: Sequence[Mapping[str, Any]], chosen: int
         ax.plot(ks, [row[name] for row in rows], "o-")
         ax.axvline(chosen, color="gray", linestyle=":", label=f"best silhouette: k = {chosen}")
         ax.set(xlabel="k", ylabel=title, xscale="log" if ks[-1] > 4 * len(ks) * ks[0] else "linear")
-        ax.set_xticks(shown := ks[:: -(-len(ks) // 12)], map(str, shown))
+        shown = ks[:: -(-len(ks) // 12)]
+        ax.set_xticks(shown, map(str, shown))
         ax.minorticks_off()
     ax.legend()
     _save(figure, path)

@@ -116,14 +116,15 @@ class Report:
         self, by_set: Mapping[str, Mapping[str, Any]], targets: Sequence[str], title: str = ""
     ) -> None:
         """A line for each set of rows and each target."""
-        if not (by_set := {name: scores for name, scores in by_set.items() if scores}):
+        by_set = {name: scores for name, scores in by_set.items() if scores}
+        if not by_set:
             return
         keys = list(next(iter(by_set.values())))
         cells = [[title, *(_TITLES[key] for key in keys)]]
         for name, scores in by_set.items():
             for j, target in enumerate(targets):
-                own = (np.broadcast_to(scores[key], len(targets))[j] for key in keys)
-                shown = (format(a, _FORMATS.get(k, ".4f")) for a, k in zip(own, keys, strict=True))
+                values = {key: np.broadcast_to(scores[key], len(targets))[j] for key in keys}
+                shown = [format(values[key], _FORMATS.get(key, ".4f")) for key in keys]
                 cells.append([name + f" {target!r}" * (len(targets) > 1), *shown])
         self.add(aligned(cells))
 
@@ -166,7 +167,6 @@ def _columns(encoder: Encoder, matched: str, filled: int) -> dict[str, str]:
     levels = (f"{name!r} with {len(known):,} levels" for name, known in encoder.levels.items())
     cycles = (f"{', '.join(each)} of {name!r}" for name, each in encoder.cycles.items())
     units = [f"{name!r} in {unit}" for name, unit in encoder.units.items()]
-    spare = sum(source.is_spare for source in encoder.sources)
     return {
         "fixed": listed(encoder.fixed),
         "random": ", ".join(levels),
@@ -184,7 +184,6 @@ def _columns(encoder: Encoder, matched: str, filled: int) -> dict[str, str]:
         "gaps": f"{filled:,} filled with means" if filled else "",
         "gaps marked in": listed(encoder.indicators, 6),
         "empty": listed(encoder.ignored),
-        "spare features": f"{spare:,}, which let similar tables share a program" if spare else "",
     }
 
 

@@ -1,9 +1,11 @@
 """Host rows in few shapes, since every new shape is compiled anew.
 
-A fit's rows are filled up with rows of weight 0, and new rows are taken a block at a time.
+A fit's rows are filled up with rows of weight 0, and new rows are taken a block at a time. A
+table's features may be filled up with spare ones, which are always 0 and are known by their names.
 """
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,9 +13,11 @@ import jax
 import numpy as np
 
 from jbrnn.core import device
-from jbrnn.core.checks import Data, Named
+from jbrnn.core.checks import Data, Named, Names
 
 T = TypeVar("T")
+
+_SPARE = re.compile(r"\(spare feature \d+\)$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +48,17 @@ def table(x: Named, weights: np.ndarray, fewest: int = 1) -> tuple[Padded, np.nd
 def rows_of(x: Data, length: int) -> int:
     """How many rows x has of its own, if it has this length."""
     return x.rows if isinstance(x, Padded) else length
+
+
+def spare_name(number: int) -> str:
+    return f"(spare feature {number})"
+
+
+def real_inputs(names: Names, count: int) -> np.ndarray:
+    """Returns the positions of those among `count` inputs that are not spare."""
+    if names is None:
+        return np.arange(count)
+    return np.flatnonzero([not _SPARE.search(name) for name in names])
 
 
 def in_blocks(function: Callable[[Any], T], rows: Any, width: int) -> T:

@@ -104,12 +104,15 @@ def describe(value: Any) -> str | None:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _differences(saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
-    """The first release's files have no details, and another device may round a probe otherwise."""
+def _differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """Returns the names of the settings in which a checkpoint differs from the current fit.
+
+    Details count as far as the file has them. Another device may round a probe of code otherwise.
+    """
     details = saved.get("details", {})
-    found = [name for name in details if details[name] != own.get("details", {}).get(name)]
-    for name, value in own.items():
-        close = name.endswith("code") and code.same(value, saved.get(name))
-        if name != "details" and value != saved.get(name) and not close:
-            found.append(name)
-    return [*dict.fromkeys(found)]
+    differing = [name for name in details if details[name] != current.get("details", {}).get(name)]
+    for name, value in current.items():
+        is_close = name.endswith("code") and code.same(value, saved.get(name))
+        if name != "details" and value != saved.get(name) and not is_close:
+            differing.append(name)
+    return [*dict.fromkeys(differing)]

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from jbrnn.brnn.model import Model, by_member
 from jbrnn.brnn.posterior import diagnostics, prediction
 from jbrnn.brnn.posterior.predictive import predictive
-from jbrnn.core import checks, compiling
+from jbrnn.core import checks, compiling, padding
 from jbrnn.core.checks import Data
 from jbrnn.core.rows import Rows
 from jbrnn.plot import canvas
@@ -133,7 +133,9 @@ def relevance(
     """
     top = checks.whole_number("top", top)
     scores = steepness(model, x)
-    return bars(canvas.axes(ax), scores, model.columns, top)
+    real = padding.real_inputs(model.columns, len(scores))
+    names = model.columns and tuple(model.columns[j] for j in real)
+    return bars(canvas.axes(ax), scores[real], names, top)
 
 
 def bars(ax: Axes, scores: np.ndarray, names: checks.Names, top: int) -> Axes:

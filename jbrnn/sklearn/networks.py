@@ -328,7 +328,8 @@ class BRNNOrdinal(_Classifier):
         Ordinal(labels=self.order)  # It checks them.
         if self._is_recoded(cells):
             return np.arange(len(self.order))
-        if unknown := set(cells.tolist()) - set(self.order):
+        unknown = set(cells.tolist()) - set(self.order)
+        if unknown:
             raise ValueError(f"y holds {unknown.pop()!r}, which is not in order={self.order}.")
         return np.unique(np.array(list(self.order)))
 

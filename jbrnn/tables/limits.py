@@ -14,10 +14,10 @@ _BYTES_A_CELL = 24  # The table, the inputs picked from it, and their copy on th
 
 def require_bytes(path: str, genotypes: int) -> None:
     """Refuses genotypes that do not fit twice over, at a byte each."""
-    if genotypes > 2**28 and 2 * genotypes > (room := _memory()):
+    if genotypes > 2**28 and 2 * genotypes > _memory():
         raise ValueError(
-            f"{path} has {genotypes:,} genotypes or more, which need over {room / 1e9:,.1f} GB of "
-            "memory. Use fewer markers or samples."
+            f"{path} has {genotypes:,} genotypes or more, which need over {_memory() / 1e9:,.1f} "
+            "GB of memory. Use fewer markers or samples."
         )
 
 

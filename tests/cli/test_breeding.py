@@ -467,8 +467,8 @@ def test_a_marker_without_its_minor_allele_has_the_common_one(run, flags, traini
     fixed[f"m{j}_A"] = 2 * (extreme is np.argmin)
     fixed.to_csv("fixed.raw", sep=" ", index=False, na_rep="NA")
     expected = run("predict m.npz fixed.raw --json").json["predictions"]
-    found = run(f"predict m.npz {unnamed(herds.raw('new.raw'), f'm{j}')} --json").json
-    np.testing.assert_allclose(found["predictions"]["predicted"], expected["predicted"])
+    report = run(f"predict m.npz {unnamed(herds.raw('new.raw'), f'm{j}')} --json").json
+    np.testing.assert_allclose(report["predictions"]["predicted"], expected["predicted"])
 
 
 def test_too_few_animals_cannot_show_which_allele_they_have(run):
@@ -514,9 +514,9 @@ def test_a_fam_whose_names_repeat_between_families_is_the_pedigree(run, data):
     fam.to_csv("all.fam", sep=" ", header=False)
     fam.loc["ours"].to_csv("two.fam", sep=" ", header=False)
     RECORDS.rename(columns={"animal": "IID"}).assign(FID="ours").to_csv("records.csv", index=False)
-    found = run(f"fit {data} {line} --pedigree all.fam").json
-    assert found["data"]["in_pedigree"] == 70
-    assert found["model"]["heritability"] == pytest.approx(expected)
+    report = run(f"fit {data} {line} --pedigree all.fam").json
+    assert report["data"]["in_pedigree"] == 70
+    assert report["model"]["heritability"] == pytest.approx(expected)
 
 
 def test_a_saved_sample_predicts_what_it_predicted(run):

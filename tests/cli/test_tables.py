@@ -64,7 +64,7 @@ def test_each_fold_learns_its_own_categories_and_means(run):
     np.testing.assert_allclose(pd.read_csv("folds.csv").predicted[::2], alone, atol=0.005)
 
 
-@pytest.mark.parametrize("name", ["strict", "imputing", "converting"])
+@pytest.mark.parametrize("name", ["strict", "imputing", "converting", "effects"])
 def test_a_saved_model_reads_tables_as_it_did(run, name):
     found = run(f"predict {SAMPLES}/{name}.npz {SAMPLES}/{name}.csv --json").json
     expected = pd.read_csv(SAMPLES / f"{name}-predicted.csv")

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
+import jbrnn
 from jbrnn import kernels
 from jbrnn.likelihoods import Poisson
 from jbrnn.sklearn import XCM, BRNNClassifier, BRNNOrdinal, BRNNRegressor
@@ -137,3 +138,16 @@ def test_spare_features_change_no_linear_fit(monkeypatch):
     plain = BRNNRegressor((), random_state=0).fit(frame, y)
     assert (len(padded.means_), len(plain.means_)) == (17, 16)
     np.testing.assert_allclose(padded.predict(frame, True), plain.predict(frame, True), atol=1e-3)
+
+
+@pytest.mark.parametrize("common", [3, 35])
+def test_spare_features_are_not_reported_as_inputs(run, common):
+    frame, y = with_rare_categories(common, np.arange(200) % 5)
+    model = BRNNRegressor((), prior="input", random_state=0).fit(frame, y).model_
+    features = 1 + frame.shop.nunique() + 2
+    assert len(model.columns) > features
+    assert f"200 rows, {features} inputs" in jbrnn.summary(model)
+    assert "spare" not in jbrnn.summary(model)
+    assert len(jbrnn.plot.relevance(model, top=100).patches) == features
+    frame.assign(y=y).to_csv("t.csv", index=False)
+    assert "spare" not in run("fit t.csv --target y --neurons 0 --prior input").out

@@ -12,8 +12,9 @@ import pandas as pd
 
 import jbrnn
 from jbrnn import baselines, kernels, likelihoods, upscale
+from jbrnn.core.packed_calls import packed
 from jbrnn.genetics.herds import GenomicModel
-from jbrnn.genetics.markers import Reference, packed
+from jbrnn.genetics.markers import Reference
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
 from jbrnn.storage import archive
 from tests.cases import sample

@@ -281,3 +281,13 @@ def test_a_file_with_training_rows_is_its_owners_alone(tmp_path, name, mode):
             assert path.stat().st_mode & 0o777 == mode
     finally:
         os.umask(before)
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_released_pickles_of_the_default_estimators_read_an_untidy_frame_as_they_did():
+    columns, saved = pickle.loads((FOLDER / "format1" / "estimators.pickle").read_bytes())
+    frame = pd.DataFrame(columns)
+    assert len(saved) == 4
+    for estimator, method, expected in saved:
+        np.testing.assert_allclose(getattr(estimator, method)(frame), expected, 1e-6)

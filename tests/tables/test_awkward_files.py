@@ -173,11 +173,11 @@ def test_a_category_called_average_is_kept_with_a_note(frame):
 
 @pytest.mark.parametrize("name", ["classes.rds", "clock.rds"])
 def test_rs_classes_are_converted(name):
-    found = tables.read(SAMPLES / name)
-    np.testing.assert_allclose(found[["hours", "minutes"]].T, [[5 / 24, 0.5, np.nan]] * 2)
-    np.testing.assert_array_equal(found["count"], [1, -5e9, np.nan])
+    read = tables.read(SAMPLES / name)
+    np.testing.assert_allclose(read[["hours", "minutes"]].T, [[5 / 24, 0.5, np.nan]] * 2)
+    np.testing.assert_array_equal(read["count"], [1, -5e9, np.nan])
     in_utc = pd.Timestamp("2021-07-03 03:30"), pd.Timestamp("2021-01-02 13:00"), pd.NaT
-    assert tuple(found.start) == in_utc
+    assert tuple(read.start) == in_utc
     in_new_york = dates.local_days(reading.table(SAMPLES / name, Dialect()), "start", "")
     np.testing.assert_allclose(24 * (in_new_york % 1), [23.5, 8, np.nan])
 
@@ -196,9 +196,9 @@ def test_an_empty_cell_of_matlabs_is_a_gap(frame):
     empty = np.zeros((0, 0))
     variables = {"soil": cells("clay", empty, "", "sand"), "rain": cells(1.5, empty, 3.0, 4.0)}
     with pytest.warns(UserWarning, match="picks among"):
-        found = frame(lambda path: scipy.io.savemat(path, variables), "t.mat")
-    assert found.soil.isna().tolist() == [False, True, True, False]
-    np.testing.assert_array_equal(found.rain, [1.5, np.nan, 3, 4])
+        read = frame(lambda path: scipy.io.savemat(path, variables), "t.mat")
+    assert read.soil.isna().tolist() == [False, True, True, False]
+    np.testing.assert_array_equal(read.rain, [1.5, np.nan, 3, 4])
     nested = {"rain": cells(1.5, np.ones(2), 3.0)}
     with pytest.raises(ValueError, match="'rain' holds lists or arrays"):
         frame(lambda path: scipy.io.savemat(path, nested), "t.mat")

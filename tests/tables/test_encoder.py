@@ -23,10 +23,10 @@ def table(**columns):
     return frames.table_of("X", pd.DataFrame(columns), list(columns), Dialect())
 
 
-def learned(found, rows=None, impute="auto"):
+def learned(given, rows=None, impute="auto"):
     """Returns the encoder of the first rows, and their features."""
-    weights = 1.0 * (np.arange(len(found)) < (rows or len(found)))
-    data = Dataset(found, learning.kinds(found, impute=impute), np.ones((len(found), 1)), weights)
+    weights = 1.0 * (np.arange(len(given)) < (rows or len(given)))
+    data = Dataset(given, learning.kinds(given, impute=impute), np.ones((len(given), 1)), weights)
     design = Design.of(data, Recipe())
     return design.encoder, design.training_rows().x
 

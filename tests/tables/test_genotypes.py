@@ -231,9 +231,9 @@ def test_a_dosage_follows_its_calls_ploidy(calls, counts):
 
 
 def test_an_insertion_and_a_deletion_at_one_place_are_two_markers():
-    found = sites(". A AT . . . GT 0/0 0/1 1/1", ". AT A . . . GT 0/1 0/0 0/0")
-    assert found.to_dict("list") == {"1:100:A>AT": [0, 1, 2], "1:100:AT>A": [1, 0, 0]}
-    names, pairs = list(found), ["AT/A", "A/AT"]
+    read = sites(". A AT . . . GT 0/0 0/1 1/1", ". AT A . . . GT 0/1 0/0 0/0")
+    assert read.to_dict("list") == {"1:100:A>AT": [0, 1, 2], "1:100:AT>A": [1, 0, 0]}
+    names, pairs = list(read), ["AT/A", "A/AT"]
     assert alleles.positions_of("new", names, pairs, {"1:100:A:AT": "A/AT"}).tolist() == [1]
     with pytest.raises(ValueError, match="lacks 1 of the model's 1 markers"):
         alleles.positions_of("new", names[1:], pairs[1:], {names[0]: pairs[0]})
@@ -242,15 +242,15 @@ def test_an_insertion_and_a_deletion_at_one_place_are_two_markers():
 def test_sites_that_failed_a_filter_are_left_out_and_counted():
     filters = {"a": "PASS", "b": "q10", "c": ".", "d": "q10;s50"}
     with pytest.warns(UserWarning, match="left out 2 of 4 sites, by their FILTER"):
-        found = sites(*(f"{name} A G . {text} . GT 0/0 0/1 1/1" for name, text in filters.items()))
-    assert list(found) == ["a", "c"]
+        read = sites(*(f"{name} A G . {text} . GT 0/0 0/1 1/1" for name, text in filters.items()))
+    assert list(read) == ["a", "c"]
 
 
 def test_a_fam_may_have_further_traits():
     herds.bed(phenotypes=[f"{i} {-9 if i == 1 else i / 2}" for i in range(60)])
-    found = jbrnn.tables.read("herd.bed")
+    read = jbrnn.tables.read("herd.bed")
     np.testing.assert_array_equal(
-        found[["phenotype", "phenotype2"]][:3].T, [[0, 1, 2], [0, np.nan, 1]]
+        read[["phenotype", "phenotype2"]][:3].T, [[0, 1, 2], [0, np.nan, 1]]
     )
     assert relatives.pedigree("herd.fam", Dialect(), ()) == dict.fromkeys(NAMES, (None, None))
 

@@ -46,15 +46,16 @@ def train(args: Train) -> None:
 
 @jax.enable_x64(False)
 def apply(args: Apply) -> None:
-    if not isinstance(found := jbrnn.load(args.filters, dtype="float32"), upscale.Filters):
+    filters = jbrnn.load(args.filters, dtype="float32")
+    if not isinstance(filters, upscale.Filters):
         raise ValueError(
-            f"{args.filters} holds a {type(found).__name__}, not what upscale train writes."
+            f"{args.filters} holds a {type(filters).__name__}, not what upscale train writes."
         )
     files, told = images.find(args.paths), report.Report()
     targets = _targets(files, args.out, args.filters, args.overwrite)
     for file, target in targets.items():
         small = images.read(file)
-        large = np.asarray(upscale.apply(found, small.pixels, average=args.average))
+        large = np.asarray(upscale.apply(filters, small.pixels, average=args.average))
         dpi = small.dpi and (2 * small.dpi[0], 2 * small.dpi[1])
         images.write(target, images.Picture(large, small.profile, dpi))
         if not args.as_json:

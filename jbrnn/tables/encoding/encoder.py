@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jbrnn.core import gaps
+from jbrnn.core import gaps, padding
 from jbrnn.tables import dates, meaning, units
 from jbrnn.tables.encoding import alleles, calendar, percentages
 from jbrnn.tables.limits import require_room
@@ -48,10 +48,9 @@ class Source(NamedTuple):
     def name(self) -> str:
         if self.part is None:
             return self.column
-        if self.column == SPARE:
-            return f"({SPARE} {self.part})"
-        if self.is_spare:
-            return f"{self.column}=(spare {self.part})"
+        if isinstance(self.part, int):
+            spare = padding.spare_name(self.part)
+            return spare if self.column == SPARE else f"{self.column}={spare}"
         return f"{self.column}={self.part}" if self.part else f"{self.column} is missing"
 
 

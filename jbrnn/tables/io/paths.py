@@ -21,5 +21,6 @@ def require(path: str | os.PathLike[str]) -> None:
     if not file.is_file():
         raise ValueError(f"{file} is a folder or a pipe, not a file.")
     for ending in (".fam", ".bim") if file.suffix.lower() == ".bed" else ():
-        if not (beside := file.with_suffix(ending)).is_file():
+        beside = file.with_suffix(ending)
+        if not beside.is_file():
             raise ValueError(f"{beside} is missing. A .bed file needs its .bim and .fam beside it.")
