@@ -36,7 +36,7 @@ def of_rows(predictions: Predictions, targets: Targets) -> dict[str, np.ndarray]
     if is_outside is not None and is_outside.any():
         note(
             f"{is_outside.sum():,} of {len(is_outside):,} rows lie outside the training rows' "
-            "range, where the model promises little. The column outside marks them with 1."
+            "range, where the model promises little. Written predictions mark them as outside."
         )
         columns["outside"] = is_outside.astype(int)
     return columns

@@ -16,7 +16,9 @@ def require_directions(
     x: np.ndarray, counted: np.ndarray | bool, metric: str, place: Callable[[int], str]
 ) -> None:
     """Refuses a row of zeros under cosines, by its place in the file."""
-    zeros = metrics.zero_rows(x, counted) if metric == "cosine" else []
+    if metric != "cosine":
+        return
+    zeros = metrics.zero_rows(x, counted)
     if len(zeros):
         raise ValueError(
             f"{place(int(zeros[0]))} is all zeros, so it has no direction and no cosine. Delete it."

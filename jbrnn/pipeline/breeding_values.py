@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jbrnn import brnn, genetics
+from jbrnn import brnn, genetics, kernels
 from jbrnn.brnn import Model
 from jbrnn.genetics import estimates, herds
 from jbrnn.pipeline.table_model import TableModel
@@ -73,6 +73,15 @@ def effects(fitted: TableModel) -> Effects:
         columns["allele"] = np.array([pair.partition("/")[0] for pair in pairs], object)
     mean, std = herds.marker_effects(fitted.additive or fitted.model, herd.reference)
     return Effects(columns, mean / herd.reference.scale, std / herd.reference.scale)
+
+
+def is_linear(fitted: TableModel) -> bool:
+    """Returns whether the inputs' `effects` are all that the model does with them."""
+    model = fitted.model
+    terms = model._process.terms.kernels if model._process else ()
+    linear = kernels.Linear, kernels.Factor, kernels.Given
+    layers = model.neurons.values() if isinstance(model.neurons, dict) else [model.neurons]
+    return not any(layers) and all(isinstance(term, linear) for term in terms)
 
 
 def of_features(fitted: TableModel, features: Sequence[int]) -> Effects:

@@ -199,7 +199,7 @@ def _with_markers(
     base = np.isin(np.arange(n), recorded)
     if is_single_step or base.sum() < 2:
         base = np.ones(n, bool)
-    offset, scale = genotypes.coding
+    offset, scale, _ = genotypes.coding
     reference, kernels = Reference.of(genotypes.calls, base, genotypes.names, offset, scale)
     source = dataclasses.replace(
         herd.source,

@@ -49,7 +49,7 @@ def in_table(
     """
     has_effects = bool(roles.fixed or roles.random or breeding.has_relatives)
     fewest = 1 if breeding.has_relatives and is_chosen else _FEWEST
-    are_small = ~(abs(table.values[:50]) > genotypes.PLOIDIES[-1]).any(axis=0)
+    are_small = np.mean(abs(table.values[:50]) > genotypes.PLOIDIES[-1], axis=0) < 0.5
     if are_small.sum() < fewest:
         return None
     left_out = {*roles.used, *identifiers.find(table, roles.used)}
@@ -65,6 +65,8 @@ def in_table(
     if len(counts.names) < max(_FEWEST_IN_DOUBT if is_in_doubt else fewest, 0.9 * len(inputs)):
         return None
     if len(counts.names) == len(inputs) or has_effects:
+        if terms is not None:
+            genotypes.note_coding(table.path, counts.coding)
         return Genotypes.of_table(table, counts.names, counts.coding)
     if terms and len(counts.names) >= _FEWEST_IN_DOUBT:
         others = listed(sorted(set(inputs).difference(counts.names)), 4)

@@ -11,7 +11,7 @@ from jbrnn.genetics.herds import GenomicModel, matrices_of
 from jbrnn.pipeline.herds import Herd
 from jbrnn.pipeline.table_clusters import TableClusters
 from jbrnn.pipeline.table_model import TableModel
-from jbrnn.storage import privacy, results
+from jbrnn.storage import migrations, privacy, results
 from jbrnn.tables.encoding.encoder import Encoder
 
 
@@ -68,7 +68,7 @@ def _training_means(result: Model | xcm.Clusters) -> np.ndarray:
 
 def _encoder(path: pathlib.Path, record: Any) -> Encoder:
     try:
-        encoder = Encoder(**record)
+        encoder = Encoder(**migrations.encoder_record(record))
         _ = np.array(encoder.means or (), float), encoder.features  # Both fail on wrong types.
     except (TypeError, ValueError, AttributeError):
         raise _damaged(path) from None

@@ -20,3 +20,12 @@ def estimator_state(state: dict[str, Any]) -> dict[str, Any]:
         "means": state["means_"].tolist(),
     }
     return state | {"_encoder": record}
+
+
+def encoder_record(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a model file's record of its encoder, with the training file's code page.
+
+    A record without that entry is from a release that read all but Unicode as Windows-1252. Its
+    categories are spelt accordingly.
+    """
+    return {"code_page": "cp1252"} | record

@@ -17,6 +17,7 @@ PLOIDIES = 2, 4, 6
 
 _AT_ONCE = 2**22  # Cells in floats.
 _NEARLY_ALL = 0.9  # Of a table's columns.
+_MISSING_CODES = 5, 9, 99, 999, -9, -99, -999, -1, 3  # What programs write for a missing call.
 
 
 class Marker(NamedTuple):
@@ -27,10 +28,14 @@ class Marker(NamedTuple):
 
 
 class Coding(NamedTuple):
-    """How a plain table writes genotypes: as offset + scale * count, for a count from 0 to 2."""
+    """How a plain table writes genotypes: as offset + scale * count, for a count from 0 to 2.
+
+    `missing` is a number that stands for a missing call.
+    """
 
     offset: float = 0.0
     scale: float = 1.0
+    missing: float | None = None
 
 
 class Counts(NamedTuple):
@@ -62,10 +67,11 @@ class Genotypes:
         positions = np.array([table.positions[name] for name in names])
         calls = np.empty((len(positions), len(table)), np.uint8)
         for block in _blocks(len(positions), len(table)):
-            counts = (table.values[:, positions[block]] - coding.offset) / coding.scale
+            values = table.values[:, positions[block]]
+            counts = (_without(values, coding.missing) - coding.offset) / coding.scale
             is_bad = abs(counts - 1) > 1
             if table.words[positions[block]].any():
-                is_bad |= np.isnan(counts) & ~table.gaps(names[block])
+                is_bad |= np.isnan(values) & ~table.gaps(names[block])
             if is_bad.any():
                 row, j = np.unravel_index(is_bad.argmax(), is_bad.shape)
                 most = coding.offset + 2 * coding.scale
@@ -156,16 +162,15 @@ def counts_in(table: Table, names: Sequence[str]) -> Counts | None:
     in halves, apart from a fifth of the cells, which may be imputed dosages.
     """
     positions = np.array([table.positions[name] for name in names], int)
-    low, high, whole, halves = np.zeros((4, len(positions)))
+    low, high, missing = _extremes(table, positions)
+    whole, halves = np.zeros((2, len(positions)))
     for block in _blocks(len(positions), len(table)):
-        values = table.values[:, positions[block]]
-        low[block] = np.fmin.reduce(values)
-        high[block] = np.fmax.reduce(values)
         with np.errstate(invalid="ignore"):
-            fractions = values % 1
+            fractions = table.values[:, positions[block]] % 1
         whole[block] = np.mean(~(fractions > 0), axis=0)
         halves[block] = np.mean(fractions == 0.5, axis=0)
     coding = _coding(low, high, has_halves=bool(np.sum(halves) > 0.05 * len(halves)))
+    coding = coding._replace(missing=missing)
     could_count = ~(low < coding.offset) & ~(high > coding.offset + 2 * coding.scale)
     could_count &= table.words[positions] == 0
     if not could_count.any() or np.mean((whole + halves)[could_count]) < 0.8:
@@ -174,8 +179,57 @@ def counts_in(table: Table, names: Sequence[str]) -> Counts | None:
         list(itertools.compress(names, could_count)),
         coding,
         is_binary=not np.any((high - low)[could_count] > 1),
-        is_usual=coding.scale == 1 and whole[could_count].mean() >= 0.8,
+        is_usual=coding.scale == 1 and missing is None and whole[could_count].mean() >= 0.8,
     )
+
+
+def missing_code(table: Table, names: Sequence[str]) -> float | None:
+    """Returns the number, such as 5 or -9, that alone lies outside these columns' counts."""
+    return _extremes(table, np.array([table.positions[name] for name in names], int))[2]
+
+
+def note_coding(path: str, coding: Coding) -> None:
+    """Names a coding that is not the usual one. Refuses a 3, which could also be a count."""
+    if coding.missing == 3:
+        raise ValueError(
+            f"{path} looks like genotypes from 0 to 2, but also holds 3. If that marks a missing "
+            f"call, write NA or 5 instead. For other data, pass {setting('kernel', 'auto')}."
+        )
+    if coding.missing is not None:
+        note(f"{path}: {coding.missing:g} among the genotypes is taken for a missing call.")
+    if coding.scale != 1:
+        note(f"{path}: the genotypes are taken to run from 0 to {2 * coding.scale:g}.")
+
+
+def _extremes(table: Table, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, float | None]:
+    """Returns each column's least and greatest count, and any code for a missing call."""
+
+    def without(code: float | None) -> tuple[np.ndarray, np.ndarray]:
+        low, high = np.zeros((2, len(positions)))
+        for block in _blocks(len(positions), len(table)):
+            values = _without(table.values[:, positions[block]], code)
+            low[block] = np.fmin.reduce(values)
+            high[block] = np.fmax.reduce(values)
+        return low, high
+
+    low, high = without(None)
+    for code in _MISSING_CODES:
+        holds_code = (low == code) | (high == code)
+        if code == -1:  # It is a count where the counts end at 1.
+            holds_code &= high == 2
+        fewest = 3 if code == 3 else 1  # A column from 0 to 3 could well be a covariate.
+        if holds_code.sum() < fewest:
+            continue
+        least, greatest = without(code)
+        are_counts = ~(least < -1) & ~(greatest > 2)
+        are_genotypes = are_counts.mean() >= _NEARLY_ALL and np.mean(least <= 0) > 0.5
+        if are_genotypes and np.sum(holds_code & are_counts) >= fewest:
+            return least, greatest, code
+    return low, high, None
+
+
+def _without(values: np.ndarray, code: float | None) -> np.ndarray:
+    return values if code is None else np.where(values == code, np.nan, values)
 
 
 def _coding(low: np.ndarray, high: np.ndarray, *, has_halves: bool) -> Coding:

@@ -11,6 +11,7 @@ from jbrnn.tables.table import Table
 
 TITLE = re.compile(r"|[fig]?id|name|row(\.?names?)?|index|unnamed: 0|__index_level_\d+__", re.I)
 
+_MOSTLY = 0.8  # The share of distinct cells in an identifier that has copied rows.
 _ENDS_IN_ID = re.compile(r".*([ _.-][iI][dD]|[a-z]I[dD])|[iI][dD][ _.-].*")
 # These could name a measurement too, so their numbers must also run as row numbers do.
 _NUMBERING = re.compile(
@@ -30,7 +31,9 @@ def find(table: Table, besides: Collection[str] = ()) -> list[str]:
     """By their titles, or as text that never repeats. Dates that never repeat are among them."""
     if table.alleles:
         return [name for name in ("FID", "IID") if name in table.positions]
-    return [name for name in table.names if name not in besides and _names_rows(table, name)]
+    return [
+        name for name in table.names if name not in besides and _names_rows(table, name, besides)
+    ]
 
 
 def carried(table: Table, names: Sequence[str], rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -55,7 +58,7 @@ def note_a_count(table: Table, inputs: Collection[str]) -> None:
         note(f"{table.path}: {name!r} counts the rows, and is an input. If it is none, {remedy}.")
 
 
-def _names_rows(table: Table, name: str) -> bool:
+def _names_rows(table: Table, name: str, besides: Collection[str]) -> bool:
     is_titled = bool(TITLE.fullmatch(name) or _ENDS_IN_ID.fullmatch(name))
     is_certain = (
         name.lower() in ("id", "fid", "iid", "unnamed: 0")
@@ -68,22 +71,41 @@ def _names_rows(table: Table, name: str) -> bool:
             return False
         filled = codes[texts[codes] != ""]
         are_enough = len(filled) >= (1 if is_titled else max(3, len(table) / 2))
-        are_distinct = len(np.unique(filled)) == len(filled)
-        return (are_enough and are_distinct) or (is_certain and name != "row")
+        return (is_certain and name != "row") or (are_enough and _is_unique(table, name, besides))
     if not is_titled and not _NUMBERING.fullmatch(name):
         return False
     values = table.column(name)[~np.isnan(table.column(name))]
     if not np.isfinite(values).all() or np.any(values % 1):
         return False
     if is_titled:
-        are_distinct = 0 < len(values) <= len(set(table.text(name)) - {""})
-        return is_certain or are_distinct or any(_restarts(table, name))
+        is_unique = len(values) > 0 and _is_unique(table, name, besides)
+        return is_certain or is_unique or any(_restarts(table, name))
     if len(values) < 3 or len(table.names) < 3 or dates.are_in(table, name):
         return False
     steps = np.diff(values)
     are_shuffled = np.all(np.diff(np.sort(values)) == 1)
     are_thinned = steps.min() > 0 and np.median(steps) == 1
     return bool(are_shuffled or are_thinned)
+
+
+def _is_unique(table: Table, name: str, besides: Collection[str]) -> bool:
+    """Returns whether no cell repeats, except in a few rows that repeat all other inputs too."""
+    texts, codes = table.distinct(name)
+    rows = np.flatnonzero(texts[codes] != "")
+    _, firsts, positions = np.unique(codes[rows], return_index=True, return_inverse=True)
+    if len(firsts) == len(rows):
+        return True
+    others = [other for other in table.names if other != name and other not in besides]
+    if not others or len(firsts) < _MOSTLY * len(rows):
+        return False
+    originals = rows[firsts][positions]
+    is_copy = originals != rows
+    copied = table.some(others, originals[is_copy])
+    copies = table.some(others, rows[is_copy])
+    with_words = filter(table.has_words, others)
+    return np.array_equal(copied.values, copies.values, equal_nan=True) and all(
+        np.array_equal(copied.text(other), copies.text(other)) for other in with_words
+    )
 
 
 def _restarts(table: Table, name: str) -> np.ndarray:

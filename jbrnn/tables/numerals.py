@@ -16,7 +16,7 @@ import pyarrow as pa
 from jbrnn.tables.dialect import MISSING
 from jbrnn.tables.messages import setting
 
-MINUS = "\N{MINUS SIGN}"
+MINUS = "\N{MINUS SIGN}\N{EN DASH}"
 SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 
 _DOUBTFUL = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"  # Its mark could group thousands.
@@ -64,7 +64,8 @@ class Numerals:
         marks = numbers_among(self.missing)
         if not marks:
             return parsed
-        is_mark = np.isin(parsed.values, marks)
+        is_code = pc.match_substring_regex(parsed.cells, r"^0\d+$").fill_null(False)  # As 005 is.
+        is_mark = np.isin(parsed.values, marks) & ~np.asarray(is_code)
         return parsed._replace(
             cells=pc.if_else(pa.array(is_mark), None, parsed.cells),
             values=np.where(is_mark, np.nan, parsed.values),
@@ -113,7 +114,8 @@ class Numerals:
     def _replacements(self) -> dict[str, str]:
         """What turns a number into one that Arrow can cast, in this order."""
         thousands = "," if self.decimal == "." else "."
-        replacements = dict.fromkeys(SPACES + "')" + thousands, "") | {MINUS: "-", "(": "-"}
+        replacements = dict.fromkeys(SPACES + "')" + thousands, "")
+        replacements |= dict.fromkeys(MINUS + "(", "-")
         return replacements if self.decimal == "." else replacements | {",": "."}
 
 

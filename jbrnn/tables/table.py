@@ -15,7 +15,8 @@ import pyarrow as pa
 from jbrnn.tables.messages import listed, note, setting
 from jbrnn.tables.numerals import Numerals
 
-LIMIT = re.compile(r"([<>]=?|[≤≥]) ?(?=[-+]?[.,]?\d)")  # It begins a reading such as <0.05.
+# It begins a reading such as <0.05 or <LOD.
+LIMIT = re.compile(r"([<>]=?|[≤≥]) ?(?=[-+]?[.,]?\d|[LU]?LO[DQR]$|M?DL$)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,11 +16,13 @@ _SIGNS = "$¢£¥฿\N{EURO-CURRENCY SIGN}-\N{BITCOIN SIGN}"
 _CODES = "USD|EUR|GBP|CHF|JPY|CNY|CAD|AUD|NZD|INR|BRL|MXN|ZAR|SEK|NOK|DKK|PLN|CZK|RUB|KRW|TRY"
 _CURRENCY = rf"[A-Z]{{0,3}}[{_SIGNS}]|{_CODES}|kr\.?|Rs\.?|Fr\."
 _QUANTITY = re.compile(
-    rf"(?P<bracket>\()?(?P<sign>[-+{MINUS}]?)(?:(?P<before>{_CURRENCY})[{SPACES}]?)?"
+    rf"(?P<bracket>\()?(?P<sign>[-+{MINUS}]?)(?:(?P<before>{_CURRENCY})[{SPACES}]*)?"
     rf"(?P<number>[-+{MINUS}]?(?:\d+(?:[.,'{SPACES}]\d+)*|[.,]\d+)(?:[eE][-+]?\d+)?)"
     rf"(?P<space>[{SPACES}]?)(?P<after>(?:[^\W\d_]|[%‰°℃℉'\"/{_SIGNS}])[^\s,;:]{{0,11}}"
     r"(?: [^\W\d_]{1,5})?)?(?(bracket)\))"
 )
+# A spreadsheet's format for accounts has the currency in front of the brackets, and - for zero.
+_IN_ACCOUNTS = re.compile(rf"(?P<currency>{_CURRENCY})[{SPACES}]*(?:\((?P<negative>.+)\)|-)")
 _SYMBOLS = (
     r"[kcdmnµμMG]?(?:[gmlLsWVJN]|Wh|Hz|Pa|mol|cal|bar|B(?<=[kMG]B))|t|lbs?|oz|ft|in|yd|mi|ha|ac|"
     r"sqft|sqm|min|sec|h|hrs?|d|days?|weeks?|months?|y|yrs?|years?|mph|kph|rpm|bpm|psi|hp|cc|gal|"
@@ -42,6 +44,9 @@ def split(cell: str) -> Quantity | None:
 
     Accountants put a negative amount of money or a negative percentage in brackets.
     """
+    entry = _IN_ACCOUNTS.fullmatch(cell)
+    if entry:
+        return Quantity(f"-{entry['negative']}" if entry["negative"] else "0", entry["currency"])
     match = _QUANTITY.fullmatch(cell)
     if not match:
         return None

@@ -526,3 +526,21 @@ def test_a_saved_sample_predicts_what_it_predicted(run):
     found = pd.DataFrame(found).drop(columns=["reliability", "rank"])
     found = found.rename(columns=lambda name: name.removeprefix("total_"))
     np.testing.assert_allclose(found[expected.columns], expected, 1e-6)
+
+
+@pytest.mark.parametrize(("offset", "code"), [(0, 5), (0, 9), (0, -1), (0, -9), (-1, 9)])
+def test_a_code_for_missing_calls_in_a_plain_table_is_a_gap(run, offset, code):
+    clean = pd.read_csv(herds.table(offset=offset))
+    clean.fillna(code).to_csv("coded.csv", index=False)
+    run(f"fit herd.csv {JOB} --kernel linear --ranking clean.csv")
+    fitted = run(f"fit coded.csv {JOB} --kernel linear --ranking r.csv --out m.npz")
+    assert f"{code} among the genotypes is taken for a missing call" in fitted.err
+    pd.testing.assert_frame_equal(pd.read_csv("r.csv"), pd.read_csv("clean.csv"))
+    assert run("predict m.npz coded.csv").out == run("predict m.npz herd.csv").out
+
+
+def test_a_3_among_a_diploids_counts_is_refused(run):
+    coded = pd.read_csv(herds.table())
+    coded.iloc[0, 1:6] = 3
+    coded.to_csv("coded.csv", index=False)
+    assert "but also holds 3" in run(f"fit coded.csv {JOB} --kernel linear").err

@@ -195,3 +195,11 @@ def test_a_target_in_percent_is_scored_on_its_own_scale(run):
     pathlib.Path("new.csv").write_text(spelt(y=y / 100))
     report = run(f"fit t.csv {FIT} --test new.csv").json
     assert report["test"] == pytest.approx(report["train"])
+
+
+def test_a_released_model_reads_a_code_page_as_it_was_trained(run):
+    """The release took this file of Windows-1250 for Windows-1252, and so spelt its categories."""
+    report = run(f"predict {SAMPLES}/polish.npz {SAMPLES}/polish.csv --json")
+    expected = pd.read_csv(SAMPLES / "polish-predicted.csv").predicted
+    np.testing.assert_allclose(report.json["predictions"]["predicted"], expected, 1e-6)
+    assert not report.err

@@ -56,3 +56,24 @@ def test_a_mistyped_cell_gives_no_absurd_prediction(run):
     usual, wild = pd.read_csv("p.csv").query("set == 'test'").itertuples()
     assert abs(wild.predicted) < 10
     assert wild.sd > 10 * usual.sd
+
+
+@pytest.mark.parametrize("flags", ["--drop z", pytest.param("--target z", marks=pytest.mark.slow)])
+def test_the_only_row_of_a_fixed_level_widens_no_interval(run, flags):
+    sites(1, 60).assign(batch="a").to_csv("new.csv", index=False)
+    training = pd.read_csv("t.csv")
+    widths = []
+    for lone in 1, 30:
+        training.assign(batch=np.where(training.index < lone, "b", "a")).to_csv(
+            "t.csv", index=False
+        )
+        run(f"{FIT} {flags} --fixed batch")
+        widths.append(pd.read_csv("p.csv").query("set == 'test'").filter(regex="sd$").median())
+    np.testing.assert_allclose(*widths, rtol=0.15)
+
+
+def test_new_levels_and_effects_that_are_only_a_part_get_notes(run):
+    sites(0, 60)[:2].assign(site=77).to_csv("new.csv", index=False)
+    notes = run(f"{FIT} --drop z --effects e.csv").err
+    assert "'site' has '77', which the model has not learned" in notes
+    assert "only the linear part" in notes

@@ -1,5 +1,6 @@
 """Files and frames that could be misread in silence give the right table, or name the cause."""
 
+import datetime
 import pathlib
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import scipy.io
 
 from jbrnn import tables
-from jbrnn.tables import dates
+from jbrnn.tables import dates, identifiers
 from jbrnn.tables.dialect import Dialect
 from jbrnn.tables.io import frames, reading, to_pandas
 
@@ -129,6 +130,11 @@ def test_a_limit_of_detection_is_refused_however_common(frame, word, unit, count
     assert frame(with_column(cells), missing=word).x.isna().sum() == count
 
 
+def test_a_limit_that_is_only_named_is_refused(frame):
+    with pytest.raises(ValueError, match="'<LOD' is not a number"):
+        frame(with_column(["<LOD"] * 3 + ["1.2", "3.4"]))
+
+
 @pytest.mark.parametrize("cells", [["<18", "18-65", ">65"], ["none", "few", "many", "1", "2"]])
 def test_bands_and_words_beside_a_few_numbers_are_categories(frame, cells):
     assert frame(with_column(cells * 4)).x.tolist() == cells * 4
@@ -143,6 +149,8 @@ def test_bands_and_words_beside_a_few_numbers_are_categories(frame, cells):
         (["2 040", "1 173", "5 001"], [2040, 1173, 5001]),
         (["12", "(3.5)", "(1 200)"], [12, -3.5, -1200]),
         (["12%", "(3.5%)", "4%"], [12, -3.5, 4]),
+        (["\N{EN DASH}2.5", "\N{EN DASH}1", "4"], [-2.5, -1, 4]),
+        (["$(39.63)", "$  12.00", "$ -", "$ (1,200.00)"], [-39.63, 12, 0, -1200]),
         (["#DIV/0!", "2.5", "#VALUE!", "4"], [np.nan, 2.5, np.nan, 4]),
     ],
 )
@@ -216,3 +224,52 @@ def test_polars_wide_integers_are_read_and_its_objects_refused():
     for column in pl.Series("x", [object()], pl.Object), pl.Series("x", [[1]], pl.List(pl.Int128)):
         with pytest.raises(ValueError, match="column 'x' holds"):
             of_frame(column.to_frame())
+
+
+@pytest.mark.parametrize("title", ["", "合计", "Razem"])
+def test_exact_totals_are_refused_under_any_title(frame, title):
+    rows = plots()[:10][["soil", "ears", "y"]]
+    with pytest.raises(ValueError, match="line 12 holds the other rows' totals"):
+        frame(rows.to_csv(index=False) + f"{title},{rows.ears.sum()},{rows.y.sum()}\n")
+
+
+def test_a_series_that_doubles_is_no_total(frame):
+    assert len(frame("a,b\n" + "".join(f"{a},{3 * a}\n" for a in (1, 1, 2, 4, 8, 16)))) == 6
+
+
+def test_a_mark_for_gaps_spares_a_code_with_zeros_in_front(frame):
+    read = frame("id,x\n004,5\n005,5.0\n006,2\n", missing="5")
+    assert (read["id"].tolist(), read.x.isna().sum()) == (["004", "005", "006"], 2)
+
+
+def test_dates_that_a_spreadsheet_has_half_swapped_are_refused(frame):
+    texts = ["13/01/2021", "25/01/2021"]
+    with pytest.raises(ValueError, match="column 1 has dates up to the 12th as dates"):
+        frame(as_workbook([datetime.date(2021, 5, 1), *texts]), "t.xlsx")
+    assert frame(as_workbook([datetime.date(2021, 5, 21), *texts]), "t.xlsx").x[1].day == 13
+
+
+def test_parquets_periods_are_dates(frame):
+    months = pd.DataFrame({"x": pd.PeriodIndex(["2021-01", None, "2021-03"], freq="M"), "y": 1})
+    assert frame(months.to_parquet(), "t.parquet").x.dt.month.fillna(0).tolist() == [1, 0, 3]
+
+
+def test_a_text_may_end_with_ctrl_z(frame):
+    assert frame("x,y\r\n1,2\r\n3,5\r\n\x1a").y.tolist() == [2, 5]
+
+
+def test_a_lazy_frame_is_refused():
+    pl = pytest.importorskip("polars")
+    with pytest.raises(ValueError, match="collect"):
+        frames.is_frame(pl.LazyFrame({"x": [1]}))
+
+
+@pytest.mark.parametrize("names", [ROWS * 3, [f"p{i}" for i in ROWS]])
+def test_a_few_copied_rows_leave_an_identifier_one(names):
+    def identifiers_of(rows):
+        return identifiers.find(frames.table_of("X", rows, list(rows), Dialect()))
+
+    rows = plots().assign(plot_id=names)
+    assert identifiers_of(pd.concat([rows, rows[:5]])) == ["plot_id"]
+    assert identifiers_of(pd.concat([rows, rows[:5].assign(soil="peat")])) == []
+    assert identifiers_of(pd.concat([rows] * 3)) == []

@@ -267,3 +267,7 @@ def test_a_stray_dosage_does_not_make_a_diploid_a_tetraploid():
         jbrnn.tables.read(
             changed(herds.vcf(words=("0", "1", "2", "."), form="DS"), "\t2\t", "\t3\t")
         )
+
+
+def test_a_vcfs_bases_may_be_in_lower_case():
+    assert list(sites(". a g . . . GT 0/0 0/1 1/1")) == ["1:100:A:G"]

@@ -29,6 +29,7 @@ from jbrnn.core.trees import PyTree
 from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods import Gaussian, Noise
 from jbrnn.lm.problem import Linear
+from jbrnn.networks import fixed
 from jbrnn.priors.partition import FIXED
 
 T = TypeVar("T")
@@ -112,6 +113,8 @@ class Marginal(Problem):
     ) -> tuple[Process, Array]:
         """Returns the process and the beta to predict with, after `calibrating`, unless held."""
         likelihood = self.config.likelihood
+        if likelihood == Gaussian() and fixed.columns_of(self.config.network):
+            data = calibrating.without_undetermined_cells(left_out, data)
         capped = calibrating.without_dominant_rows(data)
         data = trees.where(self.counting.are_copies, capped, data)
         factor, beta = calibrating.from_rows_left_out(likelihood, left_out, data, noise, effective)

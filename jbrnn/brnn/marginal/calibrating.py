@@ -17,6 +17,7 @@ from jbrnn.likelihoods.classes import Classes
 # flatters the squared errors by about this much over n.
 _OPTIMISM = 3.0
 _LARGEST_SHARE = 0.02  # Of all weight, that one row has in a calibration.
+_UNDETERMINED = 100.0  # A left-out variance of this many times y's shows nothing but a flat prior.
 
 
 def from_rows_left_out(
@@ -47,6 +48,20 @@ def mean_ratio(after: tuple[Belief, Array], before: tuple[Belief, Array], data: 
 
     ratios = jnp.where(jnp.isnan(data.y), 0, variance(*after) / variance(*before))
     return rows.sums(ratios, data.weights) / cells.counts(data)
+
+
+def without_undetermined_cells(without: Belief, data: Rows) -> Rows:
+    """Returns the rows with those cells of y empty that no other row predicts.
+
+    So it is for the only row in a level of a fixed effect. Left out, its error is arbitrary.
+    """
+    counts = cells.counts(data)
+    mean = rows.sums(cells.filled(data.y), data.weights) / counts
+    variance = rows.sums(cells.filled(data.y - mean[None]) ** 2, data.weights) / counts
+    is_undetermined = without.variance > _UNDETERMINED * variance[None]
+    determined = data._replace(y=jnp.where(is_undetermined, jnp.nan, data.y))
+    has_any = cells.counts(determined) > 0
+    return data._replace(y=jnp.where(has_any[None], determined.y, data.y))
 
 
 def without_dominant_rows(data: Rows) -> Rows:

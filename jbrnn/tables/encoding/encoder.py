@@ -23,7 +23,7 @@ SPARE = "spare feature"
 # A record has these entries even where they are empty.
 _ALWAYS_RECORDED = (
     *("header", "named", "inputs", "identifiers", "targets", "weights", "categories", "alleles"),
-    *("impute", "means", "scales"),
+    *("impute", "means", "scales", "code_page"),
 )
 _NEW_LEVEL = -0.5  # No training row has this code.
 
@@ -320,6 +320,13 @@ class Encoder:
                 note(
                     f"{table.path}: column {name!r} has {listed(unseen, 4)}, which the model has "
                     "not learned. Each is predicted as an unknown category."
+                )
+        for name, known in self.levels.items() if not self.animals else ():
+            unseen = sorted(set(table.labels(name)[rows]) - {"", *known})
+            if unseen:
+                note(
+                    f"{table.path}: column {name!r} has {listed(unseen, 4)}, which the model has "
+                    "not learned. Each is predicted as a new level, with an effect of 0."
                 )
 
     def _note_other_units(self, table: Table, rows: np.ndarray) -> None:

@@ -15,7 +15,10 @@ from jbrnn.tables.table import Table
 
 
 def is_frame(value: Any) -> bool:
+    """Returns whether a value is a data frame. Refuses one that has yet to be computed."""
     polars = sys.modules.get("polars")
+    if polars and isinstance(value, polars.LazyFrame):
+        raise ValueError("A LazyFrame has no rows yet. Call its collect() first.")
     return isinstance(value, pd.DataFrame) or bool(polars and isinstance(value, polars.DataFrame))
 
 

@@ -20,6 +20,7 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
         limits.require_room(path, file.metadata.num_rows * file.metadata.num_columns)
         with blaming(path, "a Parquet file"):
             content = file.read()
+            content = _with_periods_as_text(content)
             factors = _categories(content.schema)
     return columns.of_types(path, content.column_names, content.columns, dialect, factors=factors)
 
@@ -33,3 +34,18 @@ def _categories(schema: pa.Schema) -> set[int]:
         for j, field in enumerate(schema)
         if pa.types.is_dictionary(field.type) or field.name in names
     }
+
+
+def _with_periods_as_text(content: pa.Table) -> pa.Table:
+    """Returns the table with pandas's periods as it writes them. The file only counts them."""
+    for described in (content.schema.pandas_metadata or {}).get("columns", ()):
+        if described["numpy_type"].startswith("period["):
+            import pandas as pd
+
+            name = described["field_name"]
+            counts = content[name].combine_chunks()
+            counts = getattr(counts, "storage", counts).fill_null(pd.NaT.value).to_numpy()
+            periods = pd.Series(pd.arrays.PeriodArray(counts, described["numpy_type"]))
+            texts = pa.array(periods.map(str, na_action="ignore"), pa.string(), from_pandas=True)
+            content = content.set_column(content.column_names.index(name), name, texts)
+    return content

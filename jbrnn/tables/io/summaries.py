@@ -16,6 +16,7 @@ _ANY_TITLE = re.compile(
 )
 _LAST_ROWS = 6
 _COMPARED_COLUMNS = 8
+_TOWERING = 2.5  # Times a column's largest other value. A series that doubles stays under it.
 _NEAR = 0.15  # In a column's deviations. About one row in eight lies this near to its mean.
 
 
@@ -54,15 +55,17 @@ class _Resemblance(NamedTuple):
     Attributes:
         chance: Roughly how likely a row of data is to agree with them to its last digit.
         is_near: Whether most of them lie near those or the medians, however they were rounded.
+        sums: How many of them are exact sums that tower over the rest of their columns.
     """
 
     chance: float
     is_near: bool
+    sums: int
 
 
 @np.errstate(over="ignore", invalid="ignore")
 def check(table: Table) -> None:
-    """Refuses a row that is such by its title and its numbers, and notes one that is by either."""
+    """Refuses a row that is such beyond doubt, and notes one that could be."""
     n = len(table)
     if n < 3:
         return
@@ -70,13 +73,15 @@ def check(table: Table) -> None:
     end = max(n - _LAST_ROWS, 2)
     columns = [_Column.of(table.values[:, j], end) for j in numeric[-_COMPARED_COLUMNS:]]
     for row in (*range(end, n), 0):
-        chance, is_near = _resemblance(columns, row, end)
+        chance, is_near, sums = _resemblance(columns, row, end)
         title, is_in_front = _title(table, row)
         is_last = row == n - 1
         is_plain = is_last and is_in_front and _PLAIN_TITLE.fullmatch(title)
         if title and (chance < 0.2 or is_near or is_plain):
             raise ValueError(f"{table.row_place(row)}: {title!r} is not a row of data. Remove it.")
-        if chance < 1e-6 or (title and is_last):
+        if sums > 1:
+            raise ValueError(f"{table.row_place(row)} holds the other rows' totals. Remove it.")
+        if chance < 1e-6 or sums or (title and is_last):
             place = table.row_place(row)
             note(f"{place} looks like the other rows' totals or averages. If it is, remove it.")
             return
@@ -84,7 +89,7 @@ def check(table: Table) -> None:
 
 def _resemblance(columns: list[_Column], row: int, end: int) -> _Resemblance:
     chances = []
-    compared = near = 0
+    compared = near = sums = 0
     for column in columns:
         value = float(column.values[row])
         total, count = column.without(row, end)
@@ -95,11 +100,15 @@ def _resemblance(columns: list[_Column], row: int, end: int) -> _Resemblance:
         rounding = max(0.5 * 10.0**-decimals, 1e-9 * abs(value))
         if min(abs(value - total), abs(value - total / count)) <= 1.001 * rounding:
             chances.append(rounding / max(column.deviation, rounding))
+        if value and abs(value - total) <= 1.001 * rounding:
+            others = column.values[1:] if row == 0 else column.values[:row]
+            sums += bool(abs(value) > _TOWERING * np.nanmax(abs(others)))
         from_center = min(abs(value - total / count), abs(value - column.median))
         is_central = from_center <= max(2 * rounding, _NEAR * column.deviation)
         near += is_central or abs(value - total) <= 0.05 * abs(total)
     agree = len(chances) >= max(2 * (compared - len(chances)), 1)
-    return _Resemblance(float(np.prod(chances)) if agree else 1, 2 * near > compared > 0)
+    chance = float(np.prod(chances)) if agree else 1
+    return _Resemblance(chance, 2 * near > compared > 0, sums)
 
 
 def _title(table: Table, row: int) -> tuple[str, bool]:

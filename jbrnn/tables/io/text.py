@@ -64,7 +64,7 @@ def content(path: str, *, is_text: bool = True) -> bytes:
 
 def decoded(path: str, dialect: Dialect) -> Decoded:
     """Returns a file's text, in the dialect's encoding or else in the one that chardet finds."""
-    data = content(path)
+    data = content(path).removesuffix(b"\x1a")  # DOS ends a text with Ctrl-Z.
     encoding = _encoding(path, data, dialect)
     if encoding != "ascii":
         with _as_text(path):
@@ -79,8 +79,12 @@ def lines(path: str, dialect: Dialect) -> Iterator[str]:
     with _opened(path) as (_, stream), blaming(path, "packed as it seems to be"):
         first_lines = stream.read(_BLOCK) + stream.readline(_BLOCK)
     encoding = _encoding(path, first_lines, dialect).replace("ascii", "utf-8")
-    with _opened(path) as (_, stream), blaming(path, f"text in {encoding}"):
-        yield from (line.removeprefix("\ufeff") for line in io.TextIOWrapper(stream, encoding))
+    with (
+        _opened(path) as (_, stream),
+        blaming(path, f"text in {encoding}"),
+        io.TextIOWrapper(stream, encoding) as file,
+    ):
+        yield from (line.removeprefix("\ufeff") for line in file)
 
 
 def start(path: str) -> str:

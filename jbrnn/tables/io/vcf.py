@@ -38,7 +38,7 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Genotypes:
         if "GT" in variant.FORMAT and np.any(counts > 2.001):
             raise ValueError(f"{path}, {place}: a dosage is above the ploidy of its call.")
         dosages.add(counts, place)
-        alleles = f"{','.join(variant.ALT) or '.'}/{variant.REF}"
+        alleles = f"{','.join(variant.ALT) or '.'}/{variant.REF}".upper()
         markers.append(Marker(variant.ID or ".", alleles, variant.CHROM, variant.POS))
     source.close()
     if failed and not markers:

@@ -20,6 +20,7 @@ from jbrnn.tables.table import Table, written
 
 _ERROR = re.compile(rb'<(?:\w+:)?c [^>]*\bt="e"|value-type="error"')
 _LIBREOFFICE_ERROR = re.compile(r"Err:\d{3}")
+_TEXT_DATE = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.]\d{2,4}\b")
 _LITERAL = re.compile(r'"[^"]*"|\\.')  # In a cell's format.
 
 
@@ -41,6 +42,7 @@ def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
         rows = sheet.to_python(skip_empty_area=False)
         errors = _count_errors(zipped) if zipped else 0
     _fill_merged(rows, merged_ranges)
+    _refuse_swapped_dates(path, rows[:2000])
     if errors:
         note(f"{path}: errors such as #DIV/0! are read as gaps. It has {errors:,}.")
     decimal = dialect.decimal or _decimal_mark(rows)
@@ -111,6 +113,25 @@ def _fill_merged(rows: list[list[Any]], ranges: Collection[Any]) -> None:
         elif not (is_alone and isinstance(value, str)):
             for row in rows[top : bottom + 1]:
                 row[left : right + 1] = [value] * len(row[left : right + 1])
+
+
+def _refuse_swapped_dates(path: str, rows: list[list[Any]]) -> None:
+    """Refuses a column whose dates a spreadsheet has imported in the other order of day and month.
+
+    It then types those with a day of up to 12, wrongly, and leaves the others as text.
+    """
+    for j, column in enumerate(zip(*rows, strict=True)):
+        typed = [cell for cell in column if isinstance(cell, datetime.date)]
+        if not typed or any(date.day > 12 for date in typed):
+            continue
+        texts = (_TEXT_DATE.match(cell.strip()) for cell in column if isinstance(cell, str))
+        matches = list(filter(None, texts))
+        if matches and all(max(map(int, match.groups())) > 12 for match in matches):
+            raise ValueError(
+                f"{path}, column {j + 1} has dates up to the 12th as dates, and later ones such as "
+                f"{matches[0][0]!r} as text. The spreadsheet has probably swapped day and month "
+                "in the first kind. Use the original file, or import it in the right order."
+            )
 
 
 def _decimal_mark(rows: list[list[Any]]) -> str | None:
