@@ -5,6 +5,7 @@ only a linear model beside them. A ratio is a score or a time over CatBoost's.
 """
 
 import argparse
+import dataclasses
 import importlib.util
 import pathlib
 import warnings
@@ -16,14 +17,15 @@ import pandas as pd
 
 from experiments import harness, plots, suite, timing
 from experiments.results import Row, Tables, grouped
+from jbrnn.pipeline.recipe import Recipe
 from jbrnn.sklearn import BRNNClassifier, BRNNRegressor
 
 LEARNERS = "CatBoost", "both", "kernel", "network"
 
 
 class _KernelAlone:
-    def _architecture(self, rows: int) -> dict[str, Any]:
-        return super()._architecture(rows) | {"neurons": ()}
+    def _recipe(self) -> Recipe:
+        return dataclasses.replace(super()._recipe(), neurons=())
 
 
 def estimator(learner: str, task: suite.Task, seed: int, inducing: Any) -> Any:

@@ -9,7 +9,7 @@ import pytest
 from sklearn.linear_model import BayesianRidge
 
 import jbrnn
-from experiments import classes, data, peers, scores, upscaling
+from experiments import classes, data, peers, scores, suite, tables, upscaling
 from experiments.baselines import numpy_loop
 from experiments.clustering import trials
 from tests.cases import fit, sample
@@ -24,6 +24,11 @@ def test_ridge_is_scikit_learns_bayesian_ridge():
     scaled = (x - x[:200].mean(0)) / x[:200].std(0)
     expected = BayesianRidge().fit(scaled[:200], y[:200]).predict(scaled[200:])
     np.testing.assert_allclose(peers.ridge(x[:200], y[:200], x[200:]), expected, atol=0.02)
+
+
+def test_the_kernel_alone_has_no_hidden_layer():
+    recipe = tables.estimator("kernel", suite.stand_in(), 0, "auto")._recipe()
+    assert (recipe.kernel, recipe.neurons) == ("auto", ())
 
 
 def test_a_file_with_the_wrong_checksum_is_refused(tmp_path, monkeypatch):
