@@ -15,7 +15,7 @@ _EXTRA = {
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # Imports and tracing make millions of objects that last.
+    gc.set_threshold(2_000_000)  # Imports and tracing make millions of objects that last.
     try:
         from jbrnn.cli import app
 

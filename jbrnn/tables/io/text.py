@@ -101,11 +101,13 @@ def _encoding(path: str, data: bytes, dialect: Dialect) -> str:
     """Returns Python's name for the encoding. A code page is a guess, and so gets a note."""
     if dialect.encoding:
         return codecs.lookup(dialect.encoding).name.replace("ascii", "utf-8")
+    if data.isascii() and b"\0" not in data[:_SAMPLE]:
+        return "ascii"  # There is nothing to detect, and chardet takes 0.1 s to start.
     import chardet
 
     candidates = [*_UNICODE, *([dialect.code_page] if dialect.code_page else _CODE_PAGES)]
-    telling = _SAMPLE if data.isascii() else len(data)  # A first accent may come at the very end.
-    guess = chardet.detect(data, max_bytes=telling, include_encodings=candidates)["encoding"]
+    # All of it counts, since a first accent may come at the very end.
+    guess = chardet.detect(data, max_bytes=len(data), include_encodings=candidates)["encoding"]
     if guess is None:
         raise _not_text(path)
     encoding = codecs.lookup(guess).name
