@@ -66,7 +66,7 @@ def in_table(
         return None
     if len(counts.names) == len(inputs) or has_effects:
         if terms is not None:
-            genotypes.note_coding(table.path, counts.coding)
+            genotypes.review_coding(table.path, counts.coding)
         return Genotypes.of_table(table, counts.names, counts.coding)
     if terms and len(counts.names) >= _FEWEST_IN_DOUBT:
         others = listed(sorted(set(inputs).difference(counts.names)), 4)

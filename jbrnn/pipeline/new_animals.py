@@ -16,7 +16,7 @@ from jbrnn.pipeline.herds import Herd
 from jbrnn.tables.dialect import Dialect
 from jbrnn.tables.encoding import alignment, alleles, matching, records
 from jbrnn.tables.encoding.encoder import Encoder
-from jbrnn.tables.genotypes import Coding, Genotypes, as_table, missing_code, note_coding
+from jbrnn.tables.genotypes import Coding, Genotypes, as_table, missing_code, review_coding
 from jbrnn.tables.io import relatives
 from jbrnn.tables.messages import listed, note, setting
 from jbrnn.tables.table import Table
@@ -110,7 +110,7 @@ def _as_trained(source: Table | Genotypes, herd: Herd, *, are_needed: bool) -> G
         coding = Coding() if source.alleles else Coding(reference.offset, reference.scale)
         if coding.scale == 1:
             coding = coding._replace(missing=missing_code(source, names))
-            note_coding(source.path, coding)
+            review_coding(source.path, coding)
         source = Genotypes.of_table(source, names, coding)
     genotypes = alleles.as_trained(source, alleles.Counted(wanted, reference.center.tolist()))
     if not (source.alleles and herd.source.alleles):

@@ -162,7 +162,10 @@ def counts_in(table: Table, names: Sequence[str]) -> Counts | None:
     in halves, apart from a fifth of the cells, which may be imputed dosages.
     """
     positions = np.array([table.positions[name] for name in names], int)
-    low, high, missing = _extremes(table, positions)
+    low, high = _extremes(table, positions)
+    missing = _missing_code(table, positions, low, high)
+    if missing is not None:
+        low, high = _extremes(table, positions, missing)
     whole, halves = np.zeros((2, len(positions)))
     for block in _blocks(len(positions), len(table)):
         with np.errstate(invalid="ignore"):
@@ -185,10 +188,11 @@ def counts_in(table: Table, names: Sequence[str]) -> Counts | None:
 
 def missing_code(table: Table, names: Sequence[str]) -> float | None:
     """Returns the number, such as 5 or -9, that alone lies outside these columns' counts."""
-    return _extremes(table, np.array([table.positions[name] for name in names], int))[2]
+    positions = np.array([table.positions[name] for name in names], int)
+    return _missing_code(table, positions, *_extremes(table, positions))
 
 
-def note_coding(path: str, coding: Coding) -> None:
+def review_coding(path: str, coding: Coding) -> None:
     """Names a coding that is not the usual one. Refuses a 3, which could also be a count."""
     if coding.missing == 3:
         raise ValueError(
@@ -201,18 +205,22 @@ def note_coding(path: str, coding: Coding) -> None:
         note(f"{path}: the genotypes are taken to run from 0 to {2 * coding.scale:g}.")
 
 
-def _extremes(table: Table, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, float | None]:
-    """Returns each column's least and greatest count, and any code for a missing call."""
+def _extremes(
+    table: Table, positions: np.ndarray, code: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each column's least and greatest number, apart from a code for missing calls."""
+    low, high = np.zeros((2, len(positions)))
+    for block in _blocks(len(positions), len(table)):
+        values = _without(table.values[:, positions[block]], code)
+        low[block] = np.fmin.reduce(values)
+        high[block] = np.fmax.reduce(values)
+    return low, high
 
-    def without(code: float | None) -> tuple[np.ndarray, np.ndarray]:
-        low, high = np.zeros((2, len(positions)))
-        for block in _blocks(len(positions), len(table)):
-            values = _without(table.values[:, positions[block]], code)
-            low[block] = np.fmin.reduce(values)
-            high[block] = np.fmax.reduce(values)
-        return low, high
 
-    low, high = without(None)
+def _missing_code(
+    table: Table, positions: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> float | None:
+    """Returns the first code among the columns' extremes without which they are a diploid's."""
     for code in _MISSING_CODES:
         holds_code = (low == code) | (high == code)
         if code == -1:  # It is a count where the counts end at 1.
@@ -220,12 +228,12 @@ def _extremes(table: Table, positions: np.ndarray) -> tuple[np.ndarray, np.ndarr
         fewest = 3 if code == 3 else 1  # A column from 0 to 3 could well be a covariate.
         if holds_code.sum() < fewest:
             continue
-        least, greatest = without(code)
+        least, greatest = _extremes(table, positions, code)
         are_counts = ~(least < -1) & ~(greatest > 2)
         are_genotypes = are_counts.mean() >= _NEARLY_ALL and np.mean(least <= 0) > 0.5
         if are_genotypes and np.sum(holds_code & are_counts) >= fewest:
-            return least, greatest, code
-    return low, high, None
+            return code
+    return None
 
 
 def _without(values: np.ndarray, code: float | None) -> np.ndarray:

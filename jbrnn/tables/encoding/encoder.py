@@ -314,20 +314,20 @@ class Encoder:
         return percentages.as_trained(table, name, meaning.numbers(table, name, unit), unit, usual)
 
     def _note_new_categories(self, table: Table, rows: np.ndarray) -> None:
-        for name, known in self.categories.items():
-            unseen = sorted(set(table.labels(name)[rows]) - {"", *known})
-            if known and unseen:
-                note(
-                    f"{table.path}: column {name!r} has {listed(unseen, 4)}, which the model has "
-                    "not learned. Each is predicted as an unknown category."
-                )
-        for name, known in self.levels.items() if not self.animals else ():
+        def note_unseen(name: str, known: Sequence[str], treatment: str) -> None:
             unseen = sorted(set(table.labels(name)[rows]) - {"", *known})
             if unseen:
                 note(
                     f"{table.path}: column {name!r} has {listed(unseen, 4)}, which the model has "
-                    "not learned. Each is predicted as a new level, with an effect of 0."
+                    f"not learned. Each is predicted as {treatment}."
                 )
+
+        for name, known in self.categories.items():
+            if known:
+                note_unseen(name, known, "an unknown category")
+        if not self.animals:  # In a herd, each new animal is a new level.
+            for name, known in self.levels.items():
+                note_unseen(name, known, "a new level, with an effect of 0")
 
     def _note_other_units(self, table: Table, rows: np.ndarray) -> None:
         """Notes a unit that only one of the two tables names. `percentages` has dealt with %."""

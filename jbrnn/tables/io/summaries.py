@@ -98,9 +98,11 @@ def _resemblance(columns: list[_Column], row: int, end: int) -> _Resemblance:
         compared += 1
         decimals = len(np.format_float_positional(value).partition(".")[2])
         rounding = max(0.5 * 10.0**-decimals, 1e-9 * abs(value))
-        if min(abs(value - total), abs(value - total / count)) <= 1.001 * rounding:
+        is_sum = abs(value - total) <= 1.001 * rounding
+        is_mean = abs(value - total / count) <= 1.001 * rounding
+        if is_sum or is_mean:
             chances.append(rounding / max(column.deviation, rounding))
-        if value and abs(value - total) <= 1.001 * rounding:
+        if is_sum and value:
             others = column.values[1:] if row == 0 else column.values[:row]
             sums += bool(abs(value) > _TOWERING * np.nanmax(abs(others)))
         from_center = min(abs(value - total / count), abs(value - column.median))
