@@ -10,6 +10,7 @@ from jbrnn.brnn import Model
 from jbrnn.genetics import estimates, herds
 from jbrnn.pipeline.table_model import TableModel
 from jbrnn.tables.encoding import alleles
+from jbrnn.tables.messages import listed, note, setting
 
 
 class Effects(NamedTuple):
@@ -60,8 +61,7 @@ def effects(fitted: TableModel) -> Effects:
     """Returns those of the markers if they are terms, and else those of the inputs."""
     herd = fitted.herd
     if herd is None or herd.reference is None:
-        sources = fitted.encoder.sources[: len(fitted.encoder.sources) - len(fitted.encoder.codes)]
-        return of_features(fitted, [j for j, source in enumerate(sources) if not source.is_spare])
+        return _of_inputs(fitted)
     names, pairs, chromosomes, positions = zip(*herd.markers, strict=True)
     columns = {"marker": np.array([*map(alleles.stem, names, pairs)], object)}
     if any(chromosomes):
@@ -75,7 +75,25 @@ def effects(fitted: TableModel) -> Effects:
     return Effects(columns, mean / herd.reference.scale, std / herd.reference.scale)
 
 
-def is_linear(fitted: TableModel) -> bool:
+def _of_inputs(fitted: TableModel) -> Effects:
+    """An input that also acts through a nonlinear part has no one effect, and gets NaN."""
+    encoder = fitted.encoder
+    sources = encoder.sources[: len(encoder.sources) - len(encoder.codes)]
+    features = [j for j, source in enumerate(sources) if not source.is_spare]
+    linear = of_features(fitted, features)
+    is_whole = np.isin(features, encoder.fixed_features) | _is_linear(fitted)
+    if not is_whole.all():
+        note(
+            f"The effects of {listed(linear.names['input'][~is_whole], 4)} are left empty, since a "
+            f"slope is only the linear part of them. For slopes, pass {setting('kernel', 'linear')}"
+            f" or {setting('fixed')}."
+        )
+    mean = np.where(is_whole[:, None], linear.mean, np.nan)
+    std = np.where(is_whole[:, None], linear.std, np.nan)
+    return Effects(linear.names, mean, std)
+
+
+def _is_linear(fitted: TableModel) -> bool:
     """Returns whether the inputs' `effects` are all that the model does with them."""
     model = fitted.model
     terms = model._process.terms.kernels if model._process else ()

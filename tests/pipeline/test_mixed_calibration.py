@@ -77,3 +77,15 @@ def test_new_levels_and_effects_that_are_only_a_part_get_notes(run):
     notes = run(f"{FIT} --drop z --effects e.csv").err
     assert "'site' has '77', which the model has not learned" in notes
     assert "only the linear part" in notes
+
+
+def test_an_input_that_acts_nonlinearly_is_given_no_slope(run):
+    sites(1, 60).assign(batch="a").to_csv("new.csv", index=False)
+    training = pd.read_csv("t.csv")
+    is_second = training.index < 30
+    training = training.assign(batch=np.where(is_second, "b", "a"), y=training.y + 5 * is_second)
+    training.to_csv("t.csv", index=False)
+    run(f"{FIT} --drop z --fixed batch --effects e.csv")
+    effects = pd.read_csv("e.csv", index_col="input")
+    assert effects.loc[list("abcdefgh")].isna().all(axis=None)
+    assert effects.effect["batch=b"] == pytest.approx(5, abs=0.5)

@@ -173,11 +173,6 @@ def _write_files(
     )
     if args.effects and effects:
         answers.write_effects(args.effects, effects, fitted.targets)
-        if not has_genome and not breeding_values.is_linear(fitted):
-            note(
-                f"{args.effects} has only the linear part of each input's effect, and this model "
-                "has others too. For effects that are whole, pass --kernel linear or --fixed."
-            )
     if not args.plot:
         return
     from jbrnn.cli import pictures
