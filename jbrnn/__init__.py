@@ -3,7 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from jbrnn.core import process as _process  # noqa: F401  It notes how the source stands now.
+from jbrnn.runtime import process as _process  # noqa: F401  It notes how the source stands now.
 
 if TYPE_CHECKING:
     from jbrnn import (
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         distributed,
         genetics,
         kernels,
+        latent,
         likelihoods,
         lm,
         priors,
@@ -79,6 +80,7 @@ __all__ = [
     "impute",
     "kernels",
     "laplace",
+    "latent",
     "least_squares",
     "leave_one_out",
     "likelihoods",
@@ -107,8 +109,8 @@ _MODULES = {
     "save": "jbrnn.storage",
 }
 _SUBPACKAGES = (
-    *("baselines", "brnn", "compat", "distributed", "genetics", "kernels", "likelihoods", "lm"),
-    *("plot", "priors", "sklearn", "storage", "tables", "upscale", "xcm"),
+    *("baselines", "brnn", "compat", "distributed", "genetics", "kernels", "latent"),
+    *("likelihoods", "lm", "plot", "priors", "sklearn", "storage", "tables", "upscale", "xcm"),
 )
 
 

@@ -12,7 +12,7 @@ from scipy import special
 
 import jbrnn
 from jbrnn import kernels
-from jbrnn.brnn import forms
+from jbrnn.brnn import plan
 from jbrnn.sklearn import BRNNClassifier, BRNNRegressor
 
 pytestmark = [
@@ -59,7 +59,7 @@ def is_sound(model):
     ids=["primal", "dual", "automatic", "automatic, inducing", "own", "own, inducing"],
 )
 def test_intervals_cover(monkeypatch, settings, unit, rows, form):
-    monkeypatch.setattr(forms, "_UNIT", unit)
+    monkeypatch.setattr(plan, "_UNIT", unit)
     for name, rng, x, f, noise, weights in tables(rows):
         y = f + noise * rng.normal(0, 0.2, len(f))
         model = BRNNRegressor(random_state=0, **settings).fit(x[:rows], y[:rows], weights)
@@ -74,7 +74,7 @@ def test_intervals_cover(monkeypatch, settings, unit, rows, form):
 
 @pytest.mark.parametrize(("rows", "form"), [(250, "the exact kernel"), (380, "192 inducing rows")])
 def test_probabilities_are_calibrated(monkeypatch, rows, form):
-    monkeypatch.setattr(forms, "_UNIT", 96)
+    monkeypatch.setattr(plan, "_UNIT", 96)
     for name, rng, x, f, noise, weights in tables(rows):
         y = rng.binomial(1, special.expit(2 * f) if noise else 1.0 * (f > 0))
         model = BRNNClassifier(random_state=0).fit(x[:rows], y[:rows], weights)

@@ -139,7 +139,7 @@ def test_a_built_in_likelihoods_closed_forms_agree_with_its_density(likelihood):
     f, weights = generator.normal(size=(6, likelihood.outputs(1))), np.arange(1.0, 7)
     y = np.eye(k)[np.arange(6) % k] if k else generator.normal(size=(6, 1))
     noise = jbrnn.likelihoods.Noise(jnp.array(1.0 if k else 1.7), jnp.array([-0.3, 0.5]))
-    loss, errors = likelihood._loss(f, y, weights, noise)
+    loss, errors = likelihood.loss_of_rows(f, y, weights, noise)
     logs = jax.vmap(likelihood.log_prob, (0, 0, None))(y, f, noise).ravel()
     np.testing.assert_allclose(likelihood.log_normalizer(noise.beta, 21.0) - loss, weights @ logs)
     squares = weights @ np.sum((y - jax.vmap(likelihood.mean, (0, None))(f, noise)) ** 2, axis=1)

@@ -57,7 +57,7 @@ def test_every_listed_name_is_there(name):
     package = importlib.import_module(name)
     assert {*getattr(package, "__all__", ())} <= {*dir(package)}
     assert all(hasattr(package, each) for each in dir(package))
-    assert not hasattr(package, "absent")
+    assert not hasattr(package, "no_such_name")
 
 
 def test_reading_an_ordinary_table_needs_no_pandas(tmp_path):

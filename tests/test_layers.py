@@ -1,6 +1,7 @@
 """The layers of docs/architecture.md: each imports only from those under it."""
 
 import ast
+import graphlib
 import re
 import sys
 
@@ -79,11 +80,11 @@ def test_only_four_modules_depend_on_jaxs_internals():
 def test_the_engine_knows_no_part_of_a_model():
     imports = re.compile(r"from jbrnn\.(\w+)")
     found = {name for path in sources("lm") for name in imports.findall(path.read_text())}
-    assert found == {"core", "lm"}
+    assert found <= {"core", "linalg", "lm", "runtime"}
 
 
 def test_tables_know_no_model_and_nothing_under_the_command_knows_a_flag():
-    imports = re.compile(r"from jbrnn\.(?!core|tables)([\w.]+) import (\w+)")
+    imports = re.compile(r"from jbrnn\.(?!core|runtime|tables)([\w.]+) import (\w+)")
     used = {
         ".".join(pair) for path in sources("tables") for pair in imports.findall(path.read_text())
     }
@@ -98,3 +99,41 @@ def test_tables_know_no_model_and_nothing_under_the_command_knows_a_flag():
 def test_the_interfaces_fit_tables_only_through_the_pipeline(part):
     call = re.compile(r"\b(jbrnn|brnn|xcm|distributed)\.(fit|cluster)\b(?!`)")
     assert {path.name for path in sources(part) if call.search(path.read_text())} <= {"demo.py"}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """A name that is imported counts as its own module if it is one, and else as its source's."""
+    modules = {module_name(path): ast.parse(path.read_text()) for path in sources()}
+    del modules["jbrnn"]  # It imports nothing until it is asked.
+    imported = {name: set() for name in modules}
+    for name, tree in modules.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                for inner in (f"{node.module}.{alias.name}" for alias in node.names):
+                    imported[name].add(inner if inner in modules else node.module)
+    assert "jbrnn.latent.interface" in imported["jbrnn.inference.reml"]
+    graphlib.TopologicalSorter(imported).prepare()
+
+
+def private_reads(source):
+    """The private names that a module reads of other objects, and does not define itself."""
+    nodes = list(ast.walk(ast.parse(source)))
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    defined |= {getattr(node, "id", None) or getattr(node, "attr", None) for node in stored}
+    read = {node.name for node in nodes if isinstance(node, ast.alias)}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+            read.add(node.attr)
+    of_python = {"_replace", "_make", "_asdict", "_fields", "_field_defaults", "_exit", "_Pickler"}
+    return {name for name in read - defined - of_python if re.match("_[a-zA-Z]", name)}
+
+
+def test_no_module_reads_the_private_attributes_of_another():
+    assert private_reads("from a import _b\nmodel._process.x") == {"_b", "_process"}
+    reads = {module_name(path): private_reads(path.read_text()) for path in sources()}
+    assert {name: names for name, names in reads.items() if names} == {}

@@ -14,7 +14,7 @@ from sklearn import metrics
 
 import jbrnn
 from experiments import suite
-from jbrnn.brnn import forms
+from jbrnn.brnn import plan
 from jbrnn.pipeline import outliers
 from jbrnn.sklearn import XCM, BRNNClassifier, BRNNRegressor
 from tests.cases import rmse
@@ -224,7 +224,7 @@ def test_a_date_gives_its_season_and_a_time_its_hour(step, period, cycle):
     ("unit", "shops"), [(32, 150), pytest.param(512, 1000, marks=pytest.mark.slow)]
 )
 def test_every_shop_gets_its_effect_beside_inducing_rows(monkeypatch, unit, shops):
-    monkeypatch.setattr(forms, "_UNIT", unit)
+    monkeypatch.setattr(plan, "_UNIT", unit)
     rng, shop = np.random.default_rng(0), np.arange(6 * shops) % shops
     x = pd.DataFrame({"floor": rng.normal(size=len(shop)), "shop": shop.astype(str)})
     x["shop"] = "shop " + x.shop

@@ -15,7 +15,7 @@ from jax import lax
 from experiments import data, harness, timing
 from experiments.clustering import trials
 from jbrnn import Status, xcm
-from jbrnn.core.linalg import full_precision
+from jbrnn.runtime.precision import full_precision
 from jbrnn.xcm import smooth
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing

@@ -11,7 +11,7 @@ from scipy.cluster.vq import vq
 
 from experiments import data, harness, timing
 from jbrnn import xcm
-from jbrnn.core.linalg import full_precision
+from jbrnn.runtime.precision import full_precision
 
 _KS = (5, 10, 15, 20, 25, 30)
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from experiments import data, harness, plots, results, timing
 from jbrnn import Status, xcm
-from jbrnn.core import device
+from jbrnn.runtime import device
 
 X64 = False
 QUICK, DEFAULT = xcm.Options.quick(), xcm.Options()

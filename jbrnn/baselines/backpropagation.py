@@ -12,12 +12,13 @@ from jax import Array
 
 from jbrnn.baselines import arguments, descent, sizing
 from jbrnn.baselines.results import Backprop
-from jbrnn.core import checks, device
+from jbrnn.core import checks
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.building import Sizes, architecture
 from jbrnn.networks.dense import Dense, Layers
 from jbrnn.networks.network import General, Network
+from jbrnn.runtime import device
 
 if TYPE_CHECKING:  # Reading a model file imports this package, and optax is slow to import.
     import optax
@@ -96,8 +97,8 @@ def backprop(
     if isinstance(start, Backprop):
         checks.single(start.status, "start")
         x = checks.in_order("x", x, start.columns, len(start.x_scaling.scale))
-        if network is None and neurons is None and isinstance(start._network, General):
-            network = start._network.network
+        if network is None and neurons is None and isinstance(start.mean_function, General):
+            network = start.mean_function.network
         slope = start.slope if slope is None else slope
         columns, scalings, start = start.columns, (start.x_scaling, start.y_scaling), start.params
     key, table = checks.key(key), arguments.table(x, y, weights, axis_name)

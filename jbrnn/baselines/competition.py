@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from jbrnn.baselines import arguments
 from jbrnn.baselines.results import Competitive
-from jbrnn.core import axes, checks, compiling, device, rows, status, trees
+from jbrnn.core import axes, checks, rows, status, trees
 from jbrnn.core.checks import Data
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
+from jbrnn.runtime import compiling, device
 
 
 class _Layer(NamedTuple):
@@ -156,5 +157,5 @@ def _fit(
         sizes=jnp.where(input_status == 0, sizes, jnp.nan),
         epochs=epochs_run,
         status=status.first(cases, Status.CONVERGED),
-        _dtype=x.dtype,
+        dtype=x.dtype,
     )

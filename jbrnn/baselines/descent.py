@@ -11,7 +11,7 @@ from jax import Array
 
 from jbrnn.baselines.loss import SquaredError
 from jbrnn.baselines.results import Backprop, History
-from jbrnn.core import axes, checks, compiling, rows, scaling, status, trees
+from jbrnn.core import axes, checks, rows, scaling, status, trees
 from jbrnn.core.checks import Table
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaling
@@ -19,6 +19,7 @@ from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.dense import Dense, Layers
 from jbrnn.networks.network import General
+from jbrnn.runtime import compiling
 
 if TYPE_CHECKING:  # Reading a model file imports this package, and optax is slow to import.
     import optax
@@ -108,8 +109,8 @@ def run(key: Array, table: Table, settings: Settings, config: Config) -> Backpro
         history=history,
         x_scaling=x_scaling,
         y_scaling=jax.tree.map(lambda a: a.reshape(table.y.shape[1:]), y_scaling),
-        _network=config.network,
-        _dtype=x.dtype,
+        mean_function=config.network,
+        dtype=x.dtype,
     )
 
 

@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from jbrnn.baselines import arguments
 from jbrnn.baselines.results import Perceptron
-from jbrnn.core import axes, checks, compiling, device, rows, scaling, status, trees
+from jbrnn.core import axes, checks, rows, scaling, status, trees
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
+from jbrnn.runtime import compiling, device
 
 
 class ThresholdUnits(NamedTuple):
@@ -147,7 +148,7 @@ def _fit(table: Table, settings: tuple, epochs: Array, standardize: bool) -> Per
         missed=missed,
         epochs=epochs_run,
         status=status.first(cases, Status.CONVERGED),
-        _dtype=x.dtype,
+        dtype=x.dtype,
     )
 
 

@@ -9,8 +9,9 @@ from jax import Array
 from jbrnn.baselines import competition, loss
 from jbrnn.baselines.perceptron_rule import ThresholdUnits
 from jbrnn.baselines.results import Backprop, Baseline, Competitive
-from jbrnn.core import checks, compiling, device, rows
+from jbrnn.core import checks, rows
 from jbrnn.core.checks import Data
+from jbrnn.runtime import compiling, device
 
 
 @device.of_data
@@ -38,9 +39,9 @@ def predict(model: Baseline, x: Data) -> Array:
             f"{type(model).__name__}."
         )
     checks.single(model.status, "model")
-    checks.held(model._dtype)
-    checked = checks.new_rows(x, inputs(model), model.columns, model._dtype)
-    return at_rows(model, checks.place_new_rows(checked, model._dtype))
+    checks.held(model.dtype)
+    checked = checks.new_rows(x, inputs(model), model.columns, model.dtype)
+    return at_rows(model, checks.place_new_rows(checked, model.dtype))
 
 
 def inputs(model: Baseline) -> int:
@@ -51,11 +52,11 @@ def inputs(model: Baseline) -> int:
 
 @compiling.program()
 def at_rows(model: Baseline, x: Array) -> Array:
-    x = x.astype(model._dtype).reshape(len(x), inputs(model))
+    x = x.astype(model.dtype).reshape(len(x), inputs(model))
     if isinstance(model, Competitive):
         return competition.winners(model.centers, x)
     if isinstance(model, Backprop):
-        network = functools.partial(loss.outputs, model._network, model.params, model.slope)
+        network = functools.partial(loss.outputs, model.mean_function, model.params, model.slope)
         width = sum(max(a.shape, default=1) for a in jax.tree.leaves(model.params))
         scaled = rows.each(network, model.x_scaling.apply(x), chunk=device.chunk_rows(8 * width))
         return model.y_scaling.invert(scaled.reshape(len(x), *model.y_scaling.scale.shape))

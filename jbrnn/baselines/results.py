@@ -54,11 +54,13 @@ class Backprop:
     x_scaling: Scaling
     y_scaling: Scaling
     columns: Names = static(default=None)
-    _network: Dense | General = static()
-    _dtype: np.dtype = static()
+    mean_function: Dense | General = static()
+    dtype: np.dtype = static()
 
     def __repr__(self) -> str:
-        return f"Backprop({self._network}, {shown(self, 'status', 'epochs', 'loss', 'missed')})"
+        return (
+            f"Backprop({self.mean_function}, {shown(self, 'status', 'epochs', 'loss', 'missed')})"
+        )
 
 
 @pytree
@@ -80,7 +82,7 @@ class Perceptron:
     epochs: Array
     status: Array
     columns: Names = static(default=None)
-    _dtype: np.dtype = static(repr=False)
+    dtype: np.dtype = static(repr=False)
 
 
 @pytree
@@ -104,7 +106,7 @@ class Competitive:
     epochs: Array
     status: Array
     columns: Names = static(default=None)
-    _dtype: np.dtype = static(repr=False)
+    dtype: np.dtype = static(repr=False)
 
 
 Baseline = Backprop | Perceptron | Competitive

@@ -1,22 +1,23 @@
-"""Bayesian regularized networks, and the pieces that a fit is made of."""
+"""The entry points for Bayesian regularized networks and kernel terms, and the plan of a fit."""
 
+from jbrnn.brnn.cross_validation import CrossValidation, cross_validate
 from jbrnn.brnn.fitting import fit
-from jbrnn.brnn.loss import objective
-from jbrnn.brnn.model import History, Model
+from jbrnn.brnn.objective_function import objective
 from jbrnn.brnn.options import Options
-from jbrnn.brnn.posterior.components import Component, components
-from jbrnn.brnn.posterior.conditioning import condition
-from jbrnn.brnn.posterior.distributions import Predictive
-from jbrnn.brnn.posterior.draws import draw, draw_params
-from jbrnn.brnn.posterior.effects import Effects, effects
-from jbrnn.brnn.posterior.imputation import impute
-from jbrnn.brnn.posterior.prediction import predict
-from jbrnn.brnn.posterior.predictive import predictive
-from jbrnn.brnn.report import summary
-from jbrnn.brnn.selection.candidates import Selection, leave_one_out, select
-from jbrnn.brnn.selection.folds import CrossValidation, cross_validate
+from jbrnn.brnn.selection import Selection, select
 from jbrnn.brnn.stepping import State, finish, init, step
 from jbrnn.brnn.trained import laplace
+from jbrnn.inference.history import History
+from jbrnn.likelihoods.predictive.base import Predictive
+from jbrnn.posterior.components import Component, components
+from jbrnn.posterior.conditioning import condition
+from jbrnn.posterior.draws import draw, draw_params
+from jbrnn.posterior.effects import Effects, effects
+from jbrnn.posterior.imputation import impute
+from jbrnn.posterior.left_out import leave_one_out
+from jbrnn.posterior.model import Model
+from jbrnn.posterior.prediction import predict, predictive
+from jbrnn.posterior.summary import summary
 
 __all__ = [
     "Component",

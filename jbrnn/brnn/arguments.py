@@ -1,102 +1,46 @@
-"""Checks a fit's arguments against each other, and places them."""
+"""Checks a fit's arguments against each other, and places them on the device."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn import lm, priors
-from jbrnn.brnn import data, forms, model, terms
-from jbrnn.brnn.config import Config
-from jbrnn.brnn.evidence import MacKay, Plateau
-from jbrnn.brnn.model import Layout, Model
+from jbrnn import lm
+from jbrnn.auto import automatic
+from jbrnn.auto.policy import Policy
+from jbrnn.auto.terms import Automatic
+from jbrnn.brnn import data, model_parts, plan
+from jbrnn.brnn.model_parts import Kernels, NetworkArguments
 from jbrnn.brnn.options import Options
-from jbrnn.core import cells, checks, columns, padding, parts, scaling, trees
-from jbrnn.core.checks import Data, Table
+from jbrnn.brnn.request import Alpha, Arguments, RidgeStart, Spec, WarmStart
+from jbrnn.core import cells, checks, columns, known_noise, padding, parts
+from jbrnn.core.checks import Data
 from jbrnn.core.derivatives import refused
-from jbrnn.core.trees import PyTree, pytree, static
-from jbrnn.core.warping import Units
-from jbrnn.kernels import Kernel
-from jbrnn.kernels.automatic import Automatic
-from jbrnn.kernels.terms import Terms
-from jbrnn.likelihoods import Likelihood, Noise
-from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.core.layout import Layout
+from jbrnn.core.trees import PyTree
+from jbrnn.latent.interface import Latent
+from jbrnn.likelihoods.base import Likelihood
+from jbrnn.likelihoods.noise import Noise
 from jbrnn.lm import solvers
-from jbrnn.networks import fixed as effects
+from jbrnn.networks import fixed as fixed_effects
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.building import Groups, Neurons
-from jbrnn.networks.constant import Constant
 from jbrnn.networks.dense import Activation
-from jbrnn.networks.network import Network
+from jbrnn.networks.network import MeanFunction, Network
 from jbrnn.networks.subset import Subset
-from jbrnn.priors.base import Broad
-from jbrnn.priors.partition import Partition
-
-Alpha: TypeAlias = float | Array | Mapping[str, float | Array]
-Kernels: TypeAlias = Kernel | Mapping[str, Kernel] | Automatic | str
+from jbrnn.posterior import members as ensemble
+from jbrnn.posterior import more_rows
+from jbrnn.posterior.model import Model
+from jbrnn.priors import base as prior_base
+from jbrnn.priors.base import Broad, ByGroup, Prior
 
 DEFAULTS = Options()
-SCALERS = {
-    True: scaling.standard,
-    False: scaling.identity,
-    "range": scaling.unit_range,
-    "robust": scaling.standard,  # For y.
-}
-_HURRY = 2.5  # On the automatic model's patience for numbers, whose network helps early or not.
 MOST_MEMBERS = 1000
 MOST_EPOCHS = 1_000_000  # The history has room for every epoch up to the limit.
-
-
-@pytree
-class WarmStart:
-    """What a fit takes over from a model. Nothing in it depends on that model's rows."""
-
-    params: PyTree
-    alpha: dict[str, Array]
-    noise: Noise
-    occam: Array
-    scalings: tuple[Units, Units]
-    correlation: Array | None = None  # Of the noise, between the outputs.
-    partition: Partition = static()
-
-
-class Arguments(NamedTuple):
-    """A fit's arguments, checked and placed."""
-
-    key: Array
-    table: Table
-    config: Config
-    method: lm.Method
-    evidence: MacKay
-    validation: Table | None = None
-    start: WarmStart | None = None
-    alpha: Alpha | None = None
-    beta: Array | None = None
-    kernel: Terms | None = None
-    trained: PyTree = None  # Weights that stay as they are.
-
-    @property
-    def width(self) -> int:
-        return self.config.width(self.table.length, self.table.inputs)
-
-    def for_a_whole_fit(self) -> "Arguments":
-        """Returns these arguments, of which the rows have a derivative only in a held fit.
-
-        Any other fit stops short of a minimum, at an alpha and a beta that depend on the rows too.
-        """
-        is_held = isinstance(self.evidence.hold, Array) or self.evidence.hold
-        if is_held and self.validation is None:
-            return self
-        name = "the rows of a fit that learns alpha and beta or stops early"
-        remedy = (
-            "Fit once outside the derivative. Then differentiate a fit from that model, with "
-            "start=model and options=Options(hold=True), and without validation."
-        )
-        table, validation = refused((self.table, self.validation), name, remedy)
-        return self._replace(table=table, validation=validation)
 
 
 def parse(
@@ -111,9 +55,10 @@ def parse(
     kernel: Kernels | None = None,
     inducing: int | bool | str = "auto",
     rank: int | str = "auto",
+    form: Latent | None = None,
     fixed: Any = None,
     likelihood: Likelihood | None = None,
-    prior: priors.Prior | str | PyTree | None = None,
+    prior: Prior | str | PyTree | None = None,
     alpha: Alpha | None = None,
     beta: float | Array | None = None,
     standardize: bool | str = True,
@@ -127,150 +72,91 @@ def parse(
     options: Options = DEFAULTS,
     axis_name: Hashable | None = None,
 ) -> tuple[Arguments, Layout]:
-    """Takes `fit`'s arguments."""
-    key, members = checks.key(key), checks.whole_number("members", members, most=MOST_MEMBERS)
-    if not isinstance(options, Options):
-        raise ValueError(f"options must be a jbrnn.Options, not {options!r}.")
-    if not isinstance(standardize, bool | np.bool_ | str) or standardize not in SCALERS:
-        raise ValueError(
-            f'standardize must be True, False, "range" or "robust", not {standardize!r}.'
-        )
-    rules, epochs = options._parts(solvers.checked(solver)), epoch_limit(options.epochs)
-    chosen, warm = None if prior is None else priors.base.checked(prior), None
-    built_in: dict[str, Any] = {"neurons": neurons, "activation": activation, "groups": groups}
-    built_in["network"] = network
+    """Returns the arguments of `fit` as its program takes them, and the layout of the data."""
+    key = checks.key(key)
+    members = checks.whole_number("members", members, most=MOST_MEMBERS)
+    _check_settings(options, standardize)
+    method, rules = options.parts(solvers.checked(solver))
+    epochs = epoch_limit(options.epochs)
+    if prior is not None:
+        prior = prior_base.checked(prior)
+    described = NetworkArguments(neurons, activation, groups, network)
+    wishes = plan.Wishes(inducing, rank, form)
     y, weights, observed = cells.split(observed, y, weights)
-    noise = data.variances(noise, y, weights, observed)
+    noise = known_noise.checked(noise, y, weights, observed)
+
+    warm_start = None
     if start is None:
         is_automatic = isinstance(kernel, str | Automatic)
         table, likelihood, layout = data.outcome(
             x, y, weights, likelihood, axis_name, relative=is_automatic
         )
         shape = padding.rows_of(x, table.length), table.inputs, likelihood.outputs(table.outputs)
-        linear = _fixed_columns(fixed, table.inputs, layout)
-        own_terms, built = terms.parse(
-            kernel, shape, layout.columns, built_in, linear, data.exposure(likelihood)
+        effects = _fixed_columns(fixed, table.inputs, layout)
+        function, terms, policy = model_parts.of(
+            shape, layout.columns, described, kernel, effects, likelihood.exposure_column
         )
-        if isinstance(effects.bare(built), Constant):
-            if chosen is not None and not (own_terms and own_terms.automatic):
-                raise ValueError("prior is the network's, and there is none. Pass neurons too.")
-            chosen = Broad()
-        config = Config(built, likelihood, chosen or priors.Prior(), standardize, members, epochs)
+        prior = _prior_for(function, prior, policy)
+        spec = Spec(function, likelihood, prior, standardize, members, epochs, policy)
     else:
-        size, own = model.members(start, "start"), start._standardize
-        is_constant = isinstance(effects.bare(start._network), Constant)
-        prior = start._prior if is_constant else chosen or start._prior
-        others = any(given is not None for given in (*built_in.values(), kernel, fixed, likelihood))
-        if others or rank != "auto" or members not in (1, size) or standardize not in (True, own):
-            raise ValueError(
-                "start brings its own network, likelihood, members and scaling, and any kernel "
-                "and fixed effects. Leave those arguments out."
-            )
-        layout, table = start._layout, data.rows_for(start, x, y, weights, axis_name)
-        config = Config(start._network, start._likelihood, prior, own, size, epochs)
-        own_terms = start._process.terms if start._process else None
-        own_terms = trees.take(own_terms, 0) if size > 1 else own_terms
-        if own_terms and not own_terms.rank:
-            rank = 0
-        elif own_terms:
-            rank, inducing = own_terms.rank, False if inducing == "auto" else inducing
+        ensemble.count(start, "start")
+        start = ensemble.linear_if_chosen(start)
+        others = (*described, kernel, fixed, likelihood)
+        spec = _spec_of(start, others, wishes, prior, standardize, members, epochs)
+        layout = start.layout
+        table = more_rows.with_targets(start, x, y, weights, axis_name)
+        more_rows.require_positive(start, y, weights)
         observed = layout.cells_in_order(observed, y)
         noise = layout.cells_in_order(noise, y)
-        data.require_positive(start, y, weights)
-        if isinstance(start._network, Subset):
-            raise ValueError(
-                "start has a posterior over a subset of its weights, so it cannot go on."
-            )
-        learned = _if_held((start.alpha, start._fitted_beta, start._occam), options)
-        warm = WarmStart(
-            params=start.params,
-            alpha=learned[0],
-            noise=Noise(learned[1], start.thresholds),
-            occam=learned[2],
-            scalings=(start.x_scaling, start.y_scaling),
-            correlation=start._noise_correlation,
-            partition=start._prior,
-        )
-    require_groups(config)
+        terms = None if start.latent is None else ensemble.first(start).terms
+        wishes = wishes.for_going_on(terms)
+        warm_start = _warm_start(start, options)
+    require_groups(spec)
+
     if noise is not None and beta is not None:
         raise ValueError("noise gives the variances that beta stands for. Leave one of them out.")
-    table = data.with_noise(table, noise, config.likelihood, start)
-    given = hyperparameter("alpha", alpha, table.dtype), hyperparameter("beta", beta, table.dtype)
-    held_out, its_cells = data.validation(validation, table, layout, config.likelihood, axis_name)
-    if observed is not None or its_cells is not None:
-        config, table = _with_gaps(config), cells.marked(table, observed)
-        held_out = held_out and cells.marked(held_out, its_cells)
-    (method, evidence), given = as_arrays(rules, table.dtype), _if_held(given, options)
-    parsed = Arguments(key, table, config, method, evidence, held_out, warm, *given)
-    linear, host = effects.columns_of(config.network), None
-    if own_terms or linear:
-        fetch = own_terms is not None and forms.needs_distinct_rows(config, own_terms, table)
+    table = more_rows.with_noise(table, noise, spec.likelihood, start)
+    alpha = _refused_unless_held(hyperparameter("alpha", alpha, table.dtype), options)
+    beta = _refused_unless_held(hyperparameter("beta", beta, table.dtype), options)
+    held_out, held_out_cells = data.validation(
+        validation, table, layout, spec.likelihood, axis_name
+    )
+    if observed is not None or held_out_cells is not None:
+        spec = _with_gaps(spec)
+        table = cells.marked(table, observed)
+        held_out = held_out and cells.marked(held_out, held_out_cells)
+    method, rules = as_arrays((method, rules), table.dtype)
+    arguments = Arguments(key, table, spec, method, rules, held_out, warm_start, alpha, beta, terms)
+
+    if start is not None:
+        arguments = arguments._replace(of_ridge=_ridge_start(start, spec, alpha, options))
+    effects = fixed_effects.columns_of(spec.mean_function)
+    host = None
+    if terms is not None or effects:
+        fetch = plan.needs_distinct_rows(arguments, wishes)
         host = data.on_the_host(x, weights, layout, table, fetch=fetch)
-    if host and linear and start is None:
-        effects.require_estimable(
-            host[0][np.ix_(host[1], np.array(linear))], linear, layout.columns
-        )
-    if own_terms is None:
-        if not isinstance(inducing, str):
-            raise ValueError("inducing rows belong to a kernel. Pass one, or leave out inducing.")
-        if rank != "auto":
-            raise ValueError("rank is that of kernel terms. Pass a kernel, or leave out rank.")
-        return parsed, layout
-    if own_terms.codes:
-        own_terms.check_rows(checks.in_order("x", x, layout.columns, table.inputs), weights)
-    form = forms.choose(config, own_terms, table, host and (*host, observed), inducing, rank)
-    return _with_terms(parsed, *form), layout
-
-
-def _with_gaps(config: Config) -> Config:
-    if not isinstance(config.likelihood, Continuous):
-        raise ValueError(
-            "observed can leave out single cells only with Gaussian or StudentT noise. For "
-            f"{config.likelihood}, leave out whole rows, or fit each column by itself."
-        )
-    return dataclasses.replace(config, has_gaps=True)
-
-
-def _fixed_columns(given: Any, inputs: int, layout: Layout) -> tuple[int, ...]:
-    if given is None or (not isinstance(given, slice) and not np.size(given)):
-        return ()
-    return tuple(dict.fromkeys(columns.positions("fixed", given, inputs, layout.columns)))
-
-
-def _with_terms(parsed: Arguments, config: Config, own: Terms) -> Arguments:
-    table, method = parsed.table, parsed.method
-    if method.acceleration is not None:
-        raise ValueError("acceleration is for a network alone. Beside kernel terms, leave it out.")
-    if isinstance(method.solver, lm.Iterative) or (
-        config.inducing and isinstance(method.solver, lm.QR)
-    ):
-        raise ValueError(
-            "This solver is for a network alone. Beside kernel terms, leave out solver. For many "
-            "rows, see inducing."
-        )
-    solver = lm.Primal() if config.inducing and type(method.solver) is lm.Solver else method.solver
-    method = method._replace(solver=solver.replace(mixed_precision=False))
-    is_number = isinstance(config.likelihood, Continuous)
-    if own.automatic and is_number and isinstance(plateau := method.stopping, Plateau):
-        method = method._replace(stopping=plateau.replace(patience=plateau.patience / _HURRY))
-    own = jax.tree.map(lambda a: checks.place(checks.as_numbers("kernel", a), table.dtype), own)
-    remedy = "Its predictions have them in x. A fit without a kernel has them in its data."
-    found = parsed._replace(config=config, method=method, kernel=own)
-    return refused(found, "a fit with kernel terms", remedy)
+    if host is not None and effects and start is None:
+        design = host.x[np.ix_(host.is_counted, np.array(effects))]
+        fixed_effects.require_estimable(design, effects, layout.columns)
+    if terms is not None and terms.codes:
+        terms.check_rows(checks.in_order("x", x, layout.columns, table.inputs), weights)
+    return _placed(plan.plan(arguments, wishes, host, observed)), layout
 
 
 def epoch_limit(epochs: int, name: str = "epochs") -> int:
+    """Checks a limit on the epochs."""
     return checks.whole_number(name, epochs, most=MOST_EPOCHS)
 
 
-def require_groups(config: Config) -> None:
-    if isinstance(config.prior, priors.ByGroup) and not isinstance(
-        effects.bare(config.network), Additive
-    ):
+def require_groups(spec: Spec) -> None:
+    """Refuses a prior by groups for a network without them."""
+    has_groups = isinstance(fixed_effects.bare(spec.mean_function), Additive)
+    if isinstance(spec.prior, ByGroup) and not has_groups:
         raise ValueError('prior="group" needs `groups` of inputs.')
 
 
 def as_arrays(rules: PyTree, dtype: np.dtype) -> PyTree:
+    """Returns the parts of a method with their fields as arrays, which have no derivative."""
     return refused(parts.as_arrays(rules, dtype), "the options of a fit")
 
 
@@ -280,13 +166,123 @@ def hyperparameter(name: str, value: Any, dtype: np.dtype, *, zero: bool = False
         return {group: hyperparameter(name, a, dtype, zero=zero) for group, a in value.items()}
     if value is None:
         return None
-    if isinstance(value := checks.as_numbers(name, value), np.ndarray):
+    value = checks.as_numbers(name, value)
+    if isinstance(value, np.ndarray):
         for number in value.flat:
             checks.within(name, float(number), 0, ends=zero)
     return checks.place(value, dtype)
 
 
-def _if_held(values: PyTree, options: Options) -> PyTree:
+def _check_settings(options: Any, standardize: Any) -> None:
+    if not isinstance(options, Options):
+        raise ValueError(f"options must be a jbrnn.Options, not {options!r}.")
+    is_known = isinstance(standardize, bool | np.bool_ | str)
+    if not is_known or standardize not in (True, False, "range", "robust"):
+        raise ValueError(
+            f'standardize must be True, False, "range" or "robust", not {standardize!r}.'
+        )
+
+
+def _fixed_columns(given: Any, inputs: int, layout: Layout) -> tuple[int, ...]:
+    if given is None or (not isinstance(given, slice) and not np.size(given)):
+        return ()
+    return tuple(dict.fromkeys(columns.positions("fixed", given, inputs, layout.columns)))
+
+
+def _prior_for(function: MeanFunction, prior: Prior | None, policy: Policy) -> Prior:
+    if fixed_effects.has_network(function):
+        return prior or Prior()
+    # The automatic model decides for itself whether there is a network.
+    if prior is not None and policy.estimates_variances:
+        raise ValueError("prior is the network's, and there is none. Pass neurons too.")
+    return Broad()
+
+
+def _spec_of(
+    start: Model,
+    others: Sequence[Any],
+    wishes: plan.Wishes,
+    prior: Prior | None,
+    standardize: bool | str,
+    members: int,
+    epochs: int,
+) -> Spec:
+    """Returns the spec of a fit that goes on from a model. The `others` must not be given."""
+    size = ensemble.count(start, "start")
+    differs = members not in (1, size) or standardize not in (True, start.standardize)
+    if differs or wishes.rank != "auto" or any(given is not None for given in others):
+        raise ValueError(
+            "start brings its own network, likelihood, members and scaling, and any kernel "
+            "and fixed effects. Leave those arguments out."
+        )
+    if isinstance(start.mean_function, Subset):
+        raise ValueError("start has a posterior over a subset of its weights, so it cannot go on.")
+    if not fixed_effects.has_network(start.mean_function):
+        prior = None
+    return Spec(
+        mean_function=start.mean_function,
+        likelihood=start.likelihood,
+        prior=prior or start.partition,
+        standardize=start.standardize,
+        members=size,
+        epochs=epochs,
+        policy=automatic.of_model(start),
+    )
+
+
+def _warm_start(start: Model, options: Options) -> WarmStart:
+    alpha, beta, occam = _refused_unless_held(
+        (start.alpha, start.fitted_beta, start.occam), options
+    )
+    return WarmStart(
+        params=start.params,
+        alpha=alpha,
+        noise=Noise(beta, start.thresholds),
+        occam=occam,
+        scalings=(start.x_scaling, start.y_scaling),
+        noise_correlation=start.noise_correlation,
+        partition=start.partition,
+        has_ridge=start.ridge is not None,
+    )
+
+
+def _ridge_start(
+    start: Model, spec: Spec, alpha: Alpha | None, options: Options
+) -> RidgeStart | None:
+    """Returns the start of the linear model, which takes any given alpha that suits it."""
+    choices = ensemble.choices_of_ridge(start)
+    if start.ridge is None or (choices is not None and not choices.any()):
+        return None
+    linear = start.as_ridge_regression()
+    if isinstance(alpha, Mapping):
+        alpha = {name: a for name, a in alpha.items() if name in linear.alpha and not jnp.ndim(a)}
+    spec = dataclasses.replace(spec, mean_function=linear.mean_function, prior=linear.partition)
+    return RidgeStart(start.ridge.choice, spec, _warm_start(linear, options), alpha)
+
+
+def _with_gaps(spec: Spec) -> Spec:
+    if not spec.likelihood.has_additive_noise:
+        raise ValueError(
+            "observed can leave out single cells only with Gaussian or StudentT noise. For "
+            f"{spec.likelihood}, leave out whole rows, or fit each column by itself."
+        )
+    return dataclasses.replace(spec, has_gaps=True)
+
+
+def _placed(arguments: Arguments) -> Arguments:
+    """Places any kernel terms and their form. Such a fit has no derivative."""
+    if arguments.terms is None:
+        return arguments
+
+    def place(leaf: Any) -> Array:
+        return checks.place(checks.as_numbers("kernel", leaf), arguments.table.dtype)
+
+    terms, form = jax.tree.map(place, (arguments.terms, arguments.form))
+    remedy = "Its predictions have them in x. A fit without a kernel has them in its data."
+    return refused(arguments._replace(terms=terms, form=form), "a fit with kernel terms", remedy)
+
+
+def _refused_unless_held(values: PyTree, options: Options) -> PyTree:
     """Where `hold` is itself on the device, the derivative is left to come out as NaN."""
     if isinstance(options.hold, Array) or options.hold:
         return values

@@ -6,27 +6,30 @@ A watched fit needs no callback, which would keep its programs out of any cache.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbrnn.brnn import fallback
-from jbrnn.brnn.arguments import Arguments
-from jbrnn.brnn.epoch import Iterate, epoch
-from jbrnn.brnn.marginal.base import Marginal
-from jbrnn.brnn.model import Layout, Model
-from jbrnn.brnn.posterior import laplace
-from jbrnn.brnn.problem import Problem
-from jbrnn.brnn.start import begin
-from jbrnn.core import axes, blas, cache, compiling, derivatives, tuning
-from jbrnn.core import progress as host
-from jbrnn.core.compiling import Program
-from jbrnn.core.progress import Progress, Report, Runner
+from jbrnn import lm
+from jbrnn.auto import ridge_check
+from jbrnn.brnn import ending, plan
+from jbrnn.brnn.request import Arguments
+from jbrnn.brnn.start import Fit, begin
+from jbrnn.core import axes, derivatives, trees
+from jbrnn.core.layout import Layout
 from jbrnn.core.status import Status
-from jbrnn.lm import implicit, loop
+from jbrnn.core.trees import PyTree
+from jbrnn.inference import loop
+from jbrnn.inference.state import State
+from jbrnn.posterior import members
+from jbrnn.posterior.model import Model
+from jbrnn.runtime import blas, cache, compiling, tuning
+from jbrnn.runtime import progress as host
+from jbrnn.runtime.compiling import Program
+from jbrnn.runtime.progress import Progress, Report, Runner
 
 T = TypeVar("T")
 
@@ -40,107 +43,153 @@ _NO_DERIVATIVE_OF_HISTORY = (
 
 @functools.cache
 def compiled(part: Callable[..., T], tuned: tuning.Tuning = tuning.NETWORKS) -> Program[T]:
+    """Returns a part of a fit as a program, of which there is one for each process."""
     return Program(part, tuned)
 
 
 def run(arguments: Arguments, layout: Layout, progress: Progress, runner: Runner = _LOCAL) -> Model:
+    """Runs a fit, and returns its model in the caller's layout."""
     host.check(progress)
     arguments = arguments.for_a_whole_fit()
     if runner is _LOCAL:
-        model = blas.run(lambda: _run(arguments, progress, runner), arguments.width)
+        model = blas.run(lambda: _run(arguments, progress, runner), plan.width(arguments))
     else:
         model = _run(arguments, progress, runner)
-    return dataclasses.replace(model, _layout=layout)
+    return for_the_caller(model, layout)
 
 
-def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
-    """From one program, or from three if the fit is watched or they are cached."""
-    is_cached = cache.is_enabled() and runner is _LOCAL and not compiling.traced(arguments)
-    if not (progress or runner.sliced or is_cached):
-        return runner.fetch(runner.call(compiled(fit), arguments))
-    host.require_untraced(arguments)
-    is_small = is_cached and arguments.kernel is None and arguments.table.x.size <= _SMALL
-    start, end = (compiled(a, tuning.ONCE) if is_small else compiled(a) for a in (begin, finish))
-    with host.listening(progress, limit := arguments.config.epochs) as stops:
-        if is_cached and (shapes := start.prepare(arguments)):
-            compiled(advance).prepare(*shapes, np.int32(0))
-            end.prepare(*shapes, np.False_)
-        problem, first = runner.call(start, arguments)
-        now = runner.resume(problem, first)
-        now, cut = host.in_slices(
-            compiled(advance), problem, now, limit, runner, stops, bool(progress)
-        )
-        model = runner.call(end, problem, now, jax.device_put(np.bool_(cut)))
-        return jax.block_until_ready(runner.fetch(model))
+def for_the_caller(model: Model, layout: Layout) -> Model:
+    """Returns a program's result as the caller gets it."""
+    return members.linear_if_chosen(dataclasses.replace(model, layout=layout))
 
 
 def fit(arguments: Arguments) -> Model:
-    """The whole fit. Derivatives go round the loop, by way of the minimum that it finds."""
-    problem, first = begin(arguments)
-    last, _ = advance(*lax.stop_gradient((problem, first)), problem.config.epochs)
-    model = finish(problem, last, False, first)
+    """Returns the whole fit. Derivatives go round the loop, by way of the minimum that it finds."""
+    shared, first = begin(arguments)
+    epochs = shared.spec.epochs
+
+    def of_member(first: State) -> Model:
+        setup, state = lax.stop_gradient((shared.setup, first))
+        last, evaluation = loop.run(setup, state, epochs, limit=epochs, concludes=True)
+        return ending.model(shared, last, evaluation, False, first)
+
+    model = _with_members(shared, _each_member(of_member, shared, first))
+    if arguments.of_ridge is not None:
+        model = _with_ridge_going_on(arguments, model)
     history = derivatives.undefined(model.history, model.log_evidence, _NO_DERIVATIVE_OF_HISTORY)
     return dataclasses.replace(model, history=history)
 
 
 def advance(
-    problem: Problem, now: Iterate, until: Array | int, *, exactly: bool = False
-) -> tuple[Iterate, Report]:
-    """Runs epochs until each member stops, or has run `until` of them in all.
+    shared: Fit, state: State, until: Array | int, concludes: Array | bool
+) -> tuple[State, Report, PyTree]:
+    """Runs epochs until each member stops, or has had `until` of them and completed its round.
 
-    Kernel terms finish their round, which would take another factorization, unless it is `exactly`.
+    If it `concludes`, the third result is what `finish` takes.
     """
 
-    def kernel_round(problem: Marginal, now: Iterate) -> Iterate:
-        problem, limit = problem.conditioned(now.hyper), until if exactly else problem.config.epochs
-        due = jnp.minimum(now.hyper.kernel.due, limit)
-        return problem.revised(loop.iterate(functools.partial(epoch, problem), now, due))
+    def of_member(state: State) -> tuple[State, Array, PyTree]:
+        limit = shared.spec.epochs
+        state, evaluation = loop.run(shared.setup, state, until, limit=limit, concludes=concludes)
+        return state, state.log.last(state.steps).log_evidence, evaluation
 
-    def member(now: Iterate) -> tuple[Iterate, Array]:
-        step: Callable[..., Iterate] = kernel_round if isinstance(problem, Marginal) else epoch
-        now = loop.iterate(functools.partial(step, problem), now, until)
-        return now, now.log.read(now.steps).log_evidence[-1]
-
-    now, evidence = _each_member(member, problem, now)
-    return now, Report((now.status == Status.RUNNING).any(), now.steps.max(), evidence.mean())
+    state, log_evidence, evaluation = _each_member(of_member, shared, state)
+    is_running = (state.status == Status.RUNNING).any()
+    return state, Report(is_running, state.steps.max(), log_evidence.mean()), evaluation
 
 
-def finish(
-    problem: Problem, last: Iterate, interrupted: Array | bool, first: Iterate | None = None
-) -> Model:
-    """Given the `first` iterate, the model has a minimum's derivatives in it and in the problem."""
+def finish(shared: Fit, last: State, evaluation: PyTree, interrupted: Array | bool) -> Model:
+    """Returns the model of a fit that `advance` has concluded."""
 
-    def member(last: Iterate, first: Iterate | None) -> Model:
-        if isinstance(problem, Marginal):
-            params, hyper = problem.result(last)
-            own = problem.conditioned(hyper).at(hyper)
-            return laplace.model(
-                own, own.polished(params, hyper), hyper, last, interrupted, problem.rows
-            )
-        params, hyper = fallback.result(problem, last)
-        if first is not None:
-            hyper = jax.tree.map(functools.partial(_held, slope), first.hyper, hyper)
-            hyper = hyper if problem.rows.noise is None else hyper._replace(beta=first.hyper.beta)
-            params = implicit.minimum(problem.at(hyper), problem.method.solver, params, last.status)
-            # Where `hold` is itself on the device, a fit that was not held cannot raise.
-            params = _held(slope, params, lax.stop_gradient(params))
-        return laplace.model(problem.at(hyper), params, hyper, last, interrupted, problem.rows)
+    def of_member(last: State, evaluation: PyTree) -> Model:
+        return ending.model(shared, last, evaluation, interrupted)
 
-    slope = jnp.where(problem.evidence.hold, 1, jnp.nan).astype(problem.count.dtype)
-    models = _each_member(member, problem, last, first)
-    return dataclasses.replace(models, _members=problem.config.members)
+    return _with_members(shared, _each_member(of_member, shared, last, evaluation))
 
 
-def _each_member(member: Callable[..., T], problem: Problem, *own: Iterate | None) -> T:
-    if problem.config.members == 1:
-        return member(*own)
-    return axes.batch(member, *own, over=problem.config.workers, bytes_each=problem.working_bytes)
+def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
+    """Runs one program, or three if the fit is watched or they are cached."""
+    is_cached = cache.is_enabled() and runner is _LOCAL and not compiling.traced(arguments)
+    if not (progress or runner.sliced or is_cached):
+        return runner.fetch(runner.call(compiled(fit), arguments))
+    host.require_untraced(arguments)
+    of_ends: tuning.Tuning = tuning.NETWORKS
+    if is_cached and arguments.terms is None and arguments.table.x.size <= _SMALL:
+        of_ends = tuning.ONCE
+    programs = compiled(begin, of_ends), compiled(advance), compiled(finish, of_ends)
+    begin_program, advance_program, finish_program = programs
+    limit = arguments.spec.epochs
+
+    def advanced(state: State, until: int, concludes: bool = False) -> tuple[State, Report, PyTree]:
+        settings = jax.device_put((np.int32(until), np.bool_(concludes)))
+        return runner.call(advance_program, shared, state, *settings)
+
+    with host.listening(progress, limit) as stops:
+        if is_cached:
+            _compile_side_by_side(arguments, *programs)
+        shared, first = runner.call(begin_program, arguments)
+        state, was_cut = host.in_slices(
+            lambda state, until: advanced(state, until)[:2],
+            runner.resume(shared, first),
+            limit,
+            runner,
+            stops,
+            bool(progress),
+        )
+        evaluation = None
+        if arguments.terms is not None:
+            _, _, evaluation = advanced(state, 0, concludes=True)
+        interrupted = jax.device_put(np.bool_(was_cut))
+        model = runner.call(finish_program, shared, state, evaluation, interrupted)
+        if arguments.of_ridge is not None:
+            model = runner.call(compiled(_with_ridge_going_on), arguments, model)
+        return jax.block_until_ready(runner.fetch(model))
 
 
-@jax.custom_jvp
-def _held(slope: Array, first: Array, last: Array) -> Array:
-    """Returns `last`, whose slope in `first` is 1 in a held fit, and otherwise NaN."""
-    return last
+def _with_ridge_going_on(arguments: Arguments, model: Model) -> Model:
+    """Fits the linear model too, for the members that have started as ridge regression."""
+    assert arguments.of_ridge is not None
+    choice, spec, start, alpha = arguments.of_ridge
+    # The other members have zeros here, whose NaN would reach any derivative.
+    usable = {name: jnp.where(choice > 0, values, 1) for name, values in start.alpha.items()}
+    of_linear = arguments._replace(
+        spec=dataclasses.replace(
+            spec, epochs=arguments.spec.epochs, workers=arguments.spec.workers
+        ),
+        method=arguments.method._replace(solver=lm.Solver()),
+        start=dataclasses.replace(start, alpha=usable),
+        alpha=alpha,
+        of_ridge=None,
+    )
+
+    def linear_fit() -> Model:
+        return dataclasses.replace(fit(of_linear), history=None)  # type: ignore[arg-type]
+
+    linear = trees.zeros_unless(trees.in_any(jnp.any(choice > 0)), linear_fit)
+    if choice.ndim:
+        return jax.vmap(ridge_check.with_winner)(model, linear, choice)
+    return ridge_check.with_winner(model, linear, choice)
 
 
-_held.defjvps(None, lambda tangent, _, slope, *__: slope * tangent, None)
+def _compile_side_by_side(
+    arguments: Arguments, begin_program: Program, advance_program: Program, finish_program: Program
+) -> None:
+    """Starts to compile what the cache lacks. Each program is traced while the last compiles."""
+    shapes = begin_program.prepare(arguments)
+    if shapes is None:
+        return
+    advanced = advance_program.prepare(*shapes, np.int32(0), np.False_)
+    if advanced is not None:
+        _, _, evaluation = advanced
+        finish_program.prepare(*shapes, evaluation, np.False_)
+
+
+def _each_member(of_member: Callable[..., T], shared: Fit, *by_member: Any) -> T:
+    spec = shared.spec
+    if spec.members == 1:
+        return of_member(*by_member)
+    return axes.batch(of_member, *by_member, over=spec.workers, bytes_each=shared.working_bytes)
+
+
+def _with_members(shared: Fit, models: Model) -> Model:
+    return dataclasses.replace(models, members=shared.spec.members)

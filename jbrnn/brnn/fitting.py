@@ -1,4 +1,4 @@
-"""The main entry point."""
+"""`fit`, the main entry point."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -7,17 +7,20 @@ from jax import Array
 
 from jbrnn import lm
 from jbrnn.brnn import arguments, driver
-from jbrnn.brnn.model import Model
+from jbrnn.brnn.model_parts import Kernels
 from jbrnn.brnn.options import Options
-from jbrnn.core import device
+from jbrnn.brnn.request import Alpha
 from jbrnn.core.checks import Data
-from jbrnn.core.progress import Progress
 from jbrnn.core.trees import PyTree
+from jbrnn.latent.interface import Latent
 from jbrnn.likelihoods import Likelihood
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.network import Network
+from jbrnn.posterior.model import Model
 from jbrnn.priors import Prior
+from jbrnn.runtime import device
+from jbrnn.runtime.progress import Progress
 
 
 @device.of_data
@@ -30,13 +33,14 @@ def fit(
     activation: Activation | None = None,
     groups: Groups | None = None,
     network: Network | None = None,
-    kernel: arguments.Kernels | None = None,
+    kernel: Kernels | None = None,
     inducing: int | bool | str = "auto",
     rank: int | str = "auto",
+    form: Latent | None = None,
     fixed: Any = None,
     likelihood: Likelihood | None = None,
     prior: Prior | str | PyTree | None = None,
-    alpha: arguments.Alpha | None = None,
+    alpha: Alpha | None = None,
     beta: float | Array | None = None,
     standardize: bool | str = True,
     weights: Data | None = None,
@@ -73,6 +77,7 @@ def fit(
         rank: How many common factors the covariances between several outputs have, beside a
             variance for each. 0 makes the outputs independent. "auto" leaves the covariances free
             for up to 8 outputs, and else takes 4.
+        form: A `jbrnn.latent.Latent` of your own, which factorizes the kernels' covariance.
         fixed: Columns of x with a linear effect and no penalty: positions, names, a slice or a
             mask. By default the kernels and the built-in network leave them out.
         likelihood: A `jbrnn.likelihoods.Likelihood`. The default is Gaussian noise.
@@ -101,7 +106,8 @@ def fit(
             rows, are split over. Every shard gets the model of all rows, from the first one's key.
 
     Returns:
-        A `Model`. With several members, its arrays have a leading axis for them.
+        A `Model`. With several members, its arrays have a leading axis for them. Where ridge
+        regression finds a signal that a plain network has missed, it is that linear model.
 
     Raises:
         ValueError: For a wrong shape or option, for bad values in host arrays, and for a problem

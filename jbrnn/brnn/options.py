@@ -3,9 +3,10 @@
 from jax import Array
 
 from jbrnn import lm
-from jbrnn.brnn.evidence import MacKay, Plateau
 from jbrnn.core import checks
 from jbrnn.core.trees import pytree, static
+from jbrnn.inference.mackay import MacKay
+from jbrnn.inference.plateau import Plateau
 
 
 @pytree
@@ -43,8 +44,8 @@ class Options:
     stopping: lm.Stopping | None = None
     acceleration: bool = static(default=False)
 
-    def _parts(self, solver: lm.Solver) -> tuple[lm.Method, MacKay]:
-        """Checks the options, and makes the parts that they describe."""
+    def parts(self, solver: lm.Solver) -> tuple[lm.Method, MacKay]:
+        """Checks the options, and returns the parts that they describe."""
         checks.within("tolerance", self.tolerance, 0)
         checks.within("patience", self.patience, 1)
         checks.within("warmup", self.warmup, 0)
@@ -53,9 +54,12 @@ class Options:
         checks.switch("mixed_precision", self.mixed_precision)
         checks.switch("acceleration", self.acceleration)
         plateau = Plateau(self.tolerance, self.patience, self.warmup, self.hold)
-        damping = lm.Nielsen() if self.damping is None else self.damping
-        method = lm.Method(solver, damping, plateau if self.stopping is None else self.stopping)
-        method._check()
+        method = lm.Method(solver, stopping=plateau)
+        if self.damping is not None:
+            method = method._replace(damping=self.damping)
+        if self.stopping is not None:
+            method = method._replace(stopping=self.stopping)
+        method.check_parts()
         if self.acceleration:
             method = method._replace(acceleration=lm.Geodesic())
         if self.mixed_precision:

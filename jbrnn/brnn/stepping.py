@@ -4,16 +4,21 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jbrnn.brnn import arguments, driver, start
-from jbrnn.brnn.epoch import Iterate
-from jbrnn.brnn.model import History, Layout, Model
-from jbrnn.brnn.problem import Problem
-from jbrnn.core import checks, compiling, device, trees
+from jbrnn.brnn.start import Fit
+from jbrnn.core import checks, trees
 from jbrnn.core.checks import Data
+from jbrnn.core.layout import Layout
 from jbrnn.core.trees import PyTree, pytree, static
+from jbrnn.inference import loop
+from jbrnn.inference.history import History
+from jbrnn.inference.state import State as LoopState
+from jbrnn.posterior.model import Model
+from jbrnn.runtime import compiling, device
 
 
 @pytree
@@ -27,22 +32,45 @@ class State:
         status, epochs: `Status.RUNNING` until the fit stops, and how many epochs have run.
     """
 
-    _problem: Problem
-    _now: Iterate
+    _fit: Fit
+    _state: LoopState
     _layout: Layout = static()
 
-    params = property(lambda self: self._problem.unravel(self._now.optimizer.params))
-    alpha = property(lambda self: self._problem.partition.by_name(self._now.hyper.alpha))
-    beta = property(lambda self: self._now.hyper.beta)
-    thresholds = property(lambda self: self._problem.noise_at(self._now.optimizer.params)[1])
-    gamma = property(lambda self: self._now.gamma)
-    mu = property(lambda self: self._now.optimizer.mu)
-    status = property(lambda self: self._now.status)
-    epochs = property(lambda self: self._now.steps)
+    @property
+    def params(self) -> PyTree:
+        return self._fit.setup.training.mean.unravel(self._state.optimizer.params)
+
+    @property
+    def alpha(self) -> dict[str, Array]:
+        return self._fit.setup.training.partition.by_name(self._state.hyper.alpha)
+
+    @property
+    def beta(self) -> Array:
+        return self._state.hyper.beta
+
+    @property
+    def thresholds(self) -> Array:
+        return self._fit.setup.training.noise_at(self._state.point).thresholds
+
+    @property
+    def gamma(self) -> Array:
+        return self._state.gamma
+
+    @property
+    def mu(self) -> Array:
+        return self._state.optimizer.mu
+
+    @property
+    def status(self) -> Array:
+        return self._state.status
+
+    @property
+    def epochs(self) -> Array:
+        return self._state.steps
 
     @device.of_data
     def replace(self, **changes: Any) -> "State":
-        """A copy with other values.
+        """Returns a copy with other values.
 
         Args:
             **changes: Any attributes but `epochs`, in their own shapes. `alpha` may be one number,
@@ -58,7 +86,7 @@ class State:
             if name in ("alpha", "beta", "mu"):
                 value = arguments.hyperparameter(name, value, dtype)
             changes[name] = jax.tree.map(lambda a: checks.place(a, dtype), value)
-        return dataclasses.replace(self, _now=_replaced(self, changes))
+        return dataclasses.replace(self, _state=_replaced(self, changes))
 
     def __repr__(self) -> str:
         return f"State({trees.shown(self, 'epochs', 'status', 'gamma', 'mu')})"
@@ -69,7 +97,7 @@ _REPLACEABLE = "params", "alpha", "beta", "thresholds", "gamma", "mu", "status"
 
 @device.of_data
 def init(key: Array, x: Data, y: Data, **settings: Any) -> State:
-    """The state that `fit` starts from. The epoch limit is yours to keep.
+    """Returns the state that `fit` starts from. The epoch limit is yours to keep.
 
     Args:
         key, x, y, **settings: As in `fit`, for one member: x is (n, p), and y (n,) or (n, outputs).
@@ -85,11 +113,11 @@ def init(key: Array, x: Data, y: Data, **settings: Any) -> State:
     10
     """
     parsed, layout = arguments.parse(key, x, y, **settings)
-    if parsed.config.members > 1:
+    if parsed.spec.members > 1:
         raise ValueError("A state is one member's. For several, map init and step with jax.vmap.")
-    one_epoch = parsed._replace(config=dataclasses.replace(parsed.config, epochs=1))
-    problem, first = driver.compiled(start.begin)(one_epoch)
-    return State(_problem=problem, _now=first, _layout=layout)
+    one_epoch = parsed._replace(spec=dataclasses.replace(parsed.spec, epochs=1))
+    fit, first = driver.compiled(start.begin)(one_epoch)
+    return State(_fit=fit, _state=first, _layout=layout)
 
 
 @device.of_data
@@ -102,13 +130,14 @@ def step(state: State) -> tuple[State, History]:
     Returns:
         The next `State`, and the last epoch's `History`, without an axis for the epochs.
     """
-    now, record = _step(*_contents(state))
-    return dataclasses.replace(state, _now=now), record
+    _check(state)
+    stepped, entry = _step(state._fit, state._state)
+    return dataclasses.replace(state, _state=stepped), entry
 
 
 @device.of_data
 def finish(state: State, *, history: History | None = None) -> Model:
-    """The model at this state, which can still be stepped on.
+    """Returns the model at this state, which can still be stepped on.
 
     Args:
         state: From `init` or `step`.
@@ -117,45 +146,50 @@ def finish(state: State, *, history: History | None = None) -> Model:
     Returns:
         A `Model`.
     """
-    model = driver.compiled(_finish)(*_contents(state), history)
-    return dataclasses.replace(model, _layout=state._layout)
+    _check(state)
+    model = driver.compiled(_finish)(state._fit, state._state, history)
+    return driver.for_the_caller(model, state._layout)
 
 
-def _contents(state: State) -> tuple[Problem, Iterate]:
+def _check(state: State) -> None:
     if not isinstance(state, State):
         raise ValueError(
             f"state must come from init or step, not be a {type(state).__name__}. "
             "step returns a pair: state, entry = step(state)."
         )
-    return state._problem, state._now
 
 
 @compiling.program()
-def _step(problem: Problem, now: Iterate) -> tuple[Iterate, History]:
-    now, _ = driver.advance(problem, now, now.steps + 1, exactly=True)
-    return now, trees.take(now.log.read(now.steps), 0)
+def _step(fit: Fit, state: LoopState) -> tuple[LoopState, History]:
+    until = state.steps + 1
+    state, _ = loop.run(fit.setup, state, until, limit=until, concludes=False)
+    return state, state.log.last(state.steps)
 
 
-def _finish(problem: Problem, last: Iterate, history: History | None) -> Model:
-    model = driver.finish(problem, last, False)
+def _finish(fit: Fit, state: LoopState, history: History | None) -> Model:
+    _, evaluation = loop.step(fit.setup, state, 0, 0, is_last=jnp.ones((), bool))
+    model = driver.finish(fit, state, evaluation, False)
     return dataclasses.replace(model, history=history or trees.take(model.history, slice(0)))
 
 
 @compiling.program()
-def _replaced(state: State, changes: dict[str, PyTree]) -> Iterate:
+def _replaced(state: State, changes: dict[str, PyTree]) -> LoopState:
     def new(name: str) -> PyTree:
+        """Returns an attribute's value after the changes, in its own dtype."""
         old = getattr(state, name)
-        if len({*map(jax.tree.structure, (value := changes.get(name, old), old))}) > 1:
+        value = changes.get(name, old)
+        if len({jax.tree.structure(value), jax.tree.structure(old)}) > 1:
             raise ValueError(f"{name} must have the structure of state.{name}.")
-        for a, b in zip(jax.tree.leaves(value), jax.tree.leaves(old), strict=True):
-            checks.shaped(name, a, b.shape)
-        return jax.tree.map(lambda a, b: a.astype(b.dtype), value, old)
+        for leaf, old_leaf in zip(jax.tree.leaves(value), jax.tree.leaves(old), strict=True):
+            checks.shaped(name, leaf, old_leaf.shape)
+        return jax.tree.map(lambda leaf, old_leaf: leaf.astype(old_leaf.dtype), value, old)
 
-    problem, now = state._problem, state._now
-    params = ravel_pytree((new("params"), new("thresholds")))[0]
-    optimizer = now.optimizer._replace(params=params, mu=new("mu"), status=new("status"))
+    training = state._fit.setup.training
+    before = state._state
+    params, _ = ravel_pytree((new("params"), new("thresholds")))
+    optimizer = before.optimizer._replace(params=params, mu=new("mu"), status=new("status"))
     if "status" in changes:
-        optimizer = optimizer._replace(stopping=problem.method.stopping.init(params))
-    hyper = start.changed(problem, now.hyper, changes.get("alpha"), changes.get("beta"))
-    replaced = now._replace(optimizer=optimizer, hyper=hyper, gamma=new("gamma"))
-    return trees.varying_like(replaced, now)
+        optimizer = optimizer._replace(stopping=training.method.stopping.init(params))
+    hyper = start.with_given(training, before.hyper, changes.get("alpha"), changes.get("beta"))
+    after = before._replace(optimizer=optimizer, hyper=hyper, gamma=new("gamma"))
+    return trees.varying_like(after, before)

@@ -11,16 +11,18 @@ from jax import Array
 
 from jbrnn import lm
 from jbrnn.brnn import arguments, driver
-from jbrnn.brnn.model import Model
 from jbrnn.brnn.options import Options
-from jbrnn.core import checks, device
+from jbrnn.brnn.request import Alpha
+from jbrnn.core import checks
 from jbrnn.core.checks import Data
 from jbrnn.core.derivatives import refused
 from jbrnn.core.trees import PyTree, Unravel
 from jbrnn.likelihoods import Likelihood, Ordinal
 from jbrnn.networks import subset as subsets
-from jbrnn.networks.network import Network
+from jbrnn.networks.network import General, Network
+from jbrnn.posterior.model import Model
 from jbrnn.priors import ByInput, Prior
+from jbrnn.runtime import device
 
 _KEY = np.zeros(2, np.uint32)  # Nothing is drawn.
 _OPTIONS = Options(epochs=200, tolerance=1e-7, patience=3, warmup=0)
@@ -44,7 +46,7 @@ def laplace(
     center: str = "mode",
     likelihood: Likelihood | None = None,
     prior: Prior | str | PyTree | None = None,
-    alpha: arguments.Alpha | None = None,
+    alpha: Alpha | None = None,
     beta: float | Array | None = None,
     hold: bool = False,
     weights: Data | None = None,
@@ -52,7 +54,7 @@ def laplace(
     solver: lm.Solver | str = "auto",
     axis_name: Hashable | None = None,
 ) -> Model:
-    """Laplace's approximation at given weights, with the prior and the noise set by the evidence.
+    """Returns Laplace's approximation at given weights. The evidence sets the prior and the noise.
 
     Args:
         network: A `Network`, or its `apply(params, x)` alone.
@@ -75,23 +77,15 @@ def laplace(
     >>> print(jbrnn.predictive(model, x[-1:]).std.round(1))
     [0.1]
     """
-    if not callable(apply := network.apply if isinstance(network, Network) else network):
+    apply = network.apply if isinstance(network, Network) else network
+    if not callable(apply):
         raise ValueError(
             f"network must be a jbrnn.Network, or a function apply(params, x), not {network!r}."
         )
     checks.choice("center", center, ("mode", "mean"))
-    leaves = jax.tree.leaves(params)
-    are_floats = [jnp.issubdtype(getattr(a, "dtype", type(a)), jnp.floating) for a in leaves]
-    if not leaves or not all(are_floats):
-        raise ValueError(
-            "params must be a pytree of floating-point arrays. Keep anything else in apply, as "
-            "with equinox.partition(model, equinox.is_inexact_array)."
-        )
+    params = _checked_params(params)
     if isinstance(likelihood, Ordinal):
         raise ValueError("Ordinal's thresholds are fitted with the weights, so it needs jbrnn.fit.")
-    params = jax.tree.map(lambda leaf: checks.as_numbers("params", leaf), params)
-    if any(isinstance(a, np.ndarray) and not np.isfinite(a).all() for a in jax.tree.leaves(params)):
-        raise ValueError("params holds values that are masked or not finite.")
     parsed, layout = arguments.parse(
         checks.key(_KEY),
         x,
@@ -108,13 +102,29 @@ def laplace(
         options=dataclasses.replace(_OPTIONS, hold=hold, damping=_Accepting()),
         axis_name=axis_name,
     )
-    config = dataclasses.replace(parsed.config, at_mode=center == "mode")
-    if isinstance(config.prior, ByInput):
+    spec = dataclasses.replace(parsed.spec, stays_at_mode=center == "mode")
+    if isinstance(spec.prior, ByInput):
         raise ValueError('prior="input" needs a network\'s init. Pass a pytree of names instead.')
     if subset is not None:
-        own: Any = config.network
-        part = subsets.Subset(own.network, own.outputs, subsets.chosen(params, subset))
-        config = dataclasses.replace(config, network=part)
+        whole = spec.mean_function
+        assert isinstance(whole, General)
+        part = subsets.Subset(whole.network, whole.outputs, subsets.chosen(params, subset))
+        spec = dataclasses.replace(spec, mean_function=part)
     trained = jax.tree.map(lambda leaf: checks.place(leaf, parsed.table.dtype), params)
-    parsed = refused(parsed._replace(config=config, trained=trained), "the arguments of laplace")
+    parsed = refused(parsed._replace(spec=spec, trained=trained), "the arguments of laplace")
     return driver.run(parsed, layout, False)
+
+
+def _checked_params(params: PyTree) -> PyTree:
+    leaves = jax.tree.leaves(params)
+    are_floats = [jnp.issubdtype(getattr(a, "dtype", type(a)), jnp.floating) for a in leaves]
+    if not leaves or not all(are_floats):
+        raise ValueError(
+            "params must be a pytree of floating-point arrays. Keep anything else in apply, as "
+            "with equinox.partition(model, equinox.is_inexact_array)."
+        )
+    params = jax.tree.map(lambda leaf: checks.as_numbers("params", leaf), params)
+    on_host = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, np.ndarray)]
+    if not all(np.isfinite(leaf).all() for leaf in on_host):
+        raise ValueError("params holds values that are masked or not finite.")
+    return params

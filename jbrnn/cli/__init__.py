@@ -1,12 +1,9 @@
 """The `jbrnn` command. Its packages come with the `cli` extra, so they are imported late."""
 
 import gc
-import os
-import signal
 import sys
-from typing import Any, NoReturn
 
-INTERRUPTED = 130  # The exit status after Ctrl-C.
+from jbrnn.cli.interruption import INTERRUPTED, hear_ctrl_c, leave
 
 _EXTRA = {
     *("typer", "sklearn", "matplotlib", "PIL", "pandas", "pyarrow", "chardet", "clevercsv"),
@@ -19,7 +16,7 @@ def main() -> None:
     try:
         from jbrnn.cli import app
 
-        _hear_ctrl_c()
+        hear_ctrl_c()
         status = app.run(sys.argv[1:])
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _EXTRA:
@@ -29,26 +26,7 @@ def main() -> None:
             'In a checkout of jbrnn, run: pip install ".[cli]"'
         )
     if status == INTERRUPTED:
-        _leave()
+        leave()
     gc.freeze()  # Or Python would search them all again as it exits.
     if status:
         sys.exit(status)
-
-
-def _leave() -> NoReturn:
-    """An orderly exit would wait for the running program."""
-    sys.stdout.flush()
-    os._exit(INTERRUPTED)
-
-
-def _hear_ctrl_c() -> None:
-    """Python drops a KeyboardInterrupt that lands in one of JAX's finalizers, so that exits too."""
-
-    def dropped(error: Any) -> None:
-        if error.exc_type is KeyboardInterrupt:
-            _leave()
-        sys.__unraisablehook__(error)
-
-    sys.unraisablehook = dropped
-    if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

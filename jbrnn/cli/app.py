@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import typer
 
 import jbrnn
-from jbrnn.cli import INTERRUPTED, dispatch
+from jbrnn.cli import dispatch
 from jbrnn.cli.commands import cluster, cv, demo, fit, predict, upscale
 from jbrnn.cli.flags import flag, spelling
+from jbrnn.cli.interruption import INTERRUPTED
 from jbrnn.tables import messages
 
 app = typer.Typer(

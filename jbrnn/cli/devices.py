@@ -2,7 +2,7 @@
 
 import jax
 
-from jbrnn.core import device
+from jbrnn.runtime import device
 
 
 def count(wanted: str | None) -> int:

@@ -78,7 +78,7 @@ def _run(args: Command) -> None:
     with _ctrl_c_kills():
         import jax
 
-        from jbrnn.core import cache
+        from jbrnn.runtime import cache
 
         work = pkgutil.resolve_name(f"jbrnn.cli.work.{module}:{name}")
     with jax.enable_x64(), cache.enabled():

@@ -61,7 +61,7 @@ def _variances(report: Report, fitted: TableModel, traits: Sequence[str]) -> dic
 
 
 def _correlations(report: Report, model: Model, traits: Sequence[str]) -> dict[str, Any]:
-    if not genetic_terms(model) or model._noise_correlation is None:
+    if not genetic_terms(model) or model.noise_correlation is None:
         return {}
     values, errors = map(np.array, genetics.correlations(model, genetic_terms(model)))
     lines = {trait: (values[i], errors[i]) for i, trait in enumerate(traits[:_MOST_SHOWN])}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
-from jbrnn.core import atomic, blame
+from jbrnn.runtime import atomic, blame
 
 MOST_PIXELS = 64_000_000
 

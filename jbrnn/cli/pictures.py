@@ -11,12 +11,11 @@ from matplotlib.figure import Figure
 
 import jbrnn
 from jbrnn import plot
-from jbrnn.brnn.model import by_member
-from jbrnn.brnn.posterior import prediction
-from jbrnn.core import atomic, compiling
 from jbrnn.pipeline.breeding_values import Effects
 from jbrnn.pipeline.predictions import Predictions
 from jbrnn.plot import canvas, fits
+from jbrnn.posterior import members, outputs
+from jbrnn.runtime import atomic, compiling
 from jbrnn.tables.encoding.encoder import Encoder
 from jbrnn.tables.encoding.targets import Targets
 
@@ -136,9 +135,9 @@ def _by_category(model: jbrnn.Model, x: np.ndarray, encoder: Encoder) -> list[fl
 @compiling.program()
 def _outputs(model: jbrnn.Model, x: jax.Array) -> jax.Array:
     def of(member: jbrnn.Model) -> jax.Array:
-        return prediction.mode(member, x)
+        return outputs.mean_at(member, outputs.scaled(member, x))
 
-    return jax.vmap(of)(by_member(model)).mean(axis=0)
+    return members.each(of, model).mean(axis=0)
 
 
 def _against_observed(ax: Axes, by_set: Mapping[str, Predictions], targets: Targets) -> bool:

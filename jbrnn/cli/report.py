@@ -97,7 +97,7 @@ class Report:
         )
 
     def model(self, model: "jbrnn.Model") -> None:
-        from jbrnn.brnn.terms import OTHER_INPUTS  # Clusters do without the networks.
+        from jbrnn.brnn.model_parts import OTHER_INPUTS
 
         fields = ("epochs", "gamma", "log_evidence", "alpha", "beta", "relevance", "thresholds")
         model = jax.device_get(model)  # On the device, each small sum would be compiled.

@@ -11,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from jbrnn.core import atomic
+from jbrnn.runtime import atomic
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")

@@ -8,17 +8,20 @@ from jax import Array
 
 from jbrnn import lm, priors
 from jbrnn.brnn import arguments, driver
-from jbrnn.brnn.config import Config
 from jbrnn.brnn.data import outcome
-from jbrnn.brnn.model import Layout, Model, members
+from jbrnn.brnn.request import Arguments, Spec
 from jbrnn.compat.rules import Change, ForeseeHagan
-from jbrnn.core import checks, compiling, device
+from jbrnn.core import checks
 from jbrnn.core.checks import Data, Table
-from jbrnn.core.progress import Progress
+from jbrnn.core.layout import Layout
 from jbrnn.likelihoods import Likelihood, Ordinal
 from jbrnn.lm import solvers
 from jbrnn.networks.additive import Additive, Part, Parts
 from jbrnn.networks.dense import Dense, Layers
+from jbrnn.posterior import members
+from jbrnn.posterior.model import Model
+from jbrnn.runtime import compiling, device
+from jbrnn.runtime.progress import Progress
 
 
 @device.of_data
@@ -166,8 +169,8 @@ def coef(model: Model) -> Array:
     Returns:
         For each neuron its output weight, bias and input weights, (m,).
     """
-    members(model)
-    if getattr(model._network, "output_bias", True):
+    members.count(model)
+    if getattr(model.mean_function, "output_bias", True):
         raise ValueError("coef needs a model from jbrnn.compat. For others, see model.params.")
     return _flatten(model.params)
 
@@ -203,12 +206,12 @@ def _fit(
         damping=lm.Marquardt(r["mu_dec"], r["mu_inc"], mu=r["mu"], mu_max=r["mu_max"]),
         stopping=Change(**changes, thresholds=getattr(likelihood, "k", 1) - 1),
     )
-    method._check()
+    method.check_parts()
     prior = priors.ByGroup() if isinstance(network, Additive) else priors.Shared()
     scaling, epochs = "range" if r["normalize"] else False, arguments.epoch_limit(r["epochs"])
-    config = Config(network, likelihood, prior, scaling, epochs=epochs)
+    spec = Spec(network, likelihood, prior, scaling, epochs=epochs)
     rules = arguments.as_arrays((method, ForeseeHagan(theta=theta)), table.dtype)
-    parsed = arguments.Arguments(checks.key(r["key"]), table, config, *rules)
+    parsed = Arguments(checks.key(r["key"]), table, spec, *rules)
     return driver.run(parsed, layout, r["progress"])
 
 

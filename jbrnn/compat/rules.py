@@ -1,17 +1,20 @@
 """Where R's rules differ from the default parts: its start, its updates and its stopping rule."""
 
+import math
 from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from jbrnn import lm
-from jbrnn.brnn.evidence import MacKay
-from jbrnn.brnn.problem import Problem
 from jbrnn.core.trees import PyTree
+from jbrnn.inference.mackay import MacKay
+from jbrnn.inference.no_latent import WholeFit
+from jbrnn.inference.state import Point
+from jbrnn.inference.training import Training
 from jbrnn.networks.additive import Additive, Parts
 from jbrnn.networks.dense import Dense, Layers
-from jbrnn.networks.network import Architecture
+from jbrnn.networks.network import MeanFunction
 
 
 class Change(lm.Stopping):
@@ -41,10 +44,10 @@ class ForeseeHagan(MacKay):
     theta: Array | None = None
     reports_last_epoch: ClassVar[bool] = True
 
-    def draw(self, network: Architecture, key: Array, varying: Array, count: Array) -> PyTree:
+    def draw(self, network: MeanFunction, key: Array, varying: Array, count: Array) -> PyTree:
         assert isinstance(network, Dense | Additive)
         if self.theta is None:  # R takes the n-th root where Nguyen and Widrow take the p-th.
-            return network.init(key, varying, root=count)
+            return network.init(key, varying, order=count)
         if isinstance(network, Dense):
             return _layers(self.theta, network)
         x, z = network.parts
@@ -52,23 +55,29 @@ class ForeseeHagan(MacKay):
         flat = zip((x, z), jnp.split(self.theta, [size]), strict=True)
         return Parts({part.name: _layers(theta, part.network) for part, theta in flat}, None)
 
-    def first(self, problem: Problem, params: Array) -> tuple[Array, Array]:
-        m, beta = problem.unravel.size, problem.noise.beta
+    def first(self, training: Training, params: Array) -> tuple[Array, Array]:
+        m = training.mean.size
         alpha = m / (2 * jnp.sum(params[:m] ** 2, keepdims=True))
-        if isinstance(problem.config.network, Additive):
+        beta = training.noise.beta
+        if isinstance(training.mean.function, Additive):
             alpha = jnp.full(2, 0.01, params.dtype)
-        elif problem.config.likelihood.learns_beta:
-            beta = (problem.count - m) / (2 * problem.loss(params).aux.squared)
+        elif training.likelihood.learns_beta:
+            errors = WholeFit(training).problem(training.mean, beta).loss(params).aux
+            beta = (training.count - m) / (2 * errors.squared)
         alpha, beta = (jnp.where((a > 0) & jnp.isfinite(a), a, 1) for a in (alpha, beta))
         return alpha, beta
 
-    def occam_precision(self, problem: Problem, params: Array, gamma: Array, old: Array) -> Array:
-        return old
+    def occam_precision(self, training: Training, point: Point, effective: Array) -> Array:
+        return point.hyper.occam
 
-    def safeguard(
-        self, problem: Problem, state: lm.State, alpha: Array, beta: Array
-    ) -> tuple[bool, Array, Array]:
-        return True, alpha, beta
+    def may_move(self, training: Training, optimizer: lm.State) -> bool:
+        return True
+
+    def alpha_bounds(self, training: Training) -> tuple[float, float]:
+        return 0.0, math.inf
+
+    def largest_beta(self, training: Training) -> float:
+        return math.inf
 
 
 def _layers(theta: Array, network: Dense) -> Layers:

@@ -1,1 +1,1 @@
-"""What every method shares: statuses, input checks, scaling, sums over rows, linear algebra."""
+"""What every method shares: statuses, checks of the input, scalings and sums over rows."""

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jbrnn.core import device, trees
+from jbrnn.core import trees
 from jbrnn.core.trees import PyTree
+from jbrnn.runtime import device
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class Axis:
 
 
 def named(name: Hashable | None, rows: int) -> Axis | None:
-    """The caller's `axis_name`, for shards of this many rows."""
+    """Returns the caller's `axis_name`, for shards of this many rows."""
     if name is None or isinstance(name, Axis):
         return name
     try:
@@ -42,8 +43,10 @@ def named(name: Hashable | None, rows: int) -> Axis | None:
 
 
 def length(values: Any, axis: Axis | None) -> int:
-    """How many rows all shards have."""
-    return len(values) if axis is None else axis.rows
+    """Returns how many rows all shards have."""
+    if axis is None:
+        return len(values)
+    return axis.rows
 
 
 def add(tree: T, axis: Axis | None) -> T:
@@ -55,21 +58,25 @@ def add(tree: T, axis: Axis | None) -> T:
 
 
 def most(values: Array, axis: Axis | None) -> Array:
-    return values if axis is None else lax.pmax(values, axis.name)
+    """Returns the largest of the shards' values."""
+    if axis is None:
+        return values
+    return lax.pmax(values, axis.name)
 
 
 def position(axis: Axis) -> Array:
+    """Returns this shard's number."""
     return lax.axis_index(axis.name)
 
 
 def by_shard(value: Array, axis: Axis) -> Array:
-    """Every shard's value, in order."""
-    own = jnp.arange(lax.axis_size(axis.name), dtype=jnp.int32) == position(axis)
-    return add(jnp.where(own.reshape(-1, *[1] * value.ndim), value[None], 0), axis)
+    """Returns every shard's value, in order."""
+    is_this_shard = jnp.arange(lax.axis_size(axis.name), dtype=jnp.int32) == position(axis)
+    return add(jnp.where(is_this_shard.reshape(-1, *[1] * value.ndim), value[None], 0), axis)
 
 
 def first(tree: T, axis: Axis | None) -> T:
-    """The first shard's values. Shards that started apart would not leave a loop together."""
+    """Returns the first shard's values. Shards that start apart do not leave a loop together."""
 
     def leaf(value: Array, axis: Axis) -> Array:
         if jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -77,29 +84,36 @@ def first(tree: T, axis: Axis | None) -> T:
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
         return lax.psum(jnp.where(position(axis) == 0, value, 0), axis.name)
 
-    return tree if axis is None else jax.tree.map(lambda value: leaf(value, axis), tree)
+    if axis is None:
+        return tree
+    return jax.tree.map(lambda value: leaf(value, axis), tree)
 
 
 def common(tree: T, axis: Axis | None) -> T:
-    """Values that all shards share, such that each shard's `jax.grad` in them is the whole sum's.
+    """Returns values that all shards share, so that `jax.grad` in them is the whole sum's.
 
     Under `pmap` and `vmap`, it would otherwise be that shard's part times the number of shards.
     """
-    return tree if axis is None else lax.pmean(tree, axis.name)
+    if axis is None:
+        return tree
+    return lax.pmean(tree, axis.name)
 
 
 def varying_like(tree: T, like: PyTree, axis: Axis | None) -> T:
-    """`trees.varying_like`, for what follows from sums over this axis and so is common to it."""
-    names = () if axis is None else axis.name if isinstance(axis.name, tuple) else (axis.name,)
+    """Returns `trees.varying_like`, for what follows from sums over this axis."""
+    if axis is None:
+        return trees.varying_like(tree, like)
+    names = axis.name if isinstance(axis.name, tuple) else (axis.name,)
     return trees.varying_like(tree, like, besides=names)
 
 
 def batch(function: Callable[..., T], *arguments: Any, over: str | None, bytes_each: int = 0) -> T:
-    """`device.batch`, dealt out to the devices of an axis. Each has all arguments and results."""
+    """Deals `device.batch` out to the devices of an axis. Each has all arguments and results."""
     if over is None:
         return device.batch(function, *arguments, bytes_each=bytes_each)
     count = len(jax.tree.leaves(arguments)[0])
-    share = -(-count // lax.axis_size(over))
-    own = jnp.minimum(lax.axis_index(over) * share + jnp.arange(share, dtype=jnp.int32), count - 1)
-    found = device.batch(function, *trees.take(arguments, own), bytes_each=bytes_each)
-    return jax.tree.map(lambda a: lax.all_gather(a, over, tiled=True)[:count], found)
+    per_device = -(-count // lax.axis_size(over))
+    indices = lax.axis_index(over) * per_device + jnp.arange(per_device, dtype=jnp.int32)
+    local_arguments = trees.take(arguments, jnp.minimum(indices, count - 1))
+    results = device.batch(function, *local_arguments, bytes_each=bytes_each)
+    return jax.tree.map(lambda leaf: lax.all_gather(leaf, over, tiled=True)[:count], results)

@@ -11,6 +11,7 @@ import numbers
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,12 +58,18 @@ class Table(NamedTuple):
         return self.y.size // len(self.y)
 
     def rows(self) -> Rows:
-        """The data in one dtype and in standard shapes. Call it inside the compiled program."""
-        x, y = self.x.astype(self.dtype), self.y.astype(self.dtype)
-        weights = jnp.ones_like(y, shape=len(y)) if self.weights is None else self.weights
-        y = y.ravel() if self.outputs == 1 else y
-        noise = None if self.noise is None else self.noise.astype(self.dtype).reshape(len(y), -1)
-        return Rows(x.reshape(len(x), -1), y, weights.astype(self.dtype), self.axis, noise)
+        """Returns the data in one dtype and in standard shapes. Call it inside the program."""
+        n = len(self.x)
+        x = self.x.astype(self.dtype).reshape(n, -1)
+        y = self.y.astype(self.dtype)
+        if self.outputs == 1:
+            y = y.ravel()
+        data = Rows(x, y, jnp.ones_like(y, shape=n), self.axis)
+        if self.weights is not None:
+            data = data._replace(weights=self.weights.astype(self.dtype))
+        if self.noise is not None:
+            data = data._replace(noise=self.noise.astype(self.dtype).reshape(n, -1))
+        return data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,9 +99,11 @@ def table(
 
     Weights that are `relative` may have any scale.
     """
-    names, y_names = column_names(x), column_names(y)
-    x, y = as_numbers("x", x), as_numbers("y", y)
-    weights = None if weights is None else as_numbers("weights", weights)
+    names = column_names(x)
+    y_names = column_names(y)
+    x = as_numbers("x", x)
+    y = as_numbers("y", y)
+    weights = _as_weights(weights)
     _check_shapes(x, y, weights)
     axis = axes.named(axis_name, len(x))
     if axes.length(x, axis) < max(fewest, 1):
@@ -106,33 +115,35 @@ def table(
         _check_weights(counts, dtype, min(fewest, _FEWEST), f"at least {fewest}")
     _check_values("x", x, names, weights, dtype)
     _check_values("y", y, y_names, weights, dtype)
-    placed = None if weights is None else place(weights, dtype)
-    return Table(_place_rows(x, dtype), place(y, dtype), placed, axis)
+    return Table(_place_rows(x, dtype), place(y, dtype), _place_weights(weights, dtype), axis)
 
 
 def as_counts(weights: Any) -> Any:
     """Returns weights of any scale as the checks take them, with each row counted at least once."""
-    xp = np if isinstance(weights, np.ndarray) else jnp
-    return xp.where(weights > 0, xp.maximum(weights, 1), weights)
+    namespace = np if isinstance(weights, np.ndarray) else jnp
+    return namespace.where(weights > 0, namespace.maximum(weights, 1), weights)
 
 
 def points(x: Data, weights: Data | None, *, keep_half: bool = False) -> tuple[Array, Array | None]:
     """Checks rows that have no target, and places them. Their weights may add up to little."""
-    names, x = column_names(x), as_numbers("x", x)
-    weights = None if weights is None else as_numbers("weights", weights)
+    names = column_names(x)
+    x = as_numbers("x", x)
+    weights = _as_weights(weights)
     _check_points(x, weights)
     dtype = working_dtype(x)
     if isinstance(weights, np.ndarray):
         _check_weights(weights, dtype, float(np.finfo(dtype).tiny), "more than 0")
     _check_values("x", x, names, weights, dtype)
     placed = place(x, stored_dtype(x) if keep_half else dtype)
-    return placed, None if weights is None else place(weights, dtype)
+    return placed, _place_weights(weights, dtype)
 
 
 def typed_points(x: Array, weights: Array | None) -> tuple[Array, Array]:
-    """What `points` gave, as (n, d) and (n,) in one dtype. Call it inside the compiled program."""
+    """Returns what `points` gave as (n, d) and (n,), in one dtype. Call it inside the program."""
     x = x.astype(working_dtype(x)).reshape(len(x), -1)
-    return x, jnp.ones_like(x[:, 0]) if weights is None else weights.astype(x.dtype)
+    if weights is None:
+        return x, jnp.ones_like(x[:, 0])
+    return x, weights.astype(x.dtype)
 
 
 def part(x: Data, y: Data | None, weights: Data | None) -> tuple[Any, Any, Any]:
@@ -162,15 +173,18 @@ def new_rows(
         hint = f" For a single row, pass {row_hint}." if x.shape == (inputs,) else ""
         raise ValueError(f"x must have shape (n, {inputs}) for this model, not {x.shape}.{hint}")
     if isinstance(x, np.ndarray) and not _are_bytes(x):
-        x = x if keep_half and _are_halves(x) else _cast(x, dtype)
+        if not (keep_half and _are_halves(x)):
+            x = _cast(x, dtype)
         check_finite("x", x, names, f"Drop the row, or fill in a value that {dtype} can hold.")
     return x
 
 
 def place_new_rows(x: Values, dtype: np.dtype) -> Array:
-    """Bytes are converted on the device."""
+    """Places rows to predict for. Bytes are converted on the device."""
     placed = place(x, x.dtype)
-    return placed.astype(dtype) if isinstance(x, np.ndarray) and _are_bytes(x) else placed
+    if isinstance(x, np.ndarray) and _are_bytes(x):
+        return placed.astype(dtype)
+    return placed
 
 
 def array(name: str, data: Data, *shape: int) -> Values:
@@ -185,64 +199,72 @@ def array(name: str, data: Data, *shape: int) -> Values:
 
 def shaped(name: str, value: Any, *shapes: tuple[int, ...]) -> None:
     """Checks an array that comes from a user's code against the shapes that it may have."""
-    import chex  # Late, since it is slow to import and only tracing needs it.
-
     wanted = " or ".join(map(str, dict.fromkeys(shapes)))
     if isinstance(value, tuple | list | dict):
         raise ValueError(
             f"{name} must be one array of shape {wanted}, not a {type(value).__name__}."
         )
-    found = np.shape(value)
+    shape = np.shape(value)
     chex.assert_shape(
-        jax.ShapeDtypeStruct(found, float),
-        found if found in shapes else shapes[0],
-        custom_message=f"{name} must have shape {wanted}, not {found}.",
+        jax.ShapeDtypeStruct(shape, float),
+        shape if shape in shapes else shapes[0],
+        custom_message=f"{name} must have shape {wanted}, not {shape}.",
         include_default_message=False,
         exception_type=ValueError,
     )
 
 
 def status_of(*data: Array, weights: Array, axis: Axis | None, least: float = 2) -> Array:
-    """RUNNING for arrays that can be fitted, and otherwise what is wrong with them."""
+    """Returns RUNNING for arrays that can be fitted, and otherwise what is wrong with them."""
     count = rows.count(weights, axis)
-    counts = rows.every(weights >= 0, axis) & (count >= min(least, _FEWEST)) & jnp.isfinite(count)
-    finite = jnp.stack([jnp.isfinite(a).reshape(len(a), -1).all(axis=1) for a in data]).all(axis=0)
-    finite = rows.every((weights == 0) | finite, axis)
-    faults = [(~counts, Status.BAD_WEIGHTS), (~finite, Status.NONFINITE_INPUT)]
+    are_counts = (
+        rows.every(weights >= 0, axis) & (count >= min(least, _FEWEST)) & jnp.isfinite(count)
+    )
+    by_array = [jnp.isfinite(values).reshape(len(values), -1).all(axis=1) for values in data]
+    are_finite = rows.every((weights == 0) | jnp.stack(by_array).all(axis=0), axis)
+    faults = [(~are_counts, Status.BAD_WEIGHTS), (~are_finite, Status.NONFINITE_INPUT)]
     return status.first(faults, otherwise=Status.RUNNING)
 
 
 def status_of_points(x: Array, weights: Array, axis: Axis | None) -> Array:
+    """Returns `status_of` for rows whose weights may add up to little."""
     return status_of(x, weights=weights, axis=axis, least=float(jnp.finfo(x.dtype).tiny))
 
 
 def column_names(x: Data) -> Names:
-    """A data frame's column labels as text, unless they only number the columns."""
+    """Returns a data frame's column labels as text, unless they only number the columns."""
     names = tuple(map(str, getattr(x, "columns", ())))
-    return None if names == _numbered(len(names)) else names
+    if names == _numbered(len(names)):
+        return None
+    return names
 
 
 def in_order(name: str, x: Data, names: Names, inputs: int) -> Data:
-    """A frame's columns in the order of `names`. Without names on both sides, position counts."""
-    given, wanted = column_names(x), names or _numbered(inputs)
+    """Returns a frame's columns in the order of `names`. Without names, position counts."""
+    given = column_names(x)
+    wanted = names or _numbered(inputs)
     if not given or given == wanted or (not names and set(given) != set(wanted)):
         return x
-    have, need = collections.Counter(given), collections.Counter(wanted)
-    if missing := [name for name in need if name not in have]:
+    times_given = collections.Counter(given)
+    times_wanted = collections.Counter(wanted)
+    missing = [column for column in times_wanted if column not in times_given]
+    if missing:
         raise ValueError(f"{name} lacks columns that the model was fitted on: {missing[:10]}.")
-    if repeated := [name for name in need if max(have[name], need[name]) > 1]:
+    times = times_given | times_wanted
+    repeated = [column for column in times_wanted if times[column] > 1]
+    if repeated:
         raise ValueError(
             f"Columns cannot be matched by the repeated names {repeated[:10]}. Give {name} the "
             "columns that the model was fitted on, in the same order."
         )
     if isinstance(x, Named):
-        return Named(x.values[:, [given.index(name) for name in wanted]], wanted)
+        return Named(x.values[:, [given.index(column) for column in wanted]], wanted)
     labels = dict(zip(given, x.columns, strict=True))
-    return x[[labels[name] for name in wanted]]
+    return x[[labels[column] for column in wanted]]
 
 
 def as_numbers(name: str, data: Data, *, for_text: str = "") -> Values:
-    """A JAX array as it is, and anything else as a NumPy array of real numbers."""
+    """Returns a JAX array as it is, and anything else as a NumPy array of real numbers."""
     if hasattr(data, "toarray"):
         raise ValueError(f"{name} is sparse. Pass {name}.toarray().")
     try:
@@ -282,26 +304,31 @@ def with_gaps_for_masks(data: Data) -> Data:
 
 
 def working_dtype(*arrays: Values) -> np.dtype:
-    """The widest float among the arrays, at least float32; JAX's default if there is none."""
+    """Returns the widest float among the arrays and float32, or without any JAX's default."""
     sizes = [a.dtype.itemsize for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)]
     return jax.dtypes.canonicalize_dtype(np.float64 if max(sizes, default=8) > 4 else np.float32)
 
 
 def stored_dtype(x: Values) -> np.dtype:
-    """The working dtype, unless that would double the size of float16 or bfloat16."""
-    return x.dtype if _are_halves(x) else working_dtype(x)
+    """Returns the working dtype, unless that would double the size of float16 or bfloat16."""
+    if _are_halves(x):
+        return x.dtype
+    return working_dtype(x)
 
 
 def place(values: Any, dtype: np.dtype) -> Array:
     """Moves a host value to the device explicitly, which `jax.transfer_guard` allows."""
-    return values if isinstance(values, Array) else jax.device_put(_cast(values, dtype))
+    if isinstance(values, Array):
+        return values
+    return jax.device_put(_cast(values, dtype))
 
 
 def key(value: Any) -> Array:
     """Checks for one random key, typed or raw."""
     if isinstance(value, Array | np.ndarray):
-        typed = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        if value.ndim == 0 if typed else (value.dtype == np.uint32 and value.ndim == 1):
+        is_typed = jnp.issubdtype(value.dtype, jax.dtypes.prng_key) and value.ndim == 0
+        is_raw = value.dtype == np.uint32 and value.ndim == 1
+        if is_typed or is_raw:
             return value if isinstance(value, Array) else jax.device_put(value)
     raise ValueError("key must be one random key, such as jax.random.key(0). For many, use vmap.")
 
@@ -349,13 +376,27 @@ def within(name: str, value: Any, low: float, high: float = np.inf, *, ends: boo
 
 
 def switch(name: str, value: Any) -> None:
+    """Checks a setting that is True or False."""
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> None:
+    """Checks a setting that is one of some words."""
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+
+
+def _as_weights(weights: Data | None) -> Values | None:
+    if weights is None:
+        return None
+    return as_numbers("weights", weights)
+
+
+def _place_weights(weights: Values | None, dtype: np.dtype) -> Array | None:
+    if weights is None:
+        return None
+    return place(weights, dtype)
 
 
 def _are_bytes(values: Values) -> bool:
@@ -401,6 +442,7 @@ def _check_points(x: Values, weights: Values | None) -> None:
 
 
 def check_one_a_row(weights: Values, n: int) -> None:
+    """Checks the shape of the weights."""
     if weights.shape != (n,):
         raise ValueError(f"weights must have shape ({n},), one a row, not {weights.shape}.")
 
@@ -420,9 +462,11 @@ def _check_values(
 
 def _check_weights(weights: np.ndarray, dtype: np.dtype, least: float, in_words: str) -> None:
     rule = f"weights are counts of rows: finite, not negative, and adding up to {in_words}"
-    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+    bad = np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))
+    if len(bad):
         raise ValueError(f"{rule}. Row {bad[0]} has weight {weights[bad[0]]}.")
-    if not least <= (total := weights.sum(dtype=float)) <= np.finfo(dtype).max:
+    total = weights.sum(dtype=float)
+    if not least <= total <= np.finfo(dtype).max:
         remedy = "scale them to the number of rows" if total else "give some row a weight"
         raise ValueError(f"{rule}. These add up to {total:g}; {remedy}.")
 
@@ -430,6 +474,7 @@ def _check_weights(weights: np.ndarray, dtype: np.dtype, least: float, in_words:
 def check_finite(
     name: str, values: np.ndarray, names: Names, remedy: str, counted: np.ndarray | None = None
 ) -> None:
+    """Names the first NaN or infinity among the rows that are `counted`."""
     bad = ~np.isfinite(values)
     if counted is not None:
         bad[~counted] = False
@@ -438,6 +483,18 @@ def check_finite(
         more = f" (and in {bad.sum() - 1:,} more places)" if bad.sum() > 1 else ""
         what = "NaN" if np.isnan(values[index]) else "infinity"
         raise ValueError(f"{name} holds {what} at {_place_name(index, names)}{more}. {remedy}")
+
+
+def refuse_cells(name: str, values: Any, is_bad: Any, weights: Data | None, rule: str) -> None:
+    """Names the first bad value in a row that counts, and the rule that it breaks."""
+    is_bad = is_bad.reshape(len(is_bad), -1)
+    if weights is not None and np.shape(weights) == (len(is_bad),):
+        is_bad = is_bad & (np.asarray(weights)[:, None] > 0)
+    if is_bad.any():
+        row, column = np.argwhere(is_bad)[0]
+        place = f"row {row}" + f", column {column}" * (is_bad.shape[1] > 1)
+        value = values.reshape(is_bad.shape)[row, column]
+        raise ValueError(f"{name} is {value:g} at {place}. {rule}")
 
 
 def check_precision(
@@ -449,8 +506,10 @@ def check_precision(
     table = (values if counted is None else values[counted]).reshape(-1, values[0].size)
     if len(table) == 0:
         return
-    low, high = table.min(axis=0).astype(float), table.max(axis=0).astype(float)
-    size, info = np.maximum(abs(low), abs(high)), np.finfo(dtype)
+    low = table.min(axis=0).astype(float)
+    high = table.max(axis=0).astype(float)
+    size = np.maximum(abs(low), abs(high))
+    info = np.finfo(dtype)
     varies = high - low > 2 * np.finfo(float).eps * size
     coarse = varies & (high - low < 500 * np.maximum(info.eps * size, info.tiny))
     for column in np.flatnonzero(coarse | (size > info.max)):
@@ -473,8 +532,13 @@ def _is_number(cell: Any) -> bool:
 
 
 def _place_name(index: tuple[Any, ...], names: Names) -> str:
-    return f"row {index[0]}" + (f", {column_name(index[1], names)}" if len(index) > 1 else "")
+    if len(index) == 1:
+        return f"row {index[0]}"
+    return f"row {index[0]}, {column_name(index[1], names)}"
 
 
 def column_name(column: Any, names: Names) -> str:
-    return f"column {column}" + (f" ({names[column]!r})" if names else "")
+    """Returns what a message calls a column."""
+    if names:
+        return f"column {column} ({names[column]!r})"
+    return f"column {column}"

@@ -4,9 +4,9 @@ import numpy as np
 
 LEVELS = 8
 _MOST_ROWS = 4096
-# Values are wild if they lie this many interquartile ranges from the median, are at most that share
-# of their column, and multiply its deviation by more than `_SQUEEZE`.
-_FAR, _WILD_SHARE, _SQUEEZE = 10.0, 0.02, 5.0
+_FAR = 10.0  # Values are wild if they lie this many interquartile ranges from the median,
+_WILD_FRACTION = 0.02  # are at most this fraction of their column,
+_SQUEEZE = 5.0  # and multiply its deviation by more than this.
 
 
 def wild(column: np.ndarray) -> np.ndarray:
@@ -17,9 +17,9 @@ def wild(column: np.ndarray) -> np.ndarray:
         return nothing
     low, median, high = np.quantile(known, [0.25, 0.5, 0.75])
     is_far = abs(column - median) > _FAR * (high - low)
-    if low == high or not 0 < is_far.sum() <= 1 + _WILD_SHARE * len(known):
+    if low == high or not 0 < is_far.sum() <= 1 + _WILD_FRACTION * len(known):
         return nothing
-    return is_far if known.std() > _SQUEEZE * np.nanstd(column[~is_far]) else nothing
+    return is_far & (known.std() > _SQUEEZE * np.nanstd(column[~is_far]))
 
 
 def without_wild_values(x: np.ndarray) -> np.ndarray:
@@ -30,23 +30,26 @@ def without_wild_values(x: np.ndarray) -> np.ndarray:
     width = np.fmax.reduce(x, axis=0) - np.fmin.reduce(x, axis=0)
     tamed = x
     for j in np.flatnonzero((low < high) & (width > _FAR * (high - low))):
-        if (is_wild := wild(x[:, j])).any():
-            tamed = x.copy() if tamed is x else tamed
+        is_wild = wild(x[:, j])
+        if is_wild.any():
+            if tamed is x:
+                tamed = x.copy()
             tamed[is_wild, j] = np.nan
     return tamed
 
 
 def means(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each column's weighted mean over the values that it has, or 0 if it has none."""
+    """Returns each column's weighted mean over the values that it has, or 0 if it has none."""
     # Sums are taken from a column's first value, so that a constant's mean is exactly itself.
     origin, sums, counts = np.zeros((3, x.shape[1]))
     step = 1 + 2**22 // max(1, x.shape[1])
     for start in range(0, len(x), step):
-        part, own = x[start : start + step], weights[start : start + step]
-        known = np.isfinite(part) & (own > 0)[:, None]
+        part = x[start : start + step]
+        of_part = weights[start : start + step]
+        known = np.isfinite(part) & (of_part > 0)[:, None]
         origin = np.where(counts > 0, origin, _first(part, known))
-        sums += own @ np.where(known, part - origin, 0)
-        counts += own @ known
+        sums += of_part @ np.where(known, part - origin, 0)
+        counts += of_part @ known
     return origin + sums / np.where(counts > 0, counts, 1)
 
 
@@ -69,9 +72,11 @@ def spreads(x: np.ndarray) -> np.ndarray:
 
 
 def fill(x: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """x with each NaN replaced by its column's value. It is copied only if it has any."""
-    missing = np.isnan(x)
-    return np.where(missing, values, x) if missing.any() else x
+    """Returns x with each NaN replaced by its column's value. It is copied only if it has any."""
+    is_missing = np.isnan(x)
+    if is_missing.any():
+        return np.where(is_missing, values, x)
+    return x
 
 
 def _first(x: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import checks, compiling
+from jbrnn.core import checks
 from jbrnn.core.checks import Data, Values
+from jbrnn.runtime import compiling
 
 MOST_CLASSES = 100
 
@@ -38,7 +39,7 @@ class Labels:
         return all(array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) == array)
 
     def encode(self, y: Data, weights: Data | None = None, *, gaps: bool = False) -> Values:
-        """Each row's class as a number, or -1.
+        """Returns each row's class as a number, or -1.
 
         On the host, no class is an error unless the row has weight 0, or is empty under `gaps`.
         """
@@ -49,9 +50,8 @@ class Labels:
         cells, missing = cells_of(y)
         codes = self.codes(cells, missing)
         counted = _counted(weights, len(cells)) & ~(gaps & missing.ravel())
-        if not isinstance(weights, Array) and len(
-            bad := np.flatnonzero((codes < 0).ravel() & counted)
-        ):
+        bad = np.flatnonzero((codes < 0).ravel() & counted)
+        if len(bad) and not isinstance(weights, Array):
             if missing.flat[bad[0]]:
                 raise ValueError(f"y has no class at row {bad[0]}. {checks.LEAVE_OUT}")
             raise ValueError(
@@ -61,16 +61,17 @@ class Labels:
         return codes
 
     def codes(self, cells: np.ndarray, missing: np.ndarray) -> np.ndarray:
-        """`encode` without its checks, for what `cells_of` gives."""
+        """Returns `encode` without its checks, for what `cells_of` gives."""
         known = np.array(self.values)
         if "U" in (cells.dtype.kind, self.kind):
-            cells, known = cells.astype(str), known.astype(str)
+            cells = cells.astype(str)
+            known = known.astype(str)
         order = np.argsort(known)
         codes = order[np.searchsorted(known[order], cells).clip(max=len(known) - 1)]
         return np.where((known[codes] == cells) & ~missing, codes, -1).astype(np.int32)
 
     def decode(self, codes: Values) -> Values:
-        """The classes' own labels. Text comes back as a NumPy array.
+        """Returns the classes' own labels. Text comes back as a NumPy array.
 
         No class gives empty text, NaN, the least integer or False.
         """
@@ -87,7 +88,7 @@ class Labels:
 
 
 def find(y: Data, weights: Data | None, k: int | None, *, ordered: bool) -> Labels:
-    """The classes of y: a pandas categorical's own, or else its distinct values, sorted.
+    """Returns the classes of y: a pandas categorical's own, or else its sorted distinct values.
 
     Where y has fewer than k, and they are among 0 to k - 1 or 1 to k, the classes are those.
     """
@@ -124,7 +125,10 @@ def find(y: Data, weights: Data | None, k: int | None, *, ordered: bool) -> Labe
 
 
 def dtype_of(y: Data) -> Any:
-    return y.dtypes.iloc[0] if hasattr(y, "iloc") and y.ndim == 2 else getattr(y, "dtype", None)
+    """Returns the type of an array, of a series or of a data frame's first column."""
+    if hasattr(y, "iloc") and y.ndim == 2:
+        return y.dtypes.iloc[0]
+    return getattr(y, "dtype", None)
 
 
 def by_value(classes: Sequence[Any], argument: str) -> list[Any]:
@@ -145,7 +149,7 @@ def by_value(classes: Sequence[Any], argument: str) -> list[Any]:
 
 
 def cells_of(y: Data) -> tuple[np.ndarray, np.ndarray]:
-    """y as numbers or as text, and where it is missing."""
+    """Returns y as numbers or as text, and where it is missing."""
     cells = np.asarray(y)
     if cells.dtype.kind in "US" and not isinstance(y, np.ndarray):
         cells = np.array(y, object)  # NumPy would turn a NaN among text into "nan".
@@ -166,16 +170,21 @@ def cells_of(y: Data) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _plain(values: np.ndarray) -> np.ndarray:
-    """Booleans, numbers or text, from any array."""
-    array = np.array(values.tolist()) if values.dtype == object else values
-    return array if array.dtype.kind in "biuf" else array.astype(str)
+    """Returns any array as booleans, numbers or text."""
+    if values.dtype == object:
+        values = np.array(values.tolist())
+    if values.dtype.kind in "biuf":
+        return values
+    return values.astype(str)
 
 
 def _counted(weights: Data | None, n: int) -> np.ndarray:
-    """The rows that count, as far as the host knows. Bad weights are reported elsewhere."""
-    values = None if weights is None else checks.as_numbers("weights", weights)
-    known = isinstance(values, np.ndarray) and values.shape == (n,) and (values > 0).any()
-    return np.asarray(values) > 0 if known else np.ones(n, bool)
+    """Returns which rows count, as far as the host knows. Bad weights are reported elsewhere."""
+    if weights is not None:
+        values = checks.as_numbers("weights", weights)
+        if isinstance(values, np.ndarray) and values.shape == (n,) and (values > 0).any():
+            return values > 0
+    return np.ones(n, bool)
 
 
 @compiling.program("labels")
@@ -188,12 +197,6 @@ def _encode(y: Array, labels: Labels) -> Array:
 
 @compiling.program("labels")
 def _decode(codes: Array, labels: Labels) -> Array:
-    return (
-        jnp.array(labels.values)
-        .at[codes]
-        .get(
-            mode="fill",
-            fill_value=False if labels.kind == "b" else None,
-            wrap_negative_indices=False,
-        )
-    )
+    no_class = False if labels.kind == "b" else None
+    chosen = jnp.array(labels.values).at[codes]
+    return chosen.get(mode="fill", fill_value=no_class, wrap_negative_indices=False)

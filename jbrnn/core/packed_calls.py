@@ -14,10 +14,12 @@ def packed(counts: np.ndarray) -> np.ndarray:
 
 
 def unpacked(calls: np.ndarray) -> np.ndarray:
+    """Undoes `packed`."""
     return np.where(calls == MISSING, np.nan, calls / STEPS)
 
 
 def of_other_allele(calls: np.ndarray) -> np.ndarray:
+    """Returns the calls as counts of each marker's other allele."""
     return np.where(calls == MISSING, calls, 2 * STEPS - calls)
 
 

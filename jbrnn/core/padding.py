@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jbrnn.core import device
 from jbrnn.core.checks import Data, Named, Names
+from jbrnn.runtime import device
 
 T = TypeVar("T")
 
@@ -28,29 +28,35 @@ class Padded(Named):
 
 
 def size(n: int, columns: int) -> int:
-    """Up to 64 rows more than n, or a sixteenth. Small tables all share one size."""
+    """Returns up to 64 rows more than n, or a sixteenth. Small tables all share one size."""
     step = max(2 ** (n.bit_length() - 5), _power_of_two(2**18 // columns, 1, 64))
     return max(-(-n // step) * step, min(256, 2**13 // columns), 2)
 
 
 def padded(values: np.ndarray, n: int) -> np.ndarray:
-    """With the first row repeated until there are n."""
+    """Returns the values with their first row repeated until there are n."""
     extra = np.repeat(values[:1], n - len(values), axis=0)
-    return np.concatenate([values, extra]) if len(extra) else values
+    if not len(extra):
+        return values
+    return np.concatenate([values, extra])
 
 
 def table(x: Named, weights: np.ndarray, fewest: int = 1) -> tuple[Padded, np.ndarray]:
-    """Fewer rows than `fewest` count as that many."""
-    n = size(rows := max(len(x), fewest), x.values.shape[1])
+    """Returns the rows and their weights, filled up. Fewer than `fewest` count as that many."""
+    rows = max(len(x), fewest)
+    n = size(rows, x.values.shape[1])
     return Padded(padded(x.values, n), x.columns, rows), np.pad(weights, (0, n - len(x)))
 
 
 def rows_of(x: Data, length: int) -> int:
-    """How many rows x has of its own, if it has this length."""
-    return x.rows if isinstance(x, Padded) else length
+    """Returns how many rows x had before any filling up, if it has this length."""
+    if isinstance(x, Padded):
+        return x.rows
+    return length
 
 
 def spare_name(number: int) -> str:
+    """Returns the name by which a spare feature is known."""
     return f"(spare feature {number})"
 
 
@@ -62,11 +68,12 @@ def real_inputs(names: Names, count: int) -> np.ndarray:
 
 
 def in_blocks(function: Callable[[Any], T], rows: Any, width: int) -> T:
-    """`function(rows)` as NumPy arrays, by one program for any number of rows.
+    """Returns `function(rows)` as NumPy arrays, by one program for any number of rows.
 
     It maps a pytree of arrays by row to another, and works with `width` numbers for each row.
     """
-    n, block = len(jax.tree.leaves(rows)[0]), _power_of_two(2**21 // width, 128, 4096)
+    n = len(jax.tree.leaves(rows)[0])
+    block = _power_of_two(2**21 // width, 128, 4096)
     block = min(block * (1 if device.on_cpu() else 16), _power_of_two(2**27 // width, 1, 2**16))
 
     def at(start: int) -> T:

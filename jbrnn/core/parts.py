@@ -20,7 +20,8 @@ class Part(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
-            if (name := field.name) in vars(cls) and name not in cls.__annotations__:
+            name = field.name
+            if name in vars(cls) and name not in cls.__annotations__:
                 # A new default without an annotation, which a dataclass would ignore.
                 cls.__annotations__[name] = field.type
                 setattr(
@@ -36,7 +37,7 @@ class Part(abc.ABC):
         )
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other values in some fields."""
+        """Returns a copy with other values in some fields."""
         return dataclasses.replace(self, **changes)
 
 
@@ -50,7 +51,7 @@ class TracedPart(Part):
         traced = [field.name for field in fields if field.name not in fixed]
         jax.tree_util.register_dataclass(cls, traced, fixed)
 
-    def _check(self) -> None:
+    def check_fields(self) -> None:
         """Refuses values out of range. __init__ cannot, as JAX also calls it with placeholders."""
 
 
@@ -66,11 +67,11 @@ def require(name: str, value: Any, kind: type[Part], example: str) -> None:
             f"not arrays or lists. It is {value!r}."
         ) from None
     if isinstance(value, TracedPart):
-        value._check()
+        value.check_fields()
 
 
 def as_arrays(rules: PyTree, dtype: np.dtype) -> PyTree:
-    """With the parts' traced fields as arrays. Those of the host stay there until the call."""
+    """Returns the parts with their traced fields as arrays. Those of the host stay there."""
     fields = jax.tree.map(functools.partial(checks.as_numbers, "A part's field"), rules)
     return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else a.astype(dtype), fields)
 

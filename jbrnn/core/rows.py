@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbrnn.core import axes, device, trees
+from jbrnn.core import axes, trees
 from jbrnn.core.axes import Axis
 from jbrnn.core.trees import PyTree
+from jbrnn.runtime import device
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Any)  # `Rows`, or a like tuple of arrays by row and of scalars.
@@ -38,7 +39,7 @@ def total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:
 
 
 def compensated_total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:
-    """`total`, which carries each addition's rounding error along (Knuth's two-sum)."""
+    """Returns `total`, and carries each addition's rounding error along (Knuth's two-sum)."""
 
     def add(a: Array, b: Array) -> Array:
         value = a[0] + b[0]
@@ -48,8 +49,8 @@ def compensated_total(term: Callable[[R], T], rows: R, *, chunk: int) -> T:
     def with_error(part: R) -> T:
         return jax.tree.map(lambda a: jnp.stack([a, jnp.zeros_like(a)]), term(part))
 
-    found = fold(lambda a, b: jax.tree.map(add, a, b), 0, with_error, rows, chunk)
-    return axes.add(jax.tree.map(lambda a: a[0] + a[1], found), rows.axis)
+    with_errors = fold(lambda a, b: jax.tree.map(add, a, b), 0, with_error, rows, chunk)
+    return axes.add(jax.tree.map(lambda a: a[0] + a[1], with_errors), rows.axis)
 
 
 def fold(
@@ -95,30 +96,32 @@ def each(value: Callable[[R], T], rows: R, *, chunk: int) -> T:
     )
 
 
-def redone(found: T, doubtful: Array, redo: Callable[[Array], T], block: int) -> T:
+def redone(results: T, doubtful: Array, redo: Callable[[Array], T], block: int) -> T:
     """Replaces the doubtful rows by `redo(their indices)`, in as few blocks as hold them."""
-    block, ranks = min(block, len(doubtful)), jnp.cumsum(doubtful, dtype=jnp.int32)
+    block = min(block, len(doubtful))
+    ranks = jnp.cumsum(doubtful, dtype=jnp.int32)
 
     def step(carry: tuple[T, Array]) -> tuple[T, Array]:
-        found, done = carry
+        results, done = carry
         at = searchsorted(ranks, jnp.minimum(done + 1 + lax.iota(jnp.int32, block), ranks[-1]))
-        return jax.tree.map(lambda a, new: a.at[at].set(new), found, redo(at)), done + block
+        return jax.tree.map(lambda old, new: old.at[at].set(new), results, redo(at)), done + block
 
-    return trees.loop(lambda carry: carry[1] < ranks[-1], step, (found, jnp.int32(0)))[0]
+    results, _ = trees.loop(lambda carry: carry[1] < ranks[-1], step, (results, jnp.int32(0)))
+    return results
 
 
 def count(weights: Array, axis: Axis | None) -> Array:
-    """The number of rows, with each counted as often as its weight says."""
+    """Returns the number of rows, with each counted as often as its weight says."""
     return axes.add(jnp.sum(weights), axis)
 
 
 def sums(values: Array, weights: Array) -> Array:
-    """Each column's weighted sum over these rows, which must be finite."""
+    """Returns each column's weighted sum over these rows, which must be finite."""
     return jnp.sum(lax.broadcast_in_dim(weights, values.shape, (0,)) * values, axis=0)
 
 
 def every(condition: Array, axis: Axis | None) -> Array:
-    """Whether a condition holds in all rows."""
+    """Returns whether a condition holds in all rows."""
     return axes.add((~jnp.all(condition)).astype(jnp.int32), axis) == 0
 
 
@@ -130,7 +133,7 @@ def mask(values: Array, weights: Array, fill: float = 0.0) -> Array:
 def mean(
     function: Callable[[Array], Array], values: Array, weights: Array, axis: Axis | None
 ) -> Array:
-    """Each column's weighted mean of `function(values)`, which is never held whole."""
+    """Returns each column's weighted mean of `function(values)`, which is never held whole."""
 
     def term(part: Rows) -> Array:
         # Masked first as well, or a NaN there would reach the derivative.
@@ -140,14 +143,20 @@ def mean(
     return summed / count(weights, axis)
 
 
+def moments(values: Array, weights: Array, axis: Axis | None = None) -> tuple[Array, Array]:
+    """Returns each column's weighted mean and variance."""
+    center = mean(lambda part: part, values, weights, axis)
+    return center, mean(lambda part: (part - center[None]) ** 2, values, weights, axis)
+
+
 def extremes(
     values: Array, weights: Array, axis: Axis | None, read: Callable[[Array], Array] = lambda a: a
 ) -> tuple[Array, Array]:
-    """Each column's minimum and maximum over the rows that count, as `read` converts them."""
+    """Returns each column's minimum and maximum over the rows that count, after `read`."""
 
     def term(part: Rows) -> list[Array]:
-        own = read(part.x)
-        return [mask(signed, part.weights, -jnp.inf).max(axis=0) for signed in (-own, own)]
+        numbers = read(part.x)
+        return [mask(signed, part.weights, -jnp.inf).max(axis=0) for signed in (-numbers, numbers)]
 
     low, high = fold(_larger, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
     return -axes.most(low, axis), axes.most(high, axis)
@@ -156,17 +165,17 @@ def extremes(
 def most(
     function: Callable[[Array], Array], values: Array, weights: Array, axis: Axis | None
 ) -> Array:
-    """Each column's maximum of `function(values)` over the rows that count."""
+    """Returns each column's maximum of `function(values)` over the rows that count."""
 
     def term(part: Rows) -> Array:
         return mask(function(part.x), part.weights, -jnp.inf).max(axis=0)
 
-    found = fold(_larger, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
-    return axes.most(found, axis)
+    largest = fold(_larger, -jnp.inf, term, Rows(values, weights, weights), _chunk(values))
+    return axes.most(largest, axis)
 
 
 def fingerprints(values: Array, seed: int = 0) -> Array:
-    """A uint32 for each row, which equal rows share."""
+    """Returns a uint32 for each row, which equal rows share."""
     values = lax.stop_gradient(values.reshape(len(values), -1))
     bits = lax.bitcast_convert_type(jnp.where(values == 0, 0, values), jnp.uint32)
     bits = bits.reshape(len(values), -1)
@@ -176,7 +185,7 @@ def fingerprints(values: Array, seed: int = 0) -> Array:
 
 
 def sample(rows: Rows, size: int) -> Rows:
-    """At most `size` of the rows that count, on every shard: one from each stretch of the table.
+    """Returns at most `size` of the rows that count, one from each stretch, on every shard.
 
     The choice depends on the rows' order alone. If too few count, the rest have weight 0.
     """
@@ -184,13 +193,14 @@ def sample(rows: Rows, size: int) -> Rows:
         return gather(rows)
     # Without the barrier, XLA would work through weights that are constant while it compiles.
     mass = lax.optimization_barrier((rows.weights > 0).astype(rows.weights.dtype))
-    n, index = count(mass, rows.axis), np.arange(size + 1, dtype=mass.dtype)
+    n = count(mass, rows.axis)
+    index = np.arange(size + 1, dtype=mass.dtype)
     ends = jnp.floor(index * jnp.maximum(n / size, 1))
     within = np.random.default_rng(0).uniform(0, 0.999, size).astype(mass.dtype)
     places = ends[:-1] + jnp.floor(within * jnp.diff(ends))
     levels = (jnp.minimum(places, n - 1) + 0.5) / n
-    found = at_quantiles(rows._replace(axis=None), mass, levels, rows.axis)
-    return found._replace(weights=jnp.where(places < n, found.weights, 0))
+    chosen = at_quantiles(rows._replace(axis=None), mass, levels, rows.axis)
+    return chosen._replace(weights=jnp.where(places < n, chosen.weights, 0))
 
 
 def by_label(values: Array, labels: Array, count: int) -> Array:
@@ -203,10 +213,11 @@ def by_label(values: Array, labels: Array, count: int) -> Array:
         sums = jnp.zeros_like(values, shape=(count, values.shape[1]))
         return sums.at[labels].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
     if count * values.shape[1] <= 256:  # As fast as a product, and much quicker to compile.
-        own = jnp.arange(count, dtype=labels.dtype)[:, None] == labels[None]
-        return jnp.where(own[:, None], values.T[None], 0).sum(axis=2)
+        has_label = jnp.arange(count, dtype=labels.dtype)[:, None] == labels[None]
+        return jnp.where(has_label[:, None], values.T[None], 0).sum(axis=2)
     # A product with few results and many terms would leave most of a GPU idle, so it is sliced.
-    (n, m), base = values.shape, min(count, 128)
+    n, m = values.shape
+    base = min(count, 128)
     slices = max(1, min(n // 256, 256, 2**22 // (count * m)))
     values = jnp.pad(values, ((0, -n % slices), (0, 0))).reshape(slices, -1, m)
     labels = jnp.pad(labels, (0, -n % slices)).reshape(slices, -1)
@@ -217,20 +228,21 @@ def by_label(values: Array, labels: Array, count: int) -> Array:
 
 
 def at_quantiles(values: T, mass: Array, levels: Array, axis: Axis | None) -> T:
-    """The rows of `values` at which the running sum of `mass` passes these shares of the whole.
+    """Returns the rows of `values` at which the running sum of `mass` passes these fractions.
 
     Uniform levels draw rows in proportion to their mass, and a row's repeats act as its weight.
     """
     if axis is None:
         return trees.take(values, _passing(mass, levels))
     masses = axes.by_shard(jnp.sum(mass), axis)
-    shards, ends = _passing(masses, levels), jnp.cumsum(masses)
+    shards = _passing(masses, levels)
+    ends = jnp.cumsum(masses)
     within = (levels * ends[-1] - (ends - masses)[shards]) / masses[shards]
     return _from(shards, trees.take(values, _passing(mass, within.clip(0))), axis)
 
 
 def at_largest(values: Array, scores: Array, axis: Axis | None) -> Array:
-    """The first row of `values` with the largest score."""
+    """Returns the first row of `values` with the largest score."""
     if axis is None:
         return values[_largest(scores)]
     shard = _largest(axes.by_shard(scores.max(), axis))
@@ -238,8 +250,9 @@ def at_largest(values: Array, scores: Array, axis: Axis | None) -> Array:
 
 
 def gather(rows: R) -> R:
-    """The whole table on every shard: the rows that count, in order, and then zeros."""
-    if (axis := rows.axis) is None:
+    """Returns the whole table on every shard: the rows that count, in order, and then zeros."""
+    axis = rows.axis
+    if axis is None:
         return rows
     counts = (rows.weights > 0).astype(jnp.int32)
     sizes = axes.by_shard(counts.sum(dtype=jnp.int32), axis)
@@ -253,20 +266,20 @@ def gather(rows: R) -> R:
 
 
 def searchsorted(ordered: Array, values: Array, side: str = "left") -> Array:
-    """`jnp.searchsorted`, which a GPU runs as one kernel and not as a loop of them."""
+    """Returns `jnp.searchsorted`, which a GPU runs as one kernel and not as a loop of them."""
     if len(values) < 16:
         return jnp.searchsorted(ordered, values, side=side, method="compare_all")
     if device.on_cpu():
         return jnp.searchsorted(ordered, values, side=side)
     # Without the barrier, XLA searches again for every column of the rows that it then gathers.
-    found = jnp.searchsorted(ordered, values, side=side, method="scan_unrolled")
-    return lax.optimization_barrier(found)
+    places = jnp.searchsorted(ordered, values, side=side, method="scan_unrolled")
+    return lax.optimization_barrier(places)
 
 
 def _passing(mass: Array, levels: Array) -> Array:
     running = jnp.cumsum(mass)
-    found = searchsorted(running, levels * running[-1], side="right")
-    return jnp.where(mass.at[found].get(mode="fill", fill_value=0) > 0, found, _largest(mass))
+    places = searchsorted(running, levels * running[-1], side="right")
+    return jnp.where(mass.at[places].get(mode="fill", fill_value=0) > 0, places, _largest(mass))
 
 
 def _largest(values: Array) -> Array:
@@ -274,9 +287,9 @@ def _largest(values: Array) -> Array:
 
 
 def _from(shards: Array, values: T, axis: Axis) -> T:
-    """Each row of `values` as the shard named for it has it."""
-    own = shards == axes.position(axis)
-    return axes.add(jax.tree.map(lambda a: mask(a, own.astype(jnp.int32), 0), values), axis)
+    """Returns each row of `values` as the shard named for it has it."""
+    is_here = (shards == axes.position(axis)).astype(jnp.int32)
+    return axes.add(jax.tree.map(lambda a: mask(a, is_here, 0), values), axis)
 
 
 def _larger(a: T, b: T) -> T:
@@ -288,11 +301,11 @@ def _slice(rows: R, start: Array, size: int) -> R:
 
 
 def _chunk(values: Array) -> int:
-    """Chunks for work that is done once, where only memory matters: some millions of values."""
+    """Returns the rows in a chunk for work that is done once, where only memory matters."""
     return device.chunk_rows(values.size // len(values))
 
 
 def _split(n: int, most: int) -> tuple[int, int]:
-    """The number and size of the fewest equal chunks that cover n rows."""
+    """Returns the number and size of the fewest equal chunks that cover n rows."""
     count = -(-n // most)
     return count, -(-n // count)

@@ -6,12 +6,13 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import checks, rows
+from jbrnn.core import checks, numerics, rows
 from jbrnn.core.axes import Axis
 
-# In a sample of this many rows, values are wild if they lie more deviations than `_NEAR` from the
-# others, are at most that share of them, and multiply their deviation by more than `_SQUEEZE`.
-_SAMPLE, _NEAR, _WILD_SHARE, _SQUEEZE = 256, 4.0, 0.02, 5.0
+_SAMPLE = 256  # In a sample of this many rows, values are wild
+_NEAR = 4.0  # if they lie more than this many deviations from the others,
+_WILD_FRACTION = 0.02  # are at most this fraction of them,
+_SQUEEZE = 5.0  # and multiply their deviation by more than this.
 
 
 class Scaling(NamedTuple):
@@ -21,14 +22,15 @@ class Scaling(NamedTuple):
     scale: Array
 
     def apply(self, values: checks.Data) -> Array:
-        """From the user's units to scaled units."""
+        """Converts values from the user's units to scaled units."""
         values = checks.as_numbers("values", values)
-        by_column = self.center, self.scale == 0, jnp.where(self.scale == 0, 1, self.scale)
-        center, constant, scale = (jnp.broadcast_to(a, values.shape) for a in by_column)
-        return jnp.where(constant, 0, (values - center) / scale)
+        is_constant = jnp.broadcast_to(self.scale == 0, values.shape)
+        center = jnp.broadcast_to(self.center, values.shape)
+        scale = jnp.broadcast_to(jnp.where(self.scale == 0, 1, self.scale), values.shape)
+        return jnp.where(is_constant, 0, (values - center) / scale)
 
     def invert(self, scaled: checks.Data) -> Array:
-        """From scaled units back to the user's."""
+        """Converts values from scaled units back to the user's."""
         scaled = checks.as_numbers("scaled", scaled)
         center, scale = (jnp.broadcast_to(a, scaled.shape) for a in self)
         return center + scale * scaled
@@ -51,8 +53,10 @@ def identity(values: Array, weights: Array, axis: Axis | None = None) -> Scaling
 def unit_range(values: Array, weights: Array, axis: Axis | None = None) -> Scaling:
     """Maps each column onto [-1, 1]. One that varies only in its last bits is constant."""
     low, high = rows.extremes(values, weights, axis)
-    center, half = low / 2 + high / 2, high / 2 - low / 2
-    return Scaling(center, jnp.where(half <= jnp.finfo(values.dtype).eps * abs(center), 0, half))
+    center = low / 2 + high / 2
+    half_width = high / 2 - low / 2
+    is_constant = half_width <= jnp.finfo(values.dtype).eps * abs(center)
+    return Scaling(center, jnp.where(is_constant, 0, half_width))
 
 
 def standard(values: Array, weights: Array, axis: Axis | None = None) -> Scaling:
@@ -63,28 +67,29 @@ def standard(values: Array, weights: Array, axis: Axis | None = None) -> Scaling
     box = unit_range(lax.stop_gradient(values), weights, axis)  # The result does not depend on it.
     mean = rows.mean(box.apply, values, weights, axis)
     variance = rows.mean(lambda part: (box.apply(part) - mean[None]) ** 2, values, weights, axis)
-    return Scaling(box.invert(mean), box.scale * root(variance))
+    return Scaling(box.invert(mean), box.scale * numerics.safe_sqrt(variance))
 
 
 def without_wild_values(values: Array, weights: Array, axis: Axis | None) -> Scaling:
     """Returns `standard`, without any few wild values that would squeeze the others together."""
     usual = standard(values, weights, axis)
     sample = rows.sample(rows.Rows(values, weights, weights, axis), _SAMPLE)
-    x, is_counted = rows.mask(sample.x, sample.weights), sample.weights[:, None] > 0
+    x = rows.mask(sample.x, sample.weights)
+    is_counted = sample.weights[:, None] > 0
 
     def is_near(now: Scaling) -> Array:
         return is_counted & (abs(now.apply(x)) < _NEAR)
 
     def of_near_values(_: Array, now: Scaling) -> Scaling:
-        shares = is_near(now).astype(x.dtype)
-        shares /= jnp.maximum(shares.sum(axis=0, keepdims=True), 1)
-        center = jnp.sum(shares * x, axis=0)
-        z = jnp.where(shares > 0, Scaling(center, now.scale).apply(x), 0)
-        return Scaling(center, now.scale * root(jnp.sum(shares * z**2, axis=0)))
+        fractions = is_near(now).astype(x.dtype)
+        fractions /= jnp.maximum(fractions.sum(axis=0, keepdims=True), 1)
+        center = jnp.sum(fractions * x, axis=0)
+        z = jnp.where(fractions > 0, Scaling(center, now.scale).apply(x), 0)
+        return Scaling(center, now.scale * numerics.safe_sqrt(jnp.sum(fractions * z**2, axis=0)))
 
     bulk = lax.fori_loop(0, 4, of_near_values, usual)
     is_far = (is_counted & ~is_near(bulk)).astype(x.dtype)
-    are_few = is_far.sum(axis=0) <= 1 + _WILD_SHARE * is_counted.astype(x.dtype).sum()
+    are_few = is_far.sum(axis=0) <= 1 + _WILD_FRACTION * is_counted.astype(x.dtype).sum()
     # Where most rows have one value, as for a rare allele, the others are the column's content.
     ordered = jnp.sort(jnp.where(is_counted, x, jnp.inf), axis=0)
     count = is_counted.sum(dtype=jnp.int32)
@@ -96,12 +101,13 @@ def without_wild_values(values: Array, weights: Array, axis: Axis | None) -> Sca
 def keeping_counts(
     values: Array, weights: Array, axis: Axis | None, scaler: Scaler = standard
 ) -> tuple[Scaling, Array]:
-    """`scaler`'s, but indicators and counts of alleles are only centred. It says which those are.
+    """Returns a scaling that only centres indicators and counts of alleles, and which those are.
 
     Their columns hold at most one value, for gaps, besides their ends and their middle. Divided by
     its small deviation, a rare category would lie far from all other rows.
     """
-    usual, fixed = scaler(values, weights, axis), lax.stop_gradient(values)
+    usual = scaler(values, weights, axis)
+    fixed = lax.stop_gradient(values)
     low, high = rows.extremes(fixed, weights, axis)
     box = unit_range(fixed, weights, axis)
 
@@ -125,22 +131,19 @@ def keeping_counts(
 
 
 def robust(values: Array, weights: Array, axis: Axis | None = None) -> Scaling:
-    """The location and scale of a t distribution with 4 degrees of freedom, which outliers miss.
+    """Returns the location and scale of Student's t with nu = 4, which outliers hardly move.
 
     Each round shrinks the outliers' share of the variance by a factor of about n / (5 outliers).
     """
 
     def improve(_: Array, now: Scaling) -> Scaling:
         def moment(power: int) -> Array:
-            return rows.mean(
-                lambda a: (z := now.apply(a)) ** power * 5 / (4 + z**2), values, weights, axis
-            )
+            def weighted_power(part: Array) -> Array:
+                z = now.apply(part)
+                return z**power * 5 / (4 + z**2)
 
-        return Scaling(now.invert(moment(1) / moment(0)), now.scale * root(moment(2)))
+            return rows.mean(weighted_power, values, weights, axis)
+
+        return Scaling(now.invert(moment(1) / moment(0)), now.scale * numerics.safe_sqrt(moment(2)))
 
     return lax.fori_loop(0, 30, improve, standard(values, weights, axis))
-
-
-def root(values: Array) -> Array:
-    """The square root, with a derivative of 0 rather than infinity at 0."""
-    return jnp.where(values == 0, 0, jnp.sqrt(jnp.where(values == 0, 1, values)))

@@ -46,11 +46,16 @@ Case: TypeAlias = tuple[Array, Status | Array]
 
 
 def first(cases: Sequence[Case], otherwise: Status | Array) -> Array:
-    """The status of the first case whose condition holds."""
+    """Returns the status of the first case whose condition holds."""
     status = jnp.asarray(otherwise, jnp.int32)
     for condition, value in reversed(cases):
         status = jnp.where(condition, jnp.asarray(value, jnp.int32), status)
     return status
+
+
+def or_else(status: Array, condition: Array, new: Status | Array) -> Array:
+    """Returns the new status where the condition holds, unless the fit has stopped already."""
+    return first([(condition & (status == Status.RUNNING), new)], otherwise=status)
 
 
 _ADVICE = {

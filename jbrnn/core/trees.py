@@ -1,9 +1,9 @@
 """Frozen dataclasses as pytrees, and things done to whole trees."""
 
 import dataclasses
-import itertools
+import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -48,23 +48,33 @@ class Unravel:
 
 def split(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
     """Cuts arrays of these shapes from the start of the last axis."""
-    ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
-    pairs = zip(ends, shapes, strict=True)
-    return [flat[..., a:b].reshape(flat.shape[:-1] + shape) for (a, b), shape in pairs]
+    arrays = []
+    start = 0
+    for shape in shapes:
+        end = start + math.prod(shape)
+        arrays.append(flat[..., start:end].reshape(flat.shape[:-1] + shape))
+        start = end
+    return arrays
 
 
 def shown(result: Any, *names: str) -> str:
-    """Some fields, for a `repr`."""
+    """Returns some fields as text, for a `repr`."""
     return ", ".join(f"{name}={getattr(result, name)}" for name in names)
 
 
 def where(condition: Array, chosen: T, other: T) -> T:
-    """`jnp.where` over two trees of one structure."""
+    """Returns `jnp.where` of two trees of one structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
 def add(a: T, b: T) -> T:
+    """Adds two trees of one structure."""
     return jax.tree.map(jnp.add, a, b)
+
+
+def total(trees: Iterable[T]) -> T:
+    """Returns the sum of at least one array, or of trees of one structure."""
+    return functools.reduce(add, trees)
 
 
 def take(tree: T, index: Any) -> T:
@@ -73,21 +83,43 @@ def take(tree: T, index: Any) -> T:
 
 
 def cast(tree: T, dtype: DTypeLike) -> T:
+    """Converts every leaf."""
     return jax.tree.map(lambda a: a.astype(dtype), tree)
 
 
 def floats_as(tree: T, dtype: DTypeLike) -> T:
-    """`cast`, for the arrays of floats alone."""
+    """Converts the arrays of floats alone."""
 
     def leaf(a: Any) -> Any:
-        return a.astype(dtype) if jnp.issubdtype(getattr(a, "dtype", bool), jnp.floating) else a
+        if jnp.issubdtype(getattr(a, "dtype", bool), jnp.floating):
+            return a.astype(dtype)
+        return a
 
     return jax.tree.map(leaf, tree)
 
 
 def loop(goes_on: Callable[[T], Array], step: Callable[[T], T], first: T) -> T:
-    """`lax.while_loop`, for a carry that starts with constants beside the data's own values."""
+    """Runs `lax.while_loop` for a carry that starts with constants beside the data's own values."""
     return jax.lax.while_loop(goes_on, step, varying_like(first, first))
+
+
+def zeros_like_result(function: Callable[..., T], *arguments: Any) -> T:
+    """Returns zeros in place of a function's result, which is traced and not computed."""
+
+    def zeros(shape: jax.ShapeDtypeStruct) -> Array:
+        array = jnp.zeros(shape.shape, shape.dtype)
+        varying = () if shape.manual_axis_type is None else tuple(shape.manual_axis_type.varying)
+        if varying:
+            return jax.lax.pcast(array, varying, to="varying")
+        return array
+
+    return jax.tree.map(zeros, jax.eval_shape(function, *arguments))
+
+
+def zeros_unless(condition: Array, function: Callable[[], T]) -> T:
+    """Computes a function only if the condition holds, and otherwise returns zeros like it."""
+    traced_once = jax.jit(function)
+    return jax.lax.cond(condition, traced_once, lambda: zeros_like_result(traced_once))
 
 
 def varying_like(tree: T, like: PyTree, *, besides: Collection[Hashable] = ()) -> T:
@@ -102,7 +134,9 @@ def varying_like(tree: T, like: PyTree, *, besides: Collection[Hashable] = ()) -
 
     def mark(leaf: Array) -> Array:
         missing = tuple(wanted - axes(leaf))
-        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+        if missing:
+            return jax.lax.pcast(leaf, missing, to="varying")
+        return leaf
 
     wanted = frozenset[str]().union(*map(axes, jax.tree.leaves(like))).difference(besides)
     return jax.tree.map(mark, tree)
@@ -122,7 +156,7 @@ def per_shard(function: Callable[..., T], *arguments: Any) -> T:
 
 @jax.custom_batching.custom_vmap
 def in_any(condition: Array) -> Array:
-    """Under `vmap`, whether it holds anywhere in the batch, so that a `cond` runs one branch."""
+    """Returns whether it holds anywhere in a batch of `vmap`, so that a `cond` runs one branch."""
     return condition
 
 

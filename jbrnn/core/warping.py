@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from jbrnn.core import checks, rows, scaling
+from jbrnn.core import checks, numerics, rows, scaling
 from jbrnn.core.axes import Axis
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaling
@@ -37,16 +37,16 @@ class Warped(_Curved):
     outer: Scaling
 
     def apply(self, values: checks.Data) -> Array:
-        """From the user's units to scaled units."""
+        """Converts values from the user's units to scaled units."""
         affine = Scaling(*self).apply(values)
         return self._where_warped(self.outer.apply(jnp.arcsinh(self.inner.apply(affine))), affine)
 
     def invert(self, scaled: checks.Data) -> Array:
-        """From scaled units back to the user's."""
+        """Converts values from scaled units back to the user's."""
         return Scaling(*self).invert(self.affine(scaled))
 
     def affine(self, scaled: checks.Data) -> Array:
-        """From scaled units to those of the affine scaling alone."""
+        """Converts values from scaled units to those of the affine scaling alone."""
         return self._where_warped(self.inner.invert(jnp.sinh(self.outer.invert(scaled))), scaled)
 
     def _where_warped(self, warped: Array, other: checks.Data) -> Array:
@@ -63,19 +63,25 @@ class Logged(_Curved):
 
     ceiling: Array
 
+    @property
+    def affine(self) -> Scaling:
+        """The scaling of the logarithms."""
+        return Scaling(self.center, self.scale)
+
     def apply(self, values: checks.Data) -> Array:
-        """From the user's units to scaled units."""
-        return Scaling(*self).apply(logarithm(checks.as_numbers("values", values), self.ceiling))
+        """Converts values from the user's units to scaled units."""
+        return self.affine.apply(logarithm(checks.as_numbers("values", values), self.ceiling))
 
     def invert(self, scaled: checks.Data) -> Array:
-        """From scaled units back to the user's."""
-        return exponential(Scaling(*self).invert(scaled), self.ceiling)
+        """Converts values from scaled units back to the user's."""
+        return exponential(self.affine.invert(scaled), self.ceiling)
 
 
 Units: TypeAlias = Scaling | Warped | Logged
 
 
 def logarithm(y: checks.Values, ceiling: Array) -> Array:
+    """Returns the logarithm that `Logged` describes, before its affine scaling."""
     ceiling = jnp.broadcast_to(ceiling, y.shape)
     ratio = y / jnp.where(ceiling > 0, ceiling, 1)
     below = (ceiling > 0) & (ratio < 1)
@@ -83,6 +89,7 @@ def logarithm(y: checks.Values, ceiling: Array) -> Array:
 
 
 def exponential(logs: Array, ceiling: Array) -> Array:
+    """Undoes `logarithm`."""
     ceiling = jnp.broadcast_to(ceiling, logs.shape)
     ratio = jnp.where(logs < 0, jnp.exp(jnp.minimum(logs, 0)), 1 + logs)
     return jnp.where(ceiling > 0, ceiling * ratio, logs)
@@ -96,8 +103,8 @@ def mean_of_exponential(mean: Array, std: Array, ceiling: Array) -> Array:
     return jnp.broadcast_to(ceiling, mean.shape) * (below + above)
 
 
-def log_slope(logs: Array, ceiling: Array) -> Array:
-    """The log of `exponential`'s derivative."""
+def log_jacobian(logs: Array, ceiling: Array) -> Array:
+    """Returns the log of `exponential`'s derivative."""
     ceiling = jnp.broadcast_to(ceiling, logs.shape)
     return jnp.where(ceiling > 0, jnp.log(ceiling) + jnp.minimum(logs, 0), 0)
 
@@ -105,9 +112,9 @@ def log_slope(logs: Array, ceiling: Array) -> Array:
 def robust(
     values: Array, weights: Array, axis: Axis | None = None, linear: checks.Data = False
 ) -> Warped:
-    """Standardises asinh(z / 2), for z = (x - median) / spread.
+    """Standardises asinh(z / 2), for z = (x - median) / width.
 
-    The spread is sd / 4, but from 1 to 4 times IQR / 1.35 unless that is 0. Indicators and counts
+    The width is sd / 4, but from 1 to 4 times IQR / 1.35 unless that is 0. Indicators and counts
     of alleles are only centred, and `linear` columns are not warped.
     """
     affine, discrete = scaling.keeping_counts(values, weights, axis)
@@ -115,8 +122,8 @@ def robust(
     low, median, high = _quartiles(affine.apply(sample.x), sample.weights)
     bulk = (high - low) / 1.35
     # One wild value can make the deviation as large as it likes.
-    spread = jnp.where(bulk > 0, jnp.clip(1 / 4, bulk, 4 * bulk), 1 / 4)
-    inner = Scaling(median, jnp.where(discrete | linear, 0, 2 * spread))
+    width = jnp.where(bulk > 0, jnp.clip(1 / 4, bulk, 4 * bulk), 1 / 4)
+    inner = Scaling(median, jnp.where(discrete | linear, 0, 2 * width))
 
     def moment(power: int, about: Array) -> Array:
         def term(part: Array) -> Array:
@@ -125,12 +132,12 @@ def robust(
         return rows.mean(term, values, weights, axis)
 
     mean = moment(1, jnp.zeros_like(median))
-    outer = Scaling(mean, scaling.root(moment(2, mean)))
+    outer = Scaling(mean, numerics.safe_sqrt(moment(2, mean)))
     return Warped(center=affine.center, scale=affine.scale, inner=inner, outer=outer)
 
 
 def _quartiles(values: Array, weights: Array) -> list[Array]:
-    """Each column's, as NumPy gives them for the rows repeated as their weights say."""
+    """Returns each column's, as NumPy would for the rows repeated as their weights say."""
     unit = jnp.minimum(1, jnp.min(jnp.where(weights > 0, weights, 1)))
     counts = jnp.broadcast_to(weights[None] / unit, values.T.shape)
     ordered, counts = lax.sort((rows.mask(values, weights).T, counts), num_keys=1)

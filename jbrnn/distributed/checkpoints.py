@@ -99,8 +99,8 @@ def describe(value: Any) -> str | None:
     """A hash of settings and parts, by their keys in a model file or their classes and fields."""
     if value is None:
         return None
-    own = jax.tree.map(lambda a: jax.device_get(a).tolist() if hasattr(a, "dtype") else a, value)
-    text = json.dumps(records.encode(own, {}, load=False))
+    plain = jax.tree.map(lambda a: jax.device_get(a).tolist() if hasattr(a, "dtype") else a, value)
+    text = json.dumps(records.encode(plain, {}, load=False))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 

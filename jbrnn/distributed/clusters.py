@@ -6,17 +6,18 @@ from typing import Any
 import jax
 from jax import Array
 
-from jbrnn.brnn.model import Layout
-from jbrnn.core import axes, checks, device
-from jbrnn.core import progress as host
+from jbrnn.core import axes, checks
 from jbrnn.core.checks import Data
-from jbrnn.core.linalg import full_precision
-from jbrnn.core.progress import Progress
+from jbrnn.core.layout import Layout
 from jbrnn.distributed import checkpoints
 from jbrnn.distributed.processes import Devices, Processes, explaining_lost_processes
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.runner import DistributedRunner, require_host
 from jbrnn.distributed.sources import Piece, Stream
+from jbrnn.runtime import device
+from jbrnn.runtime import progress as host
+from jbrnn.runtime.precision import full_precision
+from jbrnn.runtime.progress import Progress
 from jbrnn.xcm import Clusters, History, Options, arguments, driver, fitting, metrics
 from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.lloyd import LloydState, Solution

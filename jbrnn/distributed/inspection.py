@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jbrnn.brnn.model import Layout
 from jbrnn.core import checks, labels
 from jbrnn.core.checks import Data, Named
+from jbrnn.core.layout import Layout
 from jbrnn.distributed.processes import Processes
 from jbrnn.distributed.sources import Piece, Source, ahead
 

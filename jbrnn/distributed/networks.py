@@ -8,17 +8,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn import arguments, driver, model
-from jbrnn.brnn.arguments import Arguments
-from jbrnn.brnn.model import Layout, Model
-from jbrnn.brnn.selection import folds as folding
-from jbrnn.brnn.selection.folds import CrossValidation
-from jbrnn.core import cells, checks, device
-from jbrnn.core import progress as host
+from jbrnn.brnn import arguments, driver
+from jbrnn.brnn import cross_validation as folding
+from jbrnn.brnn.cross_validation import CrossValidation
+from jbrnn.brnn.request import Arguments
+from jbrnn.core import cells, checks
 from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data, Named, Table
 from jbrnn.core.labels import Labels
-from jbrnn.core.progress import Progress
+from jbrnn.core.layout import Layout
 from jbrnn.distributed import checkpoints, inspection
 from jbrnn.distributed.processes import AXIS, Devices, Processes, explaining_lost_processes
 from jbrnn.distributed.reading import Reader
@@ -27,6 +25,11 @@ from jbrnn.distributed.runner import require_host
 from jbrnn.distributed.shards import Copies
 from jbrnn.distributed.sources import Piece, Source, Stream
 from jbrnn.likelihoods.classes import Classes
+from jbrnn.posterior import members
+from jbrnn.posterior.model import Model
+from jbrnn.runtime import device
+from jbrnn.runtime import progress as host
+from jbrnn.runtime.progress import Progress
 
 
 @device.of_data
@@ -133,8 +136,8 @@ def _expected(settings: dict[str, Any], progress: Progress) -> tuple[Layout | No
     if settings.get("noise") is not None:
         raise ValueError("Known variances need one device, or jbrnn.fit with an axis_name.")
     if (start := settings.get("start")) is not None:
-        model.members(start, "start")
-        return start._layout, start.classes is not None
+        members.count(start, "start")
+        return start.layout, start.classes is not None
     if not isinstance(likelihood := settings.get("likelihood"), Classes):
         return None, False
     return None if likelihood.labels is None else Layout(classes=Labels.of(likelihood.labels)), True
@@ -169,11 +172,11 @@ def _parse(
     if has_gaps:  # A mask on the device is taken as it is, though it leaves nothing out.
         settings = settings | {"observed": jax.device_put(np.ones_like(np.asarray(y), bool))}
     parsed, layout = arguments.parse(key, x, y, weights=weights, axis_name=axis, **settings)
-    if workers and parsed.config.members == 1:
+    if workers and parsed.spec.members == 1:
         raise ValueError('over="members" needs an ensemble. Pass members too.')
     held_out = parsed.validation and parsed.validation._replace(axis=None)
-    config = dataclasses.replace(parsed.config, workers=workers)
-    return parsed._replace(validation=held_out, config=config), layout
+    spec = dataclasses.replace(parsed.spec, workers=workers)
+    return parsed._replace(validation=held_out, spec=spec), layout
 
 
 def _work(parsed: Arguments) -> dict[str, Any]:
@@ -181,8 +184,8 @@ def _work(parsed: Arguments) -> dict[str, Any]:
     solver = parsed.method.solver
     mixed = solver.mixed_precision
     return {
-        "epochs": parsed.config.epochs,
-        "use of observed": parsed.config.has_gaps,
+        "epochs": parsed.spec.epochs,
+        "use of observed": parsed.spec.has_gaps,
         "solver": type(solver).__name__,
         "mixed_precision": mixed,
         "acceleration": parsed.method.acceleration is not None,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jbrnn.brnn.model import Layout
 from jbrnn.core import checks, labels
+from jbrnn.core.layout import Layout
 from jbrnn.distributed import inspection
 from jbrnn.distributed.sources import Piece, Source, ahead
 

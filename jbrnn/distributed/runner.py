@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from jbrnn.brnn.model import Layout
-from jbrnn.core import checks, compiling
+from jbrnn.core import checks
 from jbrnn.core.axes import Axis
-from jbrnn.core.progress import Runner
+from jbrnn.core.layout import Layout
 from jbrnn.distributed import inspection
 from jbrnn.distributed.checkpoints import Checkpoint
 from jbrnn.distributed.inspection import Check
@@ -15,6 +14,8 @@ from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.shards import Copies, Shards
 from jbrnn.distributed.sources import Piece, Source
 from jbrnn.distributed.streams import Batches
+from jbrnn.runtime import compiling
+from jbrnn.runtime.progress import Runner
 
 T = TypeVar("T")
 

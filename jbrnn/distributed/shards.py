@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jbrnn.core import compiling, device
 from jbrnn.core.trees import PyTree
 from jbrnn.distributed.processes import AXIS, Processes
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.sources import Piece, ahead
+from jbrnn.runtime import compiling, device
 
 T = TypeVar("T")
 

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jbrnn.core import axes, device
+from jbrnn.core import axes
 from jbrnn.core.trees import PyTree
 from jbrnn.distributed import checkpoints, jaxprs
 from jbrnn.distributed.jaxprs import Program
 from jbrnn.distributed.processes import AXIS, Devices, Processes, explaining_lost_processes
 from jbrnn.distributed.shards import Copies
+from jbrnn.runtime import device
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import device
 from jbrnn.distributed import interpreter, jaxprs
 from jbrnn.distributed.interpreter import POSITION, Column, Deferred, by_batch
 from jbrnn.distributed.jaxprs import type_of
 from jbrnn.distributed.processes import AXIS, Processes
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.sources import Piece, ahead
+from jbrnn.runtime import device
 
 T = TypeVar("T")
 

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn.brnn import Model
-from jbrnn.brnn.model import by_member, members
-from jbrnn.brnn.posterior import components, prediction
-from jbrnn.brnn.posterior.components import Component
-from jbrnn.brnn.process import Process
-from jbrnn.core import checks, compiling, device, scaling, trees
+from jbrnn.core import checks, numerics
 from jbrnn.core.checks import Data
 from jbrnn.genetics import gblup
 from jbrnn.kernels import Kernel, covariances
 from jbrnn.kernels.stationary import Stationary
+from jbrnn.latent.posterior import LatentPosterior
+from jbrnn.latent.reduction import PriorCovariances
 from jbrnn.likelihoods import Bernoulli, Ordinal
 from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.posterior import components, members, more_rows, outputs
+from jbrnn.posterior.components import Component
+from jbrnn.runtime import compiling, device
 
 
 class Estimate(NamedTuple):
@@ -59,9 +60,8 @@ def heritability(model: Model, terms: str | Sequence[str]) -> Estimate:
     0.8
     """
     names = _checked(model, terms)
-    member = trees.take(by_member(model), 0)
-    assert member._process is not None
-    if not gblup.is_needed(member._process.terms, names):
+    member = members.first(model)
+    if not gblup.is_needed(member.terms, names):
         return total_heritability(model, names)
     return _share(*gblup.refit(member, names, _scaled_noise(member)))
 
@@ -77,7 +77,9 @@ def total_heritability(model: Model, terms: str | Sequence[str]) -> Estimate:
         An `Estimate` of scalars, or of shape (outputs,).
     """
     names = _checked(model, terms)
-    return _share(model, names, None if _is_continuous(model) else _scaled_noise(model))
+    if model.likelihood.has_additive_noise:
+        return _share(model, names, None)
+    return _share(model, names, _scaled_noise(members.first(model)))
 
 
 @device.of_data
@@ -106,35 +108,29 @@ def values(model: Model, x: Data, terms: str | Sequence[str]) -> Values:
     Returns:
         `Values` of shape (n,) or (n, outputs), in the units of `components`.
     """
-    return _values(model, prediction.new_rows(model, x), _checked(model, terms))
+    return _values(model, more_rows.inputs(model, x), _checked(model, terms))
 
 
 def has_liability(model: Model) -> bool:
-    return isinstance(model._likelihood, Continuous | Bernoulli | Ordinal)
+    return isinstance(model.likelihood, Continuous | Bernoulli | Ordinal)
 
 
 def _checked(model: Model, terms: str | Sequence[str], *more: str) -> tuple[str, ...]:
-    members(model)
-    if model._process is None or not len(terms):
+    members.count(model)
+    if model.latent is None or not len(terms):
         raise ValueError("This needs a model with kernel terms, and the name of at least one.")
     names = (terms,) if isinstance(terms, str) else tuple(dict.fromkeys(terms))
     for name in names:
-        checks.choice("A term", name, [*model._process.terms.by_name(), *more])
+        checks.choice("A term", name, [*model.terms.by_name(), *more])
     return names
 
 
-def _is_continuous(model: Model) -> bool:
-    return isinstance(model._likelihood, Continuous)
-
-
 def _scaled_noise(member: Model) -> Array:
-    """Returns the variance of the noise in the units of the process, (outputs,)."""
-    if isinstance(likelihood := member._likelihood, Bernoulli | Ordinal):
-        return jnp.full(1, likelihood._liability_noise, member._dtype)
-    if not _is_continuous(member):
-        raise ValueError(f"{likelihood} has no scale of noise, and so no heritability.")
-    assert member._process is not None
-    return 1 / (2 * member._process.beta.ravel())
+    """Returns the variance of the noise in the units of the latent term, (outputs,)."""
+    if not has_liability(member):
+        raise ValueError(f"{member.likelihood} has no scale of noise, and so no heritability.")
+    variances = member.likelihood.noise_on_outputs(member.fitted_beta)
+    return jnp.asarray(variances, member.dtype).ravel()
 
 
 @compiling.program("names")
@@ -159,18 +155,17 @@ def _correlations(model: Model, names: tuple[str, ...]) -> Estimate:
 
 
 def _estimate(function: Callable[[dict[str, Array]], Array], model: Model) -> Estimate:
-    """The mean over any members."""
+    """Returns the mean over any members of a function of the variances."""
 
-    def of(member: Model) -> Estimate:
+    def of_member(member: Model) -> Estimate:
         member = _with_centred_variances(member)
-        assert member._process is not None
-        value, slope = jax.linearize(function, jax.tree.map(jnp.atleast_2d, member.variances))
-        if member._process.errors is None:
+        value, change = jax.linearize(function, jax.tree.map(jnp.atleast_2d, member.variances))
+        if member.variance_error_factor is None:
             return Estimate(value, jnp.nan * value)
-        changes = jax.vmap(slope, -1)(member._by_name(member._process.errors))
-        return Estimate(value, scaling.root(jnp.sum(changes**2, axis=0)))
+        changes = jax.vmap(change, -1)(member.by_term(member.variance_error_factor))
+        return Estimate(value, numerics.safe_sqrt(jnp.sum(changes**2, axis=0)))
 
-    return jax.tree.map(lambda a: a.mean(axis=0), jax.lax.map(of, by_member(model)))
+    return jax.tree.map(lambda values: values.mean(axis=0), members.each(of_member, model))
 
 
 def _with_centred_variances(member: Model) -> Model:
@@ -178,61 +173,59 @@ def _with_centred_variances(member: Model) -> Model:
 
     The rest of such a variance is shared by all rows, and belongs with the intercept.
     """
-    process = member._process
-    assert process is not None
-    terms, shares = process.terms, _row_shares(process)
-    features = process._features(member.x_scaling, process.x)
-    factors = jnp.ones_like(terms.scales[:, 0])
-    for i, (kernel, rows) in enumerate(zip(terms.kernels, features, strict=True)):
+    latent = member.latent
+    assert latent is not None
+    terms = latent.terms
+    averaging = _averaging_weights(latent)
+    factors = jnp.ones_like(terms.variances[:, 0])
+    for t, (kernel, rows) in enumerate(zip(terms.kernels, terms.features(latent.x), strict=True)):
         if _is_uncentred(kernel):
-            mean = shares @ kernel._matrix(rows, rows) @ shares
-            factors = factors.at[i].set(shares @ kernel._diagonal(rows) - mean)
-    errors = process.errors
+            mean = averaging @ kernel.covariance_matrix(rows, rows) @ averaging
+            factors = factors.at[t].set(averaging @ kernel.covariance_diagonal(rows) - mean)
+    errors = member.variance_error_factor
     if errors is not None:
         errors = errors.at[: len(factors)].multiply(factors[:, None, None, None])
-    terms = dataclasses.replace(terms, variances=factors[:, None] * terms.scales)
-    process = dataclasses.replace(process, terms=terms, errors=errors)
-    return dataclasses.replace(member, _process=process)
+    terms = dataclasses.replace(terms, variances=factors[:, None] * terms.variances)
+    latent = dataclasses.replace(latent, terms=terms)
+    return dataclasses.replace(member, latent=latent, variance_error_factor=errors)
 
 
-def _row_shares(process: Process) -> Array:
-    """Returns equal shares for the rows of a process that have a record."""
-    has_record = jnp.any(process.weights != 0, axis=0).astype(process.weights.dtype)
+def _averaging_weights(latent: LatentPosterior) -> Array:
+    """Returns the weights of a mean over the centres that have a record."""
+    has_record = jnp.any(latent.weights != 0, axis=0).astype(latent.weights.dtype)
     return has_record / jnp.maximum(has_record.sum(), 1)
 
 
 def _is_uncentred(kernel: Kernel) -> bool:
-    return any(isinstance(factor, Stationary) for factor in kernel._factors())
+    return any(isinstance(factor, Stationary) for factor in kernel.multiplicands())
 
 
 @compiling.program("names")
 def _values(model: Model, x: Array, names: tuple[str, ...]) -> Values:
     def parts(member: Model, x: Array) -> tuple[Component, Component]:
-        assert member._process is not None
-        process = dataclasses.replace(member._process, terms=member._process.terms.only(*names))
-        crosses, diagonals = _centred_covariances(process, member, prediction.scaled(member, x))
-        posterior = process.given(crosses, diagonals)
-        variances = process.terms.total(diagonals).T + 0 * posterior.mean
-        prior = jax.tree.map(jnp.zeros_like, posterior)._replace(missed=variances)
+        assert member.latent is not None
+        latent = member.latent.only(*names)
+        centred = _centred_prior(latent, outputs.scaled(member, x))
+        posterior = latent.given(centred)
+        variances = latent.terms.total(centred.diagonals).T + 0 * posterior.mean
+        prior = jax.tree.map(jnp.zeros_like, posterior)._replace(unexplained=variances)
         return components.in_units(member, posterior), components.in_units(member, prior)
 
     (mean, pev), (_, prior) = components.mixed(model, parts, x)
     return Values(mean, pev, jnp.where(prior == 0, 0, jnp.clip(1 - pev / prior, 0, 1)))
 
 
-def _centred_covariances(
-    process: Process, member: Model, x: Array
-) -> tuple[list[Array], list[Array]]:
-    """Returns what `Process.given` takes for these rows' values.
+def _centred_prior(latent: LatentPosterior, x: Array) -> PriorCovariances:
+    """Returns the prior covariances of these rows' values.
 
     For a kernel of distances, a value is the departure from the training rows' mean value.
     """
-    terms, shares = process.terms, _row_shares(process)
-    new, training = (process._features(member.x_scaling, rows) for rows in (x, process.x))
-    crosses, diagonals = terms.each(new, training), terms.diagonals(new)
-    for i, (kernel, rows) in enumerate(zip(terms.kernels, training, strict=True)):
+    terms = latent.terms
+    averaging = _averaging_weights(latent)
+    crosses, diagonals = latent.prior_at(x)
+    for t, (kernel, rows) in enumerate(zip(terms.kernels, terms.features(latent.x), strict=True)):
         if _is_uncentred(kernel):
-            with_mean = kernel._matrix(rows, rows) @ shares
-            diagonals[i] += shares @ with_mean - 2 * crosses[i] @ shares
-            crosses[i] -= with_mean[None]
-    return crosses, diagonals
+            with_mean = kernel.covariance_matrix(rows, rows) @ averaging
+            diagonals[t] += averaging @ with_mean - 2 * crosses[t] @ averaging
+            crosses[t] -= with_mean[None]
+    return PriorCovariances(crosses, diagonals)

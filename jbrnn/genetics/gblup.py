@@ -12,14 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn.brnn import Model, fit
-from jbrnn.brnn.process import CoupledProcess, Process
-from jbrnn.core import compiling
 from jbrnn.genetics.markers import CentredGaussian
 from jbrnn.kernels import Factor, Kernel, Linear
 from jbrnn.kernels.stationary import Stationary
 from jbrnn.kernels.terms import Terms
-from jbrnn.likelihoods.continuous import Continuous
 from jbrnn.networks.fixed import Fixed
+from jbrnn.runtime import compiling
 
 _GENETIC, _OTHER, _RESIDUAL = "genetic", "other", "residual"
 _KEPT = 1e-3  # The share of a noise that stays known where the fit can estimate all of it.
@@ -49,24 +47,24 @@ def is_needed(terms: Terms, names: Collection[str]) -> bool:
 
 def refit(member: Model, names: Collection[str], noise: Array) -> Refit:
     """Fits the additive model for one member, whose own noise has these scaled variances."""
-    process = member._process
-    assert process is not None
-    if process.noise is None:
+    latent = member.latent
+    assert latent is not None
+    if not latent.reduction.is_exact:
         raise ValueError(
             "A heritability beside a Gaussian term is GBLUP's, which needs all training rows. "
             "Fit with inducing=False, or with Linear alone."
         )
     records = _records(member, noise)
-    size, inputs = process.x.shape
-    genetic, others = _split(process.terms, names)
+    size, inputs = latent.x.shape
+    genetic, others = _split(latent.terms, names)
     terms = {f"{_GENETIC} {i}": kernel for i, kernel in enumerate(_additive(genetic))}
     genetic_names = tuple(terms)
     terms |= {f"{_OTHER} {i}": kernel for i, kernel in enumerate(others)}
     terms[_RESIDUAL] = Factor(column=inputs)
-    network = member._network
+    network = member.mean_function
     model = fit(
         compiling.key(0),
-        jnp.column_stack([process.x, jnp.arange(size, dtype=process.x.dtype)]),
+        jnp.column_stack([latent.x, jnp.arange(size, dtype=latent.x.dtype)]),
         records.y,
         kernel=terms,
         fixed=network.columns if isinstance(network, Fixed) else None,
@@ -80,7 +78,9 @@ def refit(member: Model, names: Collection[str], noise: Array) -> Refit:
 
 
 def _is_additive(kernel: Kernel) -> bool:
-    return not any(isinstance(each, Stationary | CentredGaussian) for each in kernel._factors())
+    return not any(
+        isinstance(each, Stationary | CentredGaussian) for each in kernel.multiplicands()
+    )
 
 
 def _split(terms: Terms, names: Collection[str]) -> tuple[list[Kernel], list[Kernel]]:
@@ -99,7 +99,7 @@ def _split(terms: Terms, names: Collection[str]) -> tuple[list[Kernel], list[Ker
 
 
 def _columns(kernel: Kernel) -> tuple:
-    return tuple(factor.columns for factor in kernel._factors())
+    return tuple(factor.columns for factor in kernel.multiplicands())
 
 
 def _additive(kernels: list[Kernel]) -> list[Kernel]:
@@ -111,29 +111,21 @@ def _additive(kernels: list[Kernel]) -> list[Kernel]:
     additive = [kernel for kernel in kernels if _is_additive(kernel)]
     for kernel in kernels:
         if _columns(kernel) not in map(_columns, additive):
-            additive.append(kernel._each(straightened))
+            additive.append(kernel.map_multiplicands(straightened))
     return additive
 
 
 @compiling.program()
 def _records(member: Model, noise: Array) -> _Records:
-    process = member._process
-    assert process is not None
-    covariances = _noise_covariances(process)
-    residuals = jnp.einsum("mab,bm->ma", covariances, process.weights)
-    y = process.mean(member.x_scaling, process.x) + residuals
+    latent = member.latent
+    assert latent is not None
+    assert member.offset is not None
+    covariances = latent.reduction.noise_covariances()
+    residuals = jnp.einsum("mab,bm->ma", covariances, latent.weights)
+    y = member.offset[None] + latent.mean(latent.x) + residuals
     variances = jnp.diagonal(covariances, 0, 1, 2)
-    observed = process.weights.T != 0
+    observed = latent.weights.T != 0
     # Only repeated records and sites tell of a noise that the units' own values do not show.
     is_plain = jnp.all(~observed | jnp.isclose(variances, noise[None], rtol=1e-3, atol=0), axis=0)
-    known = jnp.where(is_plain & isinstance(member._likelihood, Continuous), _KEPT, 1)
+    known = jnp.where(is_plain & member.likelihood.has_additive_noise, _KEPT, 1)
     return _Records(y, jnp.where(observed, known[None] * variances, 1), observed, known)
-
-
-def _noise_covariances(process: Process) -> Array:
-    """Returns each unit's covariance of the noise, (units, outputs, outputs)."""
-    assert process.noise is not None
-    if isinstance(process, CoupledProcess):
-        return process.noise @ process.noise.mT
-    outputs = jnp.eye(len(process.noise), dtype=process.noise.dtype)
-    return process.noise.T[:, :, None] ** 2 * outputs[None]

@@ -10,10 +10,7 @@ import numpy as np
 from jax import Array
 
 from jbrnn.brnn import Model
-from jbrnn.brnn.model import by_member
-from jbrnn.brnn.posterior import components
-from jbrnn.core import compiling, packed_calls, trees
-from jbrnn.core.linalg import full_precision
+from jbrnn.core import packed_calls, trees
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree
 from jbrnn.genetics import markers, pedigrees
@@ -21,6 +18,10 @@ from jbrnn.genetics.markers import ADDITIVE, GAUSSIAN, CentredGaussian, Referenc
 from jbrnn.genetics.pedigrees import Parents
 from jbrnn.kernels import Given, Kernel, Linear
 from jbrnn.kernels.base import FIXED
+from jbrnn.latent.reduction import PriorCovariances
+from jbrnn.posterior import components, members
+from jbrnn.runtime import compiling
+from jbrnn.runtime.precision import full_precision
 
 PEDIGREE, RELATIONSHIP = "pedigree", "relationship"
 TERMS = ADDITIVE, GAUSSIAN, PEDIGREE, RELATIONSHIP
@@ -34,13 +35,13 @@ class Relatives(Given):
 
     diagonal: Any = dataclasses.field(default=None, metadata=FIXED, repr=False)
 
-    def _check_subjects(self, x: np.ndarray, counted: np.ndarray | bool) -> None:
+    def check_subjects(self, x: np.ndarray, is_counted: np.ndarray | bool) -> None:
         return None
 
-    def _diagonal(self, a: Array) -> Array:
-        return self.diagonal[self._subjects(a)]
+    def covariance_diagonal(self, a: Array) -> Array:
+        return self.diagonal[self.subject_numbers(a)]
 
-    def _subjects(self, a: Array) -> Array:
+    def subject_numbers(self, a: Array) -> Array:
         return a[:, 0].astype(jnp.int32)
 
 
@@ -59,7 +60,7 @@ class GenomicModel(NamedTuple):
     def of(cls, model: Model, reference: Reference, additive: Model | None) -> "GenomicModel":
         if additive is None:
             return cls(model, reference)
-        shared = dict.fromkeys(matrices_of(model), jax.device_put(np.zeros((0, 0), model._dtype)))
+        shared = dict.fromkeys(matrices_of(model), jax.device_put(np.zeros((0, 0), model.dtype)))
         return cls(model, reference, with_kernels(additive, given(shared, _animal_column(model))))
 
     def whole_additive(self) -> Model | None:
@@ -70,15 +71,15 @@ class GenomicModel(NamedTuple):
     def on_markers(self) -> Model:
         """With the markers' columns in place of the animal's number, if no term needs that."""
         model, reference = self.model, jax.device_get(self.reference)
-        assert model._process is not None
+        assert model.latent is not None
         if not set(matrices_of(model)) <= {ADDITIVE, GAUSSIAN}:
             return model
         z = np.nan_to_num(packed_calls.unpacked(reference.calls).T - reference.center[None])
-        first, dtype = _animal_column(model), model._dtype
+        first, dtype = _animal_column(model), model.dtype
         own, mean = range(first, first + z.shape[1]), reference.base @ reference.similarity
         base = z[reference.base > 0] / (length := reference.norm / reference.decay**0.5)
         kernels = {
-            ADDITIVE: Linear(columns=own, _center=0 * z[0], _norm=reference.norm),
+            ADDITIVE: Linear(columns=own, column_means=0 * z[0], row_norm=reference.norm),
             GAUSSIAN: CentredGaussian(base, length, mean, columns=own),
         }
 
@@ -90,16 +91,18 @@ class GenomicModel(NamedTuple):
         units = Scaling(
             reference.offset + reference.scale * reference.center, reference.scale * ones
         )
-        x = widened(model._process.x, z[np.asarray(model._process.x)[..., -1].astype(int)])
+        x = widened(model.latent.x, z[np.asarray(model.latent.x)[..., -1].astype(int)])
         model = with_kernels(model, trees.cast(kernels, dtype))
-        assert model._process is not None
+        assert model.latent is not None
         return dataclasses.replace(
             model,
             x_scaling=jax.tree.map(widened, model.x_scaling, units),
-            _range=jax.tree.map(widened, model._range, Scaling(1 - reference.center, ones)),
-            _process=dataclasses.replace(model._process, x=x),
-            _layout=dataclasses.replace(
-                model._layout, columns=(*(model.columns or ())[:-1], *reference.names)
+            input_range=jax.tree.map(
+                widened, model.input_range, Scaling(1 - reference.center, ones)
+            ),
+            latent=dataclasses.replace(model.latent, x=x),
+            layout=dataclasses.replace(
+                model.layout, columns=(*(model.columns or ())[:-1], *reference.names)
             ),
         )
 
@@ -139,29 +142,30 @@ def given(
     rates = {GAUSSIAN: _GAUSSIAN_RATE} if ADDITIVE in matrices else {}
     if is_single_step:
         rates[PEDIGREE] = _PEDIGREE_RATE
-    return {name: Given(a, column=column, _rate=rates.get(name)) for name, a in matrices.items()}
+    return {
+        name: Given(a, column=column, prior_rate=rates.get(name)) for name, a in matrices.items()
+    }
 
 
 def matrices_of(model: Model) -> dict[str, Array]:
-    own = model._process and model._process.terms
-    pairs = zip(own.names, own.kernels, strict=True) if own else ()
+    pairs = zip(model.terms.names, model.terms.kernels, strict=True)
     first = (0,) * model.status.ndim
     return {name: kernel.matrix[first] for name, kernel in pairs if isinstance(kernel, Given)}
 
 
 def with_kernels(model: Model, kernels: Mapping[str, Kernel]) -> Model:
     """With these in place of its terms of the same names, for every member."""
-    assert model._process is not None
+    assert model.latent is not None
 
     def for_all(kernel: Kernel) -> Kernel:
         members = model.status.shape
         return jax.tree.map(lambda a: jnp.broadcast_to(a, members + jnp.shape(a)), kernel)
 
-    terms = model._process.terms
+    terms = model.latent.terms
     pairs = zip(terms.names, terms.kernels, strict=True)
     own = tuple(for_all(kernels[name]) if name in kernels else old for name, old in pairs)
-    process = dataclasses.replace(model._process, terms=dataclasses.replace(terms, kernels=own))
-    return dataclasses.replace(model, _process=process)
+    latent = dataclasses.replace(model.latent, terms=dataclasses.replace(terms, kernels=own))
+    return dataclasses.replace(model, latent=latent)
 
 
 def for_new(
@@ -202,8 +206,7 @@ def for_new(
 
 def marker_effects(model: Model, reference: Reference) -> tuple[np.ndarray, np.ndarray]:
     """What one more of each marker's counted allele adds in the additive term, and its error."""
-    own, member = matrices_of(model), trees.take(by_member(model), 0)
-    assert member._process is not None
+    own, member = matrices_of(model), members.first(model)
     shares = _shares(own.get(PEDIGREE), reference, len(own[ADDITIVE]))
     norm = reference.norm / _tuning(own[ADDITIVE], reference.base)[1] ** 0.5
     found = [
@@ -257,10 +260,12 @@ def _rows_of(matrix: Array, rows: Array) -> tuple[Array, Array]:
 def _effects(
     member: Model, shares: Array | None, norm: Array, calls: Array, center: Array
 ) -> PyTree:
-    assert member._process is not None
-    process = dataclasses.replace(member._process, terms=member._process.terms.only(ADDITIVE))
+    assert member.latent is not None
+    latent = member.latent.only(ADDITIVE).apart_from_rows()
     cross = _for_all(
         markers.centred(calls, center) / norm**2, shares, len(matrices_of(member)[ADDITIVE])
     )
-    cross = cross[:, process.x[:, -1].astype(jnp.int32)]
-    return components.in_units(member, process.apart_from_rows([cross], [0 * center + norm**-2]))
+    cross = cross[:, latent.x[:, -1].astype(jnp.int32)]
+    return components.in_units(
+        member, latent.given(PriorCovariances([cross], [0 * center + norm**-2]))
+    )

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import columns, compiling, device, linalg
+from jbrnn import linalg
+from jbrnn.core import columns
 from jbrnn.core.packed_calls import MISSING, STEPS, totals
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.kernels.base import FIXED, Inputs, Kernel
 from jbrnn.kernels.stationary import squared_distances
+from jbrnn.runtime import compiling, device
 
 ADDITIVE, GAUSSIAN = "additive", "gaussian"
 _BLOCK = 2048
@@ -85,16 +87,18 @@ class CentredGaussian(Kernel):
     )  # Between them, before the centring.
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        return self._matrix(self._with_similarity(a[None]), self._with_similarity(b[None]))[0, 0]
+        return self.covariance_matrix(
+            self._with_similarity(a[None]), self._with_similarity(b[None])
+        )[0, 0]
 
-    def _features(self, x: Inputs) -> Array:
+    def features_of(self, x: Inputs) -> Array:
         return self._with_similarity(columns.take(x.affine, self.columns))
 
-    def _matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
+    def covariance_matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
         plain = jnp.exp(-squared_distances(a[:, 1:], b[:, 1:]))
         return _centred(plain, a[:, :1], b[:, :1].T, self.mean)
 
-    def _diagonal(self, a: Array) -> Array:
+    def covariance_diagonal(self, a: Array) -> Array:
         return _centred(1.0, a[:, 0], a[:, 0], self.mean)
 
     def _with_similarity(self, x: Array) -> Array:
@@ -130,7 +134,7 @@ def _add_products(
 
 @compiling.program()
 def _summaries(folded: Array, base: Array) -> tuple[Array, Array, Array, dict[str, Array]]:
-    gram, diagonal = linalg.unfolded(folded), jnp.diagonal(folded)
+    gram, diagonal = linalg.symmetrized(folded), jnp.diagonal(folded)
     norm, squares = jnp.sqrt(base @ diagonal), diagonal / (base @ diagonal)
     similarity = jnp.exp(_DECAY * (2 * gram / norm**2 - squares[:, None] - squares[None])) @ base
     found = _kernels(gram, diagonal, norm, base, squares, similarity, _DECAY)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import compiling, device, linalg
+from jbrnn import linalg
+from jbrnn.runtime import compiling, device
 
 Parents: TypeAlias = Mapping[Any, tuple[Any, Any]]  # Each animal's, with None for an unknown one.
 
@@ -127,7 +128,7 @@ def _tuned(matrix: Array, have: Array, related: Array) -> Array:
 @compiling.program()
 def _single_step(own: Array, have: Array, related: Array) -> Array:
     shares = regression(related, have)
-    return linalg.unfolded(related + shares @ (own - related[have][:, have]) @ shares.T)
+    return linalg.symmetrized(related + shares @ (own - related[have][:, have]) @ shares.T)
 
 
 def _plainly(name: Any) -> str:

@@ -1,4 +1,9 @@
-"""The random effects of a mixed model: of inputs, of a factor's levels, and of related rows."""
+"""The random effects of a mixed model: of inputs, of a factor's levels, and of related rows.
+
+Linear   k(a, b) = a'b
+Factor   k(a, b) = 1 if a = b, and else 0
+Given    k(a, b) = matrix[a, b]
+"""
 
 import dataclasses
 from typing import Any, Self
@@ -8,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import checks, columns, linalg, rows
+from jbrnn import linalg
+from jbrnn.core import checks, columns, numerics, rows
 from jbrnn.core.trees import PyTree
 from jbrnn.kernels.base import FIXED, Inputs, Kernel, normal_by_row
 
@@ -25,35 +31,36 @@ class Linear(Kernel):
     [[3.0], [6.0]]
     """
 
-    _center: Array | None = dataclasses.field(
+    column_means: Array | None = dataclasses.field(
         default=None, kw_only=True, repr=False, metadata=FIXED
     )
-    _norm: Array | None = dataclasses.field(default=None, kw_only=True, repr=False, metadata=FIXED)
+    row_norm: Array | None = dataclasses.field(
+        default=None, kw_only=True, repr=False, metadata=FIXED
+    )
 
     def evaluate(self, a: Array, b: Array) -> Array:
         return a @ b
 
-    def _started(self, x: Inputs, weights: Array) -> Self:
-        own = columns.take(x.affine, self.columns)
-        center = rows.mean(lambda part: part, own, weights, None)
-        squares = rows.mean(lambda part: (part - center[None]) ** 2, own, weights, None).sum()
-        return self.replace(_center=center, _norm=jnp.sqrt(jnp.where(squares > 0, squares, 1)))
+    def started_on(self, x: Inputs, weights: Array) -> Self:
+        means, variances = rows.moments(columns.take(x.affine, self.columns), weights)
+        norm = jnp.sqrt(numerics.positive_or_one(variances.sum()))
+        return self.replace(column_means=means, row_norm=norm)
 
-    def _features(self, x: Inputs) -> Array:
-        own = columns.take(x.affine, self.columns)
-        return (
-            own
-            if self._center is None or self._norm is None
-            else (own - self._center[None]) / self._norm
-        )
+    def features_of(self, x: Inputs) -> Array:
+        values = columns.take(x.affine, self.columns)
+        if self.column_means is None or self.row_norm is None:
+            return values
+        return (values - self.column_means[None]) / self.row_norm
 
-    def _pairs(self, a: Array) -> Array:
+    def reusable_pairs(self, a: Array) -> Array:
         return linalg.wide_gram(a)
 
-    def _matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
-        return a @ b.T if pairs is None else pairs
+    def covariance_matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
+        if pairs is not None:
+            return pairs
+        return a @ b.T
 
-    def _draw(self, key: Array, a: Array, anchors: Array) -> Array:
+    def draw_function(self, key: Array, a: Array, anchors: Array) -> Array:
         return a @ jax.random.normal(key, a.shape[1:], a.dtype)
 
 
@@ -83,7 +90,7 @@ class Factor(Indexed):
     def evaluate(self, a: Array, b: Array) -> Array:
         return jnp.all(a == b).astype(a.dtype)
 
-    def _draw(self, key: Array, a: Array, anchors: Array) -> Array:
+    def draw_function(self, key: Array, a: Array, anchors: Array) -> Array:
         return normal_by_row(key, a)
 
 
@@ -99,8 +106,8 @@ class Given(Indexed):
     """
 
     matrix: Any = dataclasses.field(metadata=FIXED, repr=False)
-    # Of an exponential prior on the term's share of all variance.
-    _rate: Any = dataclasses.field(default=None, kw_only=True, repr=False, metadata=FIXED)
+    # That of an exponential prior on the term's fraction of all variance.
+    prior_rate: Any = dataclasses.field(default=None, kw_only=True, repr=False, metadata=FIXED)
 
     def __post_init__(self, column: Any) -> None:
         super().__post_init__(column)
@@ -108,61 +115,77 @@ class Given(Indexed):
             object.__setattr__(self, "matrix", checks.as_numbers("Given's matrix", self.matrix))
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        return self._matrix(a[None], b[None])[0, 0]
+        return self.covariance_matrix(a[None], b[None])[0, 0]
 
-    def _check(self) -> None:
-        super()._check()
+    def check_fields(self) -> None:
+        super().check_fields()
         matrix = checks.as_numbers("Given's matrix", self.matrix)
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
             raise ValueError(f"Given's matrix must be square, not of shape {matrix.shape}.")
-        if isinstance(matrix, Array):
-            return
-        checks.check_finite("Given's matrix", matrix := matrix.astype(float), None, "Fill it in.")
-        rounding = 1e-5 * abs(matrix).max()
-        if (apart := abs(matrix - matrix.T)).max() > rounding:
-            i, j = np.unravel_index(apart.argmax(), apart.shape)
-            raise ValueError(f"Given's matrix is not symmetric: [{i}, {j}] is not [{j}, {i}].")
-        try:
-            if len(matrix) <= _MOST_FACTORIZED:
-                np.linalg.cholesky(matrix + rounding * np.eye(len(matrix)))
-        except np.linalg.LinAlgError:
-            least = np.linalg.eigvalsh(matrix)[0]
-            raise ValueError(
-                f"Given's matrix is not positive semi-definite: its least eigenvalue is "
-                f"{least:.3g}. If it was rounded, add that much to its diagonal."
-            ) from None
+        if isinstance(matrix, np.ndarray):
+            _require_covariance(matrix.astype(float))
 
-    def _placed(self, inputs: int, names: checks.Names) -> Self:
-        if len((placed := super()._placed(inputs, names)).columns) > 1:
-            raise ValueError(f"Given takes one column, not {len(placed.columns)}.")
-        return placed
+    def with_column_positions(self, inputs: int, names: checks.Names) -> Kernel:
+        kernel = super().with_column_positions(inputs, names)
+        if len(kernel.columns) > 1:
+            raise ValueError(f"Given takes one column, not {len(kernel.columns)}.")
+        return kernel
 
-    def _check_subjects(self, x: np.ndarray, counted: np.ndarray | bool) -> None:
-        codes, size = x[:, self.columns[0]], self.matrix.shape[-1]
-        if (bad := ~np.isin(codes, np.arange(size)) & counted).any():
+    def check_subjects(self, x: np.ndarray, is_counted: np.ndarray | bool) -> None:
+        """Refuses a row that counts, and whose code is no subject's."""
+        codes = x[:, self.columns[0]]
+        size = self.matrix.shape[-1]
+        is_unknown = ~np.isin(codes, np.arange(size)) & is_counted
+        if is_unknown.any():
+            row = is_unknown.argmax()
             raise ValueError(
                 f"Given's matrix has the subjects 0 to {size - 1}, but x holds "
-                f"{codes[bad.argmax()]:g} at row {bad.argmax()}, column {self.columns[0]}."
+                f"{codes[row]:g} at row {row}, column {self.columns[0]}."
             )
 
-    def _pairs(self, a: Array) -> Array:
-        return self._matrix(a, a)
+    def subject_numbers(self, a: Array) -> Array:
+        """Returns each row's subject. A code that is no subject's falls outside the matrix."""
+        codes = a[:, 0]
+        is_known = (codes >= 0) & (codes == codes.round())
+        return jnp.where(is_known, codes, len(self.matrix)).astype(jnp.int32)
 
-    def _matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
+    def reusable_pairs(self, a: Array) -> Array:
+        return self.covariance_matrix(a, a)
+
+    def covariance_matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
         if pairs is not None:
             return pairs
-        return self._entries(self._subjects(a)[:, None], self._subjects(b)[None]).astype(a.dtype)
+        entries = self._entries(self.subject_numbers(a)[:, None], self.subject_numbers(b)[None])
+        return entries.astype(a.dtype)
 
-    def _diagonal(self, a: Array) -> Array:
-        return self._entries(self._subjects(a), self._subjects(a)).astype(a.dtype)
+    def covariance_diagonal(self, a: Array) -> Array:
+        subjects = self.subject_numbers(a)
+        return self._entries(subjects, subjects).astype(a.dtype)
 
-    def _draw(self, key: Array, a: Array, anchors: Array) -> Array:
-        return super()._draw(key, a, jnp.arange(len(self.matrix), dtype=a.dtype)[:, None])
-
-    def _subjects(self, a: Array) -> Array:
-        """A code that is no subject's falls outside the matrix, and so gives NaN."""
-        known = (a[:, 0] >= 0) & (a[:, 0] == a[:, 0].round())
-        return jnp.where(known, a[:, 0], len(self.matrix)).astype(jnp.int32)
+    def draw_function(self, key: Array, a: Array, anchors: Array) -> Array:
+        all_subjects = jnp.arange(len(self.matrix), dtype=a.dtype)[:, None]
+        return super().draw_function(key, a, all_subjects)
 
     def _entries(self, i: Array, j: Array) -> Array:
+        """Returns entries of the matrix, with NaN for those outside it."""
         return jnp.asarray(self.matrix, float).at[i, j].get(mode="fill", fill_value=jnp.nan)
+
+
+def _require_covariance(matrix: np.ndarray) -> None:
+    """Refuses a square matrix that is not finite, symmetric and positive semi-definite."""
+    checks.check_finite("Given's matrix", matrix, None, "Fill it in.")
+    rounding = 1e-5 * abs(matrix).max()
+    asymmetry = abs(matrix - matrix.T)
+    if asymmetry.max() > rounding:
+        i, j = np.unravel_index(asymmetry.argmax(), asymmetry.shape)
+        raise ValueError(f"Given's matrix is not symmetric: [{i}, {j}] is not [{j}, {i}].")
+    if len(matrix) > _MOST_FACTORIZED:
+        return
+    try:
+        np.linalg.cholesky(matrix + rounding * np.eye(len(matrix)))
+    except np.linalg.LinAlgError:
+        least = np.linalg.eigvalsh(matrix)[0]
+        raise ValueError(
+            f"Given's matrix is not positive semi-definite: its least eigenvalue is "
+            f"{least:.3g}. If it was rounded, add that much to its diagonal."
+        ) from None

@@ -1,4 +1,10 @@
-"""Kernels of the distance between two rows, measured in lengths."""
+"""Stationary kernels: functions k = phi(r^2) of the distance between two rows.
+
+    z   A row's features over the lengths. Each of d columns has b features, (n, d, b).
+    r   |z_a - z_b|
+
+The derivative of k in a column's log length is -2 phi'(r^2) times that column's part of r^2.
+"""
 
 import abc
 import dataclasses
@@ -9,94 +15,113 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import checks, columns, rows
+from jbrnn.core import checks, columns, numerics, rows, trees
 from jbrnn.core.trees import PyTree
 from jbrnn.kernels.base import FIXED, Inputs, Kernel
 
-_WAVES = 256  # Random Fourier features in one draw.
+_FOURIER_FEATURES = 256  # In one draw.
+_MOST_UNROLLED = 3  # Columns whose differences are taken one by one.
 
 
 class Stationary(Kernel):
-    """A function of r = |(a - b) / length|. Its features are (n, d, b), with b for each column."""
+    """A function of r = |(a - b) / length|. A subclass gives phi and its derivative."""
 
     length: Any = None
     ard: bool = dataclasses.field(default=False, kw_only=True)
-    _freedom: ClassVar[int | None]  # Of the t distribution that its frequencies have.
+    # The degrees of freedom of its spectral density, which is a t distribution or with None normal.
+    _degrees_of_freedom: ClassVar[int | None]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.length, list | tuple):
             object.__setattr__(self, "length", checks.as_numbers("length", self.length))
 
-    def evaluate(self, a: Array, b: Array) -> Array:
-        return self._matrix(self._encoded(a[None]), self._encoded(b[None]))[0, 0]
-
     @abc.abstractmethod
     def _profile(self, squares: Array) -> Array:
-        """The kernel at r^2."""
+        """Returns phi at r^2."""
 
     @abc.abstractmethod
     def _decay(self, squares: Array) -> Array:
-        """-2 times the profile's derivative."""
+        """Returns -2 phi' at r^2."""
 
-    def _check(self) -> None:
-        super()._check()
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return self.covariance_matrix(self._encoded(a[None]), self._encoded(b[None]))[0, 0]
+
+    def check_fields(self) -> None:
+        super().check_fields()
         checks.switch("ard", self.ard)
 
-    def _started(self, x: Inputs, weights: Array) -> Self:
-        """The default length is about the distance between two rows."""
-        a, length = self._features(x), self.length
+    def started_on(self, x: Inputs, weights: Array) -> Self:
+        """The default length is the root-mean-square distance between two rows."""
+        features = self.features_of(x)
+        n, d, _ = features.shape
+        length = self.length
         if length is None:
-            flat = a.reshape(len(a), -1)
-            mean = rows.mean(lambda part: part, flat, weights, None)
-            total = rows.mean(lambda part: (part - mean[None]) ** 2, flat, weights, None).sum()
-            length = jnp.sqrt(2 * jnp.where(total > 0, total, 1))
-        checks.shaped(f"{type(self).__name__}'s length", length, (), a.shape[1:2])
-        return self.replace(length=jnp.broadcast_to(length, a.shape[1]) if self.ard else length)
+            _, variances = rows.moments(features.reshape(n, -1), weights)
+            length = jnp.sqrt(2 * numerics.positive_or_one(variances.sum()))
+        checks.shaped(f"{type(self).__name__}'s length", length, (), (d,))
+        if self.ard:
+            length = jnp.broadcast_to(length, d)
+        return self.replace(length=length)
 
-    def _features(self, x: Inputs) -> Array:
+    def features_of(self, x: Inputs) -> Array:
         return self._encoded(columns.take(x.scaled, self.columns))
 
-    def _encoded(self, x: Array) -> Array:
-        return x[:, :, None]
+    def reusable_pairs(self, a: Array) -> Array | None:
+        if jnp.ndim(self.length):
+            return None
+        return squared_distances(a, a)
 
-    def _pairs(self, a: Array) -> Array | None:
-        return None if jnp.ndim(self.length) else squared_distances(a, a)
-
-    def _matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
+    def covariance_matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
         return self._profile(self._squares(a, b, pairs))
 
-    def _diagonal(self, a: Array) -> Array:
+    def covariance_diagonal(self, a: Array) -> Array:
         return jnp.ones_like(a[:, 0, 0])
 
-    def _slopes(self, a: Array, pairs: PyTree, mask: Array | float, vectors: Array) -> Array:
-        """A length's slope has (z_i - z_j)^2 in it. Multiplied out, all follow from one product."""
+    def derivative_products(
+        self, a: Array, pairs: PyTree, mask: Array | float, vectors: Array
+    ) -> Array:
+        """With |z_i - z_j|^2 multiplied out, all lengths' products follow from a single one."""
         squares = self._squares(a, a, pairs)
-        weighted = self._decay(squares) * mask
+        decay = self._decay(squares) * mask
         if not jnp.ndim(self.length):
-            return ((weighted * squares) @ vectors)[:, :, None]
+            return ((decay * squares) @ vectors)[:, :, None]
         z = self._in_lengths(a - a.mean(axis=0, keepdims=True))
-        (n, d, b), norms = z.shape, jnp.sum(z**2, axis=2)
+        n, d, b = z.shape
+        norms = jnp.sum(z**2, axis=2)
         powers = jnp.concatenate([z.reshape(n, -1), norms, jnp.ones_like(norms[:, :1])], axis=1)
-        sums = weighted @ (vectors[:, :, None] * powers[:, None]).reshape(n, -1)
-        first, second, plain = jnp.split(sums.reshape(*vectors.shape, -1), [d * b, d * b + d], 2)
-        cross = jnp.sum(z[:, None] * first.reshape(*vectors.shape, d, b), axis=3)
-        return norms[:, None] * plain - 2 * cross + second
+        sums = decay @ (vectors[:, :, None] * powers[:, None]).reshape(n, -1)
+        sums = sums.reshape(*vectors.shape, -1)
+        of_z, of_norms, of_ones = jnp.split(sums, [d * b, d * b + d], axis=2)
+        cross = jnp.sum(z[:, None] * of_z.reshape(*vectors.shape, d, b), axis=3)
+        return norms[:, None] * of_ones - 2 * cross + of_norms
 
-    def _draw(self, key: Array, a: Array, anchors: Array) -> Array:
-        """Each draw has its own frequencies, so that the covariance over draws is exact."""
-        z, keys = self._in_lengths(a).reshape(len(a), -1), jax.random.split(key, 3)
-        angles = z @ jax.random.normal(keys[0], (z.shape[1], _WAVES), z.dtype)
-        if self._freedom:
-            normals = jax.random.normal(keys[1], (self._freedom, _WAVES), z.dtype)
+    def draw_function(self, key: Array, a: Array, anchors: Array) -> Array:
+        """Draws by random Fourier features (Rahimi and Recht, 2007).
+
+        Each draw has its own frequencies, so that the covariance over draws is exact.
+        """
+        z = self._in_lengths(a).reshape(len(a), -1)
+        normal_key, chi_key, phase_key = jax.random.split(key, 3)
+        angles = z @ jax.random.normal(normal_key, (z.shape[1], _FOURIER_FEATURES), z.dtype)
+        if self._degrees_of_freedom:
+            shape = self._degrees_of_freedom, _FOURIER_FEATURES
+            normals = jax.random.normal(chi_key, shape, z.dtype)
             angles *= lax.rsqrt(jnp.mean(normals**2, axis=0, keepdims=True))
-        phases = jax.random.uniform(keys[2], (1, _WAVES), z.dtype, 0, 2 * math.pi)
-        return jnp.cos(angles + phases).sum(axis=1) * math.sqrt(2 / _WAVES)
+        phases = jax.random.uniform(phase_key, (1, _FOURIER_FEATURES), z.dtype, 0, 2 * math.pi)
+        return jnp.cos(angles + phases).sum(axis=1) * math.sqrt(2 / _FOURIER_FEATURES)
+
+    def _encoded(self, x: Array) -> Array:
+        """Returns the features of these columns, (n, d, b)."""
+        return x[:, :, None]
 
     def _in_lengths(self, a: Array) -> Array:
-        return a if self.length is None else a / jnp.reshape(self.length, (1, -1, 1))
+        if self.length is None:
+            return a
+        return a / jnp.reshape(self.length, (1, -1, 1))
 
     def _squares(self, a: Array, b: Array, pairs: Array | None) -> Array:
+        """Returns r^2 between all rows."""
         if pairs is None:
             return squared_distances(self._in_lengths(a), self._in_lengths(b))
         return pairs * self.length**-2
@@ -114,7 +139,7 @@ class Gaussian(Stationary):
     [[1.   0.61]]
     """
 
-    _freedom: ClassVar[int | None] = None
+    _degrees_of_freedom: ClassVar[int | None] = None
 
     def _profile(self, squares: Array) -> Array:
         return jnp.exp(-squares / 2)
@@ -126,29 +151,28 @@ class Gaussian(Stationary):
 class Matern52(Stationary):
     """(1 + s + s^2 / 3) exp(-s), for s = sqrt(5) r, with `Gaussian`'s fields."""
 
-    _freedom: ClassVar[int | None] = 5
+    _degrees_of_freedom: ClassVar[int | None] = 5
 
     def _profile(self, squares: Array) -> Array:
-        s = _root(5 * squares)
+        s = _distance(5 * squares)
         return (1 + s + 5 / 3 * squares) * jnp.exp(-s)
 
     def _decay(self, squares: Array) -> Array:
-        s = _root(5 * squares)
+        s = _distance(5 * squares)
         return 5 / 3 * (1 + s) * jnp.exp(-s)
 
 
 class Laplace(Stationary):
     """exp(-r): functions that are continuous and rough. The fields are `Gaussian`'s."""
 
-    _freedom: ClassVar[int | None] = 1
+    _degrees_of_freedom: ClassVar[int | None] = 1
 
     def _profile(self, squares: Array) -> Array:
-        return jnp.exp(-_root(squares))
+        return jnp.exp(-_distance(squares))
 
     def _decay(self, squares: Array) -> Array:
-        return jnp.where(
-            squares > jnp.finfo(squares.dtype).eps, self._profile(squares) / _root(squares), 0
-        )
+        are_apart = squares > jnp.finfo(squares.dtype).eps
+        return jnp.where(are_apart, self._profile(squares) / _distance(squares), 0)
 
 
 class Piecewise(Gaussian):
@@ -162,55 +186,61 @@ class Piecewise(Gaussian):
     """
 
     pieces: int = dataclasses.field(default=8, kw_only=True)
-    _knots: Array | None = dataclasses.field(default=None, kw_only=True, repr=False, metadata=FIXED)
-    _heights: Array | None = dataclasses.field(
+    knots: Array | None = dataclasses.field(default=None, kw_only=True, repr=False, metadata=FIXED)
+    heights: Array | None = dataclasses.field(
         default=None, kw_only=True, repr=False, metadata=FIXED
     )
 
-    def _check(self) -> None:
-        super()._check()
+    def check_fields(self) -> None:
+        super().check_fields()
         checks.whole_number("pieces", self.pieces, most=256)
 
-    def _started(self, x: Inputs, weights: Array) -> Self:
+    def started_on(self, x: Inputs, weights: Array) -> Self:
         values = rows.mask(columns.take(x.scaled, self.columns), weights, jnp.inf).T
         ordered = jnp.sort(values, axis=1)
-        fresh = jnp.diff(ordered, prepend=-jnp.inf) > 0
-        places = jnp.cumsum(fresh & jnp.isfinite(ordered), axis=1, dtype=jnp.int32) - 1
+        is_new = (jnp.diff(ordered, prepend=-jnp.inf) > 0) & jnp.isfinite(ordered)
+        distinct_ranks = jnp.cumsum(is_new, axis=1, dtype=jnp.int32) - 1
         steps = jnp.arange(self.pieces + 1, dtype=jnp.int32)[None]
-        wanted = (2 * steps * places[:, -1:] + self.pieces) // (2 * self.pieces)
-        before = jnp.sum(places[:, None] < wanted[:, :, None], axis=2)
-        knots = jnp.take_along_axis(ordered, before, axis=1)
-        ranks = jnp.sign(knots[:, :, None] - values[:, None]) @ weights / weights.sum()
-        fitted = self.replace(_knots=knots, _heights=jnp.sqrt(jnp.maximum(jnp.diff(ranks), 0)))
-        return Stationary._started(fitted, x, weights)
+        knot_ranks = (2 * steps * distinct_ranks[:, -1:] + self.pieces) // (2 * self.pieces)
+        positions = jnp.sum(distinct_ranks[:, None] < knot_ranks[:, :, None], axis=2)
+        knots = jnp.take_along_axis(ordered, positions, axis=1)
+        balance = jnp.sign(knots[:, :, None] - values[:, None]) @ weights / weights.sum()
+        heights = jnp.sqrt(jnp.maximum(jnp.diff(balance), 0))
+        return Stationary.started_on(self.replace(knots=knots, heights=heights), x, weights)
 
-    def _features(self, x: Inputs) -> Array:
-        if x.reach is None:
-            return super()._features(x)
-        fixed = lax.stop_gradient(own := columns.take(x.scaled, self.columns))
-        rise = self._encoded(fixed + x.reach) - self._encoded(fixed - x.reach)
-        return self._encoded(fixed) + (own - fixed)[:, :, None] * rise / (2 * x.reach)
+    def features_of(self, x: Inputs) -> Array:
+        if x.secant is None:
+            return super().features_of(x)
+        values = columns.take(x.scaled, self.columns)
+        constant = lax.stop_gradient(values)
+        rise = self._encoded(constant + x.secant) - self._encoded(constant - x.secant)
+        return self._encoded(constant) + (values - constant)[:, :, None] * rise / (2 * x.secant)
 
     def _encoded(self, x: Array) -> Array:
-        if self._knots is None or self._heights is None:
+        if self.knots is None or self.heights is None:
             raise ValueError("Piecewise takes its knots from a fit. Use a model's own kernel.")
-        widths = jnp.diff(self._knots)
-        along = (x[:, :, None] - self._knots[None, :, :-1]) / jnp.where(widths > 0, widths, 1)[None]
-        return jnp.clip(along, 0, 1) * self._heights[None]
+        widths = numerics.positive_or_one(jnp.diff(self.knots))
+        progress = (x[:, :, None] - self.knots[None, :, :-1]) / widths[None]
+        return jnp.clip(progress, 0, 1) * self.heights[None]
 
 
 def squared_distances(a: Array, b: Array) -> Array:
-    """By one product, unless the columns are few. What is within its rounding is 0."""
-    a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
-    if a.shape[1] <= 3:
-        return sum((a[:, j, None] - b[None, :, j]) ** 2 for j in range(a.shape[1]))  # type: ignore[return-value]
+    """Returns them by one product, unless the columns are few. What is within its rounding is 0."""
+    a = a.reshape(len(a), -1)
+    b = b.reshape(len(b), -1)
+    if a.shape[1] <= _MOST_UNROLLED:
+        return trees.total((a[:, j, None] - b[None, :, j]) ** 2 for j in range(a.shape[1]))
     center = b.mean(axis=0, keepdims=True)
-    a, b = a - center, b - center
+    a = a - center
+    b = b - center
     norms = jnp.sum(a**2, axis=1)[:, None] + jnp.sum(b**2, axis=1)[None]
     squares = norms - 2 * (a @ b.T)
     return jnp.where(squares <= 8 * jnp.finfo(a.dtype).eps * norms, 0, squares)
 
 
-def _root(squares: Array) -> Array:
-    """With a finite slope at 0, and no test for 0, which fused products can round two ways."""
+def _distance(squares: Array) -> Array:
+    """Returns the square root with a finite derivative at 0.
+
+    It has no test for 0, which fused products can round in two ways.
+    """
     return jnp.sqrt(squares + jnp.finfo(squares.dtype).eps ** 2)

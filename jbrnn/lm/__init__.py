@@ -2,10 +2,12 @@
 
 from jbrnn.core.rows import Rows
 from jbrnn.lm.acceleration import Geodesic
+from jbrnn.lm.covariance import Covariance
 from jbrnn.lm.damping import Damping, Marquardt, Nielsen, Scaled, Trial
 from jbrnn.lm.iteration import Method, State, init, minimize, step
-from jbrnn.lm.linearization import Covariance, Inverse, Linearization
-from jbrnn.lm.problem import Loss, Problem
+from jbrnn.lm.linearization import Inverse, Linearization
+from jbrnn.lm.problem import Problem
+from jbrnn.lm.residuals import Loss
 from jbrnn.lm.solvers import QR, Dual, Iterative, Primal, Solver
 from jbrnn.lm.stopping import Info, Stopping, Tolerance
 

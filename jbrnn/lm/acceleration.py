@@ -1,19 +1,25 @@
-"""Geodesic acceleration (Transtrum and Sethna, 2012): a step that bends with a curved valley."""
+"""Geodesic acceleration (Transtrum and Sethna, 2012): a step that bends with a curved valley.
+
+For the damped step v, the acceleration a solves the same damped system, with the residuals' second
+derivative along v in place of the residuals. The parameters then move by v + a / 2.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import axes, checks, device, rows, trees
+from jbrnn.core import axes, checks, rows, trees
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.rows import Rows
 from jbrnn.lm import dual, primal
 from jbrnn.lm.linearization import Linearization
 from jbrnn.lm.problem import Problem
 from jbrnn.lm.solvers import Iterative, Solver
+from jbrnn.runtime import device
 
 
 class Geodesic(TracedPart):
@@ -25,66 +31,84 @@ class Geodesic(TracedPart):
 
     limit: Array | float = 0.75
 
-    def _check(self) -> None:
+    def check_fields(self) -> None:
         checks.within("limit", self.limit, 0, ends=False)
 
 
-def shared(linearization: Linearization) -> Linearization:
-    """Such that a step and its correction share one factorization."""
-    if not isinstance(curvature := linearization._curvature, primal.Curvature | dual.Curvature):
+def sharing_its_factor(linearization: Linearization) -> Linearization:
+    """Returns the linearization such that a step and its acceleration share one factorization."""
+    curvature = linearization.curvature
+    if not isinstance(curvature, primal.PrimalCurvature | dual.DualCurvature):
         return linearization
-    return dataclasses.replace(linearization, _curvature=dataclasses.replace(curvature, again=True))
+    curvature = dataclasses.replace(curvature, shares_factor=True)
+    return dataclasses.replace(linearization, curvature=curvature)
 
 
 def along(
     problem: Problem, solver: Solver, linearization: Linearization
 ) -> Callable[[Array], Linearization]:
-    """From a step to the linearization that has the second derivative along it as its residuals."""
-    params, curvature = linearization.params, linearization._curvature
-    border = linearization._border and (linearization._border[0], 0 * linearization._border[1])
-    unpenalized = dataclasses.replace(linearization, params=0 * params, _border=border)
+    """Returns the function from a step to the linearization that its acceleration solves."""
+    params = linearization.params
+    curvature = linearization.curvature
+    border = linearization.border
+    if border is not None:
+        border = border._replace(score=jnp.zeros_like(border.score))
+    unpenalized = dataclasses.replace(linearization, params=jnp.zeros_like(params), border=border)
 
-    def in_dual(step: Array) -> Linearization:
-        assert isinstance(curvature, dual.Curvature)
-        each = (_second(own, params, step, rows.gather(own.rows)).ravel() for own in problem._sets)
-        first = -jnp.concatenate(list(each)).reshape(curvature.sides.shape[1:])
-        changed = dataclasses.replace(curvature, sides=curvature.sides.at[0].set(first))
-        return dataclasses.replace(unpenalized, _curvature=changed)
+    def in_dual_form(step: Array) -> Linearization:
+        assert isinstance(curvature, dual.DualCurvature)
+        derivatives = [
+            _second_derivative(row_set, params, step, rows.gather(row_set.rows)).ravel()
+            for row_set in problem.row_sets
+        ]
+        residuals = -jnp.concatenate(derivatives).reshape(curvature.rhs.shape[1:])
+        changed = dataclasses.replace(curvature, rhs=curvature.rhs.at[0].set(residuals))
+        return dataclasses.replace(unpenalized, curvature=changed)
 
-    if isinstance(curvature, dual.Curvature):
-        return in_dual
-    scores = [_score(own, params, isinstance(solver, Iterative)) for own in problem._sets]
+    if isinstance(curvature, dual.DualCurvature):
+        return in_dual_form
+    is_matrix_free = isinstance(solver, Iterative)
+    scores = [_score(row_set, params, is_matrix_free) for row_set in problem.row_sets]
 
-    def in_primal(step: Array) -> Linearization:
-        first = jnp.stack([score(step) for score in scores]).sum(axis=0)
-        return dataclasses.replace(unpenalized, _scores=linearization._scores.at[0].set(first))
+    def in_primal_form(step: Array) -> Linearization:
+        total = jnp.stack([score(step) for score in scores]).sum(axis=0)
+        return dataclasses.replace(unpenalized, scores=linearization.scores.at[0].set(total))
 
-    return in_primal
+    return in_primal_form
 
 
-def _score(problem: Problem, params: Array, matrix_free: bool) -> Callable[[Array], Array]:
-    """From a step to minus J' times the second derivative, for one set of rows."""
+def _score(problem: Problem, params: Array, is_matrix_free: bool) -> Callable[[Array], Array]:
+    """Returns the function from a step to -J' times the second derivative, for one set of rows."""
     data = problem.rows
-    n, q = jax.eval_shape(lambda: problem._local(params, data).sides).shape[:2]
+    n, q, _ = jax.eval_shape(lambda: problem.matrix_free_residuals(params, data).rhs).shape
     chunk = device.large_chunk_rows(q * len(params) * params.dtype.itemsize, n)
-    if n <= chunk and not matrix_free:  # XLA shares this J with the solver.
-        dense = problem._linear(params, data).jacobian.dense()
-        return lambda step: (
-            -axes.add(
-                jnp.sum(_second(problem, params, step, data)[:, :, None] * dense, (0, 1)), data.axis
-            )
-        )
 
-    def term(step: Array, part: Rows) -> Array:
-        local = problem._local(params, part)
-        pull = jax.vjp(local.outputs, trees.varying_like(local.point, part))[1]
-        return pull(-_second(problem, params, step, part))[0]
+    def by_jacobian(jacobian: Array, step: Array) -> Array:
+        second = _second_derivative(problem, params, step, data)
+        return -axes.add(jnp.sum(second[:, :, None] * jacobian, (0, 1)), data.axis)
 
-    return lambda step: rows.total(lambda part: term(step, part), data, chunk=chunk)
+    def of_chunk(step: Array, part: Rows) -> Array:
+        residuals = problem.matrix_free_residuals(params, part)
+        _, pullback = jax.vjp(residuals.outputs, trees.varying_like(residuals.point, part))
+        (score,) = pullback(-_second_derivative(problem, params, step, part))
+        return score
+
+    def by_chunks(step: Array) -> Array:
+        return rows.total(functools.partial(of_chunk, step), data, chunk=chunk)
+
+    if n > chunk or is_matrix_free:
+        return by_chunks
+    # XLA shares this J with the solver.
+    return functools.partial(by_jacobian, problem.linear_residuals(params, data).jacobian.dense())
 
 
-def _second(problem: Problem, params: Array, step: Array, part: Rows) -> Array:
-    point, outputs, *_ = problem._local(params, part)
-    step = step[: len(point)]
-    second = jax.jvp(lambda at: jax.jvp(outputs, [at], [step])[1], [point], [step])[1]
-    return jnp.where(jnp.isfinite(second), second, 0)  # A residual without one does not bend.
+def _second_derivative(problem: Problem, params: Array, step: Array, part: Rows) -> Array:
+    """Returns that of the residuals along the step, (n, q), or 0 where there is none."""
+    residuals = problem.matrix_free_residuals(params, part)
+    step = step[: len(residuals.point)]
+
+    def first_derivative(point: Array) -> Array:
+        return jax.jvp(residuals.outputs, [point], [step])[1]
+
+    _, second = jax.jvp(first_derivative, [residuals.point], [step])
+    return jnp.where(jnp.isfinite(second), second, 0)

@@ -1,4 +1,13 @@
-"""How far to trust the quadratic model."""
+"""Rules for the damping mu, which says how far to trust the quadratic model.
+
+A step solves (H + mu D) step = -g. Its gain ratio rho is the objective's decrease over the one that
+the model predicted.
+
+    Marquardt (1963)   mu is multiplied by one fixed factor after a success, and another otherwise.
+    Nielsen (1999)     After a success, mu is multiplied by max(1/3, 1 - (2 rho - 1)^3). After k
+                       failures in a row, it is multiplied by 2^k.
+    More (1978)        D is the largest that H's diagonal has been, which makes steps free of units.
+"""
 
 import abc
 import dataclasses
@@ -7,7 +16,7 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import checks
+from jbrnn.core import checks, numerics
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.trees import PyTree
 from jbrnn.lm.linearization import Linearization
@@ -46,22 +55,23 @@ class Damping(TracedPart):
 
     @abc.abstractmethod
     def update(self, trial: Trial, accepted: Array) -> Array:
-        """The next mu."""
+        """Returns the next mu."""
 
     def accepts(self, trial: Trial) -> Array:
-        """Whether to take the step: if it helps, or is too small for the objective to tell."""
+        """Returns whether the step helps, or is too small for the objective to tell."""
         return (trial.decrease > 0) | _within_rounding(trial)
 
     def init(self, params: Array) -> PyTree:
-        """The first state of `scale`, for parameters of shape (m,)."""
+        """Returns the first state of `scale`, for parameters of shape (m,)."""
         return None
 
     def scale(self, state: PyTree, linearization: Linearization) -> tuple[Array | float, PyTree]:
-        """What multiplies mu at this point, a positive scalar or (m,), and the next state."""
+        """Returns D at this point, a positive scalar or (m,), and the next state."""
         return 1.0, state
 
-    def _check(self) -> None:
-        checks.within("mu", 1 if self.mu is None else self.mu, 0, ends=False)
+    def check_fields(self) -> None:
+        if self.mu is not None:
+            checks.within("mu", self.mu, 0, ends=False)
         checks.within("mu_max", self.mu_max, 0)
 
 
@@ -72,14 +82,14 @@ class Nielsen(Damping):
     one factorization in nearly every step.
     """
 
-    _least: ClassVar[float] = 1e-12
+    _least_mu: ClassVar[float] = 1e-12
 
     def update(self, trial: Trial, accepted: Array) -> Array:
         ratio = jnp.clip(trial.decrease / trial.predicted, 0, 1)
         ratio = jnp.where(_within_rounding(trial), 1, ratio)
         down = jnp.maximum(1 / 3, 1 - (2 * ratio - 1) ** 3)
         up = jnp.exp2(1 + trial.rejections.astype(ratio.dtype))
-        return jnp.maximum(trial.mu * jnp.where(accepted, down, up), self._least)
+        return jnp.maximum(trial.mu * jnp.where(accepted, down, up), self._least_mu)
 
 
 class Scaled(Nielsen):
@@ -92,17 +102,17 @@ class Scaled(Nielsen):
 
     mu: Array | float | None = dataclasses.field(default=1e-3, kw_only=True)
     memory: Array | float = 0.5
-    _least: ClassVar[float] = 1e-30
+    _least_mu: ClassVar[float] = 1e-30
 
     def init(self, params: Array) -> Array:
         return jnp.zeros_like(params)
 
     def scale(self, state: Array, linearization: Linearization) -> tuple[Array, Array]:
         largest = jnp.maximum(self.memory * state, linearization.diagonal())
-        return jnp.where(largest > 0, largest, 1), largest
+        return numerics.positive_or_one(largest), largest
 
-    def _check(self) -> None:
-        super()._check()
+    def check_fields(self) -> None:
+        super().check_fields()
         checks.within("memory", self.memory, 0, 1)
 
 
@@ -119,17 +129,19 @@ class Marquardt(Damping):
         lower = jnp.maximum(trial.mu * self.decrease, 1e-20)
         return jnp.where(accepted, lower, trial.mu * self.increase)
 
-    def _check(self) -> None:
-        super()._check()
+    def check_fields(self) -> None:
+        super().check_fields()
         checks.within("decrease", self.decrease, 0, 1)
         checks.within("increase", self.increase, 1, ends=False)
 
 
 def rounding(objective: Array) -> Array:
-    """The least change in the objective that can be told from its rounding."""
+    """Returns the least change in the objective that can be told from its rounding."""
     return 16 * jnp.finfo(objective.dtype).eps * abs(objective)
 
 
 def _within_rounding(trial: Trial) -> Array:
-    least = rounding(trial.objective) if trial.rounding is None else trial.rounding
+    least = trial.rounding
+    if least is None:
+        least = rounding(trial.objective)
     return (abs(trial.predicted) <= least) & (trial.decrease >= -least)

@@ -1,10 +1,14 @@
 """How a minimum moves with its problem, by the implicit function theorem.
 
-At the minimum the gradient is 0 and stays 0, so the parameters move by minus the inverse of the
-full Hessian times the gradient's own change. Conjugate gradients solve that from products with
-the Hessian, and the Gauss-Newton H, which the solver can invert, is their preconditioner.
+At the minimum the gradient g is 0 and stays 0, so for the full Hessian G the parameters move by
+
+    d params = -G^-1 dg,
+
+where dg is the gradient's change at fixed parameters. Conjugate gradients solve that from products
+with G. The Gauss-Newton H, which the solver can invert, is their preconditioner.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +17,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
-from jbrnn.core import axes, device, trees
-from jbrnn.core.linalg import full_precision
+from jbrnn.core import axes, trees
 from jbrnn.core.status import Status
 from jbrnn.lm import bounds
+from jbrnn.lm.linearization import Linearization
 from jbrnn.lm.problem import Problem
 from jbrnn.lm.solvers import Solver
+from jbrnn.runtime import device
+from jbrnn.runtime.precision import full_precision
+
+_MOST_ITERATIONS = 2000
 
 
 @jax.custom_jvp
@@ -33,54 +41,85 @@ def minimum(problem: Problem, solver: Solver, params: Array, status: Array) -> A
 @minimum.defjvp
 @full_precision
 def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    (problem, solver, _, status), point = primals, minimum(*primals)
-    axis = problem._axis
+    problem, solver, _, status = primals
+    point = minimum(*primals)
+    constant_problem = lax.stop_gradient(problem)
+    solver = lax.stop_gradient(solver.replace(mixed_precision=False))
+    linearization = solver.linearize(constant_problem, lax.stop_gradient(point))
+    is_active = bounds.active(constant_problem, linearization.params, linearization.gradient)
+    if is_active is None:
+        is_active = jnp.zeros_like(linearization.params, bool)
+    precondition = _preconditioner(solver, linearization, is_active)
 
-    def gradient(problem: Problem, params: Array) -> Array:
-        return sum((_gradient(own, params) for own in problem._sets), problem.precision * params)
+    params = axes.varying_like(point, problem, problem.split_axis)
+    _, gradient_change = jax.jvp(
+        lambda changed: _gradient(changed, params), (problem,), tangents[:1]
+    )
+    _, hessian_times = jax.linearize(functools.partial(_gradient, problem), params)
+    diagonal = linearization.diagonal()
+
+    def among_free_parameters(vector: Array) -> Array:
+        product = hessian_times(bounds.without_active(is_active, vector))
+        return jnp.where(is_active, (diagonal + 1) * vector, product)
+
+    rhs = bounds.without_active(is_active, gradient_change)
+    if problem.split_axis is None:
+        solve = functools.partial(_by_conjugate_gradients, precondition)
+        change = lax.custom_linear_solve(among_free_parameters, rhs, solve, symmetric=True)
+    else:  # That cannot mix the shards' values with common ones.
+        change = _by_whole_hessian(among_free_parameters, rhs, params)
+
+    gradient = bounds.without_active(is_active, linearization.gradient)
+    decrement = gradient @ precondition(gradient)
+    is_level = decrement <= jnp.finfo(point.dtype).eps ** 0.5 * abs(linearization.objective)
+    has_run_out = (status == Status.RUNNING) | (status == Status.EPOCH_LIMIT)
+    sign = jnp.where(has_run_out & ~is_level, jnp.nan, -1).astype(point.dtype)
+    return point, sign * bounds.without_active(is_active, change)
+
+
+def _preconditioner(
+    solver: Solver, linearization: Linearization, is_active: Array
+) -> Callable[[Array], Array]:
+    """Returns products with about H^-1. A border's parameters have their diagonal alone."""
+    m = linearization.scores.shape[1]
+    diagonal = linearization.diagonal()
+    rounding = jnp.finfo(diagonal.dtype).eps * jnp.where(diagonal > 0, diagonal, diagonal.mean())
+    precision = jnp.where(linearization.precision > 0, linearization.precision, rounding)
+    precision = jnp.where(is_active, diagonal + 1, precision)
+    inverse_times = solver.preconditioner(linearization, precision[:m])
 
     def precondition(vector: Array) -> Array:
-        return jnp.concatenate([inverse(vector[:m]), vector[m:] / diagonal[m:]])
+        return jnp.concatenate([inverse_times(vector[:m]), vector[m:] / diagonal[m:]])
 
-    def solve(times: Callable[[Array], Array], vector: Array) -> Array:
-        tolerance = float(jnp.finfo(vector.dtype).eps) ** 0.75
-        solution, _ = cg(times, vector, M=precondition, tol=tolerance, maxiter=min(10 * m, 2000))
-        # Conjugate gradients answer a NaN with their start, which is 0.
-        return jnp.where(jnp.isfinite(vector - times(solution)).all(), solution, jnp.nan)
+    return precondition
 
-    fixed, solver, at = lax.stop_gradient((problem, solver.replace(mixed_precision=False), point))
-    linearization = solver.linearize(fixed, at)
-    m, diagonal = linearization._scores.shape[1], linearization.diagonal()
-    least = jnp.finfo(at.dtype).eps * jnp.where(diagonal > 0, diagonal, diagonal.mean())
-    precision = jnp.where(linearization.precision > 0, linearization.precision, least)
-    held = bounds.held(fixed, at, linearization.gradient)
-    held = jnp.zeros_like(at, bool) if held is None else held  # Those do not move.
-    inverse = solver._preconditioner(linearization, jnp.where(held, diagonal + 1, precision)[:m])
-    params = axes.varying_like(point, problem, axis)
-    push = jax.jvp(lambda problem: gradient(problem, params), (problem,), tangents[:1])[1]
-    whole = jax.linearize(lambda params: gradient(problem, params), params)[1]
 
-    def hessian(vector: Array) -> Array:
-        return jnp.where(held, (diagonal + 1) * vector, whole(jnp.where(held, 0, vector)))
+def _by_conjugate_gradients(
+    precondition: Callable[[Array], Array], times: Callable[[Array], Array], rhs: Array
+) -> Array:
+    tolerance = float(jnp.finfo(rhs.dtype).eps) ** 0.75
+    iterations = min(10 * len(rhs), _MOST_ITERATIONS)
+    solution, _ = cg(times, rhs, M=precondition, tol=tolerance, maxiter=iterations)
+    # Conjugate gradients answer a NaN with their start, which is 0.
+    return jnp.where(jnp.isfinite(rhs - times(solution)).all(), solution, jnp.nan)
 
-    push = jnp.where(held, 0, push)
-    if axis is None:
-        moved = lax.custom_linear_solve(hessian, push, solve, symmetric=True)
-    else:  # That cannot mix shards' values with common ones.
-        remedy = "Differentiate a fit whose rows are not split."
-        device.require_memory(3 * m**2 * at.dtype.itemsize, "This derivative", remedy)
-        units = trees.varying_like(jnp.eye(len(params), dtype=params.dtype), params)
-        moved = jnp.linalg.solve(lax.map(hessian, units), push)
-    slope = jnp.where(held, 0, linearization.gradient)
-    decrement = slope @ precondition(slope)
-    is_level = decrement <= jnp.finfo(at.dtype).eps ** 0.5 * abs(linearization.objective)
-    has_run_out = (status == Status.RUNNING) | (status == Status.EPOCH_LIMIT)
-    sign = jnp.where(has_run_out & ~is_level, jnp.nan, -1).astype(at.dtype)
-    return point, sign * jnp.where(held, 0, moved)
+
+def _by_whole_hessian(times: Callable[[Array], Array], rhs: Array, params: Array) -> Array:
+    m = len(params)
+    remedy = "Differentiate a fit whose rows are not split."
+    device.require_memory(3 * m**2 * params.dtype.itemsize, "This derivative", remedy)
+    identity = trees.varying_like(jnp.eye(m, dtype=params.dtype), params)
+    return jnp.linalg.solve(lax.map(times, identity), rhs)
 
 
 def _gradient(problem: Problem, params: Array) -> Array:
-    """The loss's, for one set of rows."""
+    """Returns the objective's gradient."""
+    of_sets = (_loss_gradient(row_set, params) for row_set in problem.row_sets)
+    return sum(of_sets, problem.precision * params)
+
+
+def _loss_gradient(problem: Problem, params: Array) -> Array:
+    """Returns the loss's gradient for one set of rows, which each shard takes by itself."""
     shard = problem.replace(rows=problem.rows._replace(axis=None))
-    own = jax.grad(lambda params: shard.loss(params).value)
-    return axes.add(own(trees.varying_like(params, shard)), problem.rows.axis)
+    gradient = jax.grad(lambda point: shard.loss(point).value)(trees.varying_like(params, shard))
+    return axes.add(gradient, problem.rows.axis)

@@ -1,4 +1,14 @@
-"""The Levenberg-Marquardt step, and a minimisation by such steps."""
+"""The method of Levenberg and Marquardt.
+
+A step tries solutions of
+
+    (H + mu D) step = -g,
+
+and raises mu until the damping rule accepts one.
+
+    g, H   The objective's gradient and its Gauss-Newton Hessian, which `Linearization` holds.
+    mu, D  The damping, and the damping rule's diagonal scale.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,9 +17,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import axes, checks, compiling, device, parts, status, trees
+from jbrnn.core import axes, checks, parts, status, trees
 from jbrnn.core.derivatives import refused
-from jbrnn.core.linalg import full_precision
 from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
@@ -17,9 +26,12 @@ from jbrnn.lm import acceleration, bounds, implicit, loop
 from jbrnn.lm.acceleration import Geodesic
 from jbrnn.lm.damping import Damping, Nielsen, Trial
 from jbrnn.lm.linearization import Linearization
-from jbrnn.lm.problem import Loss, Problem
+from jbrnn.lm.problem import Problem
+from jbrnn.lm.residuals import Loss
 from jbrnn.lm.solvers import Iterative, Solver
 from jbrnn.lm.stopping import Info, Stopping, Tolerance
+from jbrnn.runtime import compiling, device
+from jbrnn.runtime.precision import full_precision
 
 _MOST_TRIALS = 1000
 
@@ -32,7 +44,8 @@ class Method(NamedTuple):
     stopping: Stopping = Tolerance()
     acceleration: Geodesic | None = None
 
-    def _check(self) -> None:
+    def check_parts(self) -> None:
+        """Refuses a part of the wrong kind, or with a field out of range."""
         parts.require("solver", self.solver, Solver, "jbrnn.lm.Primal()")
         parts.require("damping", self.damping, Damping, "jbrnn.lm.Marquardt()")
         parts.require("stopping", self.stopping, Stopping, "jbrnn.lm.Tolerance()")
@@ -57,10 +70,16 @@ class State(NamedTuple):
     stopping: PyTree
 
 
+class _Point(NamedTuple):
+    params: Array
+    loss: Loss
+    objective: Array
+
+
 class _Search(NamedTuple):
     """The search for a step. Until a trial is accepted, it holds the point that it began at."""
 
-    point: tuple[Array, Loss, Array]  # The parameters, with their loss and objective.
+    point: _Point
     accepted: Array
     mu: Array
     trials: Array
@@ -70,7 +89,7 @@ _DEFAULT = Method()
 
 
 def init(problem: Problem, params: Array, *, method: Method = _DEFAULT) -> State:
-    """The state before the first step.
+    """Returns the state before the first step.
 
     Args:
         problem, params, method: As in `minimize`.
@@ -80,11 +99,23 @@ def init(problem: Problem, params: Array, *, method: Method = _DEFAULT) -> State
     """
     checks.shaped("params", params, (params.size,))
     checks.shaped("precision", problem.precision, (), params.shape)
-    (_, damping, stopping, _), params = method, bounds.within(problem, params)
-    mu = jnp.maximum(2 * jnp.max(problem.precision), 1) if damping.mu is None else damping.mu
-    zero, states = jnp.zeros((), jnp.int32), (damping.init(params), stopping.init(params))
-    first = State(params, jnp.asarray(mu, params.dtype), zero, zero + Status.RUNNING.value, *states)
-    return axes.varying_like(first, (first, problem, method), problem._axis)
+    first = first_state(bounds.projected(problem, params), problem.precision, method)
+    return axes.varying_like(first, (first, problem, method), problem.split_axis)
+
+
+def first_state(params: Array, precision: Array | float, method: Method) -> State:
+    """Returns a running state at these parameters, whose damping suits this penalty."""
+    mu = method.damping.mu
+    if mu is None:
+        mu = jnp.maximum(2 * jnp.max(precision), 1)
+    return State(
+        params=params,
+        mu=jnp.asarray(mu, params.dtype),
+        steps=jnp.zeros((), jnp.int32),
+        status=jnp.full((), Status.RUNNING.value, jnp.int32),
+        damping=method.damping.init(params),
+        stopping=method.stopping.init(params),
+    )
 
 
 @full_precision
@@ -109,99 +140,156 @@ def step(
     Returns:
         The next `State`, and the step's `Info`.
     """
-    solver, damping, stopping, _ = method
-    linearization = linearization or solver.linearize(problem, state.params)
-    before, gradient = linearization.objective, linearization.gradient
-    finite = jnp.isfinite(before) & jnp.isfinite(gradient).all()
-    scaled = damping.scale(state.damping, linearization)
-    scale, damping_state = _with_state("Damping.scale", scaled, state.damping, (), gradient.shape)
-    held, least = bounds.held(problem, state.params, gradient), problem._rounding(linearization)
-    propose = _proposals(problem, method, linearization, scale, held)
+    if linearization is None:
+        linearization = method.solver.linearize(problem, state.params)
+    gradient = linearization.gradient
+    is_finite = jnp.isfinite(linearization.objective) & jnp.isfinite(gradient).all()
+    answer = method.damping.scale(state.damping, linearization)
+    scale, damping_state = _checked("Damping.scale", answer, state.damping, (), gradient.shape)
+    is_active = bounds.active(problem, state.params, gradient)
+    # Under vmap, problems that have stopped still pass through here. They must not prolong it.
+    is_wanted = (state.status == Status.RUNNING) & is_finite
+    search = _search(problem, method, state, linearization, scale, is_active, is_wanted)
+
+    change = search.point.params - state.params
+    diagonal = linearization.diagonal()
+    is_easing = (search.trials == 1) & (search.mu < state.mu)
+    info = Info(
+        steps=state.steps,
+        previous=linearization.objective,
+        gradient=bounds.without_active(is_active, gradient),
+        diagonal=diagonal,
+        params=search.point.params,
+        step=change,
+        objective=search.point.objective,
+        loss=search.point.loss,
+        accepted=search.accepted,
+        trials=search.trials,
+        aux=aux,
+        size=problem.objective_size(linearization),
+        damped=is_easing & _is_held_back(change, gradient, diagonal, state.mu * scale),
+    )
+    state = state._replace(mu=search.mu, damping=damping_state)
+    return concluded(state, method.stopping, info, is_finite), info
+
+
+def concluded(state: State, stopping: Stopping, info: Info, is_finite: Array) -> State:
+    """Returns the state after a step, with the status that the stopping rule gives it."""
+    answer = stopping.should_stop(state.stopping, info)
+    has_converged, stopping_state = _checked("Stopping.should_stop", answer, state.stopping, ())
+    endings: list[status.Case] = [
+        (~is_finite, Status.NUMERICAL_FAILURE),
+        (has_converged, Status.CONVERGED),
+        (~info.accepted, Status.STALLED),
+    ]
+    return state._replace(
+        params=info.params,
+        steps=state.steps + 1,
+        status=status.first(endings, otherwise=Status.RUNNING),
+        stopping=stopping_state,
+    )
+
+
+def _search(
+    problem: Problem,
+    method: Method,
+    state: State,
+    linearization: Linearization,
+    scale: Array | float,
+    is_active: Array | None,
+    is_wanted: Array,
+) -> _Search:
+    """Tries ever more damped steps, until one is accepted or mu has passed its limit."""
+    damping = method.damping
+    start = _Point(state.params, linearization.loss, linearization.objective)
+    rounding = problem.objective_rounding(linearization)
+    propose = _proposals(problem, method, linearization, scale, is_active)
 
     def goes_on(search: _Search) -> Array:
-        # Under vmap, problems that have stopped still pass through here. They must not prolong it.
-        wanted = (state.status == Status.RUNNING) & finite & ~search.accepted
-        return wanted & (search.mu <= damping.mu_max) & (search.trials < _MOST_TRIALS)
+        is_within_limits = (search.mu <= damping.mu_max) & (search.trials < _MOST_TRIALS)
+        return is_wanted & ~search.accepted & is_within_limits
 
     def attempt(search: _Search) -> _Search:
         params, predicted = propose(search.mu)
-        loss = bounds.loss(problem, params, state.params)
+        loss = bounds.loss(problem, params, start.params)
         objective = loss.value + linearization.precision @ params**2 / 2
-        decrease = before - objective
-        if type(solver).solve is not Solver.solve:  # Damped enough, a step uphill would pass.
-            is_uphill = (params - state.params) @ gradient > 0
+        decrease = start.objective - objective
+        if type(method.solver).solve is not Solver.solve:
+            # Damped enough, a step that a user's solver takes uphill would pass as rounding.
+            is_uphill = (params - start.params) @ linearization.gradient > 0
             decrease = jnp.where(is_uphill & (decrease <= 0), jnp.nan, decrease)
-        trial = Trial(search.mu, before, decrease, predicted, search.trials, least)
-        mu = damping.update(trial, accepted := jnp.asarray(damping.accepts(trial)))
+        trial = Trial(search.mu, start.objective, decrease, predicted, search.trials, rounding)
+        accepted = jnp.asarray(damping.accepts(trial))
+        mu = damping.update(trial, accepted)
         checks.shaped("The damping's mu", mu, ())
-        point = trees.where(accepted, (params, loss, objective), search.point)
-        return _Search(point, accepted, jnp.asarray(mu, before.dtype), search.trials + 1)
+        point = trees.where(accepted, _Point(params, loss, objective), search.point)
+        return _Search(point, accepted, jnp.asarray(mu, objective.dtype), search.trials + 1)
 
-    here = state.params, linearization.loss, before
-    search = _Search(here, jnp.zeros((), bool), state.mu, jnp.zeros_like(state.steps))
-    # Each test of a loop waits for a GPU, and this one seldom says no.
-    if not device.on_cpu() and not isinstance(solver, Iterative):
+    search = _Search(start, jnp.zeros((), bool), state.mu, jnp.zeros_like(state.steps))
+    # Each test of a loop waits for a GPU, and the first one seldom says no.
+    if not device.on_cpu() and not isinstance(method.solver, Iterative):
         search = trees.where(goes_on(search), attempt(search), search)
-    search = lax.while_loop(goes_on, attempt, trees.varying_like(search, state))
-
-    (params, loss, objective), accepted, mu, trials = search
-    change, added, diagonal = params - state.params, state.mu * scale, linearization.diagonal()
-    damped = jnp.sum(added * change**2) > abs(gradient @ change) / 2
-    damped |= jnp.any((diagonal > 0) & (100 * added > diagonal))
-    damped &= (trials == 1) & (mu < state.mu)
-    found = params, change, objective, loss, accepted, trials, aux, problem._size(linearization)
-    slope = gradient if held is None else jnp.where(held, 0, gradient)
-    info = Info(state.steps, before, slope, diagonal, *found, damped)
-    answer = stopping.should_stop(state.stopping, info)
-    converged, stopping_state = _with_state("Stopping.should_stop", answer, state.stopping, ())
-    endings: list[status.Case] = [
-        (~finite, Status.NUMERICAL_FAILURE),
-        (converged, Status.CONVERGED),
-        (~accepted, Status.STALLED),
-    ]
-    ending = status.first(endings, otherwise=Status.RUNNING)
-    return State(params, mu, state.steps + 1, ending, damping_state, stopping_state), info
+    return lax.while_loop(goes_on, attempt, trees.varying_like(search, state))
 
 
 def _proposals(
-    problem: Problem, method: Method, linearization: Linearization, scale: Any, held: Array | None
+    problem: Problem,
+    method: Method,
+    linearization: Linearization,
+    scale: Array | float,
+    is_active: Array | None,
 ) -> Callable[[Array], tuple[Array, Array]]:
-    """From mu to the next parameters, and the fall that the quadratic model predicts."""
-    solver, geodesic, gradient = method.solver, method.acceleration, linearization.gradient
-    linearization = acceleration.shared(linearization) if geodesic else linearization
-    curved = geodesic and acceleration.along(problem, solver, linearization)
+    """Returns the function from mu to the next parameters and the fall that the model predicts."""
+    gradient = linearization.gradient
+    geodesic = method.acceleration
+    if geodesic is not None:
+        linearization = acceleration.sharing_its_factor(linearization)
+        linearized_along = acceleration.along(problem, method.solver, linearization)
 
-    def solve(sides: Linearization, mu: Array) -> Array:
-        added = mu * scale if held is None else mu * scale + bounds.holding(held, sides)
-        change = solver.solve(sides, added)
+    def solve(system: Linearization, mu: Array) -> Array:
+        added = mu * scale
+        if is_active is not None:
+            added += bounds.holding(is_active, system)
+        change = method.solver.solve(system, added)
         checks.shaped("The solver's step", change, gradient.shape)
-        return change if held is None else jnp.where(held, 0, change)
+        return bounds.without_active(is_active, change)
 
     def propose(mu: Array) -> tuple[Array, Array]:
         change = solve(linearization, mu)
         predicted = change @ (mu * scale * change - gradient) / 2
         params = linearization.params + change
-        if held is not None:
-            change = (params := bounds.within(problem, params)) - linearization.params
+        if is_active is not None:
+            params = bounds.projected(problem, params)
+            change = params - linearization.params
             predicted = -change @ (gradient + linearization.matvec(change) / 2)
-        if geodesic and curved:
-            bend = solve(curved(change), mu)
+        if geodesic is not None:
+            bend = solve(linearized_along(change), mu)
             is_small = jnp.sum(scale * bend**2) <= geodesic.limit**2 * jnp.sum(scale * change**2)
-            params = jnp.where(is_small, bounds.bent(problem, params, bend / 2), jnp.nan)
+            params = jnp.where(is_small, bounds.corrected(problem, params, bend / 2), jnp.nan)
         return params, predicted
 
     return propose
 
 
-def _with_state(name: str, pair: Any, old: PyTree, *shapes: tuple[int, ...]) -> tuple[Any, PyTree]:
-    """Checks what a part's method returned."""
+def _is_held_back(change: Array, gradient: Array, diagonal: Array, damping: Array) -> Array:
+    """Returns whether the damping shortened the step much, as a whole or in any parameter."""
+    as_a_whole = jnp.sum(damping * change**2) > abs(gradient @ change) / 2
+    return as_a_whole | jnp.any((diagonal > 0) & (100 * damping > diagonal))
+
+
+def _checked(name: str, pair: Any, state: PyTree, *shapes: tuple[int, ...]) -> tuple[Any, PyTree]:
+    """Checks the answer and the next state that a part's method returned."""
     if not isinstance(pair, tuple) or len(pair) != 2:
         raise ValueError(f"{name} must return a pair: its answer, and its next state.")
-    checks.shaped(f"{name}'s answer", pair[0], *shapes)
-    new, first = (jax.tree.map(jnp.shape, each) for each in (pair[1], old))
-    if new != first:
-        raise ValueError(f"{name} gave a state of shapes {new}, but init gave {first}.")
-    return pair
+    answer, next_state = pair
+    checks.shaped(f"{name}'s answer", answer, *shapes)
+    next_shapes = jax.tree.map(jnp.shape, next_state)
+    first_shapes = jax.tree.map(jnp.shape, state)
+    if next_shapes != first_shapes:
+        raise ValueError(
+            f"{name} gave a state of shapes {next_shapes}, but init gave {first_shapes}."
+        )
+    return answer, next_state
 
 
 @device.of_data
@@ -229,19 +317,25 @@ def minimize(
     [3.0, 0.5]
     """
     parts.require("problem", problem, Problem, "a subclass of jbrnn.lm.Problem")
-    method._check()
+    method.check_parts()
     if not isinstance(problem.rows, Rows) or problem.rows.weights is None:
         raise ValueError("A problem's rows must be a jbrnn.lm.Rows(x, y, weights).")
-    start, steps = checks.as_numbers("params", params), checks.whole_number("steps", steps)
-    return _minimize(problem, start, method, steps)
+    start = checks.as_numbers("params", params)
+    return _minimize(problem, start, method, checks.whole_number("steps", steps))
 
 
 @compiling.program()
 def _minimize(problem: Problem, params: Array, method: Method, steps: Array) -> State:
     params = params.astype(checks.working_dtype(params, *jax.tree.leaves(problem.rows)))
-    fixed, params, method = lax.stop_gradient((problem, params, refused(method, "method")))
-    first = init(fixed, params, method=method)
-    last = loop.iterate(lambda state: step(fixed, state, method=method)[0], first, steps)
+    method = lax.stop_gradient(refused(method, "method"))
+    constant_problem = lax.stop_gradient(problem)
+
+    def advance(state: State) -> State:
+        state, _ = step(constant_problem, state, method=method)
+        return state
+
+    first = init(constant_problem, lax.stop_gradient(params), method=method)
+    last = loop.iterate(advance, first, steps)
     ending = jnp.where(last.status == Status.RUNNING, Status.EPOCH_LIMIT.value, last.status)
     minimum = implicit.minimum(problem, method.solver, last.params, ending)
     return last._replace(params=minimum, status=ending)

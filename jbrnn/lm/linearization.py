@@ -1,75 +1,20 @@
-"""The quadratic model that a step minimises, and the inverse of its Hessian."""
+"""The Gauss-Newton model of the objective, which a step minimises.
 
-import abc
-from typing import ClassVar, NamedTuple, Protocol
+F(params + step) = F + g' step + step' H step / 2,   g = A params - J'e,   H = J'J + A
 
-import jax
+e, J   The whitened residuals and the Jacobian of what they are the errors of.
+A      The penalty's diagonal precision.
+"""
+
+from typing import NamedTuple, Protocol
+
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import linalg
-from jbrnn.core.jacobian import Jacobian, inner
-from jbrnn.core.parts import TracedPart
+from jbrnn import linalg
 from jbrnn.core.trees import pytree
-from jbrnn.lm.problem import Loss
-
-
-class Covariance(TracedPart):
-    """H^-1, for H = J'J + diag(precision). A subclass gives `matvec` and `sample`."""
-
-    _name: ClassVar[str] = "custom"
-
-    @abc.abstractmethod
-    def matvec(self, vector: Array) -> Array:
-        """H^-1 vector, (m,)."""
-
-    @abc.abstractmethod
-    def sample(self, key: Array) -> Array:
-        """A normal vector of mean 0 with this covariance, (m,)."""
-
-    def _of_outputs(self, jacobian: Jacobian) -> Array:
-        """J H^-1 J' for each row, (n, q, q)."""
-        return inner(jax.vmap(jax.vmap(self.matvec))(jacobian.dense()), jacobian.dense())
-
-    def _between(self, rows: Array) -> Array:
-        """J H^-1 J' for these rows of J, (k, m)."""
-        return jax.vmap(self.matvec)(rows) @ rows.T
-
-    def _row_width(self, m: int) -> int:
-        """About how many numbers `_of_outputs` works with for each row and output."""
-        return 2 * m
-
-    def _given(self, rows: Array, residuals: Array) -> tuple["Covariance", Array]:
-        """With more rows in J, (k, m), and the step that fits their residuals, (k,)."""
-        solved = jax.vmap(self.matvec)(rows)
-        root = linalg.inverse_root(solved @ rows.T, jnp.ones_like(residuals))
-        found = Updated(self, root @ rows, root @ solved, root)
-        return found, (root @ residuals) @ found.gain
-
-
-class Updated(Covariance):
-    """A covariance V after more rows J: V - gain' gain, where root' root = (I + J V J')^-1."""
-
-    _name: ClassVar[str] = "with rows added"
-    base: Covariance
-    whitened: Array  # root J
-    gain: Array  # root J V
-    root: Array
-
-    def matvec(self, vector: Array) -> Array:
-        return self.base.matvec(vector) - (self.gain @ vector) @ self.gain
-
-    def sample(self, key: Array) -> Array:
-        first, second = jax.random.split(key)
-        noise = self.root @ jax.random.normal(second, (len(self.root),), self.root.dtype)
-        return (drawn := self.base.sample(first)) - (self.whitened @ drawn + noise) @ self.gain
-
-    def _of_outputs(self, jacobian: Jacobian) -> Array:
-        taken = jnp.moveaxis(jax.vmap(jacobian.times)(self.gain), 0, 2)
-        return self.base._of_outputs(jacobian) - inner(taken, taken)
-
-    def _row_width(self, m: int) -> int:
-        return self.base._row_width(m) + 2 * self.root.shape[-1]
+from jbrnn.lm.covariance import Covariance
+from jbrnn.lm.residuals import Border, Loss
 
 
 class Inverse(NamedTuple):
@@ -79,7 +24,7 @@ class Inverse(NamedTuple):
         covariance: H^-1.
         effective: The diagonal of H^-1 J'J, (m,). Its sum is the effective number of parameters.
         log_det: log|H| - log|A|.
-        by_output: That sum's share for each of a row's residuals, (q,). None means equal shares.
+        by_output: That sum's part for each of a row's residuals, (q,). None means equal parts.
     """
 
     covariance: Covariance
@@ -89,16 +34,32 @@ class Inverse(NamedTuple):
 
 
 class Curvature(Protocol):
-    """J'J, in the primal or the dual form."""
+    """J'J, as one of the solvers holds it."""
 
-    def matvec(self, vector: Array) -> Array: ...
+    def matvec(self, vector: Array) -> Array:
+        """Returns J'J vector, (m,)."""
 
-    def diagonal(self) -> Array: ...
+    def diagonal(self) -> Array:
+        """Returns the diagonal of J'J, (m,)."""
 
     def solve(self, scores: Array, offsets: Array, precision: Array, damping: Array) -> Array:
-        """(J'J + diag(precision + damping))^-1 (scores - offsets), by row, or NaN."""
+        """Returns (J'J + diag(precision + damping))^-1 times each row of scores - offsets."""
 
-    def invert(self, precision: Array | None) -> Inverse: ...
+    def invert(self, precision: Array | None) -> Inverse:
+        """Inverts J'J + diag(precision). With None it adds only what rounding requires."""
+
+
+class RowSums(NamedTuple):
+    """What a solver adds up over the rows.
+
+    Attributes:
+        scores: J' times each right-hand side, (1 + r, m).
+    """
+
+    loss: Loss
+    curvature: Curvature
+    scores: Array
+    border: Border | None
 
 
 @pytree
@@ -106,16 +67,17 @@ class Linearization:
     """The objective near `params`, with the Gauss-Newton Hessian H = J'J + diag(precision).
 
     Attributes:
-        params, precision: (m,).
+        params, precision: (m,), with any further parameters of the border at their end.
         loss: The `Loss` there.
+        curvature, scores, border: The other `RowSums`.
     """
 
     params: Array
     precision: Array
     loss: Loss
-    _curvature: Curvature
-    _scores: Array  # J' times each of `Linear.sides`.
-    _border: tuple[Array, Array] | None
+    curvature: Curvature
+    scores: Array
+    border: Border | None
 
     @property
     def objective(self) -> Array:
@@ -124,33 +86,44 @@ class Linearization:
 
     @property
     def gradient(self) -> Array:
-        """The objective's, (m,)."""
-        score = jnp.concatenate([self._scores[0], *(self._border or ())[1:]])
+        """The objective's gradient, (m,)."""
+        score = self.scores[0]
+        if self.border is not None:
+            score = jnp.concatenate([score, self.border.score])
         return self.precision * self.params - score
 
     def matvec(self, vector: Array) -> Array:
-        """H vector, (m,)."""
-        main, rest = jnp.split(vector, [self._scores.shape[1]])
-        product, coupling = self._curvature.matvec(main), self._scores[1:]
-        if self._border is not None:
-            product = jnp.r_[product + rest @ coupling, coupling @ main + self._border[0] @ rest]
+        """Returns H vector, (m,)."""
+        main, further = jnp.split(vector, [self.scores.shape[1]])
+        product = self.curvature.matvec(main)
+        if self.border is not None:
+            coupling = self.scores[1:]
+            of_further = coupling @ main + self.border.information @ further
+            product = jnp.concatenate([product + further @ coupling, of_further])
         return product + self.precision * vector
 
     def diagonal(self) -> Array:
-        """H's diagonal, (m,)."""
-        corner = map(jnp.diagonal, (self._border or ())[:1])
-        squares = self._curvature.diagonal().astype(self.params.dtype)
-        return jnp.concatenate([squares, *corner]) + self.precision
+        """Returns H's diagonal, (m,)."""
+        squares = self.curvature.diagonal().astype(self.params.dtype)
+        if self.border is not None:
+            squares = jnp.concatenate([squares, jnp.diagonal(self.border.information)])
+        return squares + self.precision
 
-    def _solve(self, damping: Array) -> Array:
-        """The exact step. A border is eliminated through its Schur complement."""
-        coupling, m = self._scores[1:], self._scores.shape[1]
-        main, rest = jnp.split(damping, [m]) if damping.ndim else (damping, damping)
+    def damped_step(self, damping: Array) -> Array:
+        """Solves (H + diag(damping)) step = -g. A border goes through its Schur complement."""
+        m = self.scores.shape[1]
+        main_damping = border_damping = damping
+        if damping.ndim:
+            main_damping, border_damping = jnp.split(damping, [m])
+        coupling = self.scores[1:]
         offsets = jnp.vstack([(self.precision * self.params)[:m], jnp.zeros_like(coupling)])
-        solved = self._curvature.solve(self._scores, offsets, self.precision[:m], main)
-        if self._border is None:
+        solved = self.curvature.solve(self.scores, offsets, self.precision[:m], main_damping)
+        if self.border is None:
             return solved[0]
-        (corner, score), alone, responses = self._border, solved[0], solved[1:]
-        rest += linalg.jitter(jnp.diagonal(corner))
-        border = linalg.solve(corner - coupling @ responses.T, rest, score - coupling @ alone)
-        return jnp.concatenate([alone - border @ responses, border])
+        step_alone = solved[0]
+        responses = solved[1:]
+        complement = self.border.information - coupling @ responses.T
+        border_damping += linalg.jitter(jnp.diagonal(self.border.information))
+        border_score = self.border.score - coupling @ step_alone
+        border_step = linalg.solve(complement, border_damping, border_score)
+        return jnp.concatenate([step_alone - border_step @ responses, border_step])

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from jbrnn.core import trees
 from jbrnn.core.status import Status
@@ -19,11 +18,16 @@ S = TypeVar("S", bound=Any)  # A `State`, or anything else with its `steps` and 
 
 def iterate(step: Callable[[S], S], state: S, until: Array | int) -> S:
     """Steps until the state has stopped, or has taken `until` steps in all."""
-    return lax.while_loop(lambda s: (s.status == Status.RUNNING) & (s.steps < until), step, state)
+    return lax.while_loop(lambda now: is_running(now, until), step, state)
+
+
+def is_running(state: Any, until: Array | int) -> Array:
+    """Returns whether the state has neither stopped nor taken `until` steps."""
+    return (state.status == Status.RUNNING) & (state.steps < until)
 
 
 def record(step: Callable[[S], tuple[S, T]], state: S, until: int, like: T) -> tuple[S, T]:
-    """`iterate`, with each step's record. Those after the last step repeat it.
+    """Iterates, and returns each step's record too. Those after the last step repeat it.
 
     Under `vmap`, JAX would copy the whole log at every step to keep the rows of problems that have
     stopped. So the batch shares one loop and one index.
@@ -35,24 +39,17 @@ def record(step: Callable[[S], tuple[S, T]], state: S, until: int, like: T) -> t
         return index + 1, state, last, log.write(index, last)
 
     def goes_on(carry: tuple[Array, S, T, Log]) -> Array:
-        return _any_in_batch(carry[1].status == Status.RUNNING) & (carry[0] < until)
+        index, state, _, _ = carry
+        return trees.in_any(state.status == Status.RUNNING) & (index < until)
 
     first = jnp.zeros((), jnp.int32), state, like, Log.like(like, until)
     count, state, _, log = trees.loop(goes_on, advance, first)
     return state, log.read(count)
 
 
-@custom_vmap
-def _any_in_batch(condition: Array) -> Array:
-    return condition
-
-
-_any_in_batch.def_vmap(lambda _, __, condition: (_any_in_batch(condition.any()), False))
-
-
 @pytree
 class Log:
-    """A record for each step, as one row of one array: a write for each field would be slow."""
+    """A record for each step, as one row of one array. A write for each field would be slow."""
 
     rows: Array
     unravel: Unravel = static()
@@ -60,19 +57,30 @@ class Log:
 
     @classmethod
     def like(cls, record: PyTree, length: int) -> "Log":
-        """Room for records like this, whose first leaf is a float. Any more overwrite the last."""
-        unravel, dtypes = Unravel.of(record), tuple(a.dtype for a in jax.tree.leaves(record))
-        return cls(
-            rows=jnp.zeros((length, unravel.size), dtypes[0]), unravel=unravel, dtypes=dtypes
-        )
+        """Returns a log for such records, whose first leaf is a float.
+
+        Any records beyond its length overwrite the last.
+        """
+        unravel = Unravel.of(record)
+        dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(record))
+        zeros = jnp.zeros((length, unravel.size), dtypes[0])
+        return cls(rows=zeros, unravel=unravel, dtypes=dtypes)
 
     def write(self, index: Array, record: PyTree) -> "Log":
+        """Returns the log with this record in it."""
         row = jnp.hstack(trees.cast(jax.tree.leaves(record), self.rows.dtype))
-        rows = lax.dynamic_update_index_in_dim(self.rows, row, index, axis=0)
-        return dataclasses.replace(self, rows=rows)
+        written = lax.dynamic_update_index_in_dim(self.rows, row, index, axis=0)
+        return dataclasses.replace(self, rows=written)
 
     def read(self, count: Array) -> PyTree:
-        """The first `count` records stacked, and then the last of them repeated."""
-        rows = self.rows[jnp.minimum(jnp.arange(len(self.rows), dtype=jnp.int32), count - 1)]
+        """Returns the first `count` records stacked, and then the last of them repeated."""
+        indices = jnp.minimum(jnp.arange(len(self.rows), dtype=jnp.int32), count - 1)
+        return self._records(self.rows[indices])
+
+    def last(self, count: Array) -> PyTree:
+        """Returns the last of `count` records."""
+        return self._records(lax.dynamic_index_in_dim(self.rows, count - 1, keepdims=False))
+
+    def _records(self, flat: Array) -> PyTree:
         dtypes = jax.tree.unflatten(self.unravel.structure, self.dtypes)
-        return jax.tree.map(jnp.astype, self.unravel(rows), dtypes)
+        return jax.tree.map(jnp.astype, self.unravel(flat), dtypes)

@@ -1,6 +1,9 @@
-"""The primal form: m x m matrices, added up over chunks of rows so that J never exists whole."""
+"""The primal form: the normal equations (J'J + A) step = -g, solved by Cholesky.
 
-import functools
+The Gram matrix of [J e] holds J'e beside J'J. It is added up over chunks of rows, so that J never
+exists whole.
+"""
+
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -8,87 +11,79 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import device, linalg, trees
-from jbrnn.core.jacobian import Jacobian, inner
-from jbrnn.core.rows import Rows, total
+from jbrnn import linalg
+from jbrnn.core import rows, trees
+from jbrnn.core.rows import Rows
 from jbrnn.core.trees import pytree, static
-from jbrnn.lm import gram
-from jbrnn.lm.linearization import Covariance, Inverse
-from jbrnn.lm.problem import Linear, Problem
+from jbrnn.linalg import gram
+from jbrnn.linalg.jacobian import Block, Jacobian, inner
+from jbrnn.lm.covariance import Covariance
+from jbrnn.lm.linearization import Inverse, RowSums
+from jbrnn.lm.problem import Problem
+from jbrnn.lm.residuals import LinearResiduals
+from jbrnn.runtime import device
 
 
-def working_size(jacobian: Jacobian, by_output: bool) -> int:
-    """About how many numbers a step holds at once, besides its data."""
+def working_size(jacobian: Jacobian, separates_outputs: bool) -> int:
+    """Returns about how many numbers a step holds at once, besides its data."""
     n, q, m = jacobian.shape
     chunk = min(n, device.large_chunk_rows(8 * q * m, n))
-    return (6 + 3 * q * by_output) * m**2 + 3 * q * m * chunk
+    return (6 + 3 * q * separates_outputs) * m**2 + 3 * q * m * chunk
 
 
-def linearize(
-    problem: Problem, linear_at: Callable[[Rows], Linear], shapes: Linear, mixed: bool
-) -> dict[str, Any]:
-    """The fields of a `Linearization` that come from the rows. `mixed` rounds J'J alone."""
-    method = gram.choose(jax.eval_shape(_factors, shapes), problem._by_output)
-    products = method.parts_by_output if problem._by_output else method.parts
-    (n, q, m), dtype = shapes.jacobian.shape, shapes.sides.dtype
+def row_sums(
+    problem: Problem,
+    residuals_of: Callable[[Rows], LinearResiduals],
+    shapes: LinearResiduals,
+    mixed_precision: bool,
+) -> RowSums:
+    """Returns the sums over the problem's rows. `mixed_precision` rounds J'J alone."""
+    n, q, m = shapes.jacobian.shape
+    dtype = shapes.rhs.dtype
+    gram_dtype = jnp.dtype(jnp.float32) if mixed_precision else dtype
+    method = gram.choose(jax.eval_shape(_factors, shapes), problem.separates_outputs)
+    products = method.parts_by_output if problem.separates_outputs else method.parts
 
-    def sums(chunk: Rows) -> tuple[Any, ...]:
-        jacobian, sides, loss, border = linear = linear_at(chunk)
-        if not mixed:
-            return products(_factors(linear)), None, loss, border
+    def of_chunk(part: Rows) -> tuple[Any, ...]:
+        residuals = residuals_of(part)
+        if not mixed_precision:
+            return products(_factors(residuals)), None, residuals.loss, residuals.border
         with jax.default_matmul_precision("tensorfloat32"):
-            parts = products(trees.cast(_factors(linear), jnp.float32))
-        return trees.cast(parts, dtype), jax.vmap(jacobian.transpose_times, 2)(sides), loss, border
+            rounded = products(trees.cast(_factors(residuals), gram_dtype))
+        scores = jax.vmap(residuals.jacobian.transpose_times, 2)(residuals.rhs)
+        return trees.cast(rounded, dtype), scores, residuals.loss, residuals.border
 
-    def whole(parts: list[Array]) -> Array:
-        return _in_flat_order(method.assemble(parts), shapes.jacobian)
+    def assembled(gram_parts: list[Array]) -> Array:
+        return _in_flat_order(method.assemble(gram_parts), shapes.jacobian)
 
-    narrow = jnp.dtype(jnp.float32) if mixed else dtype
-    chunk = problem._chunk or device.large_chunk_rows(q * method.row_width() * narrow.itemsize, n)
-    parts, scores, loss, border = total(sums, problem.rows, chunk=chunk)
-    parts = trees.cast(parts, narrow)
-    each = jax.vmap(whole)(parts) if problem._by_output else None
-    product = whole(parts) if each is None else each.sum(axis=0)
-    curvature = Curvature(matrix=product[:m, :m], by_output=each)
-    scores = product[m:, :m] if scores is None else scores
-    return {"loss": loss, "_curvature": curvature, "_scores": scores, "_border": border}
-
-
-def _lead(jacobian: Jacobian) -> int | None:
-    """The largest dense layer: the one whose symmetries are worth using."""
-    sizes = {i: block.size for i, block in enumerate(jacobian.blocks) if block.inputs is not None}
-    return max(sizes, key=sizes.__getitem__, default=None)
-
-
-def _factors(linear: Linear) -> gram.Factors:
-    """[J e], with the lead layer first. Its Gram matrix holds J'e beside J'J."""
-    blocks, lead, sides = list(linear.jacobian.blocks), _lead(linear.jacobian), linear.sides
-    inputs, slopes = sides[:, 0, :0], sides[:, :, :0]
-    if lead is not None:
-        layer = blocks.pop(lead)
-        assert layer.inputs is not None
-        inputs, slopes = layer.inputs, layer.slopes
-    return gram.Factors(inputs, slopes, jnp.concatenate([*(b.dense() for b in blocks), sides], 2))
-
-
-def _in_flat_order(product: Array, jacobian: Jacobian) -> Array:
-    """Moves the lead layer's rows and columns back to their place."""
-    if not (lead := _lead(jacobian)):
-        return product
-    size, before = jacobian.blocks[lead].size, sum(b.size for b in jacobian.blocks[:lead])
-
-    def move(a: Array, axis: int) -> Array:
-        layer, earlier, later = jnp.split(a, [size, size + before], axis)
-        return jnp.concatenate([earlier, layer, later], axis)
-
-    return functools.reduce(move, (0, 1), product)
+    row_bytes = q * method.row_width() * gram_dtype.itemsize
+    chunk = problem.rows_per_chunk or device.large_chunk_rows(row_bytes, n)
+    gram_parts, scores, loss, border = rows.total(of_chunk, problem.rows, chunk=chunk)
+    gram_parts = trees.cast(gram_parts, gram_dtype)
+    if problem.separates_outputs:
+        by_output = jax.vmap(assembled)(gram_parts)
+        whole = by_output.sum(axis=0)
+    else:
+        by_output = None
+        whole = assembled(gram_parts)
+    if scores is None:
+        scores = whole[m:, :m]
+    return RowSums(loss, PrimalCurvature(matrix=whole[:m, :m], by_output=by_output), scores, border)
 
 
 @pytree
-class Curvature:
-    matrix: Array  # J'J, which may have less precision than the vectors.
-    by_output: Array | None  # Each output's own [J e]'[J e].
-    again: bool = static(default=False)  # Whether each damping has two solves.
+class PrimalCurvature:
+    """J'J, held whole.
+
+    Attributes:
+        matrix: J'J, which may have less precision than the vectors.
+        by_output: Each output's own Gram matrix of [J e], where those are wanted.
+        shares_factor: Whether each damping has two solves.
+    """
+
+    matrix: Array
+    by_output: Array | None
+    shares_factor: bool = static(default=False)
 
     def matvec(self, vector: Array) -> Array:
         return self.matrix.astype(vector.dtype) @ vector
@@ -97,44 +92,84 @@ class Curvature:
         return jnp.diagonal(self.matrix)
 
     def solve(self, scores: Array, offsets: Array, precision: Array, damping: Array) -> Array:
-        added, sides = trees.cast((precision + damping, scores - offsets), self.matrix.dtype)
-        steps = linalg.solve(
-            self.matrix, added + linalg.jitter(self.diagonal()), sides.T, again=self.again
-        )
+        added = (precision + damping).astype(self.matrix.dtype) + linalg.jitter(self.diagonal())
+        rhs = (scores - offsets).astype(self.matrix.dtype)
+        steps = linalg.solve(self.matrix, added, rhs.T, shares_factor=self.shares_factor)
         return steps.T.astype(scores.dtype)
 
     def invert(self, precision: Array | None) -> Inverse:
-        m, limits = len(self.matrix), jnp.finfo(self.matrix.dtype)
-        # Well above the rounding of J'J, so that a direction which it lacks counts for nothing.
-        least = 16 * linalg.jitter(self.diagonal()) + float(limits.tiny) ** 0.5
-        added = least if precision is None else precision.astype(limits.dtype)
+        dtype = self.matrix.dtype
+        jitter = linalg.jitter(self.diagonal())
+        if precision is None:
+            # Well above the rounding of J'J, so that a direction which it lacks counts for nothing.
+            precision = 16 * jitter + float(jnp.finfo(dtype).tiny) ** 0.5
         # The jitter counts as penalty, so that `effective` leaves out what rounding has hidden.
-        root, effective, log_det = linalg.invert(self.matrix, added, linalg.jitter(self.diagonal()))
-        shares = None
+        inverted, effective, log_det = linalg.invert(self.matrix, precision.astype(dtype), jitter)
+        by_output = None
         if self.by_output is not None:
-            shares = jnp.sum(self.by_output[:, :m, :m] * (root.T @ root)[None], axis=(1, 2))
-        return Inverse(PrimalCovariance(root), effective, log_det, shares)
+            m = len(self.matrix)
+            covariance = inverted.T @ inverted
+            by_output = jnp.sum(self.by_output[:, :m, :m] * covariance[None], axis=(1, 2))
+        return Inverse(PrimalCovariance(inverted), effective, log_det, by_output)
 
 
 class PrimalCovariance(Covariance):
-    _name: ClassVar[str] = "primal"
-    root: Array  # H^-1 = root' root
+    """H^-1 = W'W, where W is the `inverse_factor`."""
+
+    form_name: ClassVar[str] = "primal"
+    inverse_factor: Array
 
     def matvec(self, vector: Array) -> Array:
-        return (self.root @ vector) @ self.root
+        return (self.inverse_factor @ vector) @ self.inverse_factor
 
     def sample(self, key: Array) -> Array:
-        return jax.random.normal(key, (len(self.root),), self.root.dtype) @ self.root
+        normals = jax.random.normal(key, (len(self.inverse_factor),), self.inverse_factor.dtype)
+        return normals @ self.inverse_factor
 
-    def _of_outputs(self, jacobian: Jacobian) -> Array:
-        whitened = jacobian.dense() @ self.root.T
+    def of_outputs(self, jacobian: Jacobian) -> Array:
+        whitened = jacobian.dense() @ self.inverse_factor.T
         return inner(whitened, whitened)
 
-    def _between(self, rows: Array) -> Array:
-        return (whitened := rows @ self.root.T) @ whitened.T
+    def between_rows(self, jacobian_rows: Array) -> Array:
+        whitened = jacobian_rows @ self.inverse_factor.T
+        return whitened @ whitened.T
 
-    def _given(self, rows: Array, residuals: Array) -> tuple[Covariance, Array]:
-        whitened = rows @ self.root.T
-        shrink = linalg.inverse_root(whitened.T @ whitened, jnp.ones_like(self.root[:, 0]))
-        root = shrink @ self.root
-        return PrimalCovariance(root), (shrink @ (residuals @ whitened)) @ root
+    def with_rows(self, jacobian_rows: Array, residuals: Array) -> tuple[Covariance, Array]:
+        whitened = jacobian_rows @ self.inverse_factor.T
+        ones = jnp.ones_like(self.inverse_factor[:, 0])
+        shrinkage = linalg.inverse_factor(whitened.T @ whitened, ones)
+        inverse_factor = shrinkage @ self.inverse_factor
+        step = (shrinkage @ (residuals @ whitened)) @ inverse_factor
+        return PrimalCovariance(inverse_factor), step
+
+
+def _largest_layer(jacobian: Jacobian) -> int | None:
+    """Returns the position of the block whose symmetries are worth using, if there is one."""
+    sizes = {i: block.size for i, block in enumerate(jacobian.blocks) if block.inputs is not None}
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _factors(residuals: LinearResiduals) -> gram.Factors:
+    """Returns [J e], with the largest layer first."""
+    blocks = list(residuals.jacobian.blocks)
+    position = _largest_layer(residuals.jacobian)
+    if position is None:
+        layer = Block(inputs=residuals.rhs[:, 0, :0], sensitivities=residuals.rhs[:, :, :0])
+    else:
+        layer = blocks.pop(position)
+    assert layer.inputs is not None
+    rest = jnp.concatenate([*(block.dense() for block in blocks), residuals.rhs], axis=2)
+    return gram.Factors(layer.inputs, layer.sensitivities, rest)
+
+
+def _in_flat_order(product: Array, jacobian: Jacobian) -> Array:
+    """Moves the largest layer's rows and columns back to their place."""
+    position = _largest_layer(jacobian)
+    if not position:
+        return product
+    size = jacobian.blocks[position].size
+    before = sum(block.size for block in jacobian.blocks[:position])
+    for axis in (0, 1):
+        layer, earlier, later = jnp.split(product, [size, size + before], axis)
+        product = jnp.concatenate([earlier, layer, later], axis)
+    return product

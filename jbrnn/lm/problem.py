@@ -1,52 +1,20 @@
 """What is minimised: a sum of losses over rows, plus a quadratic penalty."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import device, rows, scaling, trees
+from jbrnn.core import numerics, rows, trees
 from jbrnn.core.axes import Axis
-from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
-
-if TYPE_CHECKING:
-    from jbrnn.lm.linearization import Linearization
-
-
-class Loss(NamedTuple):
-    """Sums over rows: the loss's `value`, a scalar, and any others that the problem wants."""
-
-    value: Array
-    aux: PyTree = None
-
-
-class Linear(NamedTuple):
-    """The loss of some rows near a point, as |e - J step|^2 / 2.
-
-    r unpenalized parameters may follow J's m. They border J'J with J' times one more column of
-    `sides` each, and bring their own corner of the Hessian, (r, r), and score, (r,).
-    """
-
-    jacobian: Jacobian  # (n, q, m)
-    sides: Array  # (n, q, 1 + r), of which e is the first.
-    loss: Loss
-    border: tuple[Array, Array] | None = None
-
-
-class Local(NamedTuple):
-    """`Linear`, with a function of the m parameters in place of its Jacobian J at `point`."""
-
-    point: Array
-    outputs: Callable[[Array], Array]  # (n, q)
-    sides: Array
-    loss: Loss
-    border: tuple[Array, Array] | None = None
+from jbrnn.linalg.jacobian import Jacobian
+from jbrnn.lm.linearization import Linearization
+from jbrnn.lm.residuals import LinearResiduals, Loss, MatrixFreeResiduals
+from jbrnn.runtime import device
 
 
 class Problem(TracedPart):
@@ -63,72 +31,81 @@ class Problem(TracedPart):
     precision: Array | float = dataclasses.field(default=0.0, kw_only=True)
 
     def residuals(self, params: Array, x: PyTree, y: PyTree) -> Array:
-        """One row's residuals, (q,) or a scalar, at the flat parameters, (m,)."""
+        """Returns one row's residuals, (q,) or a scalar, at the flat parameters, (m,)."""
         raise NotImplementedError(f"{type(self).__name__} must define residuals(params, x, y).")
 
     def loss(self, params: Array) -> Loss:
-        """Of all rows. Residuals take little room, and slicing copies, so the chunks are large."""
-        chunk = self._chunk or device.chunk_rows(32)
-        return rows.total(lambda part: self._loss(params, part), self.rows, chunk=chunk)
+        """Returns the loss of all rows. Residuals take little memory, so the chunks are large."""
+        chunk = self.rows_per_chunk or device.chunk_rows(32)
+        return rows.total(lambda part: self.loss_of_rows(params, part), self.rows, chunk=chunk)
 
-    def _loss(self, params: Array, part: Rows) -> Loss:
-        return Loss(jnp.sum(jax.vmap(self._weighted, (None, 0))(params, part) ** 2) / 2)
+    # The rest is what the solvers ask. The package's own problems have closed forms for it.
 
-    def _linear(self, params: Array, part: Rows) -> Linear:
-        values = jax.vmap(self._weighted, (None, 0))(params, part)
-        derivative = jax.jacrev if values.shape[1] <= len(params) else jax.jacfwd
-        slopes = jax.vmap(derivative(self._weighted), (None, 0))(
-            trees.varying_like(params, part), part
-        )
-        loss = Loss(jnp.sum(values**2) / 2)
-        return Linear(Jacobian((Block(slopes=slopes),)), -values[:, :, None], loss)
+    def loss_of_rows(self, params: Array, part: Rows) -> Loss:
+        """Returns the loss of some rows."""
+        return Loss(jnp.sum(self._weighted_residuals(params, part) ** 2) / 2)
 
-    def _local(self, params: Array, part: Rows) -> Local:
-        def outputs(at: Array) -> Array:
-            return jax.vmap(self._weighted, (None, 0))(at, part)
+    def linear_residuals(self, params: Array, part: Rows) -> LinearResiduals:
+        """Returns some rows' residuals with their Jacobian."""
+        residuals = self._weighted_residuals(params, part)
+        differentiate = jax.jacrev if residuals.shape[1] <= len(params) else jax.jacfwd
+        by_row = jax.vmap(differentiate(self._weighted_row), (None, 0))
+        jacobian = Jacobian.of(by_row(trees.varying_like(params, part), part))
+        return LinearResiduals(jacobian, -residuals[:, :, None], Loss(jnp.sum(residuals**2) / 2))
 
-        return Local(params, outputs, -outputs(params)[:, :, None], self._loss(params, part))
+    def matrix_free_residuals(self, params: Array, part: Rows) -> MatrixFreeResiduals:
+        """Returns some rows' residuals with the function that gives them."""
 
-    def _weighted(self, params: Array, row: Rows) -> Array:
-        return scaling.root(row.weights) * jnp.ravel(self.residuals(params, row.x, row.y))
+        def outputs(point: Array) -> Array:
+            return self._weighted_residuals(point, part)
 
-    def _completed(self, linearization: "Linearization") -> "Linearization":
-        """With any part of the loss that is not a sum over rows."""
+        rhs = -outputs(params)[:, :, None]
+        return MatrixFreeResiduals(params, outputs, rhs, self.loss_of_rows(params, part))
+
+    def completed(self, linearization: Linearization) -> Linearization:
+        """Adds any part of the objective that is not a sum over rows."""
         return linearization
 
-    def _size(self, linearization: "Linearization") -> Array:
-        """What a fall of the objective is small beside."""
+    def objective_size(self, linearization: Linearization) -> Array:
+        """Returns what a fall of the objective is small beside."""
         return abs(linearization.objective)
 
-    def _rounding(self, linearization: "Linearization") -> Array | None:
-        """The objective's, where it is more than that of a sum."""
+    def objective_rounding(self, linearization: Linearization) -> Array | None:
+        """Returns the objective's rounding, where it is more than that of a sum."""
         return None
 
     @property
-    def _sets(self) -> tuple["Problem", ...]:
+    def row_sets(self) -> tuple["Problem", ...]:
         """The problems, with one set of rows each, whose losses add up to this one's."""
         return (self,)
 
     @property
-    def _axis(self) -> Axis | None:
+    def split_axis(self) -> Axis | None:
+        """The mapped axis that any rows are split over."""
         return self.rows.axis
 
     @property
-    def _bounds(self) -> tuple[Array, Array] | None:
+    def parameter_bounds(self) -> tuple[Array, Array] | None:
         """The least and the most that each parameter may be."""
         return None
 
     @property
-    def _chunk(self) -> int | None:
+    def rows_per_chunk(self) -> int | None:
         """How many rows to work on at once, where the problem has a need of its own."""
         return None
 
     @property
-    def _by_output(self) -> bool:
-        """Whether the leverages of each of the q residuals are wanted apart."""
+    def separates_outputs(self) -> bool:
+        """Whether the effective parameters of each of the q residuals are wanted apart."""
         return False
 
     @property
-    def _factored(self) -> bool:
-        """Whether the precision varies within J's factored blocks only as `Block.over` allows."""
+    def has_layerwise_precision(self) -> bool:
+        """Whether the precision varies within J's blocks only as `Block.divided_by` allows."""
         return True
+
+    def _weighted_residuals(self, params: Array, part: Rows) -> Array:
+        return jax.vmap(self._weighted_row, (None, 0))(params, part)
+
+    def _weighted_row(self, params: Array, row: Rows) -> Array:
+        return numerics.safe_sqrt(row.weights) * jnp.ravel(self.residuals(params, row.x, row.y))

@@ -1,25 +1,50 @@
-"""The linear algebra of a step."""
+"""The linear algebra of a step, as parts that a user can choose among or subclass."""
 
 import dataclasses
 import functools
-import math
+import itertools
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import axes, checks, parts, rows, trees
+from jbrnn.core import checks, parts, rows, trees
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.rows import Rows
+from jbrnn.linalg.jacobian import Jacobian
 from jbrnn.lm import dual, iterative, primal, qr
-from jbrnn.lm.linearization import Inverse, Linearization
-from jbrnn.lm.problem import Linear, Problem
+from jbrnn.lm.linearization import Inverse, Linearization, RowSums
+from jbrnn.lm.problem import Problem
 from jbrnn.lm.products import Products
+from jbrnn.lm.residuals import LinearResiduals
 
-Traced: TypeAlias = tuple[Problem, Callable[[Rows], Linear], Linear]  # With the result's shapes.
-_FOR_THE_POSTERIOR = 8
+_FOR_THE_POSTERIOR = 8  # Times as many iterations.
+
+
+class _RowSet(NamedTuple):
+    """One set of rows, with its residuals under `jit` so that they are traced once."""
+
+    problem: Problem
+    residuals_of: Callable[[Rows], LinearResiduals]
+    shapes: LinearResiduals
+
+    @classmethod
+    def all_of(cls, problem: Problem, params: Array) -> list["_RowSet"]:
+        row_sets = []
+        for part in problem.row_sets:
+            residuals_of = jax.jit(functools.partial(part.linear_residuals, params))
+            row_sets.append(cls(part, residuals_of, jax.eval_shape(residuals_of, part.rows)))
+        return row_sets
+
+    @property
+    def size(self) -> int:
+        """How many residuals all shards have."""
+        n, q, _ = self.shapes.jacobian.shape
+        axis = self.problem.rows.axis
+        return q * (n if axis is None else axis.rows)
 
 
 class Solver(TracedPart):
@@ -33,79 +58,80 @@ class Solver(TracedPart):
     _grams: tuple[Array | None, ...] = dataclasses.field(default=(), kw_only=True, repr=False)
 
     def linearize(self, problem: Problem, params: Array) -> Linearization:
-        """The quadratic model at `params`, (m,), from the rows."""
-        found = self._from_rows(problem, params)
+        """Returns the quadratic model at `params`, (m,), from the rows."""
+        chex.assert_rank(params, 1)
+        sums = self._row_sums(problem, params)
         precision = jnp.broadcast_to(jnp.asarray(problem.precision, params.dtype), params.shape)
-        return problem._completed(Linearization(params=params, precision=precision, **found))
+        linearization = Linearization(params=params, precision=precision, **sums._asdict())
+        return problem.completed(linearization)
 
     def solve(self, linearization: Linearization, damping: Array) -> Array:
-        """The step, (m,), that solves (H + diag(damping)) step = -gradient.
+        """Returns the step, (m,), that solves (H + diag(damping)) step = -gradient.
 
         `damping` is a scalar or (m,). A step of NaN is rejected, like any that does not help.
         """
-        return linearization._solve(damping)
+        return linearization.damped_step(damping)
 
     def invert(self, linearization: Linearization, precision: Array | None) -> Inverse:
         """Inverts J'J + diag(precision). With None it adds only what rounding requires."""
-        return trees.cast(linearization._curvature.invert(precision), linearization.params.dtype)
+        return trees.cast(linearization.curvature.invert(precision), linearization.params.dtype)
 
-    def _thorough(self) -> Self:
+    def for_posterior(self) -> Self:
         """Returns the solver for the last linearization, from which the error bars come."""
         return self.replace(mixed_precision=False)
 
-    def _estimates(self, m: int) -> bool:
+    def only_estimates(self, m: int) -> bool:
         """Returns whether the `Inverse` for m parameters is only an estimate."""
         return False
 
-    def _preconditioner(self, at: Linearization, precision: Array) -> Callable[[Array], Array]:
-        """Products with about the inverse of J'J + diag(precision)."""
-        return self.invert(at, precision).covariance.matvec
+    def preconditioner(
+        self, linearization: Linearization, precision: Array
+    ) -> Callable[[Array], Array]:
+        """Returns products with about the inverse of J'J + diag(precision)."""
+        return self.invert(linearization, precision).covariance.matvec
 
-    def _from_rows(self, problem: Problem, params: Array) -> dict[str, Any]:
-        sets = _traced(problem, params)
-        sizes = [
-            (axes.length(p.rows.weights, p.rows.axis), *a.jacobian.shape[1:]) for p, _, a in sets
-        ]
-        if self._is_dual(sum(math.prod(size[:2]) for size in sizes), 1, sizes[0][2]):
-            whole = dual.joined([linear(rows.gather(own.rows)) for own, linear, _ in sets])
-            return dual.linearize(problem, whole, self._grams)
-        return functools.reduce(
-            trees.add, (primal.linearize(*each, self.mixed_precision) for each in sets)
-        )
+    def takes_dual_form(self, residuals: int, m: int) -> bool:
+        """Returns whether it factorizes J J', for so many residuals and parameters."""
+        return m > residuals
 
-    def _is_dual(self, n: int, q: int, m: int) -> bool:
-        return m > n * q
+    def with_input_grams(self, jacobian: Jacobian) -> Self:
+        """Returns a copy that holds what all steps in the dual form share.
 
-    def _prepared(self, problem: Problem, params: Array, q: int, m: int) -> Self:
-        """A copy that holds what all steps of a dual fit share. Each block has one precision."""
-        n = axes.length(problem.rows.weights, problem.rows.axis)
-        if not self._is_dual(n, q, m):
-            return self
-        return self.replace(_grams=dual.input_grams(problem._linear(params, problem.rows).jacobian))
+        Each layer's weights must have one precision.
+        """
+        return self.replace(_grams=dual.input_grams(jacobian))
+
+    def _row_sums(self, problem: Problem, params: Array) -> RowSums:
+        row_sets = _RowSet.all_of(problem, params)
+        _, _, m = row_sets[0].shapes.jacobian.shape
+        if self.takes_dual_form(sum(row_set.size for row_set in row_sets), m):
+            whole = [each.residuals_of(rows.gather(each.problem.rows)) for each in row_sets]
+            return dual.row_sums(problem, dual.joined(whole), self._grams)
+        return trees.total(primal.row_sums(*each, self.mixed_precision) for each in row_sets)
 
 
 class Primal(Solver):
     """Always factorizes J'J, which is as wide as the parameters."""
 
-    def _is_dual(self, n: int, q: int, m: int) -> bool:
+    def takes_dual_form(self, residuals: int, m: int) -> bool:
         return False
 
 
 class Dual(Solver):
     """Always factorizes J J', which is as wide as all rows' residuals."""
 
-    def _is_dual(self, n: int, q: int, m: int) -> bool:
+    def takes_dual_form(self, residuals: int, m: int) -> bool:
         return True
 
 
 class QR(Primal):
     """Factorizes J itself. That keeps twice the digits of J'J, and is slow unless J is narrow."""
 
-    def _from_rows(self, problem: Problem, params: Array) -> dict[str, Any]:
-        triangles, sums = zip(*(qr.linearize(*a) for a in _traced(problem, params)), strict=True)
-        scores, loss, border = functools.reduce(trees.add, sums)
-        curvature = qr.Curvature(upper=qr.joined(triangles))
-        return {"loss": loss, "_curvature": curvature, "_scores": scores, "_border": border}
+    def _row_sums(self, problem: Problem, params: Array) -> RowSums:
+        by_set = itertools.starmap(qr.row_sums, _RowSet.all_of(problem, params))
+        uppers, sums = zip(*by_set, strict=True)
+        scores, loss, border = trees.total(sums)
+        return RowSums(loss, qr.QRCurvature(upper=qr.joined(uppers)), scores, border)
 
 
 class Iterative(Primal):
@@ -123,26 +149,32 @@ class Iterative(Primal):
     tolerance: Array | float = 0.03
     probes: int = 1
 
-    def _from_rows(self, problem: Problem, params: Array) -> dict[str, Any]:
-        settings = {name: getattr(self, name) for name in ("iterations", "tolerance", "probes")}
-        products = Products(problem=problem, params=params, mixed=self.mixed_precision)
-        return iterative.linearize(products, self.rank, **settings)
-
-    def _thorough(self) -> Self:
+    def for_posterior(self) -> Self:
         """Cutting a solve short only damps a step, but it makes a variance too small."""
-        return super()._thorough().replace(iterations=_FOR_THE_POSTERIOR * self.iterations)
+        return super().for_posterior().replace(iterations=_FOR_THE_POSTERIOR * self.iterations)
 
-    def _estimates(self, m: int) -> bool:
+    def only_estimates(self, m: int) -> bool:
         return self.rank < m
 
-    def _preconditioner(self, at: Linearization, precision: Array) -> Callable[[Array], Array]:
-        assert isinstance(at._curvature, iterative.Curvature)
-        return at._curvature.preconditioner(precision)
+    def preconditioner(
+        self, linearization: Linearization, precision: Array
+    ) -> Callable[[Array], Array]:
+        assert isinstance(linearization.curvature, iterative.SketchedCurvature)
+        return linearization.curvature.preconditioner(precision)
 
-    def _check(self) -> None:
+    def check_fields(self) -> None:
         for name in ("rank", "iterations", "probes"):
             checks.whole_number(name, getattr(self, name), most=4096)
         checks.within("tolerance", self.tolerance, 0, 1)
+
+    def _row_sums(self, problem: Problem, params: Array) -> RowSums:
+        return iterative.row_sums(
+            Products(problem=problem, params=params, mixed_precision=self.mixed_precision),
+            rank=self.rank,
+            iterations=self.iterations,
+            tolerance=self.tolerance,
+            probes=self.probes,
+        )
 
 
 BY_NAME = {
@@ -155,14 +187,8 @@ BY_NAME = {
 
 
 def checked(solver: Solver | str) -> Solver:
-    """The `solver` argument as a part."""
+    """Returns the `solver` argument as a part."""
     if isinstance(solver, parts.Part | type):
         return solver
     checks.choice("solver", solver, BY_NAME)
     return BY_NAME[solver]
-
-
-def _traced(problem: Problem, params: Array) -> list[Traced]:
-    """Each set of rows, with its linearization under `jit` so that it is traced once."""
-    linears = [(own, jax.jit(functools.partial(own._linear, params))) for own in problem._sets]
-    return [(own, linear, jax.eval_shape(linear, own.rows)) for own, linear in linears]

@@ -1,4 +1,4 @@
-"""When a minimisation has converged."""
+"""Rules that say when a minimisation has converged."""
 
 import abc
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from jax import Array
 from jbrnn.core import checks
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.trees import PyTree
-from jbrnn.lm.problem import Loss
+from jbrnn.lm.residuals import Loss
 
 
 class Info(NamedTuple):
@@ -46,12 +46,12 @@ class Stopping(TracedPart):
     """A rule for convergence. A subclass gives `should_stop`, and `init` if it keeps a state."""
 
     def init(self, params: Array) -> PyTree:
-        """The first state, for parameters of shape (m,)."""
+        """Returns the first state, for parameters of shape (m,)."""
         return None
 
     @abc.abstractmethod
     def should_stop(self, state: PyTree, info: Info) -> tuple[Array, PyTree]:
-        """Whether this step is the last, and the next state."""
+        """Returns whether this step is the last, and the next state."""
 
 
 class Tolerance(Stopping):
@@ -65,16 +65,18 @@ class Tolerance(Stopping):
     gtol: Array | float = 0.0
 
     def should_stop(self, state: None, info: Info) -> tuple[Array, None]:
-        eps, size = jnp.finfo(info.objective.dtype).eps, info.size
-        exact = 256 * eps**2 * info.diagonal @ info.params**2  # What rounding leaves of a fit.
-        level = info.previous - info.objective <= jnp.maximum(self.ftol, eps) * size
-        level &= abs(info.previous) <= 64 * size  # Or the rest of it would hide any fall.
-        level |= abs(info.gradient @ info.step) <= 16 * eps * size + exact  # Any fall is rounding.
-        # What an undamped step along one parameter could gain.
-        least = jnp.maximum(self.ftol, eps**0.5) * size + exact
-        level &= jnp.all(abs(info.gradient) <= jnp.sqrt(least) * jnp.sqrt(info.diagonal))
-        return (level & ~info.damped) | (abs(info.gradient).max() <= self.gtol), state
+        eps = jnp.finfo(info.objective.dtype).eps
+        exact_fit = 256 * eps**2 * info.diagonal @ info.params**2  # What rounding leaves of one.
+        fell_little = info.previous - info.objective <= jnp.maximum(self.ftol, eps) * info.size
+        # If most of the objective is a constant, that would hide any fall.
+        fall_is_visible = abs(info.previous) <= 64 * info.size
+        fall_is_rounding = abs(info.gradient @ info.step) <= 16 * eps * info.size + exact_fit
+        # No undamped step along one parameter may gain more than this.
+        least_gain = jnp.maximum(self.ftol, eps**0.5) * info.size + exact_fit
+        is_flat = jnp.all(abs(info.gradient) <= jnp.sqrt(least_gain) * jnp.sqrt(info.diagonal))
+        is_level = ((fell_little & fall_is_visible) | fall_is_rounding) & is_flat & ~info.damped
+        return is_level | (abs(info.gradient).max() <= self.gtol), state
 
-    def _check(self) -> None:
+    def check_fields(self) -> None:
         checks.within("ftol", self.ftol, 0)
         checks.within("gtol", self.gtol, 0)

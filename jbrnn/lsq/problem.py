@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn import lm
-from jbrnn.core import axes, device, rows, scaling, trees
+from jbrnn.core import axes, numerics, rows, trees
 from jbrnn.core.axes import Axis
-from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree, Unravel, static
+from jbrnn.linalg.jacobian import Jacobian
 from jbrnn.lm.damping import rounding
-from jbrnn.lm.problem import Linear, Local
+from jbrnn.lm.residuals import LinearResiduals, MatrixFreeResiduals
 from jbrnn.lsq import differences, losses
+from jbrnn.runtime import device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Term(lm.Problem):
         return trees.cast(real, params.dtype)
 
     def loss(self, params: Array) -> lm.Loss:
-        return self._total(self._loss, params)
+        return self._total(self.loss_of_rows, params)
 
     def moments(self, params: Array) -> Array:
         """Returns the sums of `losses.moments` over the rows, (3, q)."""
@@ -72,7 +73,9 @@ class Term(lm.Problem):
         row_bytes = sum(self.array_sizes(params)) * len(params) * params.dtype.itemsize
         chunk = device.large_chunk_rows(2 * row_bytes, len(self.rows.weights))
         return rows.total(
-            lambda part: term(self._linear(params, part).jacobian.dense()), self.rows, chunk=chunk
+            lambda part: term(self.linear_residuals(params, part).jacobian.dense()),
+            self.rows,
+            chunk=chunk,
         )
 
     def size(self, params: Array) -> int:
@@ -80,15 +83,15 @@ class Term(lm.Problem):
         q = jax.eval_shape(self._values, params, self.rows).shape[1]
         return q * axes.length(self.rows.weights, self.rows.axis)
 
-    def _loss(self, params: Array, part: Rows) -> lm.Loss:
+    def loss_of_rows(self, params: Array, part: Rows) -> lm.Loss:
         return self._weighed(self._values(params, part), part)[0]
 
-    def _local(self, params: Array, part: Rows) -> Local:
+    def matrix_free_residuals(self, params: Array, part: Rows) -> MatrixFreeResiduals:
         loss, root = self._weighed(values := self._values(params, part), part)
         sides = -(root * values)[:, :, None]
-        return Local(params, lambda at: root * self._values(at, part), sides, loss)
+        return MatrixFreeResiduals(params, lambda at: root * self._values(at, part), sides, loss)
 
-    def _linear(self, params: Array, part: Rows) -> Linear:
+    def linear_residuals(self, params: Array, part: Rows) -> LinearResiduals:
         def with_values(params: Array, x: PyTree) -> tuple[Array, Array]:
             return (values := self.residuals(params, x)), values
 
@@ -98,8 +101,8 @@ class Term(lm.Problem):
         slopes, values = _by_row(derivative, trees.varying_like(params, part), part)
         slopes = differences.completed(slopes, lambda at: self._values(at, part), params, values)
         loss, root = self._weighed(values, part)
-        jacobian = Jacobian((Block(slopes=root[:, :, None] * slopes),))
-        return Linear(jacobian, -(root * values)[:, :, None], loss)
+        jacobian = Jacobian.of(root[:, :, None] * slopes)
+        return LinearResiduals(jacobian, -(root * values)[:, :, None], loss)
 
     def _values(self, params: Array, part: Rows) -> Array:
         return _by_row(self.residuals, params, part)
@@ -109,7 +112,7 @@ class Term(lm.Problem):
         cost, weight = losses.weighted(self.function.rho, values, self.scale)
         counts = part.weights[:, None]
         loss = lm.Loss(jnp.sum(counts * cost), jnp.sum(counts * (weight * values) ** 2) / 2)
-        return loss, scaling.root(counts * jnp.maximum(weight, 0))
+        return loss, numerics.safe_sqrt(counts * jnp.maximum(weight, 0))
 
     def _total(self, term: Callable[[Array, Rows], Any], params: Array) -> Any:
         """A row's function may work with as many numbers as there are parameters."""
@@ -127,32 +130,32 @@ class Sum(lm.Problem):
     functions: tuple[Function, ...] = static()
 
     def loss(self, params: Array) -> lm.Loss:
-        return functools.reduce(trees.add, (term.loss(params) for term in self._sets))
+        return functools.reduce(trees.add, (term.loss(params) for term in self.row_sets))
 
     def size(self, params: Array) -> int:
-        return sum(term.size(params) for term in self._sets)
+        return sum(term.size(params) for term in self.row_sets)
 
-    def _size(self, linearization: lm.Linearization) -> Array:
+    def objective_size(self, linearization: lm.Linearization) -> Array:
         """The cost, without what outliers add to a robust one."""
         return linearization.loss.aux
 
-    def _rounding(self, linearization: lm.Linearization) -> Array:
+    def objective_rounding(self, linearization: lm.Linearization) -> Array:
         """A residual is a difference, and has the rounding of the values that cancel in it."""
         params, cost = linearization.params, linearization.loss.value
         values = jnp.sqrt(linearization.diagonal() @ params**2 / self.size(params))
         return rounding(cost) + rounding(values * jnp.sqrt(cost))
 
     @property
-    def _sets(self) -> tuple[Term, ...]:
+    def row_sets(self) -> tuple[Term, ...]:
         each = zip(self.rows, self.args, self.functions, strict=True)
         return tuple(Term(own, args, self.scale, function) for own, args, function in each)
 
     @property
-    def _axis(self) -> Axis | None:
+    def split_axis(self) -> Axis | None:
         return next((own.axis for own in self.rows if own.axis is not None), None)
 
     @property
-    def _bounds(self) -> tuple[Array, Array] | None:
+    def parameter_bounds(self) -> tuple[Array, Array] | None:
         return self.bounds
 
 

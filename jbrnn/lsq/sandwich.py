@@ -32,7 +32,7 @@ def covariance(problem: Sum, solver: lm.Solver, params: Array) -> Array:
     if problem.bounds is not None:
         is_free = (problem.bounds[0] < problem.bounds[1]).astype(params.dtype)
     root, rounding = _inverse_root(problem, solver, params, is_free)
-    terms = problem._sets
+    terms = problem.row_sets
     moments = [term.moments(params) for term in terms]
     pooled_moments = jnp.concatenate(moments, axis=1).sum(axis=1)
     count = problem.size(params)
@@ -59,7 +59,7 @@ def _inverse_root(
     rounding = (16 * limits.eps) ** 2 * diagonal + float(limits.tiny) ** 0.5
     held = lax.stop_gradient(bounds.holding(is_free == 0, linearization))
     inverse = solver.invert(linearization, rounding + held).covariance
-    return inverse.root * is_free[None], rounding  # type: ignore[attr-defined]
+    return inverse.inverse_factor * is_free[None], rounding  # type: ignore[attr-defined]
 
 
 def _scores_covariance(

@@ -9,13 +9,15 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jbrnn import lm
-from jbrnn.core import blas, checks, compiling, device, parts, small, status, trees, tuning
+from jbrnn.core import checks, parts, status, trees
 from jbrnn.core.derivatives import refused
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree, pytree
+from jbrnn.linalg import triangles
 from jbrnn.lm import implicit, iterative, loop, solvers
 from jbrnn.lsq import arguments, losses, sandwich
 from jbrnn.lsq.problem import Sum
+from jbrnn.runtime import blas, compiling, device, tuning
 
 _BLOCK = 2**13  # Entries of J, for the problems that a CPU takes together under `vmap`.
 
@@ -121,7 +123,7 @@ def least_squares(
         geodesic = acceleration
     rules = (lm.Scaled() if damping is None else damping, stopping or lm.Tolerance())
     method = lm.Method(solvers.checked(solver), *rules, geodesic)
-    method._check()
+    method.check_parts()
     method = parts.as_arrays(refused(method, "the parts"), problem.scale.dtype)
     steps = checks.whole_number("steps", steps, most=1_000_000)
     try:
@@ -140,7 +142,7 @@ def _solve(problem: Sum, start: PyTree, method: lm.Method, steps: int) -> Soluti
     n = problem.size(given)
     method = trees.cast(method._replace(solver=_solver(method.solver, n, given)), dtype)
     iterate: Callable[..., tuple[lm.State, History]] = functools.partial(_iterate, steps)
-    if problem._axis is None:
+    if problem.split_axis is None:
         iterate = device.in_blocks(iterate, -(-_BLOCK // (n * len(given))))
     last, history = iterate(lax.stop_gradient(problem), given, method)
     params = implicit.minimum(problem, method.solver, last.params, last.status)
@@ -182,10 +184,10 @@ def _solver(given: lm.Solver, n: int, params: Array) -> lm.Solver:
     if isinstance(given, lm.Iterative):
         size = iterative.working_size(m, given.rank, given.probes)
     else:
-        size = 5 * n * (n + m) if given._is_dual(n, 1, m) else 8 * m**2
+        size = 5 * n * (n + m) if given.takes_dual_form(n, m) else 8 * m**2
     if is_auto and size * params.dtype.itemsize > (device.memory() or jnp.inf):
         return _solver(parts.as_arrays(lm.Iterative(), params.dtype), n, params)
     remedy = "Lower its rank." if isinstance(given, lm.Iterative) else 'Use solver="iterative".'
     what = f"{type(given).__name__}, for {n:,} residuals and {m:,} parameters,"
     device.require_memory(size * params.dtype.itemsize, what, remedy)
-    return lm.QR() if is_auto and m <= small.COLUMNS else given
+    return lm.QR() if is_auto and m <= triangles.MOST_UNROLLED else given

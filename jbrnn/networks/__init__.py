@@ -1,1 +1,1 @@
-"""What is fitted: `init` and `apply` pairs, their starting weights and their size."""
+"""Mean functions: networks, fixed effects and an intercept, with their starts and their sizes."""

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jbrnn.core import trees
 from jbrnn.core.columns import take
-from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.trees import PyTree
+from jbrnn.linalg.jacobian import Block, Jacobian, identities
 from jbrnn.networks.dense import Dense
 from jbrnn.networks.network import Label
 
@@ -27,7 +28,7 @@ class Part(NamedTuple):
     network: Dense  # Without an output bias.
 
     def of(self, x: Array) -> Array:
-        """This part's columns."""
+        """Returns this part's columns."""
         return take(x, self.columns)
 
 
@@ -43,10 +44,10 @@ class Additive:
     def __str__(self) -> str:
         return " + ".join(f"{part.network} on {part.name!r}" for part in self.parts)
 
-    def init(self, key: Array, varying: Array, root: Array | None = None) -> Parts:
+    def init(self, key: Array, varying: Array, order: Array | None = None) -> Parts:
         keys = jax.random.split(key, len(self.parts))
         groups = {
-            part.name: part.network.init(key, part.of(varying), root)
+            part.name: part.network.init(key, part.of(varying), order)
             for part, key in zip(self.parts, keys, strict=True)
         }
         return Parts(groups, jnp.zeros(self.outputs, varying.dtype) if self.output_bias else None)
@@ -59,14 +60,15 @@ class Additive:
         each = [part.network.linearize(params.groups[part.name], part.of(x)) for part in self.parts]
         blocks = [block for _, jacobian in each for block in jacobian.blocks]
         if self.output_bias:
-            unit = jnp.eye(self.outputs, dtype=x.dtype)[None]
-            blocks.append(Block(slopes=jnp.zeros_like(x, shape=(len(x), 1, 1)) + unit))
+            blocks.append(Block(sensitivities=identities(x, self.outputs)))
         return _sum([term for term, _ in each], params.bias), Jacobian(tuple(blocks))
 
     def labels(self, params: Parts, inputs: int | None) -> Parts:
         def within(part: Part) -> PyTree:
-            own = part.network.labels(params.groups[part.name], inputs)
-            return jax.tree.map(lambda label: Label(f"{part.name}/{label.name}", label.axis), own)
+            labels = part.network.labels(params.groups[part.name], inputs)
+            return jax.tree.map(
+                lambda label: Label(f"{part.name}/{label.name}", label.axis), labels
+            )
 
         groups = {part.name: within(part) for part in self.parts}
         return Parts(groups, Label("other") if self.output_bias else None)
@@ -80,5 +82,6 @@ class Additive:
 
 
 def _sum(terms: list[Array], bias: Array | None) -> Array:
-    total = sum(terms[1:], terms[0])
-    return total if bias is None else total + bias[None]
+    if bias is None:
+        return trees.total(terms)
+    return trees.total(terms) + bias[None]

@@ -12,7 +12,7 @@ from jbrnn.core.columns import positions
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.additive import Additive, Part, Parts
 from jbrnn.networks.dense import ACTIVATIONS, Activation, Dense, Layers
-from jbrnn.networks.network import Architecture, General, Network
+from jbrnn.networks.network import General, MeanFunction, Network
 from jbrnn.networks.starts import default_neurons
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -29,8 +29,8 @@ def architecture(
     groups: Groups | None,
     network: Network | None,
     spare: bool = False,
-) -> Architecture:
-    """The network for (rows, inputs, outputs). With `spare`, a column need not be in a group."""
+) -> MeanFunction:
+    """Returns the network for (rows, inputs, outputs). With `spare`, groups may omit columns."""
     rows, inputs, outputs = shape
     if network is not None:
         if not isinstance(network, Network):
@@ -62,9 +62,10 @@ def architecture(
     sizes = neurons if isinstance(neurons, Mapping) else dict.fromkeys(chosen, neurons)
     if set(sizes) != set(chosen):
         raise ValueError(f"neurons must name the groups {list(chosen)}, not {list(sizes)}.")
-    return Additive(
-        tuple(Part(name, own, dense(sizes[name], len(own), False)) for name, own in chosen.items())
-    )
+    parts = [
+        Part(name, read, dense(sizes[name], len(read), False)) for name, read in chosen.items()
+    ]
+    return Additive(tuple(parts))
 
 
 def behind(
@@ -74,8 +75,8 @@ def behind(
     activation: Activation | None,
     groups: Groups | None,
     network: Network | None,
-) -> Architecture:
-    """The network that these parameters belong to."""
+) -> MeanFunction:
+    """Returns the network that these parameters belong to."""
 
     def sizes(layers: Layers) -> tuple[int, ...]:
         return tuple(weights.shape[1] for weights in layers.weights[:-1])
@@ -86,7 +87,8 @@ def behind(
     if network is not None:
         return build(neurons=None)
     if isinstance(params, Layers) and groups is None:
-        built, biased = build(neurons=sizes(params)), len(params.biases) == len(params.weights)
+        built = build(neurons=sizes(params))
+        biased = len(params.biases) == len(params.weights)
     elif isinstance(params, Parts) and groups is not None:
         built = build(neurons={name: sizes(layers) for name, layers in params.groups.items()})
         biased = params.bias is not None
@@ -99,11 +101,13 @@ def behind(
 def columns_by_group(
     groups: Groups, inputs: int, names: checks.Names, *, spare: bool = False
 ) -> dict[str, tuple[int, ...]]:
+    """Checks the `groups` argument, and returns each group's positions."""
     if not isinstance(groups, Mapping) or not all(isinstance(name, str) for name in groups):
         raise ValueError('groups must map names to columns of x, as in {"a": [0, 1], "b": [2]}.')
     chosen = {
         name: positions(f"Group {name!r}", groups[name], inputs, names) for name in sorted(groups)
     }
-    if not spare and (unused := sorted(set(range(inputs)).difference(*chosen.values()))):
+    unused = sorted(set(range(inputs)).difference(*chosen.values()))
+    if unused and not spare:
         raise ValueError(f"Columns {unused[:10]} of x are in no group. Add them, or drop them.")
     return chosen

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core.jacobian import Block, Jacobian, row_products
 from jbrnn.core.trees import PyTree
+from jbrnn.linalg.jacobian import Block, Jacobian, identities, row_products
 from jbrnn.networks.network import Label
 from jbrnn.networks.starts import nguyen_widrow
 
@@ -56,19 +56,21 @@ class Dense:
         return f"{sizes} {name} neuron{'s' * (self.neurons != (1,))}"
 
     def size(self, inputs: int) -> int:
-        """How many parameters it has."""
+        """Returns how many parameters it has."""
         layers = itertools.pairwise((inputs, *self.neurons, self.outputs))
         return sum((a + 1) * b for a, b in layers) - self.outputs * (not self.output_bias)
 
-    def init(self, key: Array, varying: Array, root: Array | None = None) -> Layers:
-        """Nguyen and Widrow's start, whose root is the number of a layer's inputs."""
-        weights, biases = [], []
+    def init(self, key: Array, varying: Array, order: Array | None = None) -> Layers:
+        """Returns Nguyen and Widrow's start. The default `order` is a layer's count of inputs."""
+        weights = []
+        biases = []
         for size in self.neurons or (self.outputs,):
-            order = jnp.sum(varying) if root is None else root
-            layer, bias, outgoing = nguyen_widrow(key, varying, size, order)
+            of_layer = jnp.sum(varying) if order is None else order
+            layer, bias, outgoing = nguyen_widrow(key, varying, size, of_layer)
             weights.append(layer)
             biases.append(bias)
-            key, varying = jax.random.fold_in(key, size), jnp.ones_like(bias)
+            key = jax.random.fold_in(key, size)
+            varying = jnp.ones_like(bias)
         zeros = (jnp.zeros(self.outputs, varying.dtype),) * self.output_bias
         if not self.neurons:
             return Layers(tuple(weights), zeros)
@@ -76,31 +78,35 @@ class Dense:
         if self.outputs > 1:
             last = jax.random.uniform(key, (len(last), self.outputs), last.dtype, -0.5, 0.5)
         start = Layers((*weights, last), (*biases, *zeros))
-        return _for_sigmoids(start) if self.activation == "sigmoid" else start
+        if self.activation == "sigmoid":
+            return _for_sigmoids(start)
+        return start
 
     def apply(self, params: Layers, x: Array) -> Array:
         return self._forward(params, x)[0]
 
     def linearize(self, params: Layers, x: Array) -> tuple[Array, Jacobian]:
-        outputs, inputs, gains = self._forward(params, x)
-        unit = jnp.zeros_like(x, shape=(len(x), 1, 1)) + jnp.eye(self.outputs, dtype=x.dtype)[None]
-        slopes = [unit]  # Of the outputs, with respect to each layer's sums.
-        for weights, gain in zip(params.weights[:0:-1], gains[::-1], strict=True):
-            passed = weights.T[None] if len(slopes) == 1 else slopes[0] @ weights.T
-            slopes.insert(0, passed * gain[:, None])
+        """Backpropagation gives the outputs' sensitivities to each layer's sums."""
+        outputs, inputs, derivatives = self._forward(params, x)
+        sensitivities = [identities(x, self.outputs)]
+        for weights, derivative in zip(params.weights[:0:-1], derivatives[::-1], strict=True):
+            passed = weights.T[None] if len(sensitivities) == 1 else sensitivities[0] @ weights.T
+            sensitivities.insert(0, passed * derivative[:, None])
         blocks = [
-            Block(inputs=a, slopes=d, first=a is x) for a, d in zip(inputs, slopes, strict=True)
+            Block(inputs=of_layer, sensitivities=sensitivities[i], is_first=i == 0)
+            for i, of_layer in enumerate(inputs)
         ]
-        rest = slopes[: len(params.biases)]
+        explicit = sensitivities[: len(params.biases)]
         if self.neurons:  # The output layer is too small to gain from its factors.
-            rest.insert(0, row_products(inputs[-1], blocks.pop().slopes))
-        if rest:
-            blocks.append(Block(slopes=jnp.concatenate(rest, axis=2)))
+            explicit.insert(0, row_products(inputs[-1], blocks.pop().sensitivities))
+        if explicit:
+            blocks.append(Block(sensitivities=jnp.concatenate(explicit, axis=2)))
         return outputs, Jacobian(tuple(blocks))
 
     def labels(self, params: Layers, inputs: int | None) -> Layers:
         names = [f"layer{i + 1}" for i in range(max(len(self.neurons), 1))]
-        first, other = Label(names[0], None if inputs is None else 0), Label("other")
+        first = Label(names[0], None if inputs is None else 0)
+        other = Label("other")
         weights = (first, *map(Label, names[1:]), other)
         return Layers(weights[: len(params.weights)], (other,) * len(params.biases))
 
@@ -109,7 +115,7 @@ class Dense:
 
         Growing w by a factor k while B shrinks by k leaves a nearly linear network as it was and
         lowers F, but raises log|H| / 2 by (gamma_B - gamma_w) log k. Steps on F alone slide that
-        way for ever. This precision on w has the same slope, and so gives the slide an end.
+        way for ever. This precision on w has the same gradient, and so gives the slide an end.
         """
         gammas = [jnp.sum(a) for a in effective.weights]
         earlier = itertools.accumulate(gammas, jnp.maximum)
@@ -123,27 +129,29 @@ class Dense:
         return zeros._replace(weights=(zeros.weights[0], *precisions[1:]))
 
     def _forward(self, params: Layers, x: Array) -> tuple[Array, list[Array], list[Array]]:
-        """The outputs, each layer's inputs, and the activation's slope in each hidden layer."""
-        act = ACTIVATIONS[self.activation] if isinstance(self.activation, str) else self.activation
-        inputs, gains = [x], []
+        """Returns the outputs, each layer's inputs, and each hidden layer's derivatives."""
+        activation = self.activation
+        if isinstance(activation, str):
+            activation = ACTIVATIONS[activation]
+        inputs = [x]
+        derivatives = []
         for weights, biases in zip(params.weights[:-1], params.biases, strict=False):
             sums = inputs[-1] @ weights + biases[None]
-            hidden, gain = jax.jvp(act, (sums,), (jnp.ones_like(sums),))
+            hidden, derivative = jax.jvp(activation, (sums,), (jnp.ones_like(sums),))
             inputs.append(hidden)
-            gains.append(gain)
+            derivatives.append(derivative)
         outputs = inputs[-1] @ params.weights[-1]
-        return (outputs + params.biases[-1][None] if self.output_bias else outputs), inputs, gains
+        if self.output_bias:
+            outputs += params.biases[-1][None]
+        return outputs, inputs, derivatives
 
 
 def _for_sigmoids(tanh: Layers) -> Layers:
-    """The same function, by tanh(z) = 2 sigmoid(2 z) - 1. Deep ones start too flat otherwise."""
+    """Returns the same function, by tanh(z) = 2 sigmoid(2 z) - 1. Deep ones else start too flat."""
     weights = [tanh.weights[0], *(2 * w for w in tanh.weights[1:])]
     later = zip(tanh.weights[1:], tanh.biases[1:], strict=False)
     biases = [tanh.biases[0], *(b - w.sum(axis=0) for w, b in later)]
-    hidden = len(weights) - 1
-    return Layers(
-        *(
-            tuple(2 * a if i < hidden else a for i, a in enumerate(part))
-            for part in (weights, biases)
-        )
-    )
+    for hidden in range(len(weights) - 1):
+        weights[hidden] = 2 * weights[hidden]
+        biases[hidden] = 2 * biases[hidden]
+    return Layers(tuple(weights), tuple(biases))

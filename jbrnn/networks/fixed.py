@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 from jbrnn.core import checks, columns
-from jbrnn.core.jacobian import Block, Jacobian, row_products
 from jbrnn.core.trees import PyTree
-from jbrnn.networks.network import Architecture, Label
+from jbrnn.linalg.jacobian import Block, Jacobian, identities, row_products
+from jbrnn.networks.intercept import Intercept
+from jbrnn.networks.network import Label, MeanFunction
 
 
 class WithEffects(NamedTuple):
@@ -22,7 +23,9 @@ class WithEffects(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Fixed:
-    network: Architecture
+    """A network or an intercept, plus a linear function of some columns."""
+
+    network: MeanFunction
     columns: tuple[int, ...]
 
     @property
@@ -43,30 +46,47 @@ class Fixed:
 
     def linearize(self, params: WithEffects, x: Array) -> tuple[Array, Jacobian]:
         f, jacobian = self.network.linearize(params.network, x)
-        own, (*others, last) = columns.take(x, self.columns), jacobian.blocks
-        unit = jnp.zeros_like(f)[:, :, None] + jnp.eye(self.outputs, dtype=x.dtype)[None]
-        last = Block(slopes=jnp.concatenate([last.dense(), row_products(own, unit)], axis=2))
-        return f + own @ params.effects, Jacobian((*others, last))
+        design = columns.take(x, self.columns)
+        *others, last = jacobian.blocks
+        of_effects = row_products(design, identities(f, self.outputs))
+        last = Block(sensitivities=jnp.concatenate([last.dense(), of_effects], axis=2))
+        return f + design @ params.effects, Jacobian((*others, last))
 
     def labels(self, params: WithEffects, inputs: int | None) -> WithEffects:
         return WithEffects(self.network.labels(params.network, inputs), Label("other"))
 
     def occam(self, params: WithEffects, effective: WithEffects) -> WithEffects:
-        own = self.network.occam(params.network, effective.network)
-        return WithEffects(own, jnp.zeros_like(params.effects))
+        of_network = self.network.occam(params.network, effective.network)
+        return WithEffects(of_network, jnp.zeros_like(params.effects))
 
 
 def bare(network: Any) -> Any:
-    """Without any fixed effects."""
-    return network.network if isinstance(network, Fixed) else network
+    """Returns the function without any fixed effects."""
+    if isinstance(network, Fixed):
+        return network.network
+    return network
 
 
-def columns_of(network: Architecture) -> tuple[int, ...]:
-    return network.columns if isinstance(network, Fixed) else ()
+def has_network(function: MeanFunction) -> bool:
+    """Returns whether the function is more than an intercept and fixed effects."""
+    return not isinstance(bare(function), Intercept)
+
+
+def learns_intercept(function: MeanFunction) -> bool:
+    """Returns whether it has an intercept with a flat prior."""
+    intercept = bare(function)
+    return isinstance(intercept, Intercept) and intercept.is_learned
+
+
+def columns_of(network: MeanFunction) -> tuple[int, ...]:
+    """Returns the columns of its fixed effects."""
+    if isinstance(network, Fixed):
+        return network.columns
+    return ()
 
 
 def dependent(design: np.ndarray) -> dict[int, list[int]]:
-    """The columns that a constant and earlier columns add up to, each with those columns.
+    """Returns the columns that a constant and earlier columns add up to, each with those columns.
 
     A column that is constant by itself is not among them, since a fit ignores it.
     """
@@ -74,22 +94,24 @@ def dependent(design: np.ndarray) -> dict[int, list[int]]:
     centred = design[:, varying] - design[:, varying].mean(axis=0)
     centred /= abs(centred).max(axis=0, initial=0)
     centred /= np.linalg.norm(centred, axis=0)
-    gram, found = centred.T @ centred, {}
-    root = np.zeros_like(gram)  # Of the inverse of its part for the independent columns.
+    gram = centred.T @ centred
+    inverse_factor = np.zeros_like(gram)  # Of the Gram matrix of the independent columns.
+    dependencies = {}
     for j in range(len(gram)):
-        half = root[:j, :j] @ gram[:j, j]
-        shares, left = half @ root[:j, :j], 1 - half @ half
-        if left > 1e-10:
-            root[j, : j + 1] = np.r_[-shares, 1] / np.sqrt(left)
+        whitened = inverse_factor[:j, :j] @ gram[:j, j]
+        coefficients = whitened @ inverse_factor[:j, :j]
+        residual = 1 - whitened @ whitened
+        if residual > 1e-10:
+            inverse_factor[j, : j + 1] = np.r_[-coefficients, 1] / np.sqrt(residual)
         else:
-            found[int(varying[j])] = varying[:j][abs(shares) > 1e-6].tolist()
-    return found
+            dependencies[int(varying[j])] = varying[:j][abs(coefficients) > 1e-6].tolist()
+    return dependencies
 
 
-def require_estimable(design: np.ndarray, own: tuple[int, ...], names: checks.Names) -> None:
-    """Checks the rows that count, in the columns `own`."""
+def require_estimable(design: np.ndarray, positions: tuple[int, ...], names: checks.Names) -> None:
+    """Refuses confounded effects. The design is the rows that count, at these positions of x."""
     for j, others in dependent(design).items():
-        named = [checks.column_name(own[i], names) for i in (j, *others[:6])]
+        named = [checks.column_name(positions[i], names) for i in (j, *others[:6])]
         raise ValueError(
             f"The fixed effects are confounded: {named[0]} follows from the constant and "
             f"{', '.join(named[1:])}{' and more' * (len(others) > 6)}. Leave one of them out."

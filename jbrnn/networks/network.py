@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jbrnn.core.jacobian import Block, Jacobian
 from jbrnn.core.trees import PyTree, varying_like
+from jbrnn.linalg.jacobian import Jacobian
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,28 +40,28 @@ class Label:
     axis: int | None = None
 
 
-class Architecture(Protocol):
-    """What a fit asks of a network."""
+class MeanFunction(Protocol):
+    """What a fit asks of a network, of fixed effects or of an intercept."""
 
     @property
     def outputs(self) -> int: ...
 
     def init(self, key: Array, varying: Array) -> PyTree:
-        """Starting parameters. `varying` (p,) is 1, or 0 for an input that is constant."""
+        """Returns starting parameters. `varying` (p,) is 1, or 0 for an input that is constant."""
 
     def apply(self, params: PyTree, x: Array) -> Array:
-        """The outputs, (n, q)."""
+        """Returns the outputs, (n, q)."""
 
     def linearize(self, params: PyTree, x: Array) -> tuple[Array, Jacobian]:
-        """The outputs, and their Jacobian with respect to the flat parameters."""
+        """Returns the outputs, and their Jacobian with respect to the flat parameters."""
 
     def labels(self, params: PyTree, inputs: int | None) -> PyTree:
-        """A `Label` for each array, by layer. Given the number of inputs, by input as well."""
+        """Returns a `Label` for each array, by layer, or given the number of inputs by input."""
 
     def occam(self, params: PyTree, effective: PyTree) -> PyTree:
-        """A precision for each parameter that stands in for the gradient of log|H| / 2.
+        """Returns a precision for each parameter that stands in for the gradient of log|H| / 2.
 
-        `effective` is each parameter's share of gamma.
+        `effective` is each parameter's part of gamma.
         """
 
 
@@ -85,7 +85,8 @@ class General:
         return jax.tree.unflatten(structure, [jnp.asarray(a, varying.dtype) for a in leaves])
 
     def apply(self, params: PyTree, x: Array) -> Array:
-        outputs, shape = self.network.apply(params, x), (len(x), self.outputs)
+        outputs = self.network.apply(params, x)
+        shape = (len(x), self.outputs)
         if outputs.shape != shape and (*outputs.shape, 1) != shape:
             wanted = "one output" if self.outputs == 1 else f"{self.outputs} outputs"
             raise ValueError(
@@ -95,16 +96,17 @@ class General:
         return outputs.reshape(shape).astype(x.dtype)
 
     def linearize(self, params: PyTree, x: Array) -> tuple[Array, Jacobian]:
-        theta, unravel = self._flat(varying_like(params, x))
+        theta, unravel = self.flat(varying_like(params, x))
 
         def outputs(theta: Array, row: Array) -> Array:
             return self.apply(unravel(theta), row[None])[0]
 
         derivative = jax.jacrev if self.outputs <= len(theta) else jax.jacfwd
         whole = jax.vmap(derivative(outputs), (None, 0))(theta, x)
-        return self.apply(params, x), Jacobian((Block(slopes=whole),))
+        return self.apply(params, x), Jacobian.of(whole)
 
-    def _flat(self, params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
+    def flat(self, params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
+        """Returns the uncertain parameters as a vector, and the way back to all of them."""
         return ravel_pytree(params)
 
     def labels(self, params: PyTree, inputs: int | None) -> PyTree:
@@ -115,10 +117,10 @@ class General:
             wider = jax.eval_shape(lambda row: self.init(jax.random.key(0), row), row)
 
         def label(path: jax.tree_util.KeyPath, leaf: Array, grown: Array) -> Label:
-            own = jax.tree_util.keystr(path, simple=True, separator="/") or "weights"
+            name = jax.tree_util.keystr(path, simple=True, separator="/") or "weights"
             sizes = zip(leaf.shape, grown.shape, strict=True)
             axis = next((i for i, (a, b) in enumerate(sizes) if a == inputs != b), None)
-            return Label(own if leaf.ndim > 1 or axis is not None else "other", axis)
+            return Label(name if leaf.ndim > 1 or axis is not None else "other", axis)
 
         pairs = zip(jax.tree.leaves_with_path(params), jax.tree.leaves(wider), strict=True)
         return [label(path, leaf, grown) for (path, leaf), grown in pairs]

@@ -11,7 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jbrnn.core.trees import PyTree, Unravel
-from jbrnn.networks.network import Architecture, General
+from jbrnn.networks.network import General, MeanFunction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,41 +33,44 @@ class Subset(General):
     def __str__(self) -> str:
         return f"{sum(self.chosen)} of the {len(self.chosen)} arrays of a custom network"
 
-    def _flat(self, params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
+    def flat(self, params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
         leaves, structure = jax.tree.flatten(params)
         theta, unravel = ravel_pytree(jax.tree.leaves(uncertain(self, params)))
 
         def merged(theta: Array) -> PyTree:
-            own = iter(unravel(theta))
-            pairs = zip(leaves, self.chosen, strict=True)
-            return jax.tree.unflatten(structure, [next(own) if c else leaf for leaf, c in pairs])
+            changed = list(leaves)
+            for position, array in zip(np.flatnonzero(self.chosen), unravel(theta), strict=True):
+                changed[position] = array
+            return jax.tree.unflatten(structure, changed)
 
         return theta, merged
 
 
-def uncertain(network: Architecture, params: PyTree) -> PyTree:
-    """The parameters that a posterior is over, with None in the others' places."""
+def uncertain(network: MeanFunction, params: PyTree) -> PyTree:
+    """Returns the parameters that a posterior is over, with None in the others' places."""
     if not isinstance(network, Subset):
         return params
     chosen = iter(network.chosen)
     return jax.tree.map(lambda leaf: leaf if next(chosen) else None, params)
 
 
-def flat(network: Architecture, params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
-    """Those parameters as a vector, and the way from such a vector back to all parameters."""
-    return network._flat(params) if isinstance(network, General) else ravel_pytree(params)
+def flat(network: MeanFunction, params: PyTree) -> tuple[Array, Callable[[Array], PyTree]]:
+    """Returns those parameters as a vector, and the way from such a vector back to all."""
+    if isinstance(network, General):
+        return network.flat(params)
+    return ravel_pytree(params)
 
 
 def chosen(params: PyTree, subset: Any) -> tuple[bool, ...]:
-    """For each array, from booleans shaped like `params` or its upper part, or from names."""
+    """Returns which arrays are uncertain, from booleans like `params` or from names."""
     paths = [path for path, _ in jax.tree.leaves_with_path(params)]
     names = [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
     wanted = [subset] if isinstance(subset, str) else subset
     if isinstance(wanted, list | tuple) and all(isinstance(name, str) for name in wanted):
-        found = np.array([[f"/{part}/" in f"/{name}/" for name in names] for part in wanted])
-        if not len(found) or not found.any(axis=1).all():
+        matches = np.array([[f"/{part}/" in f"/{name}/" for name in names] for part in wanted])
+        if not len(matches) or not matches.any(axis=1).all():
             raise ValueError(f"subset is {subset!r}, but the arrays of params are {names}.")
-        return tuple(map(any, found.T))
+        return tuple(map(any, matches.T))
     try:
         marks = jax.tree.leaves(jax.tree.broadcast(subset, params))
     except (TypeError, ValueError):

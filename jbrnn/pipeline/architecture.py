@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jbrnn.brnn.terms import OTHER_INPUTS
+from jbrnn.auto.terms import LINEAR, SMOOTH, STEPS, Automatic
+from jbrnn.brnn.model_parts import OTHER_INPUTS
 from jbrnn.genetics import herds
 from jbrnn.kernels import Factor, Kernel, Sum
-from jbrnn.kernels.automatic import LINEAR, SMOOTH, STEPS, Automatic
 from jbrnn.kernels.terms import RESERVED
 from jbrnn.networks.building import Groups, columns_by_group
 from jbrnn.networks.starts import default_neurons
@@ -102,10 +102,10 @@ def _kernel_by_features(encoder: Encoder, kernel: Any) -> Any:
     def moved(factor: Kernel) -> Kernel:
         if factor.columns is None:
             return factor
-        columns = factor._placed(len(encoder.header), tuple(encoder.header)).columns
+        columns = factor.with_column_positions(len(encoder.header), tuple(encoder.header)).columns
         return factor.replace(columns=_features_of(encoder, columns))
 
-    return Sum(tuple(term._each(moved) for term in kernel._terms()))
+    return Sum(tuple(term.map_multiplicands(moved) for term in kernel.summands()))
 
 
 def _features_of(encoder: Encoder, columns: tuple[int, ...]) -> list[int]:

@@ -96,7 +96,7 @@ def _of_inputs(fitted: TableModel) -> Effects:
 def _is_linear(fitted: TableModel) -> bool:
     """Returns whether the inputs' `effects` are all that the model does with them."""
     model = fitted.model
-    terms = model._process.terms.kernels if model._process else ()
+    terms = model.terms.kernels
     linear = kernels.Linear, kernels.Factor, kernels.Given
     layers = model.neurons.values() if isinstance(model.neurons, dict) else [model.neurons]
     return not any(layers) and all(isinstance(term, linear) for term in terms)

@@ -8,15 +8,16 @@ import numpy as np
 
 from jbrnn import brnn, compat
 from jbrnn.brnn import Model
-from jbrnn.core import compiling, padding
+from jbrnn.core import padding
 from jbrnn.core.checks import Named
 from jbrnn.core.labels import Labels
-from jbrnn.core.progress import Progress
 from jbrnn.genetics import herds
 from jbrnn.likelihoods import Gaussian, Likelihood, Ordinal
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.pipeline import architecture, outliers
 from jbrnn.pipeline.design import Design
+from jbrnn.runtime import compiling
+from jbrnn.runtime.progress import Progress
 from jbrnn.tables.messages import setting
 
 

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jbrnn.brnn.selection.folds import deal
-from jbrnn.core import compiling, padding
+from jbrnn.brnn.cross_validation import deal
+from jbrnn.core import padding
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.pipeline import columns
 from jbrnn.pipeline.design import Design
+from jbrnn.runtime import compiling
 from jbrnn.tables.encoding import distinct
 from jbrnn.tables.encoding.encoder import ANIMAL
 from jbrnn.tables.messages import setting

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jbrnn.genetics.herds import ADDITIVE, GAUSSIAN
+from jbrnn.genetics.markers import ADDITIVE, GAUSSIAN
 from jbrnn.pipeline.recipe import Recipe
 from jbrnn.pipeline.roles import Breeding, Roles
 from jbrnn.tables import genotypes, identifiers

@@ -63,7 +63,7 @@ def _training_means(result: Model | xcm.Clusters) -> np.ndarray:
         return np.average(np.array(result.centers), axis=0, weights=np.array(result.sizes))
     centers = np.array(result.x_scaling.center)
     means = centers.reshape(-1, centers.shape[-1])[0]
-    return means if result._standardize else np.full_like(means, np.nan)
+    return means if result.standardize else np.full_like(means, np.nan)
 
 
 def _encoder(path: pathlib.Path, record: Any) -> Encoder:

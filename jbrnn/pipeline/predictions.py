@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jbrnn.brnn import Model, Predictive
-from jbrnn.brnn.posterior import blocks
+from jbrnn.posterior import blocks
 from jbrnn.tables.encoding.encoder import Encoder
 from jbrnn.tables.table import Table
 
@@ -64,7 +64,7 @@ class Predictions(NamedTuple):
 
         mean = by_target(p.mean)
         outside = None if p.outside is None else np.array(p.outside)
-        labels = model._layout.classes
+        labels = model.layout.classes
         if labels is None:
             lower, upper = map(by_target, blocks.interval(p, level))
             return cls(y, mean, by_target(p.std), lower, upper, outside=outside)

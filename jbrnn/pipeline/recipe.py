@@ -90,7 +90,9 @@ class Recipe:
     def _has_tailored_kernel(self) -> bool:
         """Whether a kernel names columns, has a length for each, or is of the user's own class."""
         terms = self.kernel.values() if isinstance(self.kernel, Mapping) else [self.kernel]
-        factors = [each for term in terms if isinstance(term, Kernel) for each in term._factors()]
+        factors = [
+            each for term in terms if isinstance(term, Kernel) for each in term.multiplicands()
+        ]
         return any(
             type(factor) not in _FOR_ANY_FEATURES
             or factor.columns is not None

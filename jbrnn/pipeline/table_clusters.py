@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from jbrnn import xcm
-from jbrnn.core import compiling, padding
+from jbrnn.core import padding
 from jbrnn.core.checks import Named
-from jbrnn.core.progress import Progress
+from jbrnn.runtime import compiling
+from jbrnn.runtime.progress import Progress
 from jbrnn.tables.encoding import distinct, learning
 from jbrnn.tables.encoding.distinct import Merged
 from jbrnn.tables.encoding.encoder import Encoder

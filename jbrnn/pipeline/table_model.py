@@ -9,12 +9,12 @@ import numpy as np
 
 from jbrnn import brnn
 from jbrnn.brnn import Model, Predictive
-from jbrnn.core.progress import Progress
 from jbrnn.core.status import Status
 from jbrnn.pipeline import fitting, unknown_inputs
 from jbrnn.pipeline.design import Design
 from jbrnn.pipeline.herds import Herd
 from jbrnn.pipeline.predictions import Predictions, Rows
+from jbrnn.runtime.progress import Progress
 from jbrnn.tables.encoding.encoder import Encoder
 from jbrnn.tables.encoding.targets import Targets
 from jbrnn.tables.table import label
@@ -80,8 +80,8 @@ class TableModel:
         if model.classes:
             classes = [label(str(each)) for each in model.classes]
             return Targets(self.encoder.targets or ["y"], classes)
-        numbered = [f"y{i + 1}" for i in range(model._targets)] if model._targets > 1 else ["y"]
-        names = self.encoder.targets or model._layout.outputs or numbered
+        numbered = [f"y{i + 1}" for i in range(model.targets)] if model.targets > 1 else ["y"]
+        names = self.encoder.targets or model.layout.outputs or numbered
         return Targets(names).as_learned(self.encoder)
 
     def changed(self, change: Callable[[Model], Model] | None) -> Self:

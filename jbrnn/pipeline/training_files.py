@@ -245,7 +245,7 @@ def _earlier_weights(earlier: TableModel, table: Table, records: Match) -> str |
 
 
 def _earlier_likelihood(earlier: TableModel) -> Likelihood:
-    likelihood = earlier.model._likelihood
+    likelihood = earlier.model.likelihood
     if isinstance(likelihood, Classes):
         return likelihood.replace(labels=earlier.model.classes)
     return likelihood

@@ -11,9 +11,11 @@ import jax
 import numpy as np
 
 from jbrnn.brnn import Model, Predictive
-from jbrnn.brnn.posterior import blocks
-from jbrnn.brnn.posterior.unknown_inputs import Draws, Lacking
 from jbrnn.core.gaps import LEVELS
+from jbrnn.likelihoods.continuous import Continuous
+from jbrnn.likelihoods.heteroscedastic import Heteroscedastic
+from jbrnn.posterior import blocks
+from jbrnn.posterior.unknown_inputs import Draws, Lacking
 from jbrnn.tables.encoding import calendar
 from jbrnn.tables.encoding.encoder import Encoder
 
@@ -49,7 +51,8 @@ def predictive(
 def mean(encoder: Encoder, model: Model, x: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     """Returns the mean of `predictive`, without its variances where they play no part."""
     categories, filled = _masks(encoder, model, x, gaps)
-    is_linear = model._is_number and not np.any(getattr(model.y_scaling, "ceiling", 0))
+    is_number = isinstance(model.likelihood, Continuous | Heteroscedastic)
+    is_linear = is_number and not np.any(getattr(model.y_scaling, "ceiling", 0))
     if categories.any() or (filled.any() and not is_linear):
         return np.asarray(predictive(encoder, model, x, gaps).mean)
     return blocks.mean(model, x)

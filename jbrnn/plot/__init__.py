@@ -1,6 +1,6 @@
 """Pictures of results, by Matplotlib. Each draws on the `ax` given or a new one, and returns it."""
 
-from jbrnn.core import extras
+from jbrnn.runtime import extras
 
 extras.require("matplotlib", "plot", "jbrnn.plot")
 

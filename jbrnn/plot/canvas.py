@@ -10,9 +10,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 
-from jbrnn.brnn.model import Model, members
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Names
+from jbrnn.posterior import members
+from jbrnn.posterior.model import Model
 
 MOST_DOTS = 100_000  # More would only be slower to draw.
 
@@ -28,8 +29,8 @@ def axes(ax: Axes | None, **shape: Any) -> Any:
 @contextlib.contextmanager
 def using(model: Model) -> Iterator[None]:
     """Checks a model, and turns x64 on while a float64 one is drawn."""
-    with checks.holding(getattr(model, "_dtype", None)):
-        members(model)
+    with checks.holding(getattr(model, "dtype", None)):
+        members.count(model)
         yield
 
 
@@ -82,19 +83,19 @@ def inputs(model: Model, x: Data) -> np.ndarray:
 
 def targets(model: Model, y: Data, n: int) -> np.ndarray:
     """(n, outputs), with classes as their numbers, and NaN where y is missing."""
-    if (classes := model._layout.classes) is None:
-        values = np.asarray(checks.as_numbers("y", model._layout.in_order(y)), float)
+    if (classes := model.layout.classes) is None:
+        values = np.asarray(checks.as_numbers("y", model.layout.in_order(y)), float)
     else:
         codes = np.asarray(classes.encode(y, gaps=True))
         values = np.where(codes < 0, np.nan, codes)
-    if values.size != n * (outputs := model._targets):
+    if values.size != n * (outputs := model.targets):
         raise ValueError(f"y must have {n} rows of {outputs}, as x has, not shape {values.shape}.")
     return values.reshape(n, outputs)
 
 
 def output(model: Model, given: int | str) -> tuple[int, str]:
     """One of the outputs' position and name."""
-    names, count = model._layout.outputs, model._targets
+    names, count = model.layout.outputs, model.targets
     index = column(names, count, given, "output")
     return index, text(names[index]) if names else "y" if count == 1 else f"y[{index}]"
 

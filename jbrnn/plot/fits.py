@@ -8,13 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jbrnn.brnn.model import Model, by_member
-from jbrnn.brnn.posterior import diagnostics, prediction
-from jbrnn.brnn.posterior.predictive import predictive
-from jbrnn.core import checks, compiling, padding
+from jbrnn.brnn import predictive
+from jbrnn.core import checks, padding
 from jbrnn.core.checks import Data
 from jbrnn.core.rows import Rows
 from jbrnn.plot import canvas
+from jbrnn.posterior import diagnostics, members, outputs
+from jbrnn.posterior.model import Model
+from jbrnn.runtime import compiling
 
 
 def history(model: Model, *, ax: Sequence[Axes] | None = None) -> Any:
@@ -28,7 +29,7 @@ def history(model: Model, *, ax: Sequence[Axes] | None = None) -> Any:
         The three axes.
     """
     with canvas.using(model):
-        m = by_member(jax.device_get(model))
+        m = members.stacked(jax.device_get(model))
     if ax is not None and np.shape(np.array(ax, object)) != (3,):
         raise ValueError("history draws three panels, so ax must hold three axes.")
     panels = canvas.axes(None, ncols=3, figsize=(11, 3.2)) if ax is None else ax
@@ -44,8 +45,8 @@ def history(model: Model, *, ax: Sequence[Axes] | None = None) -> Any:
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5]))
     if (errors := m.history.rmse[m.history.rmse > 0]).size and errors.max() > 20 * errors.min():
         panels[0].set_yscale("log")
-    if m._layout.outputs and len(m._layout.outputs) <= 10:
-        named = [canvas.text(name) for name in m._layout.outputs]
+    if m.layout.outputs and len(m.layout.outputs) <= 10:
+        named = [canvas.text(name) for name in m.layout.outputs]
         panels[0].legend(panels[0].lines[: len(named)], named)
     return panels
 
@@ -158,9 +159,8 @@ def steepness(model: Model, x: Data | None) -> np.ndarray:
 @compiling.program()
 def _slopes(model: Model, x: jax.Array) -> jax.Array:
     def of(member: Model) -> jax.Array:
-        scaled = prediction.scaled(member, x)
+        scaled = outputs.scaled(member, x)
         ones = jax.numpy.ones_like(scaled[:, 0])
-        rows = Rows(scaled, ones, ones)
-        return diagnostics.relevance(member, rows)
+        return diagnostics.relevance(member, Rows(scaled, ones, ones))
 
-    return jax.lax.map(of, by_member(model))
+    return members.each(of, model)

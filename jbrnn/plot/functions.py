@@ -3,12 +3,12 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from jbrnn.brnn.model import Model
-from jbrnn.brnn.posterior import prediction
-from jbrnn.brnn.posterior.predictive import predictive
+from jbrnn.brnn import predictive
 from jbrnn.core.checks import Data
 from jbrnn.likelihoods.counts import Counts
 from jbrnn.plot import canvas
+from jbrnn.posterior import prediction
+from jbrnn.posterior.model import Model
 
 
 def curve(
@@ -56,7 +56,7 @@ def curve(
                 label, heights = "curve + residual", curve_at + truth - fitted
                 if x.shape[1] == 1:
                     label, heights = "observed", truth
-                elif isinstance(model._likelihood, Counts):
+                elif isinstance(model.likelihood, Counts):
                     label, heights = "curve x observed / predicted", curve_at * truth / fitted
                 canvas.dots(ax, x[:, j], heights, color="0.25", alpha=0.6, label=label)
             ax.legend()

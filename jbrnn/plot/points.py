@@ -30,7 +30,7 @@ def clusters(
     """
     if not isinstance(result, xcm.Clusters):
         raise ValueError(f"result must come from xcm.fit, not be a {type(result).__name__}.")
-    with checks.holding(result._dtype):
+    with checks.holding(result.dtype):
         centers = np.array(result.centers, float)
         labelled = np.isin(result.labels, np.arange(len(centers)))
         x = canvas.rows(x, centers.shape[-1], result.columns, labelled)

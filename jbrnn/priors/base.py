@@ -1,7 +1,7 @@
 """The interface of a prior, and the built-in ones."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 from jax import Array
@@ -27,17 +27,15 @@ class Prior(Part):
     A subclass replaces `groups`, `update` or both. Its fields are compiled in.
     """
 
-    _by_input: ClassVar[bool] = False
-
     def groups(self, params: PyTree, layers: PyTree) -> PyTree:
-        """A `Group` or a name for each array of `params`, or for a whole branch of them.
+        """Returns a `Group` or a name for each array of `params`, or for a whole branch of them.
 
         Only the shapes of `params` are known. `layers` has each array's `Group` by layer.
         """
         return layers
 
     def update(self, name: str, alpha: Array, gamma: Array, squares: Array) -> Array:
-        """A group's next alpha, from its effective parameters and its weights' sum of squares.
+        """Returns a group's next alpha, from its gamma and its weights' sum of squares.
 
         All have alpha's shape. A result that is no positive number leaves alpha as it is.
         """
@@ -46,8 +44,6 @@ class Prior(Part):
 
 class ByInput(Prior):
     """The prior "input": by layer, but the first layer has an alpha for each input."""
-
-    _by_input: ClassVar[bool] = True
 
 
 class Shared(Prior):
@@ -98,7 +94,7 @@ BY_NAME = {
 
 
 def checked(prior: Prior | str | PyTree) -> Prior:
-    """The `prior` argument as a `Prior`."""
+    """Returns the `prior` argument as a `Prior`."""
     names, structure = jax.tree.flatten(prior)
     if isinstance(prior, Part | type):
         parts.require("prior", prior, Prior, "jbrnn.priors.Shared()")
@@ -106,6 +102,7 @@ def checked(prior: Prior | str | PyTree) -> Prior:
     if jax.tree_util.treedef_is_leaf(structure):
         checks.choice("prior", prior, BY_NAME)
         return BY_NAME[prior]
-    if bad := [name for name in names if not isinstance(name, str)]:
+    bad = [name for name in names if not isinstance(name, str)]
+    if bad:
         raise ValueError(f"A pytree given as prior must hold the groups' names, not {bad[0]!r}.")
     return Named(tuple(names), structure)

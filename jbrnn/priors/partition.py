@@ -12,7 +12,9 @@ from jax import Array, lax
 
 from jbrnn.core import checks, trees
 from jbrnn.core.trees import PyTree
-from jbrnn.priors.base import BY_NAME, Flat, Group, Named, Prior
+from jbrnn.networks.fixed import Fixed
+from jbrnn.networks.network import MeanFunction
+from jbrnn.priors.base import BY_NAME, ByInput, Flat, Group, Named, Prior
 
 FIXED = "fixed effects"  # The group whose prior is flat, whatever the others' is.
 
@@ -27,6 +29,8 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
+    """The groups, as runs in the order of the flat parameters."""
+
     runs: tuple[Run, ...]
     prior: Prior = BY_NAME["layer"]  # Which stands for any that differs from it only in its runs.
 
@@ -44,15 +48,16 @@ class Partition:
         runs: list[Run] = []
         for group, branch in zip(groups, branches, strict=True):
             for leaf in jax.tree.leaves(branch):
-                runs.append(run := _run(group, leaf.shape))
+                run = _run(group, leaf.shape)
+                runs.append(run)
                 if len(runs) > 1 and runs[-2].name == run.name and not runs[-2].axes + run.axes:
                     runs[-2:] = [Run(run.name, (runs[-2].shape[0] + leaf.size,), ())]
         plain = type(prior) is Named or (prior in BY_NAME.values() and prior != Flat())
-        found = cls(tuple(runs)) if plain else cls(tuple(runs), prior)
+        partition = cls(tuple(runs)) if plain else cls(tuple(runs), prior)
         for name, shape, axes in runs:
-            if tuple(shape[axis] for axis in axes) != found.shapes[name]:
+            if tuple(shape[axis] for axis in axes) != partition.shapes[name]:
                 raise ValueError(f"The arrays of the group {name!r} need alphas of other shapes.")
-        return found
+        return partition
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -73,7 +78,7 @@ class Partition:
         return isinstance(self.prior, Flat)
 
     def precision(self, alpha: Array) -> Array:
-        """The diagonal of A: each parameter's 2 alpha."""
+        """Returns the diagonal of A, which is each parameter's 2 alpha."""
         named = self.by_name(2 * alpha)
         each = (lax.broadcast_in_dim(named[name], shape, axes) for name, shape, axes in self.runs)
         return jnp.concatenate([a.ravel() for a in each])
@@ -93,16 +98,16 @@ class Partition:
         return self.flat({name: jnp.full_like(a, a.sum()) for name, a in named.items()})
 
     def update(self, *flat: Array) -> Array:
-        """The prior's `update`, for all groups."""
+        """Returns the prior's `update`, for all groups."""
         named = [self.by_name(values) for values in flat]
         learned = (name for name in self.shapes if name != FIXED)
-        found = {name: self.prior.update(name, *(a[name] for a in named)) for name in learned}
-        return self.replaced(flat[0], found, f"{type(self.prior).__name__}.update's alpha")
+        updated = {name: self.prior.update(name, *(a[name] for a in named)) for name in learned}
+        return self.replaced(flat[0], updated, f"{type(self.prior).__name__}.update's alpha")
 
     def replaced(
         self, old: Array, alpha: Array | Mapping[str, Array], what: str = "alpha"
     ) -> Array:
-        """With one value for all groups, or with those of some groups by name."""
+        """Returns the alphas with one value for all groups, or with some groups' by name."""
         named = self.by_name(old)
         changes = alpha if isinstance(alpha, Mapping) else dict.fromkeys(named, alpha)
         for name, value in changes.items():
@@ -121,6 +126,23 @@ class Partition:
             return a.reshape(*a.shape[: a.ndim - len(shape)], math.prod(shape))
 
         return jnp.concatenate([flattened(named[name], s) for name, s in self.shapes.items()], -1)
+
+
+def of_function(function: MeanFunction, prior: Prior, params: PyTree, inputs: int) -> Partition:
+    """Returns a prior's groups among a mean function's parameters, of which it needs the shapes."""
+    if isinstance(function, Fixed):
+        of_network = of_function(function.network, prior, params.network, inputs)
+        effects = Run(FIXED, (params.effects.size,), ())
+        return dataclasses.replace(of_network, runs=(*of_network.runs, effects))
+    by_input = isinstance(prior, ByInput)
+    labels = jax.tree.leaves(function.labels(params, inputs if by_input else None))
+    layers = [Group(label.name, () if label.axis is None else (label.axis,)) for label in labels]
+    if by_input and not any(group.axes for group in layers):
+        raise ValueError(
+            'prior="input" needs an array with an axis for the inputs. Let network.init take '
+            "that axis's length from x.shape[1]."
+        )
+    return Partition.of(prior, params, jax.tree.unflatten(jax.tree.structure(params), layers))
 
 
 def _run(group: Group | str, shape: tuple[int, ...]) -> Run:

@@ -1,6 +1,6 @@
 """scikit-learn estimators. They work in float64 and leave JAX's settings as they are."""
 
-from jbrnn.core import extras
+from jbrnn.runtime import extras
 
 extras.require("sklearn", "sklearn", "jbrnn.sklearn")
 

@@ -16,12 +16,13 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jbrnn import storage
-from jbrnn.core import cache, checks
+from jbrnn.core import checks
 from jbrnn.core.checks import Data
 from jbrnn.core.status import Status
 from jbrnn.pipeline import columns
 from jbrnn.pipeline.predictions import Rows
 from jbrnn.pipeline.roles import Roles
+from jbrnn.runtime import cache
 from jbrnn.storage import code, migrations
 from jbrnn.tables import identifiers
 from jbrnn.tables.dialect import Dialect
@@ -53,7 +54,7 @@ class Estimator(BaseEstimator):
         if "model_" in state:
             file = io.BytesIO()
             storage.save(file, self.model_)
-            state["model_"] = file.getvalue(), code.own(getattr(self.model_, "_network", None))
+            state["model_"] = file.getvalue(), code.own(getattr(self.model_, "mean_function", None))
         if "_encoder" in state:
             state["_encoder"] = self._encoder.record()
         return state

@@ -11,9 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 import jbrnn
-from jbrnn.brnn import data
-from jbrnn.brnn.posterior import blocks
-from jbrnn.core import checks, columns, labels
+from jbrnn.core import checks, columns, known_noise, labels
 from jbrnn.core.checks import Data
 from jbrnn.core.trees import PyTree
 from jbrnn.likelihoods import Likelihood, Ordinal, StudentT
@@ -26,6 +24,7 @@ from jbrnn.pipeline.dataset import Dataset
 from jbrnn.pipeline.design import Design
 from jbrnn.pipeline.recipe import LIKELIHOODS, Kernels, Recipe
 from jbrnn.pipeline.table_model import TableModel
+from jbrnn.posterior import blocks
 from jbrnn.sklearn.base import Estimator, row_weights, running
 from jbrnn.tables.encoding.encoder import Impute
 from jbrnn.tables.table import Table
@@ -130,7 +129,7 @@ class _Network(Estimator):
     ) -> None:
         """Fits numbers, or classes as their positions. An exposure is a position in the table."""
         recipe = self._recipe()
-        position = None if likelihood is None else data.exposure(likelihood)
+        position = None if likelihood is None else likelihood.exposure_column
         exposure = None if position is None else table.names[position]
         training = Dataset(
             table,
@@ -146,8 +145,8 @@ class _Network(Estimator):
             fitted = TableModel.fit(design, seed=self._seed(), progress=bool(self.verbose))
         self._keep(fitted.model, fitted.encoder)
         if not self._has_column_names:
-            layout = dataclasses.replace(self.model_._layout, columns=None)
-            self.model_ = dataclasses.replace(self.model_, _layout=layout)
+            layout = dataclasses.replace(self.model_.layout, columns=None)
+            self.model_ = dataclasses.replace(self.model_, layout=layout)
         self.n_iter_ = int(self.model_.epochs.max())
 
 
@@ -194,7 +193,7 @@ class BRNNRegressor(RegressorMixin, _Network):
         `noise` holds y's known variances, like y or as one number.
         """
         table, values, weights = self._training_rows(X, y, sample_weight, np.float64)
-        variances = data.variances(noise, y, weights, None)
+        variances = known_noise.checked(noise, y, weights, None)
         remedy = "Fill it in, or leave the row out by giving it 0 in sample_weight."
         checks.check_finite("y", values, None, remedy, weights > 0)
         likelihood = self._checked(table, values, weights)
@@ -234,11 +233,11 @@ class BRNNRegressor(RegressorMixin, _Network):
         likelihood = self._given
         if isinstance(likelihood, Classes):
             raise ValueError("For classes, use BRNNClassifier or BRNNOrdinal.")
-        exposure = data.exposure(likelihood)
+        exposure = likelihood.exposure_column
         if exposure is not None:
             (position,) = columns.positions("exposure", exposure, len(table.names), table.names)
             likelihood = likelihood.replace(exposure=position)
-        data.check_counts(likelihood, table.values, y, weights)
+        likelihood.check_host_rows(table.values, y, weights)
         return likelihood
 
 
@@ -270,7 +269,7 @@ class _Classifier(ClassifierMixin, _Network):
 
     def predict_log_proba(self, X: Data) -> np.ndarray:
         probabilities: Any = self._predictive(X)
-        return probabilities._logs[:, self._columns]
+        return probabilities.log_probs[:, self._columns]
 
     def predict_proba(self, X: Data) -> np.ndarray:
         """Each class's probability, averaged over the posterior, in the order of `classes_`."""

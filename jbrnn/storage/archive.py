@@ -12,7 +12,7 @@ from typing import IO, Any, TypeAlias, TypeGuard
 import jax
 import numpy as np
 
-from jbrnn.core import atomic, blame, device
+from jbrnn.runtime import atomic, blame, device
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 

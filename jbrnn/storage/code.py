@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jbrnn.baselines import Backprop
-from jbrnn.brnn.model import Model
 from jbrnn.core import checks, trees
-from jbrnn.core.linalg import full_precision
 from jbrnn.likelihoods import Likelihood, Noise
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
 from jbrnn.networks.fixed import bare
-from jbrnn.networks.network import Architecture, General
+from jbrnn.networks.network import General, MeanFunction
+from jbrnn.posterior.model import Model
+from jbrnn.runtime.precision import full_precision
 from jbrnn.storage.archive import Refusal, users_code
 
 Fitted: TypeAlias = Model | Backprop  # The results that have a network.
@@ -23,14 +23,14 @@ Fitted: TypeAlias = Model | Backprop  # The results that have a network.
 
 def flattened(model: Fitted) -> Fitted:
     """With a custom network's parameters as a tuple of arrays. Their containers are code too."""
-    if not isinstance(bare(model._network), General):
+    if not isinstance(bare(model.mean_function), General):
         return model
     return dataclasses.replace(model, params=tuple(jax.tree.leaves(model.params)))
 
 
 def restored(model: Fitted) -> Fitted:
     """Undoes `flattened`, and tries the user's code on values that no damage can have touched."""
-    network, dtype = model._network, model._dtype
+    network, dtype = model.mean_function, model.dtype
     row = jax.ShapeDtypeStruct(model.x_scaling.scale.shape[-1:], dtype)
     if isinstance(bare(network), General):
         with users_code("network"):
@@ -53,7 +53,7 @@ def restored(model: Fitted) -> Fitted:
     return model
 
 
-def own(network: Architecture | None) -> dict[str, Any]:
+def own(network: MeanFunction | None) -> dict[str, Any]:
     """A user's code in a network, as the arguments that `load` needs."""
     if isinstance(network := bare(network), General):
         return {"network": network.network}
@@ -65,24 +65,24 @@ def own(network: Architecture | None) -> dict[str, Any]:
 @full_precision
 def probe(model: Fitted) -> np.ndarray | None:
     """The first member's outputs for a few fixed rows, if they depend on the user's code."""
-    if not own(network := model._network):
+    if not own(network := model.mean_function):
         return None
     inputs, params = model.x_scaling.scale.shape[-1], jax.device_get(model.params)
     for _ in model.status.shape:
         params = trees.take(params, 0)
-    rows = np.sin(np.arange(1, 4 * inputs + 1)).reshape(4, inputs).astype(model._dtype)
-    with checks.holding(model._dtype):
+    rows = np.sin(np.arange(1, 4 * inputs + 1)).reshape(4, inputs).astype(model.dtype)
+    with checks.holding(model.dtype):
         return jax.device_get(jax.jit(network.apply)(*jax.device_put((params, rows))))
 
 
 def probe_likelihood(likelihood: Likelihood, columns: int) -> np.ndarray | None:
     """A user's likelihood at a few fixed outputs: the mean, and the log density near it."""
-    if type(likelihood)._loss is not Likelihood._loss:
+    if likelihood.has_closed_forms():
         return None
 
     def at(f: jax.Array) -> jax.Array:
-        mean = likelihood._mean(f, noise := Noise(jnp.full((), 2, f.dtype), f[:0]))
-        values = (likelihood._total(y, f, noise) for y in (mean, jnp.ceil(mean)))
+        mean = likelihood.mean_vector(f, noise := Noise(jnp.full((), 2, f.dtype), f[:0]))
+        values = (likelihood.total_log_prob(y, f, noise) for y in (mean, jnp.ceil(mean)))
         return jnp.hstack([mean, *values, likelihood.std(f, noise)])
 
     outputs = np.sin(np.arange(1, 4 * likelihood.outputs(columns) + 1)) / 2 + 1
@@ -94,15 +94,15 @@ def probe_likelihood(likelihood: Likelihood, columns: int) -> np.ndarray | None:
 @full_precision
 def probe_kernels(model: Any) -> np.ndarray | None:
     """The user's own kernels, for a few of the first member's rows."""
-    if (process := getattr(model, "_process", None)) is None:
+    if not isinstance(model, Model) or model.latent is None:
         return None
-    own = [k for k in process.terms.factors if not type(k).__module__.startswith("jbrnn.")]
+    own = [k for k in model.terms.multiplicands if not type(k).__module__.startswith("jbrnn.")]
     if not own:
         return None
-    own, x = jax.device_get((own, process.x[..., :4, :]))
+    own, x = jax.device_get((own, model.latent.x[..., :4, :]))
     for _ in model.status.shape:
         own, x = trees.take((own, x), 0)
-    with checks.holding(model._dtype):
+    with checks.holding(model.dtype):
         return np.array([jax.device_get(kernel(x, x)) for kernel in own])
 
 

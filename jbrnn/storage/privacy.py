@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from jbrnn.brnn import Model, Selection
 from jbrnn.genetics.herds import GenomicModel
+from jbrnn.lm.covariance import UpdatedCovariance
 from jbrnn.lm.dual import DualCovariance
-from jbrnn.lm.linearization import Updated
+from jbrnn.posterior import members
 
 
 def training_data(result: Any) -> str | None:
@@ -17,10 +20,13 @@ def training_data(result: Any) -> str | None:
         return training_data(result.model)
     if not isinstance(result, Model):
         return None
-    if result._process is not None and result._process.spread is not None:
+    if result.latent is not None and not result.latent.reduction.is_exact:
         return "some of the training rows"
-    if result._process is not None or isinstance(result._covariance, DualCovariance):
+    covariances = [result.covariance]
+    if result.ridge is not None and np.any(members.choices_of_ridge(result)):
+        covariances.append(result.ridge.covariance)
+    if result.latent is not None or any(isinstance(each, DualCovariance) for each in covariances):
         return "the training rows"
-    if isinstance(result._covariance, Updated):
+    if any(isinstance(each, UpdatedCovariance) for each in covariances):
         return "the rows that were added"
     return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,12 +14,13 @@ from jax.typing import DTypeLike
 from jbrnn import baselines, upscale
 from jbrnn.baselines.results import Baseline
 from jbrnn.brnn import CrossValidation, Model, Predictive, Selection
-from jbrnn.brnn.posterior import prediction
-from jbrnn.brnn.posterior.distributions import Compound
-from jbrnn.brnn.posterior.function import Function
-from jbrnn.core import cache
 from jbrnn.genetics.herds import GenomicModel
+from jbrnn.likelihoods.base import Likelihood
+from jbrnn.likelihoods.predictive.compound import Compound
 from jbrnn.networks.network import Network
+from jbrnn.posterior import distribution
+from jbrnn.posterior.function import Function
+from jbrnn.runtime import cache, device
 from jbrnn.storage import archive, code, privacy, records
 from jbrnn.storage.archive import File, Refusal
 from jbrnn.storage.code import Fitted
@@ -141,6 +143,8 @@ def read(
             if given[name] is None:
                 raise Refusal(f"its {name} is your own. Pass it again, as load(path, {name}=...).")
             return given[name]
+        if kind == "zeros":
+            return _zeros(name.shape, working(name.dtype) if _is_float(name) else name.dtype)
         array = file.array(name)
         if name == "scores" and file.manifest["result"]["kind"] == "Selection":
             return array  # They are the host's.
@@ -188,8 +192,9 @@ def _likelihood_probe(result: Any, context: Any = None) -> np.ndarray | None:
     holder = _model_in(result) or getattr(result, "predictive", result)
     if not isinstance(holder, Model | Compound):
         return None
+    assert isinstance(holder.likelihood, Likelihood)
     with context or contextlib.nullcontext():
-        return code.probe_likelihood(holder._likelihood, holder._targets)
+        return code.probe_likelihood(holder.likelihood, holder.targets)
 
 
 def _with_model(result: Any, change: Callable[[Any], Any]) -> Any:
@@ -198,8 +203,15 @@ def _with_model(result: Any, change: Callable[[Any], Any]) -> Any:
     return change(result) if isinstance(result, Fitted) else result
 
 
-def _is_float(array: np.ndarray) -> bool:
+def _is_float(array: np.ndarray | jax.ShapeDtypeStruct) -> bool:
     return array.dtype.kind == "f"
+
+
+def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    if size > min(archive.MOST_BYTES, device.host_memory() or size):
+        raise ValueError("it asks for more zeros than memory holds")
+    return jax.device_put(np.zeros(shape, dtype))
 
 
 def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -232,9 +244,9 @@ def _try_out(result: Result) -> None:
         ):
             raise ValueError("its filters do not fit their window")
     elif isinstance(one, Model):
-        row = jax.ShapeDtypeStruct((1, *one.x_scaling.scale.shape), one._dtype)
-        jax.eval_shape(prediction.at_rows, one, row)
+        row = jax.ShapeDtypeStruct((1, *one.x_scaling.scale.shape), one.dtype)
+        jax.eval_shape(distribution.at_rows, one, row)
     else:
-        row = jax.ShapeDtypeStruct((1, baselines.prediction.inputs(one)), one._dtype)
+        row = jax.ShapeDtypeStruct((1, baselines.prediction.inputs(one)), one.dtype)
         jax.eval_shape(baselines.prediction.at_rows, one, row)
     cache.remember(outline)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from jbrnn.core import extras
+from jbrnn.runtime import extras
 from jbrnn.tables.dialect import Dialect
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import functools
 import math
 
-from jbrnn.core import device
+from jbrnn.runtime import device
 
 MOST_CELLS = 2_000_000_000
 MOST_LINE = 2**26  # Characters

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
-from jbrnn.core import blame
+from jbrnn.runtime import blame
 
 Value: TypeAlias = str | int | bool | None
 Spelling: TypeAlias = Callable[[str, Value], str]

@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbrnn.core import checks, compiling, device, rows
+from jbrnn.core import checks, rows
 from jbrnn.core.checks import Data
+from jbrnn.runtime import compiling, device
 from jbrnn.upscale import blocks, images
 from jbrnn.upscale.filters import Filters
 

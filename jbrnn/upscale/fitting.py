@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbrnn.core import axes, checks, compiling, device, trees
+from jbrnn.core import axes, checks, trees
 from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data, Values
+from jbrnn.runtime import compiling, device
 from jbrnn.upscale import blocks, equations, solving, tiles
 from jbrnn.upscale.equations import Equations
 from jbrnn.upscale.filters import Filters

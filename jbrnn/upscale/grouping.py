@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device, trees
+from jbrnn.core import trees
+from jbrnn.runtime import device
 
 _CHUNK_ROWS = 32  # Rows in one product. A label's last chunk is padded with zeros.
 

@@ -14,8 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbrnn.core import device, linalg, status
+from jbrnn import linalg
+from jbrnn.core import status
 from jbrnn.core.status import Status
+from jbrnn.runtime import device
 from jbrnn.upscale import blocks, equations
 from jbrnn.upscale.equations import Equations
 from jbrnn.upscale.filters import Filters

@@ -6,10 +6,11 @@ from collections.abc import Hashable
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import axes, checks, device, padding
+from jbrnn.core import axes, checks, padding
 from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data, Names
 from jbrnn.core.trees import pytree, static
+from jbrnn.runtime import device
 from jbrnn.xcm import metrics
 from jbrnn.xcm import options as settings
 from jbrnn.xcm.options import Options
@@ -112,7 +113,7 @@ def new_rows(clusters: Clusters, x: Data) -> Array:
         kind = type(clusters).__name__
         raise ValueError(f"clusters must be the result of xcm.fit, not a {kind}.")
     checks.single(clusters.status, "clusters")
-    checks.held(clusters._dtype)
+    checks.held(clusters.dtype)
     d, names = clusters.centers.shape[1], clusters.columns
     checked = checks.new_rows(x, d, names, clusters.centers.dtype, keep_half=True)
     metrics.require_directions("x", checks.in_order("x", x, names, d), None, clusters.metric)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device, rows
+from jbrnn.core import rows
+from jbrnn.runtime import device
 from jbrnn.xcm.points import ClusterStats, Points, chunk_size
 from jbrnn.xcm.scaled import ScaledPoints
 

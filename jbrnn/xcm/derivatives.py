@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jbrnn.core import axes, rows
 from jbrnn.core.axes import Axis
-from jbrnn.core.linalg import full_precision
+from jbrnn.runtime.precision import full_precision
 from jbrnn.xcm import metrics
 from jbrnn.xcm.result import Clusters
 

@@ -10,12 +10,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from jbrnn.core import axes, cache, tuning
-from jbrnn.core import progress as host
-from jbrnn.core.compiling import Program
-from jbrnn.core.linalg import full_precision
-from jbrnn.core.progress import Progress, Report, Runner
+from jbrnn.core import axes
 from jbrnn.core.status import Status
+from jbrnn.runtime import cache, tuning
+from jbrnn.runtime import progress as host
+from jbrnn.runtime.compiling import Program
+from jbrnn.runtime.precision import full_precision
+from jbrnn.runtime.progress import Progress, Report, Runner
 from jbrnn.xcm import finishing, program
 from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.points import LOW_DIMENSION, least_variance
@@ -89,7 +90,11 @@ def in_slices(
 
     def sliced(part: Callable[..., Any], first: Any, limit: int) -> Any:
         nonlocal stopped, problem
-        last, _ = host.in_slices(_exact(part), problem, first, limit, runner, stops, bool(progress))
+
+        def advance(state: Any, until: int) -> tuple[Any, Report]:
+            return runner.call(_exact(part), problem, state, jax.device_put(np.int32(until)))
+
+        last, _ = host.in_slices(advance, first, limit, runner, stops, bool(progress))
         if stopped := runner.anywhere(lambda: [stopped])[0]:  # Then no later loop goes on.
             hurried = dataclasses.replace(problem.options, iterations=jax.device_put(np.int32(0)))
             problem = dataclasses.replace(problem, options=hurried)

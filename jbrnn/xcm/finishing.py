@@ -54,7 +54,7 @@ def finish(problem: Problem, state: State) -> Clusters:
         history=scaler.unscale_history(state.history),
         rounds=state.rounds,
         metric=scaler.metric,
-        _dtype=inertia.dtype,
+        dtype=inertia.dtype,
     )
 
 

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import axes, cache, checks, compiling, device, tuning
-from jbrnn.core import progress as host
+from jbrnn.core import axes, checks
 from jbrnn.core.axes import Axis
 from jbrnn.core.checks import Data
-from jbrnn.core.progress import Progress
+from jbrnn.runtime import cache, compiling, device, tuning
+from jbrnn.runtime import progress as host
+from jbrnn.runtime.progress import Progress
 from jbrnn.xcm import arguments, derivatives, driver, labelling, metrics, sharing, smooth
 from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.options import Options

@@ -8,7 +8,8 @@ compared with every centre.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device, rows
+from jbrnn.core import rows
+from jbrnn.runtime import device
 from jbrnn.xcm import metrics, products
 from jbrnn.xcm.points import (
     LOW_DIMENSION,

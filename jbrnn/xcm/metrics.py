@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jbrnn.core import checks, device, rows
+from jbrnn.core import checks, rows
 from jbrnn.core.checks import Data, Values
+from jbrnn.runtime import device
 
 NAMES = ("euclidean", "cosine")
 _BITS = jnp.uint16

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jbrnn.core import axes, device, rows
+from jbrnn.core import axes, rows
 from jbrnn.core.axes import Axis
 from jbrnn.core.rows import Rows
+from jbrnn.runtime import device
 from jbrnn.xcm import metrics, sums
 from jbrnn.xcm.metrics import Sphere
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device, rows, trees
+from jbrnn.core import rows, trees
+from jbrnn.runtime import device
 from jbrnn.xcm import nearest_kernel
 from jbrnn.xcm.nearest_kernel import TILE
 from jbrnn.xcm.points import Neighbors, chunk_size, packed_least

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn.core import axes, trees
-from jbrnn.core.progress import Report
+from jbrnn.runtime.progress import Report
 from jbrnn.xcm import bounds, finishing, genetic, lloyd, sketch, split_merge
 from jbrnn.xcm.lloyd import LloydState
 from jbrnn.xcm.problem import Problem, Rounds, Search, State

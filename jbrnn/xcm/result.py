@@ -56,4 +56,4 @@ class Clusters:
     rounds: Array
     columns: Names = static(default=None)
     metric: str = static(default="euclidean")
-    _dtype: np.dtype = static(repr=False)  # Unpickling without x64 would change the arrays' own.
+    dtype: np.dtype = static(repr=False)  # Unpickling without x64 would change the arrays' own.

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.core import device, trees
+from jbrnn.core import trees
+from jbrnn.runtime import device
 
 _MAX_STEPS = 100  # Far from the root, each step doubles the distance covered.
 

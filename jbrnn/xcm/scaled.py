@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import axes, device, rows
+from jbrnn.core import axes, rows
 from jbrnn.core.axes import Axis
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import pytree
+from jbrnn.runtime import device
 from jbrnn.xcm import products, sums
 from jbrnn.xcm.points import (
     LOW_DIMENSION,

@@ -6,8 +6,9 @@ The data keeps its own dtype, and is converted a chunk at a time, as it is read.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import axes, device, rows
+from jbrnn.core import axes, rows
 from jbrnn.core.trees import pytree, static
+from jbrnn.runtime import device
 from jbrnn.xcm import exponents
 from jbrnn.xcm.metrics import Sphere, read
 from jbrnn.xcm.points import Points, pass_size

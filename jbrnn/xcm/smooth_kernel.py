@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device
+from jbrnn.runtime import device
 from jbrnn.xcm import nearest_kernel, roots
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import device, rows
+from jbrnn.core import rows
+from jbrnn.runtime import device
 from jbrnn.xcm import exponents
 
 # Up to this many labels, and rows x columns x labels, a product with indicators is as fast.

@@ -7,7 +7,7 @@ import pytest
 
 import jbrnn
 from jbrnn import Status, kernels
-from jbrnn.brnn import forms
+from jbrnn.brnn import plan
 from jbrnn.likelihoods import StudentT
 from tests.cases import NEW, X, Y, rmse, truth
 
@@ -18,7 +18,7 @@ CODES, FACTOR = GROUP[:, None] * 1.0, kernels.Factor(column=0)
 
 @pytest.fixture(autouse=True)
 def _exact_up_to_80_rows(monkeypatch):
-    monkeypatch.setattr(forms, "_UNIT", 8)
+    monkeypatch.setattr(plan, "_UNIT", 8)
 
 
 def traits():

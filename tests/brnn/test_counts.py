@@ -12,7 +12,13 @@ from sklearn.linear_model import PoissonRegressor
 
 import jbrnn
 from jbrnn import Options, Status, kernels
-from jbrnn.likelihoods import Heteroscedastic, NegativeBinomial, Noise, Poisson, counts
+from jbrnn.likelihoods import (
+    Heteroscedastic,
+    NegativeBinomial,
+    Noise,
+    Poisson,
+    negative_binomial,
+)
 from tests.cases import NEW, fit, rmse, sample, truth
 
 GENERATOR = np.random.default_rng(5)
@@ -70,7 +76,7 @@ def test_the_distributions_are_scipys_from_rare_events_to_millions(dtype):
     given, logs = jnp.asarray(y, dtype), jnp.asarray(np.log(mean), dtype)
     found = NegativeBinomial().log_prob(given, logs, noise)
     np.testing.assert_allclose(found, theirs.logpmf(y), atol=1e-6 if dtype == "float64" else 0.1)
-    below = counts.at_most(given, jnp.asarray(mean, dtype), noise.beta)
+    below = negative_binomial.cdf(given, jnp.asarray(mean, dtype), noise.beta)
     np.testing.assert_allclose(below, theirs.cdf(y), atol=0.005)
     if dtype == "float64":
         np.testing.assert_allclose(

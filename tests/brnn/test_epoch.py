@@ -12,7 +12,10 @@ import pytest
 from jax.scipy import special, stats
 
 import jbrnn
-from jbrnn.brnn import arguments, evidence, start
+from jbrnn.brnn import arguments, start
+from jbrnn.inference import laplace
+from jbrnn.inference.no_latent import WholeFit
+from jbrnn.inference.state import Hyperparameters, Point
 from jbrnn.likelihoods import Bernoulli, Categorical, Gaussian, Ordinal, StudentT
 from tests.cases import sample
 
@@ -90,29 +93,31 @@ def test_both_forms_give_the_dense_equations(name, model):
     likelihood, y = OUTCOMES[name]
     for solver in ("primal", "dual"):
         settings = MODELS[model] | {"likelihood": likelihood, "weights": COUNTS, "solver": solver}
-        problem, now = start.begin(arguments.parse(jax.random.key(0), X, y, **settings)[0])
-        params, (alpha, beta, occam, _), m = now.optimizer.params, now.hyper, problem.unravel.size
+        fit, state = start.begin(arguments.parse(jax.random.key(0), X, y, **settings)[0])
+        training = fit.setup.training
+        params, (alpha, beta, occam, _), m = state.optimizer.params, state.hyper, training.mean.size
         alpha = alpha * np.linspace(0.5, 2, len(alpha))
         beta = beta * np.array([3.0, 7]) if beta.ndim else beta
-        problem = problem.at(type(now.hyper)(alpha, beta, occam + 0.1))
-        linearization, found, estimates = evidence.laplace(problem, params, alpha)
+        point = Point(params, Hyperparameters(alpha, beta, occam + 0.1))
+        linearization, found, estimates = WholeFit(training).approximate(point)
 
-        network, noise = problem.config.network, problem.noise_at(params)
-        dense = by_definition(name, network, problem.unravel, problem.rows, params[:m], noise)
+        network, unravel = training.mean.function, training.mean.unravel
+        noise = training.noise_at(point)
+        dense = by_definition(name, network, unravel, training.rows, params[:m], noise)
         value, score, fishers, jacobian = map(np.array, dense)
-        theta, a = np.array(params[:m]), np.array(problem.partition.precision(alpha))
+        theta, a = np.array(params[:m]), np.array(training.partition.precision(alpha))
         inverse = np.linalg.inv(fishers.sum(axis=0)[:m, :m] + np.diag(a))
         log_evidence = value - a @ theta**2 / 2 + np.linalg.slogdet(inverse * a[None])[1] / 2
         precision = np.pad(a + 0.1, (0, len(score) - m))
         hessian, gradient = fishers.sum(0) + np.diag(precision), precision * params - score
-        raw = network.linearize(problem.unravel(params), problem.rows.x)[1]
+        raw = network.linearize(unravel(params), training.rows.x)[1]
         totals, shares = (
-            problem.partition.totals,
+            training.partition.totals,
             np.einsum("qab,ab->q", fishers[:, :m, :m], inverse),
         )
         for damping in jnp.array(0.3), jnp.linspace(0.1, 3, len(score)):
             step = np.linalg.solve(hessian + np.array(damping) * np.eye(len(score)), -gradient)
-            own = problem.method.solver.solve(linearization, damping)
+            own = training.method.solver.solve(linearization, damping)
             np.testing.assert_allclose(own, step, rtol=1e-8, atol=1e-10, err_msg=solver)
         for pair in [
             (linearization.gradient, gradient),
@@ -120,8 +125,8 @@ def test_both_forms_give_the_dense_equations(name, model):
             (linearization.diagonal(), np.diag(hessian)),
             (estimates.log_evidence, log_evidence),
             (totals(found.effective), totals(1 - a * np.diag(inverse))),
-            (evidence.gamma_by_beta(problem, found), shares),
-            (found.covariance._of_outputs(raw), jacobian @ inverse @ jacobian.transpose(0, 2, 1)),
+            (laplace.gamma_by_beta(training, found), shares),
+            (found.covariance.of_outputs(raw), jacobian @ inverse @ jacobian.transpose(0, 2, 1)),
             (found.covariance.matvec(theta), inverse @ theta),
         ]:
             np.testing.assert_allclose(*pair, rtol=1e-8, atol=1e-10, err_msg=solver)

@@ -6,9 +6,9 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jbrnn
-from jbrnn.core import device
-from jbrnn.lm import gram
+from jbrnn.linalg import gram
 from jbrnn.networks.dense import Dense
+from jbrnn.runtime import device
 from tests.cases import LINEAR, NEW, X, Y, as_general, fit, sample
 
 COUNTS = np.random.default_rng(5).integers(0, 4, 100).astype(float)
@@ -70,7 +70,11 @@ def test_the_posterior_is_laplaces(solver):
 
 @pytest.mark.parametrize(("neurons", "method"), [(6, gram.Pairs), (4, gram.Quarters)])
 def test_the_tuned_primal_paths_give_the_duals_fit(monkeypatch, neurons, method):
-    monkeypatch.setattr(gram, "choose", lambda j, _: method(*(factor.shape[-1] for factor in j)))
+    def choose(factors, _):
+        sizes = [factor.shape[-1] for factor in factors]
+        return method(*sizes) if sizes[1] == neurons else gram.Plain(*sizes)  # That is ridge's.
+
+    monkeypatch.setattr(gram, "choose", choose)
     monkeypatch.setattr(device, "chunk_rows", lambda size: 40)
     x, y = sample(inputs=9)
     settings = {"neurons": neurons, "weights": COUNTS, "options": jbrnn.Options(epochs=12)}
@@ -132,7 +136,8 @@ def test_the_dual_holds_neither_j_nor_a_square_of_the_parameters():
     rows, inputs, neurons = 40, 50_000, 16
     x, y = (jax.ShapeDtypeStruct(shape, float) for shape in ((rows, inputs), (rows,)))
     program = jax.jit(lambda x, y: jbrnn.predictive(fit(x, y, neurons=neurons), x)).lower(x, y)
-    assert program.compile().memory_analysis().temp_size_in_bytes < 8 * rows * inputs * neurons / 2
+    half_of_j, for_ridge = 8 * rows * inputs * neurons / 2, 8 * rows * inputs
+    assert program.compile().memory_analysis().temp_size_in_bytes < half_of_j + for_ridge
 
 
 def test_the_primal_never_holds_j_whole():

@@ -8,8 +8,8 @@ import pytest
 
 import jbrnn
 from jbrnn import Options, Status, lm
-from jbrnn.core import device
 from jbrnn.likelihoods import Ordinal
+from jbrnn.runtime import device
 from tests.cases import NEW, X, Y, fit, rmse, sample, truth
 
 

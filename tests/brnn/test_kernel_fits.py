@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from sklearn.gaussian_process import kernels as peers
 
 import jbrnn
 from jbrnn import Status, kernels
+from jbrnn.core.rows import Rows
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
+from jbrnn.likelihoods.sites import Marginals
 from tests.cases import NEW, X, Y, rmse, sample, truth
 from tests.parts import Periodic, Poisson
 
@@ -273,3 +276,32 @@ def test_the_evidence_does_not_depend_on_the_scaling():
     )
     expected = restricted(matrix + model.variances["noise"] * np.eye(100), 50 * Y)
     assert model.log_evidence == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_kernels_matrix_is_factorized_in_one_place():
+    """The rounds and the final posterior share one compiled factorization."""
+
+    def program(**settings):
+        return jax.jit(lambda y: fit(y=y, kernel=kernels.Matern52(1.0), **settings)).lower(Y)
+
+    for settings in {}, {"neurons": 2}:
+        with jax.default_device(jax.devices("cpu")[0]):
+            text = program(**settings).as_text()
+        assert len(re.findall(r"potrf.*tensor<100x100xf64>", text)) == 1
+        assert len(re.findall(r"call @_?cholesky.*tensor<100x100xf64>", text)) == 1
+
+
+@pytest.mark.parametrize("variance", [2.0, 500.0])
+def test_a_classs_site_is_recovered_from_its_marginal_however_wide(variance):
+    """Leaving a row out needs its site. The marginal here is the cavity times the likelihood."""
+    mean = 1.5 * variance**0.5
+    f = mean + variance**0.5 * np.linspace(-8, 8, 20_001)
+    tilted = stats.norm.pdf(f, mean, variance**0.5) * special.expit(f)
+    center = np.average(f, weights=tilted)
+    width = np.average((f - center) ** 2, weights=tilted)
+    marginals = Marginals(jnp.array([[center]]), jnp.array([[width]]))
+    data = Rows(jnp.zeros((1, 1)), jnp.array([[0.0, 1]]), jnp.ones(1))
+    likelihood = Bernoulli()
+    sites = jax.jit(likelihood.recovered_sites)(marginals, data, likelihood.first_noise(data))
+    cavity = sites.cavity(marginals, data.weights)
+    np.testing.assert_allclose(np.ravel(cavity), [mean, variance], 0.03)

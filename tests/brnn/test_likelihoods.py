@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 import jbrnn
 from jbrnn import Status
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
+from jbrnn.posterior import outputs
 from tests.cases import NEW, X, Y, error, fit, rmse, sample, truth
 
 EXACT = {"neurons": (), "options": jbrnn.Options(patience=100)}
@@ -85,7 +86,7 @@ def test_the_posterior_of_classes_is_centred_on_its_true_mean_and_not_its_mode()
 
 def test_ordinal_probabilities_are_the_closed_form():
     model = ordinal()
-    f, variance, _ = jbrnn.brnn.posterior.prediction.outputs_at(model, NEW)
+    f, variance, _ = outputs.at(model, NEW)
     below = scipy.special.ndtr((model.thresholds[None] - f) / np.sqrt(1 + variance[:, 0]))
     p = jbrnn.predictive(model, NEW)
     np.testing.assert_allclose(p.probs, np.diff(below, prepend=0, append=1), atol=1e-9)

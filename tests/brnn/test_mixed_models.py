@@ -118,7 +118,7 @@ def test_standard_errors_are_the_inverse_average_informations(name):
     covariance, entries = dense.sampling_covariance(jax.device_get(model.variances))
     found = [np.atleast_2d(model.variance_errors[term])[a, b] for term, a, b in entries]
     np.testing.assert_allclose(found, np.sqrt(np.diag(covariance)), 1e-4)
-    assert len(model._process.x) < 80
+    assert len(model.latent.x) < 80
 
 
 def test_imputing_is_conditioning_on_the_observed_cells():

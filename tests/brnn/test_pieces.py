@@ -32,12 +32,6 @@ def test_stepping_by_hand_is_the_fit():
     jax.tree.map(np.testing.assert_array_equal, brnn.step(state)[0], state)
 
 
-def test_a_blank_history_has_the_form_of_a_fits():
-    history = fit().history
-    blank = brnn.History.blank(list(history.alpha), np.float64, (1000,))
-    assert jax.eval_shape(lambda: blank) == jax.eval_shape(lambda: history)
-
-
 def test_a_state_resumes_after_a_trip_to_the_host():
     state = brnn.step(brnn.init(jax.random.key(0), X, Y, neurons=4))[0]
     assert brnn.finish(state).status == Status.EPOCH_LIMIT

@@ -193,8 +193,8 @@ def test_the_automatic_model_doubts_a_plane_through_a_few_rows_and_conditions_as
         f = jbrnn.predictive(automatic(y, 4), AT, noise=False)
         assert np.median(f.std) > 0.1 * y[:4].std()
     model = automatic(Y[:40], 40)
-    uniform = dataclasses.replace(model._process, profile=None)  # It moves no mean.
-    model = dataclasses.replace(model, _process=uniform)
+    uniform = dataclasses.replace(model.calibration, profile=None)  # It moves no mean.
+    model = dataclasses.replace(model, calibration=uniform)
     f, p = (jbrnn.predictive(model, AT, noise=noise) for noise in (False, True))
     moved = jbrnn.predict(jbrnn.condition(model, AT[:1], p.mean[:1] + 1), AT) - p.mean
     np.testing.assert_allclose(moved, f.covariance()[0] / p.std[0] ** 2, atol=1e-6)

@@ -6,9 +6,9 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jbrnn
-from jbrnn.core import device
 from jbrnn.likelihoods import Ordinal
 from jbrnn.networks.dense import Dense
+from jbrnn.runtime import device
 from tests.brnn.test_forms import check_posterior
 from tests.cases import NEW, X, Y, error, fit
 

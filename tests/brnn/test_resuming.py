@@ -59,7 +59,7 @@ def test_draws_have_the_posteriors_mean_and_covariance(solver):
     np.testing.assert_allclose(draws.std(axis=0), std, rtol=0.03)
 
     theta, unravel = ravel_pytree(model.params)
-    j = jax.jacfwd(lambda t: model._network.apply(unravel(t), model.x_scaling.apply(X))[:, 0])(
+    j = jax.jacfwd(lambda t: model.mean_function.apply(unravel(t), model.x_scaling.apply(X))[:, 0])(
         theta
     )
     a = np.where(np.arange(21) < 12, model.alpha["layer1"], model.alpha["other"])

@@ -6,8 +6,8 @@ import pytest
 import scipy
 
 import jbrnn
-from jbrnn.core import device
 from jbrnn.likelihoods import Categorical, StudentT
+from jbrnn.runtime import device
 from tests.cases import LINEAR, NEW, X, Y, compilations, fit, rmse, sample
 
 KEY = jax.random.key(0)

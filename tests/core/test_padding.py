@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 import jbrnn
-from jbrnn.brnn.posterior import blocks
 from jbrnn.core import padding
 from jbrnn.core.checks import Named
+from jbrnn.posterior import blocks
 from jbrnn.sklearn import BRNNRegressor
 from tests.cases import NEW, compilations, fit, sample
 
@@ -33,13 +33,13 @@ def test_the_defaults_follow_the_rows_that_there_were(kernel):
         for own, weights in both_ways(x)
     )
     assert len(long.table.x) == 256
-    assert long.config.network == short.config.network
-    assert jax.tree.structure(long.kernel) == jax.tree.structure(short.kernel)
+    assert long.spec.mean_function == short.spec.mean_function
+    assert jax.tree.structure(long.terms) == jax.tree.structure(short.terms)
 
 
 def test_an_estimators_defaults_follow_its_own_rows_too(monkeypatch):
     def stop(arguments, *_):
-        raise StopIteration(len(arguments.table.x), arguments.kernel.names)
+        raise StopIteration(len(arguments.table.x), arguments.terms.names)
 
     monkeypatch.setattr(jbrnn.brnn.driver, "run", stop)
     with pytest.raises(StopIteration) as stopped:

@@ -3,7 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jbrnn.core import device, rows, scaling
+from jbrnn.core import rows, scaling
+from jbrnn.runtime import device
 
 
 @pytest.mark.parametrize("chunk", [1, 4, 10, 22, 23, 100])

@@ -48,7 +48,7 @@ def test_rows_that_do_not_divide(case, count):
     x, y, settings = CASES[case]
     found = distributed.fit(KEY, x, y, devices=devices(count), **SETTINGS | settings)
     assert_same(found, expected(case))
-    assert found._covariance._name == ("dual" if case == "wide" else "primal")
+    assert found.covariance.form_name == ("dual" if case == "wide" else "primal")
 
 
 def test_the_model_is_an_ordinary_one_and_other_values_compile_nothing():
@@ -66,7 +66,7 @@ def test_the_default_size_follows_all_rows_and_not_the_padding():
     processes = distributed.processes.Processes.of(None)
     runner = distributed.runner.DistributedRunner(processes, rows, "rows", "members", None, 0)
     parsed, _ = distributed.networks._parse(KEY, *runner.read(), None, {}, False)
-    assert parsed.config.network.neurons == (8,)  # One more row would make it 16.
+    assert parsed.spec.mean_function.neurons == (8,)  # One more row would make it 16.
 
 
 def test_clusters_of_rows_that_are_sketched():

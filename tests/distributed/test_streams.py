@@ -11,7 +11,7 @@ from jax import lax
 
 import jbrnn
 from jbrnn import distributed, xcm
-from jbrnn.brnn.model import Layout
+from jbrnn.core.layout import Layout
 from jbrnn.distributed import Stream, inspection
 from jbrnn.distributed.processes import AXIS, Processes
 from jbrnn.distributed.reading import Reader
@@ -53,7 +53,7 @@ def test_an_epoch_reads_the_rows_once_and_each_trial_once_more():
         return [(X, Y)]
 
     model = fit(Stream.of(batches, batch=20))
-    before_and_after = 1 + 3 + 3  # The checks; the scaling; the posterior and its diagnostics.
+    before_and_after = 1 + 3 + 2  # The checks; the scaling; the posterior and its diagnostics.
     assert len(readings) == before_and_after + 12 + model.history.trials.sum()
 
 

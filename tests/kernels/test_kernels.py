@@ -29,10 +29,10 @@ ALL = {
 
 def started(outputs):
     terms, x = jax.tree.map(jnp.asarray, Terms.of(ALL, 6, None)), Inputs(X, X)
-    own = tuple(k._each(lambda f: f._started(x, jnp.ones(12))) for k in terms.kernels)
-    variances = jnp.array(RNG.uniform(0.5, 2, (len(own), outputs)))
-    terms = dataclasses.replace(terms, kernels=own, variances=variances)
-    return terms, terms.features(x)
+    terms = terms.map_multiplicands(lambda kernel: kernel.started_on(x, jnp.ones(12)))
+    variances = jnp.array(RNG.uniform(0.5, 2, (len(terms.kernels), outputs)))
+    terms = dataclasses.replace(terms, variances=variances)
+    return terms, terms.features(X)
 
 
 @pytest.mark.parametrize(
@@ -61,32 +61,36 @@ def test_columns_may_be_positions_a_slice_or_a_mask():
     assert [k.columns for k in terms.kernels] == [(0, 1, 2, 3, 4), (5,)]
 
 
-@pytest.mark.parametrize("outputs", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_slopes_are_those_of_automatic_differentiation(outputs):
-    (terms, a), vectors = started(outputs), RNG.normal(size=(2, 12))
-    mask = RNG.normal(size=(outputs, 12, 12))
+def test_derivative_products_are_those_of_automatic_differentiation():
+    terms, features = started(1)
+    vectors = RNG.normal(size=(12, 2))
+    mask = RNG.normal(size=(12, 12))
 
-    def both(logs):
-        matrix = terms.at(logs).matrix(a, a)
-        return (matrix @ vectors[:, :, None])[..., 0], jnp.sum(matrix * mask)
+    @jax.jit
+    def both(kernel, a):
+        def product(logs):
+            return (kernel.with_log_parameters(logs).covariance_matrix(a, a) * mask) @ vectors
 
-    found = jax.jit(lambda: terms.slopes(a, terms.pairs(a), jnp.array(vectors), mask))()
-    for own, expected in zip(found, jax.jit(jax.jacfwd(both))(terms.logs()), strict=True):
-        np.testing.assert_allclose(own, expected, 1e-9, 1e-11)
+        logs = jnp.concatenate([jnp.zeros(0), *kernel.log_parameters()])
+        ours = kernel.derivative_products(a, kernel.reusable_pairs(a), mask, jnp.array(vectors))
+        return ours, jax.jacfwd(product)(logs)
+
+    for kernel, a in zip(terms.kernels, features, strict=True):
+        np.testing.assert_allclose(*both(kernel, a), 1e-9, 1e-11)
 
 
 def test_draws_have_each_terms_covariance():
     (terms, a), keys = started(1), jax.random.split(jax.random.key(0), 800)
     for kernel, own in zip(terms.kernels, a, strict=True):
-        drawn = jax.jit(jax.vmap(kernel._draw, (0, None, None)))(keys, own, own)
-        matrix = np.array(kernel._matrix(own, own))
+        drawn = jax.jit(jax.vmap(kernel.draw_function, (0, None, None)))(keys, own, own)
+        matrix = np.array(kernel.covariance_matrix(own, own))
         unit = np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
         assert abs((drawn.T @ drawn / len(keys) - matrix) / unit).max() < 0.2, kernel
 
 
 def test_a_piecewise_distance_is_the_share_of_rows_between_whatever_the_tails():
     x = np.exp(np.arange(9.0))[:, None]
-    kernel = kernels.Piecewise(1.0)._started(Inputs(x, x), jnp.ones(9))
+    kernel = kernels.Piecewise(1.0).started_on(Inputs(x, x), jnp.ones(9))
     np.testing.assert_allclose(-2 * np.log(kernel(x[:1], x))[0], 2 * np.arange(9) / 9, atol=1e-12)
 
 

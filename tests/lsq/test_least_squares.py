@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 import jbrnn
 from experiments.squares import certified
 from jbrnn import Status, least_squares, lm
-from jbrnn.core import device
+from jbrnn.runtime import device
 
 T = np.linspace(0, 4, 40)
 Y = 3 * np.exp(-0.7 * T) + 0.5 + np.random.default_rng(0).normal(0, 0.05, 40)

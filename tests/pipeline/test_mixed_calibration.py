@@ -47,7 +47,7 @@ def test_a_noisy_group_gets_wider_intervals_and_the_variances_are_not_widened(ru
     assert written.sd[is_noisy].mean() > 2 * written.sd[~is_noisy].mean()
     assert report["variances"]["noise"] == pytest.approx(0.25 * 1 + 0.75 * 0.04, 0.3)
     assert 0 < report["variance_errors"]["site"] < report["variances"]["site"]
-    assert jbrnn.load("m.npz")._process.calibration == 1
+    assert jbrnn.load("m.npz").inflation == 1
 
 
 def test_a_mistyped_cell_gives_no_absurd_prediction(run):

@@ -18,6 +18,7 @@ from jbrnn.genetics.markers import Reference
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
 from jbrnn.storage import archive
 from tests.cases import sample
+from tests.markov import Markov
 from tests.parts import MeanField, Periodic, Poisson, Sparse
 
 FOLDER = pathlib.Path(__file__).parent
@@ -45,6 +46,7 @@ def answers(result):
         return [result.scores["log_loss"], *answers(result.predictive)]
     if isinstance(result, jbrnn.Model):
         x = X[:3] / 2 if result.x_scaling.scale.shape[-1] == 3 else CODED[:3]
+        x = x[:, :1] if result.inputs == 1 else x
         return [result.log_evidence, *answers(jbrnn.predictive(result, x))]
     if isinstance(result, baselines.results.Baseline):
         return [baselines.predict(result, X), result.epochs]
@@ -115,6 +117,12 @@ def results():
     yield "conditioned", jbrnn.condition(model, X[:2], Y[:2])
     params = {"w": X[0], "b": [np.ones(())]}
     yield "subset", jbrnn.laplace(CODE["network"], params, X, Y, subset="w")
+    x, noise = sample(rows=40, noise=0.1, function=lambda x: 0)
+    close = np.c_[x[:, 0], x[:, 0] + x[:, 1] / 1000, x[:, 2]]
+    yield "ridge", jax.jit(lambda y: jbrnn.fit(key, close, y, neurons=1))(x[:, 1] + noise)
+    yield "beaten", jbrnn.fit(key, close, x[:, 1] + noise, neurons=1)
+    yield "unbeaten", fit(X, Y, neurons=1)
+    yield "filtered", fit(X[:, 0], Y, kernel=kernels.Laplace(), form=Markov())
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "directions", jbrnn.xcm.fit(key, X, 3, metric="cosine", options=jbrnn.xcm.Options.quick())
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jbrnn
-from jbrnn.storage import archive, records, results
+from jbrnn.storage import archive, kinds, models, records, results
 from tests.cases import NEW, X, fit
 from tests.parts import Gamma, Poisson
 from tests.storage.samples import CODE, FOLDER, answers
@@ -73,7 +73,8 @@ def test_the_current_formats_samples_have_every_kind_and_are_written_alike():
         old, new = (zipfile.ZipFile(f).read("jbrnn.json") for f in (path, io.BytesIO(again)))
         assert json.loads(new) == json.loads(old)
         text += old.decode()
-    assert [kind for kind in records._TABLE if f'"kind":"{kind}"' not in text] == []
+    listed = [*kinds.TABLE, *models.MODELS, *models.PARTS, "zeros"]
+    assert [kind for kind in listed if f'"kind":"{kind}"' not in text] == []
 
 
 def test_a_fresh_model_comes_back_whole_and_numpy_can_read_it(tmp_path):
@@ -92,8 +93,8 @@ def test_a_fresh_model_comes_back_whole_and_numpy_can_read_it(tmp_path):
 )
 def test_any_names_numbers_and_notes_come_back(names, number, notes):
     model = fit()
-    layout = dataclasses.replace(model._layout, columns=tuple(names))
-    model = dataclasses.replace(model, _layout=layout, gamma=np.array(number))
+    layout = dataclasses.replace(model.layout, columns=tuple(names))
+    model = dataclasses.replace(model, layout=layout, gamma=np.array(number))
     data = dumped(model, notes=notes)
     assert_same(loaded(data), model)
     assert jbrnn.storage.notes(io.BytesIO(data)) == notes
@@ -226,16 +227,17 @@ def test_a_part_must_be_registered_and_be_the_same(monkeypatch, name, members, k
 def test_a_part_that_is_not_registered_is_not_saved():
     model = jbrnn.load(FOLDER / "format1" / "registered.npz")
     with pytest.raises(ValueError, match=r"first call jbrnn\.storage\.register\(Gamma\)"):
-        dumped(dataclasses.replace(model, _likelihood=Gamma()))
+        dumped(dataclasses.replace(model, likelihood=Gamma()))
     with pytest.raises(ValueError, match="takes a class"):
         jbrnn.storage.register(Gamma())
 
 
-@pytest.mark.parametrize("kind", records._TABLE)
+@pytest.mark.parametrize("kind", kinds.TABLE)
 def test_the_table_has_a_key_for_every_field(kind):
-    cls = records._TABLE[kind][0]
+    cls, _ = kinds.TABLE[kind]
     fields = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
-    assert sorted(records.keys(kind).values()) == sorted(fields)
+    by_the_model = {"is_learned"} if kind == "Constant" else set()
+    assert sorted(key.field for key in kinds.keys(kind)) == sorted(set(fields) - by_the_model)
 
 
 @pytest.mark.filterwarnings("ignore:Trying to unpickle")
@@ -291,3 +293,15 @@ def test_released_pickles_of_the_default_estimators_read_an_untidy_frame_as_they
     assert len(saved) == 4
     for estimator, method, expected in saved:
         np.testing.assert_allclose(getattr(estimator, method)(frame), expected, 1e-6)
+
+
+def test_a_users_kernel_keeps_the_keys_of_the_fields_that_it_inherits():
+    @jbrnn.storage.register
+    class Markers(jbrnn.kernels.Linear):
+        pass
+
+    fields = {"columns": [0], "variance": None, "_center": 0.5, "_norm": 2.0}
+    saved = {"kind": "Registered", "name": "Markers", "fields": fields}
+    kernel = records.decode(saved, pytest.fail)
+    assert (kernel.column_means, kernel.row_norm) == (0.5, 2)
+    assert records.encode(kernel, {}) == saved

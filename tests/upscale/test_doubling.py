@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from jbrnn import upscale
-from jbrnn.core import device
+from jbrnn.runtime import device
 from tests.pictures import doubled, filters, resized, scene
 
 SMALL = scene(7, 9, 11)

@@ -9,7 +9,7 @@ from sklearn.cluster import KMeans
 from sklearn.datasets import load_iris
 
 from jbrnn import Status, xcm
-from jbrnn.core import cache
+from jbrnn.runtime import cache
 from tests.clouds import (
     PLAIN,
     TRUTH,

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from jbrnn import Status, xcm
-from jbrnn.core import device
+from jbrnn.runtime import device
 from tests.clouds import (
     ONES,
     PLAIN,

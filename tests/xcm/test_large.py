@@ -11,7 +11,7 @@ from sklearn.cluster import KMeans
 from sklearn.preprocessing import normalize
 
 from jbrnn import Status, distributed, xcm
-from jbrnn.core import device, tuning
+from jbrnn.runtime import device, tuning
 from jbrnn.xcm import arguments, bounds, driver
 from jbrnn.xcm import options as settings
 from tests.clouds import PLAIN, UNIFORM, X, assert_consistent, blobs, cluster, same_partition

@@ -7,7 +7,7 @@ import pytest
 from scipy.optimize import brentq
 
 from jbrnn import xcm
-from jbrnn.core import device
+from jbrnn.runtime import device
 from jbrnn.xcm import smooth, smooth_kernel
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.cluster.hierarchy import fcluster, ward
 
-from jbrnn.core import device
+from jbrnn.runtime import device
 from jbrnn.xcm import exponents, merging, sketch
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.scaled import ScaledPoints

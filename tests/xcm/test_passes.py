@@ -12,8 +12,9 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 from scipy.spatial.distance import cdist
 
-from jbrnn.core import device, trees
+from jbrnn.core import trees
 from jbrnn.distributed import jaxprs
+from jbrnn.runtime import device
 from jbrnn.xcm import bounds, labelling, products, smooth, sums
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing

@@ -10,12 +10,12 @@ from jbrnn import Status
 from jbrnn.cli import answers, devices, flags, translation, writing
 from jbrnn.cli.commands.cv import Cv
 from jbrnn.cli.report import Report, statuses
-from jbrnn.core import progress
 from jbrnn.pipeline import training_files
 from jbrnn.pipeline.cross_validation import CrossValidation, Fit, Outcome
 from jbrnn.pipeline.design import Design
 from jbrnn.pipeline.folds import Folds
 from jbrnn.pipeline.scores import Scores
+from jbrnn.runtime import progress
 from jbrnn.tables import identifiers
 
 _MOST_SHOWN = 20  # Folds. The JSON has all.

@@ -10,7 +10,7 @@ from sklearn.datasets import load_diabetes
 
 import jbrnn
 from jbrnn.cli.commands.demo import Demo
-from jbrnn.core import compiling
+from jbrnn.runtime import compiling
 
 FOLDS = 5
 

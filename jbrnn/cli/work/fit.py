@@ -10,9 +10,10 @@ import numpy as np
 import typer
 
 from jbrnn import Status
-from jbrnn.cli import INTERRUPTED, answers, devices, estimates, flags, translation, writing
+from jbrnn.cli import answers, devices, estimates, flags, translation, writing
 from jbrnn.cli.commands.fit import Fit
 from jbrnn.cli.flags import File
+from jbrnn.cli.interruption import INTERRUPTED
 from jbrnn.cli.report import Report, privately
 from jbrnn.pipeline import breeding_values, model_files, new_rows, scores, training_files
 from jbrnn.pipeline.dataset import Dataset

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
-from jbrnn.core import extras
+from jbrnn.runtime import extras
 from jbrnn.tables.dialect import MISSING, Dialect
 from jbrnn.tables.genotypes import Genotypes, as_table
 from jbrnn.tables.io import paths

@@ -1,0 +1,179 @@
+"""The automatic model's last step: uncertainty that agrees with its errors on rows left out.
+
+For normal noise, a row that is left out has the error e and the variance v + N, of which N is the
+noise's. With o as the optimism,
+
+    inflation = (1 + o) max(1, mean of e^2 / (v + N)),   noise = inflation N + o (mean of e^2).
+
+For unordered classes, the outputs' means are multiplied by the factor that predicts best.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jbrnn.auto import counting as counts
+from jbrnn.auto import variance_profile
+from jbrnn.auto.counting import Counting
+from jbrnn.auto.policy import Calibrated
+from jbrnn.core import cells, rows
+from jbrnn.core.rows import Rows
+from jbrnn.inference.scheme import Conclusion, LeftOut
+from jbrnn.inference.training import Training
+from jbrnn.kernels.terms import Terms
+from jbrnn.likelihoods.base import Likelihood
+from jbrnn.likelihoods.classes import Classes
+from jbrnn.likelihoods.noise import Noise
+from jbrnn.likelihoods.sites import Marginals
+from jbrnn.linalg.jacobian import Jacobian
+from jbrnn.posterior.calibration import Calibration
+
+# A row that is left out has still helped to choose the kernel. Each effective parameter of that
+# flatters the squared errors by about this much over n.
+_OPTIMISM = 3.0
+_LARGEST_FRACTION = 0.02  # Of all weight, that one row has in a calibration.
+_UNDETERMINED = 100.0  # A left-out variance of this many times y's shows nothing but a flat prior.
+_ROWS = 2048  # That are left out of a fit with inducing rows.
+_FEWEST_OTHERS = 256
+
+
+def calibrated(
+    training: Training, conclusion: Conclusion, counting: Counting, *, keeps_variances: bool
+) -> Calibrated:
+    """Returns the calibration of a fit. With `keeps_variances`, only its predictions widen."""
+    assert conclusion.latent is not None
+    likelihood = training.likelihood
+    noise = training.noise_at(conclusion.point)
+    ones = jnp.ones_like(noise.beta)
+    calibration = Calibration(
+        inflation=ones,
+        sharpness=ones,
+        fitted_beta=noise.beta,
+        weight_scale=counting.weight_scale,
+        beside_effects=keeps_variances,
+    )
+    if likelihood.has_normal_noise and training.rows.noise is None:
+        left_out = _left_out(training, conclusion, counting)
+        return _for_normal_noise(training, conclusion.latent.terms, calibration, left_out)
+    # Variational sites do not say what the posterior would be without a row.
+    are_unordered = isinstance(likelihood, Classes) and not likelihood.ordered
+    if are_unordered and conclusion.left_out is not None:
+        left_out = _left_out(training, conclusion, counting)
+        sharpness = jnp.where(training.is_held, 1, _sharpness(likelihood, left_out, noise))
+        calibration = dataclasses.replace(calibration, sharpness=sharpness)
+    return Calibrated(calibration, noise.beta)
+
+
+def _left_out(training: Training, conclusion: Conclusion, counting: Counting) -> LeftOut:
+    """Returns the predictions of rows left out, with the weights that those have here."""
+    if conclusion.left_out is None:
+        left_out = _sample_left_out(training, conclusion, counting)
+    else:
+        left_out = conclusion.left_out(counting.observations(training.rows.weights))
+    data = left_out.data
+    if training.likelihood.has_normal_noise and training.mean.effects:
+        data = _without_undetermined_cells(left_out.marginals, data)
+    weights = jnp.where(counting.are_copies, _capped(data.weights), data.weights)
+    return left_out._replace(data=data._replace(weights=weights))
+
+
+def _sample_left_out(training: Training, conclusion: Conclusion, counting: Counting) -> LeftOut:
+    """Returns the predictions for a sample of a fit with inducing rows.
+
+    A new row is never an inducing row, so those count only if there are hardly any others.
+    """
+    latent = conclusion.latent
+    assert latent is not None
+    data = rows.sample(training.rows, _ROWS)
+    mean, jacobian = training.mean.linearize(conclusion.point.params, data.x)
+    given_weights = latent.at(data.x)
+    jacobian = Jacobian.of(jacobian.dense() + given_weights.jacobian)
+    covariance = conclusion.inverse.covariance.of_outputs(jacobian) + given_weights.covariance
+    marginals = Marginals(mean + given_weights.mean, jnp.diagonal(covariance, axis1=1, axis2=2))
+
+    with_copies = data._replace(weights=counts.weight_of_equals(data, training.rows))
+    noise = training.noise_at(conclusion.point)
+    sites = training.likelihood.local_sites(marginals, with_copies, noise)
+    cavity = sites.cavity(marginals, counting.observations(with_copies.weights))
+    cavity = cavity._replace(variance=cavity.variance + given_weights.unexplained)
+
+    is_inducing = rows.fingerprints(data.x)[:, None] == rows.fingerprints(latent.x)[None]
+    of_others = jnp.where(is_inducing.any(axis=1), 0, data.weights)
+    weights = jnp.where(jnp.count_nonzero(of_others) >= _FEWEST_OTHERS, of_others, data.weights)
+    hyperparameters = latent.terms.variances.size + latent.terms.parameter_count
+    return LeftOut(cavity, data._replace(weights=weights), hyperparameters / training.count)
+
+
+def _for_normal_noise(
+    training: Training, terms: Terms, calibration: Calibration, left_out: LeftOut
+) -> Calibrated:
+    marginals, data, effective = left_out
+    fitted_beta = calibration.fitted_beta
+    fitted_noise = 1 / (2 * fitted_beta.reshape(1, -1))
+    counts = cells.counts(data)
+
+    def mean(values: Array) -> Array:
+        """Returns the mean over the observed cells, which is like beta."""
+        total = rows.sums(jnp.where(jnp.isnan(data.y), 0, values), data.weights)
+        return (total / counts).reshape(fitted_beta.shape)
+
+    squares = (data.y - marginals.mean) ** 2
+    optimism = _OPTIMISM * effective
+    inflation = jnp.maximum(mean(squares / (marginals.variance + fitted_noise)), 1) * (1 + optimism)
+    # An error in the lengths also reaches the rows that the kernel is sure of.
+    noise = inflation / (2 * fitted_beta) + optimism * mean(squares)
+    inflation = jnp.where(training.is_held, 1, inflation)
+    beta = jnp.where(training.is_held, fitted_beta, 1 / (2 * noise))
+
+    widened = marginals._replace(variance=inflation.reshape(1, -1) * marginals.variance)
+    profile = variance_profile.fit(terms, widened, data, beta, is_held=training.is_held)
+    if not calibration.beside_effects:
+        calibration = dataclasses.replace(calibration, inflation=inflation, profile=profile)
+        return Calibrated(calibration, beta)
+    # A mixed model reports REML's variances, so its profile takes over all of the widening.
+    total = widened.variance + 1 / (2 * beta.reshape(1, -1))
+    widening = mean(total / (marginals.variance + fitted_noise)).ravel()
+    profile = dataclasses.replace(
+        profile,
+        constant=profile.constant + jnp.log(widening),
+        known=profile.known / inflation.ravel(),
+    )
+    return Calibrated(dataclasses.replace(calibration, profile=profile), fitted_beta)
+
+
+def _sharpness(likelihood: Likelihood, left_out: LeftOut, noise: Noise) -> Array:
+    """Returns the posterior mean of the factor on the outputs' means, under a prior about 1."""
+    marginals, data, _ = left_out
+    moderated = marginals.mean * lax.rsqrt(1 + np.pi / 8 * marginals.variance)  # MacKay's rule.
+
+    def loss(factor: Array) -> Array:
+        return likelihood.loss_of_rows(factor * moderated, data.y, data.weights, noise)[0]
+
+    factors = jnp.asarray(np.exp(np.linspace(-0.7, 1.4, 43)), moderated.dtype)
+    return jax.nn.softmax(-jax.vmap(loss)(factors) - (factors - 1) ** 2) @ factors
+
+
+def _without_undetermined_cells(left_out: Marginals, data: Rows) -> Rows:
+    """Returns the rows with those cells of y empty that no other row predicts.
+
+    So it is for the only row in a level of a fixed effect. Left out, its error is arbitrary.
+    """
+    counts = cells.counts(data)
+    mean = rows.sums(cells.filled(data.y), data.weights) / counts
+    variance = rows.sums(cells.filled(data.y - mean[None]) ** 2, data.weights) / counts
+    is_undetermined = left_out.variance > _UNDETERMINED * variance[None]
+    determined = data._replace(y=jnp.where(is_undetermined, jnp.nan, data.y))
+    has_any = cells.counts(determined) > 0
+    return data._replace(y=jnp.where(has_any[None], determined.y, data.y))
+
+
+def _capped(weights: Array) -> Array:
+    """Returns weights of the same total, of which no few decide a calibration."""
+    largest = jnp.maximum(_LARGEST_FRACTION, 3 / jnp.sign(weights).sum())
+    capped = weights
+    for _ in range(4):  # Each cap lowers the total, and so the next cap.
+        capped = jnp.minimum(capped, largest * capped.sum())
+    return capped * weights.sum() / capped.sum()

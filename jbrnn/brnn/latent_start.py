@@ -1,0 +1,259 @@
+"""The setup of a fit with kernel terms: their starting values, and the scheme for their form."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jbrnn import lm
+from jbrnn.auto.counting import Counting
+from jbrnn.auto.policy import Policy
+from jbrnn.brnn import units
+from jbrnn.brnn.request import Arguments, Spec, WarmStart
+from jbrnn.core import cells, numerics, rows, trees
+from jbrnn.core.rows import Rows
+from jbrnn.inference import loop, plateau, reml
+from jbrnn.inference.log_variances import LogVariances
+from jbrnn.inference.loop import Referee, Setup
+from jbrnn.inference.mackay import MacKay
+from jbrnn.inference.pilot import Pilot
+from jbrnn.inference.reml import REML
+from jbrnn.inference.state import Hyperparameters, Point
+from jbrnn.inference.training import Training
+from jbrnn.inference.trait_covariances import TraitCovariances
+from jbrnn.inference.variational import Variational
+from jbrnn.kernels.base import Kernel
+from jbrnn.kernels.stationary import Stationary
+from jbrnn.kernels.terms import Terms
+from jbrnn.latent.inducing import Inducing
+from jbrnn.latent.interface import Latent
+from jbrnn.likelihoods.noise import Noise
+from jbrnn.linalg import by_output
+
+_WILD = 20.0  # In standard deviations.
+
+
+class _Never(lm.Stopping):
+    """The rule for a fit that ends only when its hyperparameters have settled."""
+
+    def should_stop(self, state: None, info: lm.Info) -> tuple[Array, None]:
+        return jnp.zeros((), bool), state
+
+
+class _Start(NamedTuple):
+    """Where the latent term starts.
+
+    Attributes:
+        sample: The problem of the rows that the kernels are learned on, with the first noise.
+        variance: What the terms and any noise share, (c,).
+        model: The first member of any model that the fit goes on from.
+    """
+
+    sample: Training
+    raw: Rows
+    terms: Terms
+    variance: Array
+    model: WarmStart | None
+    policy: Policy
+
+
+def setup(
+    arguments: Arguments, training: Training, raw: Rows, counting: Counting | None
+) -> tuple[Setup, Array]:
+    """Returns the setup, and whether the form leaves a level of a `Factor` without an effect."""
+    form = arguments.form
+    start = _start(arguments, training, raw, counting)
+    if isinstance(form, Inducing):
+        training, variational = _with_inducing_rows(training, form, start, arguments.rules)
+        is_refused = variational.form.leaves_out_levels(training.rows)
+        return Setup(training, arguments.rules, variational), is_refused
+    sample, scheme = _exact(form, start, arguments.rules)
+    training = dataclasses.replace(sample, validation=training.validation)
+    referee = Referee()
+    if scheme.starts_without_network:
+        referee = start.policy.referee(training, counting)
+    return Setup(training, arguments.rules, scheme, referee), jnp.zeros((), bool)
+
+
+def _start(
+    arguments: Arguments, training: Training, raw: Rows, counting: Counting | None
+) -> _Start:
+    assert arguments.terms is not None
+    spec = arguments.spec
+    size = arguments.form.sample_size(arguments.table.length)
+    data = rows.sample(training.rows, size)
+    if counting is not None:
+        data = data._replace(weights=counting.merged_weights(rows.sample(raw, size)))
+    offset, variance = training.likelihood.latent_start(
+        training.outputs, data, training.noise, training.y_moments
+    )
+    terms = units.with_warp(trees.cast(arguments.terms, data.x.dtype), training.x_scaling)
+    model = trees.take(arguments.start, 0) if spec.members > 1 else arguments.start
+    if model is None:
+        terms, noise = _first_terms(spec, terms, data, variance, training.noise)
+    else:
+        noise = model.noise
+    if arguments.beta is not None:
+        noise = noise._replace(beta=jnp.zeros_like(noise.beta) + arguments.beta)
+    if data.noise is not None:
+        noise = training.noise
+    mean = dataclasses.replace(training.mean, offset=offset)
+    sample = dataclasses.replace(training.on_rows(data), mean=mean, noise=noise)
+    return _Start(sample, raw, terms, variance, model, spec.policy)
+
+
+def _first_terms(
+    spec: Spec, terms: Terms, data: Rows, variance: Array, noise: Noise
+) -> tuple[Terms, Noise]:
+    """Returns the terms with starting values wherever the user gave none, and the noise."""
+    likelihood = spec.likelihood
+    if spec.has_gaps:
+        data = cells.with_means(data)
+    if spec.standardize is True and terms.are_of_distances:
+        data = _without_wild_rows(terms, data)
+    pilot = Pilot.of(terms, data) if likelihood.has_additive_noise else None
+    stretch = 1.0 if pilot is None else jnp.exp(jnp.log(pilot.best().stretch).mean())
+    inputs = terms.inputs(data.x)
+
+    def started(kernel: Kernel) -> Kernel:
+        if isinstance(kernel, Stationary) and kernel.length is None:
+            kernel = kernel.started_on(inputs, data.weights)
+            return kernel.replace(length=stretch * kernel.length)
+        return kernel.started_on(inputs, data.weights)
+
+    terms = terms.map_multiplicands(started)
+    noise_variance, defaults = spec.policy.first_variances(likelihood, terms, data, variance)
+    variances = []
+    diagonals = terms.diagonals(terms.features(data.x))
+    for kernel, default, diagonal in zip(terms.kernels, defaults, diagonals, strict=True):
+        if kernel.variance is None:
+            mean_diagonal = rows.mean(lambda part: part, diagonal, data.weights, None)
+            variances.append(default / numerics.positive_or_one(mean_diagonal))
+        else:
+            variances.append(jnp.broadcast_to(kernel.variance, default.shape))
+    kernels = tuple(kernel.replace(variance=None) for kernel in terms.kernels)
+    terms = dataclasses.replace(terms, kernels=kernels, variances=jnp.stack(variances))
+
+    # The thresholds keep the classes' frequencies under the terms' variance.
+    noise = noise._replace(thresholds=noise.thresholds * jnp.sqrt(1 + variance[0]))
+    if likelihood.has_additive_noise:
+        noise = noise._replace(beta=(1 / (2 * noise_variance)).reshape(noise.beta.shape))
+    return terms, noise
+
+
+def _without_wild_rows(terms: Terms, data: Rows) -> Rows:
+    """Returns the scaled rows without any few that would set the starting lengths by themselves."""
+    is_number = ~np.isin(np.arange(data.x.shape[1]), terms.codes)
+    is_wild = jnp.any(is_number[None] & (abs(data.x) > _WILD), axis=1)
+    weights = jnp.where(is_wild, 0, data.weights)
+    are_few = 2 * weights.sum() > data.weights.sum()
+    return data._replace(weights=jnp.where(are_few, weights, data.weights))
+
+
+def _independent_outputs(form: Latent, start: _Start) -> REML:
+    """Returns the scheme for a form with independent outputs, which has yet to be prepared."""
+    sample = start.sample
+    policy = start.policy
+    parametrization = LogVariances.of(
+        sample,
+        dataclasses.replace(start.terms, rank=None, correlations=None),
+        start.variance,
+        policy.hyperprior,
+        policy.limits(start.terms, sample.rows),
+        estimates_variances=policy.estimates_variances,
+    )
+    if sample.mean.has_network:
+        fraction = 0.1
+    elif start.terms.parameter_count:
+        fraction = 0.02
+    else:  # Variances alone are wanted to several digits, and their steps converge fast.
+        fraction = 1e-3
+    return REML(
+        form=form,
+        parametrization=parametrization,
+        least_gain=fraction * _tolerance(sample),
+        # A model's own kernels wait longer, since the sites start afresh.
+        rounds_for_sites=2 if start.model is None else 6,
+        starts_without_network=sample.mean.has_network and start.model is None,
+    )
+
+
+def _exact(form: Latent, start: _Start, rules: MacKay) -> tuple[Training, REML]:
+    sample = start.sample
+    terms = start.terms
+    scheme = _independent_outputs(form.with_independent_outputs(), start)
+    if terms.rank is not None:
+        assert isinstance(scheme.parametrization, LogVariances)
+        if start.model is None and terms.parameter_count:
+            # Lengths can take many rounds, and independent outputs make each of them cheaper.
+            learned, noise, _ = _learned_alone(scheme, start, rules)
+            terms = dataclasses.replace(learned, rank=terms.rank)
+            sample = dataclasses.replace(sample, noise=noise)
+        correlation = None if start.model is None else start.model.noise_correlation
+        parametrization = TraitCovariances.of(
+            sample, terms, start.variance, scheme.parametrization, correlation
+        )
+        scheme = scheme.replace(parametrization=parametrization)
+        if terms.rank is not None and terms.rank < sample.outputs:
+            # Common factors that the data does not need creep on for many rounds.
+            scheme = scheme.replace(least_gain=0.01 * sample.outputs * _tolerance(sample))
+    return sample, scheme.replace(form=form.prepared(terms, sample.rows, start.raw))
+
+
+def _with_inducing_rows(
+    training: Training, form: Inducing, start: _Start, rules: MacKay
+) -> tuple[Training, Variational]:
+    """Learns the kernels on the sample, whose fit is then the first state of all rows'."""
+    on_sample = _independent_outputs(form.with_independent_outputs(), start)
+    terms, noise, weights = _learned_alone(on_sample, start, rules)
+    training = dataclasses.replace(training, mean=start.sample.mean, noise=noise)
+    form = form.prepared(terms, training.rows, start.raw)
+    at_inducing_rows = terms.weighted_sum(form.basis.z, start.sample.rows.x, weights.T)
+    scheme = Variational(
+        form=form,
+        first_v=by_output.each(jnp.matmul, form.basis.whitening, at_inducing_rows.T),
+        least_gain=0.02 * _tolerance(training),
+        starts_without_network=start.model is None,
+    )
+    return training, scheme
+
+
+def _learned_alone(scheme: REML, start: _Start, rules: MacKay) -> tuple[Terms, Noise, Array]:
+    """Fits the sample without the network, until its kernels have settled.
+
+    A model's own kernels are held, and so is its network.
+
+    Returns:
+        The terms, the noise, and V^-1 times the residuals of the first mean function, (n, q).
+    """
+    sample = start.sample
+    is_warm = start.model is not None
+    no_weights = jnp.zeros_like(sample.count, shape=sample.mean.size)
+    params = jnp.concatenate([no_weights, sample.noise.thresholds])
+    if start.model is not None:
+        params, _ = ravel_pytree((start.model.params, start.model.noise.thresholds))
+    alpha = sample.with_flat_priors(jnp.ones_like(sample.partition.totals(no_weights)))
+    point = Point(params, Hyperparameters(alpha, sample.noise.beta, no_weights))
+    linear, point = sample.linear_part(point, holds_network=is_warm)
+    method = lm.Method(lm.Primal(), stopping=_Never())
+    linear = dataclasses.replace(linear, method=method, is_held=sample.is_held | is_warm)
+    scheme = scheme.replace(form=scheme.form.prepared(start.terms, sample.rows, start.raw))
+
+    setup = Setup(linear, rules, scheme)
+    state = loop.first_state(setup, point, 1, jnp.zeros_like(alpha))
+    state = trees.varying_like(state, (state, setup.scheme, linear.rows))
+    rounds = reml.MOST_EARLY_ROUNDS * (1 if sample.mean.has_network else 2)
+    state, evaluation = loop.run(setup, state, rounds, limit=rounds, concludes=True)
+    terms = scheme.parametrization.terms_at(linear, state.hyper.latent.values)
+    factorization = evaluation.factorization
+    residuals = factorization.sites.targets - linear.mean.outputs(point.params, sample.rows.x)
+    weights = factorization.solve(residuals[:, :, None])[:, :, 0]
+    return terms, linear.noise_at(state.point), weights
+
+
+def _tolerance(training: Training) -> Array:
+    """Returns the rise in log evidence that counts as progress, for all rows."""
+    return training.count * plateau.tolerance_of(training.method.stopping)

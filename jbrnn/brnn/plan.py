@@ -1,0 +1,358 @@
+"""The one place that picks or refuses the forms of a fit.
+
+`plan` picks the latent term's form on the host, from the arguments and the shapes. `affordable`
+picks the solver's while the fit is traced, when the parameters can be counted, and refuses what the
+device cannot hold.
+
+A mixed model is always exact unless the user asks for inducing rows, since its variances are meant
+to be REML estimates. Whatever cannot be fitted as it was asked for is refused.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jbrnn import lm
+from jbrnn.auto.policy import Sizes
+from jbrnn.brnn import distinct_rows
+from jbrnn.brnn.data import HostRows
+from jbrnn.brnn.request import Arguments, Spec
+from jbrnn.core import axes, checks, parts, rows
+from jbrnn.core.checks import Table, Values
+from jbrnn.core.rows import Rows
+from jbrnn.kernels.effects import Factor, Given, Linear
+from jbrnn.kernels.terms import Terms
+from jbrnn.latent import Dense as DenseForm
+from jbrnn.latent.absent import Absent
+from jbrnn.latent.inducing import Inducing
+from jbrnn.latent.interface import Latent
+from jbrnn.latent.kronecker import Kronecker
+from jbrnn.latent.repeated import Repeated
+from jbrnn.latent.traits import Traits
+from jbrnn.linalg.jacobian import Jacobian
+from jbrnn.lm import dual, iterative, primal
+from jbrnn.networks import fixed
+from jbrnn.networks.additive import Additive
+from jbrnn.networks.dense import Dense
+from jbrnn.runtime import device
+
+_UNIT = 512  # Of rows. All default sizes are multiples of it.
+_MOST_TRAITS = 8  # Covariances between more traits than this have common factors,
+_FACTORS = 4  # and this many of them.
+
+
+class Wishes(NamedTuple):
+    """The arguments of `fit` that bear on the latent term's form."""
+
+    inducing: int | bool | str
+    rank: int | str
+    form: Latent | None
+
+    def for_going_on(self, terms: Terms | None) -> "Wishes":
+        """Returns the wishes of a fit that starts from a model with these terms."""
+        if terms is None:
+            return self
+        if terms.rank is None:
+            return self._replace(rank=0)
+        if self.inducing == "auto":
+            return self._replace(rank=terms.rank, inducing=False)
+        return self._replace(rank=terms.rank)
+
+
+class Cost(NamedTuple):
+    """The solver of a fit, whether every shard needs all rows, and one member's working memory."""
+
+    solver: lm.Solver
+    needs_all_rows: bool
+    working_bytes: int
+
+
+def needs_distinct_rows(arguments: Arguments, wishes: Wishes) -> bool:
+    """Returns whether the form depends on how many of the rows differ, which the host counts."""
+    if arguments.terms is None or wishes.form is not None:
+        return False
+    is_large = arguments.table.length > _sizes(arguments.spec, arguments.terms).exact
+    return is_large and arguments.spec.policy.estimates_variances
+
+
+def plan(
+    arguments: Arguments, wishes: Wishes, host: HostRows | None, observed: Values | None
+) -> Arguments:
+    """Returns the arguments with the latent term's form, and with a method that suits it."""
+    spec = arguments.spec
+    terms = arguments.terms
+    if terms is None:
+        _refuse_without_terms(wishes)
+        return arguments
+    if wishes.form is None:
+        form, rank = _built_in_form(spec, terms, arguments.table, wishes, host, observed)
+    else:
+        form, rank = _users_form(arguments.table, wishes), None
+    correlations = None if rank is None else terms.correlations
+    terms = dataclasses.replace(terms, rank=rank, correlations=correlations)
+    return arguments._replace(terms=terms, form=form, method=_method(arguments, form))
+
+
+def width(arguments: Arguments) -> int:
+    """Returns about the width of the largest matrix to factorize, without a trace."""
+    table = arguments.table
+    function = arguments.spec.mean_function
+    if arguments.terms is not None:
+        return arguments.form.footprint(table.length, function.outputs, 1).width
+    network = fixed.bare(function)
+    residuals = table.length * function.outputs
+    if isinstance(network, Additive):
+        return min(residuals, sum(part.network.size(len(part.columns)) for part in network.parts))
+    if isinstance(network, Dense):
+        return min(residuals, network.size(table.inputs))
+    return residuals
+
+
+def affordable(arguments: Arguments, data: Rows, n: int | None = None) -> Cost:
+    """Returns the cost for these rows, or for n like them. It refuses what cannot fit."""
+    function = arguments.spec.mean_function
+    in_shard = len(data.x)
+    if n is None:
+        n = axes.length(data.x, data.axis)
+    else:
+        in_shard = n
+
+    def jacobian(x: Array) -> Jacobian:
+        return function.linearize(function.init(jax.random.key(0), x[0]), x)[1]
+
+    x = jax.ShapeDtypeStruct((n, data.x.shape[1]), data.x.dtype)
+    shapes = jax.eval_shape(jacobian, x)
+    if arguments.terms is None:
+        return _cost_of_network(arguments.spec, arguments.method.solver, shapes, x, in_shard)
+    return _cost_with_terms(arguments, shapes, x)
+
+
+def _sizes(spec: Spec, terms: Terms) -> Sizes:
+    """Each output factorizes a matrix of its own, so many outputs get fewer rows."""
+    unit = round(_UNIT * min(1, 8 / spec.mean_function.outputs) ** (1 / 3))
+    return spec.policy.sizes(unit, terms, spec.likelihood)
+
+
+def _refuse_without_terms(wishes: Wishes) -> None:
+    if not isinstance(wishes.inducing, str):
+        raise ValueError("inducing rows belong to a kernel. Pass one, or leave out inducing.")
+    if wishes.rank != "auto":
+        raise ValueError("rank is that of kernel terms. Pass a kernel, or leave out rank.")
+    if wishes.form is not None:
+        raise ValueError("form is that of kernel terms. Pass a kernel, or leave out form.")
+
+
+def _users_form(table: Table, wishes: Wishes) -> Latent:
+    form = wishes.form
+    parts.require("form", form, Latent, "a subclass of jbrnn.latent.Latent")
+    assert form is not None
+    if isinstance(form, Absent | Inducing | Kronecker | Repeated | Traits):
+        raise ValueError(
+            f"{type(form).__name__} follows from kernel, inducing and rank. Leave out form."
+        )
+    if wishes.inducing not in ("auto", False):
+        raise ValueError("A form of your own is exact. Leave out inducing, or form.")
+    if table.outputs > 1 and wishes.rank != 0:
+        raise ValueError("A form of your own has independent outputs. Pass rank=0 too.")
+    if table.outputs == 1 and wishes.rank not in ("auto", 0):
+        raise ValueError("Covariances between outputs need several columns in y. Leave out rank.")
+    return form
+
+
+def _built_in_form(
+    spec: Spec,
+    terms: Terms,
+    table: Table,
+    wishes: Wishes,
+    host: HostRows | None,
+    observed: Values | None,
+) -> tuple[Latent, int | None]:
+    """Returns the form that `inducing` and `rank` ask for, and the rank."""
+    counts = distinct_rows.Counts()
+    if host is not None and spec.policy.estimates_variances:
+        counts = distinct_rows.count(host, terms.columns(table.inputs), observed)
+    distinct = counts.rows or table.length
+    inducing = _inducing_rows(spec, terms, table, wishes.inducing, distinct, host is not None)
+    if inducing is not None and host is not None:
+        _require_all_levels(terms, host, inducing)
+    rank = _rank(spec, table, wishes.rank, is_exact=inducing is None)
+    if inducing is not None:
+        is_uniform = spec.likelihood.has_normal_noise and not spec.has_gaps and table.noise is None
+        sample = min(table.length, _sizes(spec, terms).sample)
+        return Inducing(inducing, sample, spec.policy.levels(terms), is_uniform), None
+    form: Latent
+    if rank is None:
+        form = DenseForm()
+    elif terms.is_one_matrix and not spec.has_gaps:
+        form = Kronecker()
+    else:
+        form = Traits(counts.cells)
+    if counts.rows is not None:
+        form = Repeated(form, counts.rows)
+    return form, rank
+
+
+def _inducing_rows(
+    spec: Spec,
+    terms: Terms,
+    table: Table,
+    inducing: int | bool | str,
+    distinct: int,
+    are_counted: bool,
+) -> int | None:
+    """Returns how many inducing rows there are, or None for the exact kernel."""
+    if inducing is False:
+        return None
+    if not isinstance(inducing, str) and inducing is not True:
+        return min(table.length, checks.whole_number("inducing", inducing))
+    checks.choice("inducing, if it is not a number or False,", inducing, ("auto",))
+    sizes = _sizes(spec, terms)
+    if distinct <= sizes.exact:
+        return None
+    if spec.policy.estimates_variances:
+        if _is_wide(terms, table, sizes):
+            return None
+        if not are_counted:
+            raise ValueError(
+                f"Beyond {sizes.exact:,} rows the form of these kernel terms depends on how many "
+                "rows differ, which cannot be counted under a transform or on split rows. Pass "
+                f"inducing=False for the exact kernel, or inducing={sizes.inducing} to "
+                "approximate it."
+            )
+        if _is_mixed(spec, terms):
+            return None
+    return min(table.length, sizes.inducing)
+
+
+def _is_wide(terms: Terms, table: Table, sizes: Sizes) -> bool:
+    """Returns whether a term has more directions than inducing rows could span."""
+    ranks = [0]
+    for kernel in terms.multiplicands:
+        if isinstance(kernel, Linear):
+            ranks.append(len(kernel.columns or range(table.inputs)))
+        elif isinstance(kernel, Given):
+            ranks.append(kernel.matrix.shape[-1])
+    return max(ranks) > sizes.inducing
+
+
+def _is_mixed(spec: Spec, terms: Terms) -> bool:
+    """Returns whether the model has fixed or random effects, or several variances and no length.
+
+    Inducing rows span a single narrow `Linear` term, whose variance is then learned from all rows.
+    """
+    kernels = terms.multiplicands
+    are_several_linear = len(kernels) > 1 and all(isinstance(k, Linear) for k in kernels)
+    return bool(terms.codes or fixed.columns_of(spec.mean_function) or are_several_linear)
+
+
+def _require_all_levels(terms: Terms, host: HostRows, count: int) -> None:
+    """Refuses inducing rows that would leave a level of a `Factor` without an effect."""
+    factors = [kernel for kernel in terms.multiplicands if isinstance(kernel, Factor)]
+    if not factors:
+        return
+    with jax.ensure_compile_time_eval():
+        numbers, weights = jax.device_put((np.arange(len(host.x)), host.is_counted.astype("f4")))
+        chosen = jax.device_get(rows.sample(Rows(numbers, weights, weights), count).x)
+    for factor in factors:
+        codes = host.x[:, np.array(factor.columns)]
+        present = len(np.unique(codes[host.is_counted], axis=0))
+        missing = present - len(np.unique(codes[chosen[host.is_counted[chosen]]], axis=0))
+        if missing:
+            raise ValueError(
+                f"{missing:,} of a factor's {present:,} levels are in none of the {count:,} "
+                "inducing rows, and would get no effect. Use the exact kernel, or more of them."
+            )
+
+
+def _rank(spec: Spec, table: Table, rank: int | str, *, is_exact: bool) -> int | None:
+    """Returns the rank of the covariances between the outputs, or None for independent ones."""
+    outputs = spec.mean_function.outputs
+    may_be_correlated = spec.policy.estimates_variances and table.outputs > 1
+    if isinstance(rank, str):
+        checks.choice("rank, if it is not a number,", rank, ("auto",))
+        if not may_be_correlated:
+            return None
+        rank = outputs if outputs <= _MOST_TRAITS else _FACTORS
+    if not checks.whole_number("rank", rank, least=0, most=outputs):
+        return None
+    if not may_be_correlated:
+        need = "several columns in y, and kernel terms of your own choice"
+    elif not spec.likelihood.has_normal_noise or table.noise is not None:
+        need = "normal noise that is learned"
+    elif not is_exact:
+        need = "the exact kernel, which inducing=False (--inducing all) gives"
+    else:
+        return int(rank)
+    raise ValueError(
+        f"Covariances between outputs need {need}. For independent outputs, pass rank=0 (--rank 0)."
+    )
+
+
+def _method(arguments: Arguments, form: Latent) -> lm.Method:
+    """Returns the method beside kernel terms. Rows that may be split need the primal form."""
+    method = arguments.method
+    solver = method.solver
+    if method.acceleration is not None:
+        raise ValueError("acceleration is for a network alone. Beside kernel terms, leave it out.")
+    if isinstance(solver, lm.Iterative) or (isinstance(solver, lm.QR) and not form.needs_all_rows):
+        raise ValueError(
+            "This solver is for a network alone. Beside kernel terms, leave out solver. For many "
+            "rows, see inducing."
+        )
+    if type(solver) is lm.Solver and not form.needs_all_rows:
+        solver = lm.Primal()
+    stopping = arguments.spec.policy.stopping(method.stopping, arguments.spec.likelihood)
+    return method._replace(solver=solver.replace(mixed_precision=False), stopping=stopping)
+
+
+def _cost_of_network(
+    spec: Spec, solver: lm.Solver, jacobian: Jacobian, x: jax.ShapeDtypeStruct, in_shard: int
+) -> Cost:
+    """The solver "auto" turns to the iterative one where neither exact form would fit."""
+    n, q, m = jacobian.shape
+    inputs = x.shape[1]
+    if isinstance(solver, lm.Iterative):
+        name = "iterative"
+        kept = m * (solver.rank + iterative.DRAWS)
+        working = iterative.working_size(m, solver.rank, solver.probes)
+        working += 2 * in_shard * (inputs + q)
+    elif solver.takes_dual_form(n * q, m):
+        name = "dual"
+        kept = (n * q) ** 2 + n * inputs
+        working = dual.working_size(jacobian) + 2 * n * inputs
+    else:
+        name = "primal"
+        kept = m**2
+        separates_outputs = spec.likelihood.has_additive_noise and q > 1
+        working = primal.working_size(jacobian, separates_outputs) + 2 * in_shard * inputs
+    needed = (working + (spec.members - 1) * kept) * x.dtype.itemsize
+    if type(solver) is lm.Solver and needed > (device.memory() or needed):
+        return _cost_of_network(spec, lm.Iterative(), jacobian, x, in_shard)
+    remedy = 'Use solver="auto".'
+    if name == "iterative":
+        remedy = f"Use fewer neurons, inputs{', members' * (spec.members > 1)} or rows."
+    device.require_memory(needed, f"The {name} form for {n:,} rows and {m:,} parameters", remedy)
+    return Cost(solver, name == "dual", working * x.dtype.itemsize)
+
+
+def _cost_with_terms(arguments: Arguments, jacobian: Jacobian, x: jax.ShapeDtypeStruct) -> Cost:
+    assert arguments.terms is not None
+    n, q, m = jacobian.shape
+    form = arguments.form
+    solver = arguments.method.solver
+    if not form.needs_all_rows and solver.takes_dual_form(n * q, m):
+        raise ValueError(
+            'Inducing rows need the primal form. Pass solver="primal", or inducing=False.'
+        )
+    footprint = form.footprint(n, q, len(arguments.terms.kernels))
+    centers = min(footprint.width, n) or n
+    whole_rows = max(form.sample_size(n), centers)
+    working = footprint.working + whole_rows * (4 * q * m + 3 * x.shape[1]) + 6 * min(m, n * q) ** 2
+    kept = footprint.kept + q * centers * m
+    needed = (working + (arguments.spec.members - 1) * kept) * x.dtype.itemsize
+    subject = f"{footprint.subject}, beside {m:,} parameters,"
+    device.require_memory(needed, subject, footprint.remedy)
+    return Cost(solver, form.needs_all_rows, working * x.dtype.itemsize)

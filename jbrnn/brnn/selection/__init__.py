@@ -1,1 +1,0 @@
-"""Scoring models on rows that they have not seen, and choosing among them."""

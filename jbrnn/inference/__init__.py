@@ -1,0 +1,1 @@
+"""The engine: one loop of Levenberg-Marquardt steps, sites and updates of the hyperparameters."""

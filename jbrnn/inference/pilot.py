@@ -1,0 +1,94 @@
+"""A pilot fit on a few rows, for the length that a kernel starts from.
+
+It takes the best of a grid of lengths and noise levels, by the evidence with the overall variance
+profiled out: -(n log(y' C^-1 y) + log|C|) / 2, for C = I + K / noise. Without it, high frequencies
+would be taken for noise.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jbrnn import linalg
+from jbrnn.core import rows
+from jbrnn.core.rows import Rows
+from jbrnn.core.trees import PyTree
+from jbrnn.kernels.stationary import Piecewise, Stationary
+from jbrnn.kernels.terms import Terms
+from jbrnn.runtime import device
+
+_ROWS = 256
+_STRETCHES = 1.0, 1 / 4, 1 / 16, 1 / 64  # Of the default length.
+_NOISES = 0.003, 0.05, 0.5, 5.0  # As fractions of the kernel's variance.
+_PRICE = 3.0  # The evidence that each unit of log stretch must bring.
+
+
+class Best(NamedTuple):
+    """The best point of the grid for each column of y, (c,). The evidence is for one row."""
+
+    stretch: Array
+    noise: Array
+    log_evidence: Array
+
+
+class Pilot(NamedTuple):
+    """A few rows with a kernel on them.
+
+    Attributes:
+        y: The targets less their `center`, (n, c).
+        is_counted: 1 for a row that counts, and else 0.
+    """
+
+    kernel: Stationary
+    features: Array
+    pairs: PyTree
+    y: Array
+    center: Array
+    is_counted: Array
+
+    @classmethod
+    def of(cls, terms: Terms, data: Rows) -> "Pilot | None":
+        """Returns the pilot for the first kernel whose length is ours to choose, if one is."""
+        kernel = kernel_without_length(terms)
+        if kernel is None:
+            return None
+        sample = rows.sample(data, _ROWS)
+        inputs = terms.inputs(sample.x)
+        kernel = kernel.replace(ard=False).started_on(inputs, sample.weights)
+        features = kernel.features_of(inputs)
+        is_counted = jnp.sign(sample.weights)
+        center = rows.mean(lambda part: part, sample.y, is_counted, None)
+        y = is_counted[:, None] * (sample.y - center[None])
+        return cls(kernel, features, kernel.reusable_pairs(features), y, center, is_counted)
+
+    def signal(self, stretch: Array, noise: Array) -> Array:
+        """Returns K / noise."""
+        kernel = self.kernel.replace(length=stretch * self.kernel.length)
+        matrix = kernel.covariance_matrix(self.features, self.features, self.pairs)
+        return self.is_counted[:, None] * matrix * self.is_counted[None] / noise
+
+    def best(self) -> Best:
+        n = self.is_counted.sum()
+        grid = np.array(np.meshgrid(_STRETCHES, _NOISES), self.y.dtype).reshape(2, -1)
+
+        def log_evidence(stretch: Array, noise: Array) -> Array:
+            ones = jnp.ones_like(self.is_counted)
+            squares, log_det = linalg.quadratic_form(self.signal(stretch, noise), ones, self.y)
+            return -(n * jnp.log(squares) + log_det) / 2 + _PRICE * jnp.log(stretch)
+
+        evidences = device.batch(log_evidence, *grid)
+        evidences = jnp.where(jnp.isnan(evidences), -jnp.inf, evidences)
+        stretch, noise = jnp.asarray(grid)[:, lax.argmax(evidences, 0, jnp.int32)]
+        return Best(stretch, noise, evidences.max(axis=0) / n)
+
+
+def kernel_without_length(terms: Terms) -> Stationary | None:
+    """Returns the first kernel whose length the user has left open, apart from piecewise ones."""
+    for kernel in terms.multiplicands:
+        if isinstance(kernel, Piecewise):
+            continue
+        if isinstance(kernel, Stationary) and kernel.length is None:
+            return kernel
+    return None

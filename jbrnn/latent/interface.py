@@ -1,0 +1,228 @@
+"""The interface of a form of the latent term.
+
+The outputs are f = m + u, for a mean function m and a Gaussian process u. Given the likelihood's
+sites, their targets z are normal with the mean m and the covariance
+
+    V = K + T^-1.
+
+    K   The covariance of u between all rows' outputs.
+    T   The sites' precision, which has a block for each row. R'R = T.
+
+T may be singular, and V^-1 = R' (I + R K R')^-1 R is defined all the same. A `Latent` says how V is
+factorized, and its `Factorization` solves with V. Values are (n, q, k): k columns, each with an
+entry for all n rows and q outputs.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jbrnn import linalg
+from jbrnn.core import numerics
+from jbrnn.core.parts import TracedPart
+from jbrnn.core.rows import Rows
+from jbrnn.core.trees import pytree
+from jbrnn.kernels.terms import Terms
+from jbrnn.latent.posterior import LatentPosterior
+from jbrnn.latent.reduction import Reduction, SolvedReduction
+from jbrnn.linalg import block_diagonal
+from jbrnn.linalg.jacobian import stacked
+from jbrnn.linalg.low_rank import LowRank
+
+
+class KernelProducts(NamedTuple):
+    """K's derivatives times one vector, (n, q).
+
+    Attributes:
+        by_term: Each term's kernel matrix, without its variance, times the vector, (T, n, q).
+        by_parameter: K's derivative in each log parameter times the vector, (n, q, d).
+    """
+
+    by_term: Array
+    by_parameter: Array
+
+
+class KernelTraces(NamedTuple):
+    """The traces tr(P dK) of a matrix P with K's derivatives.
+
+    Attributes:
+        by_term: For each term's variances, (T, c), or for its covariances, (T, q, q).
+        by_parameter: For each log parameter, (d,).
+    """
+
+    by_term: Array
+    by_parameter: Array
+
+
+class Footprint(NamedTuple):
+    """What a form costs, for choosing threads and for refusing what cannot fit.
+
+    Attributes:
+        width: That of its widest matrix.
+        working, kept: About how many numbers it works with, and how many stay in the model.
+        subject, remedy: What a refusal calls it, and what it advises.
+    """
+
+    width: int
+    working: int
+    kept: int
+    subject: str
+    remedy: str
+
+
+@pytree
+class Derivatives:
+    """K's derivatives in the terms' hyperparameters, by automatic differentiation of a form."""
+
+    form: "Latent"
+    terms: Terms
+    data: Rows
+
+    def times(self, vector: Array) -> KernelProducts:
+        """Returns their products with a vector, (n, q)."""
+        chex.assert_shape(vector, (len(self.data.x), None))
+
+        def product(variances: Array, logs: Array) -> Array:
+            terms = self._terms_at(variances, logs)
+            return self.form.multiply(terms, vector[:, :, None], self.data)[:, :, 0]
+
+        def of_term(is_chosen: Array) -> Array:
+            return product(jnp.broadcast_to(is_chosen[:, None], variances.shape), logs)
+
+        variances = self.terms.variances
+        logs = self.terms.log_parameters()
+        by_term = jax.vmap(of_term)(jnp.eye(len(variances), dtype=vector.dtype))
+        return KernelProducts(by_term, jax.jacfwd(product, 1)(variances, logs))
+
+    def gradient(self, function: Callable[[Terms], Array]) -> KernelTraces:
+        """Returns the gradient of a function of the terms."""
+
+        def of_hyperparameters(variances: Array, logs: Array) -> Array:
+            return function(self._terms_at(variances, logs))
+
+        point = self.terms.variances, self.terms.log_parameters()
+        return KernelTraces(*jax.grad(of_hyperparameters, (0, 1))(*point))
+
+    def _terms_at(self, variances: Array, logs: Array) -> Terms:
+        return dataclasses.replace(self.terms.with_log_parameters(logs), variances=variances)
+
+
+class Factorization(TracedPart):
+    """A factorization of V. A subclass gives `solve`, `log_det` and `leverages`.
+
+    Attributes:
+        sites: Those that it was made with. `sites.precision` is the diagonal of T, (n, q).
+    """
+
+    sites: Any
+
+    @abc.abstractmethod
+    def solve(self, rhs: Array) -> Array:
+        """Returns V^-1 rhs, for right-hand sides (n, q, k)."""
+
+    @abc.abstractmethod
+    def log_det(self) -> Array:
+        """Returns log|I + T K|, which is log|V| + log|T|."""
+
+    @abc.abstractmethod
+    def leverages(self) -> Array:
+        """Returns the diagonal of I - (I + R K R')^-1, with its blocks held as R's are.
+
+        For independent outputs that is (n, q): each site's precision times u's posterior variance.
+        """
+
+    def whiten(self, columns: Array) -> Array:
+        """Returns any B with B'B = columns' V^-1 columns, as (rows, outputs, k).
+
+        The default factorizes that product. A form with a square root of V^-1 multiplies by it,
+        which is quicker and keeps more digits.
+        """
+        gram = linalg.symmetrized(stacked(columns).T @ stacked(self.solve(columns)))
+        norms = numerics.safe_sqrt(jnp.maximum(jnp.diagonal(gram), 0))
+        inverse_norms = numerics.safe_divide(1, norms)
+        cosines = inverse_norms[:, None] * gram * inverse_norms[None]
+        return (block_diagonal.square_root(cosines[None])[0] * norms[None])[:, None]
+
+    def trace_with(self, derivatives: Derivatives, correction: LowRank) -> KernelTraces:
+        """Returns tr((V^-1 - correction) dK) for each of K's derivatives dK.
+
+        The default differentiates the form, since tr(V^-1 dK) is the change of `log_det`.
+        """
+        form = derivatives.form
+        data = derivatives.data
+
+        def potential(terms: Terms) -> Array:
+            corrected = jnp.vdot(correction.left, form.multiply(terms, correction.right, data))
+            return form.factorize(terms, self.sites, data).log_det() - corrected
+
+        return derivatives.gradient(potential)
+
+    def posterior(self, terms: Terms, x: Array, weights: Array, coupling: Array) -> LatentPosterior:
+        """Returns u's posterior, given the mean function's weights.
+
+        Args:
+            terms, x: Those that were factorized, and the scaled rows.
+            weights: V^-1 times the residuals z - m, (n, q).
+            coupling: V^-1 times the mean function's Jacobian, (n, q, m).
+        """
+        chex.assert_equal_shape_prefix([weights, coupling, self.sites.targets], 2)
+        return LatentPosterior(
+            terms=terms,
+            x=x,
+            weights=weights.T,
+            coupling=coupling.swapaxes(0, 1),
+            reduction=self.reduction(),
+        )
+
+    def reduction(self) -> Reduction:
+        """Returns what a model keeps for its error bars. The default is this factorization."""
+        return SolvedReduction(self)
+
+    def fitted(self, weights: Array) -> Array:
+        """Returns the posterior mean of f at the rows, z - T^-1 weights, for `posterior`'s."""
+        covariance = block_diagonal.gram(block_diagonal.transposed(self.sites.sqrt_covariance))
+        return self.sites.targets - block_diagonal.times(covariance, weights[:, :, None])[:, :, 0]
+
+
+class Latent(TracedPart):
+    """A form of the latent term. A subclass gives `factorize`, and usually `multiply`.
+
+    Its methods get the `terms`, whose `kernels` and `variances`, (T, c), are the current ones, and
+    the `data`, whose `x` is the scaled rows. A row of weight 0 holds zeros.
+    """
+
+    needs_all_rows: ClassVar[bool] = True  # On every shard, if the rows are split.
+
+    @abc.abstractmethod
+    def factorize(self, terms: Terms, sites: Any, data: Rows) -> Factorization:
+        """Returns the factorization of V for these terms and sites."""
+
+    def multiply(self, terms: Terms, values: Array, data: Rows) -> Array:
+        """Returns K values, (n, q, k). The default evaluates the kernels for all pairs of rows."""
+        return terms.weighted_sum(data.x, data.x, values.swapaxes(0, 1))
+
+    def derivatives(self, terms: Terms, data: Rows) -> Derivatives:
+        """Returns K's derivatives in the terms' hyperparameters."""
+        return Derivatives(form=self, terms=terms, data=data)
+
+    def prepared(self, terms: Terms, data: Rows, raw: Rows) -> "Latent":
+        """Returns the form with all that the rounds of a fit share. `raw` is the unscaled data."""
+        return self
+
+    def with_independent_outputs(self) -> "Latent":
+        """Returns the exact form for the same rows in which the outputs are not correlated."""
+        return self
+
+    def sample_size(self, n: int) -> int:
+        """Returns how many of n rows the kernels are learned on."""
+        return n
+
+    def footprint(self, n: int, q: int, terms: int) -> Footprint:
+        """Returns the cost for n rows, q outputs and so many terms, as far as it is known."""
+        return Footprint(0, 0, 0, f"{type(self).__name__} on {n:,} rows", "Fit fewer rows.")

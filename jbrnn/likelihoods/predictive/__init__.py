@@ -1,0 +1,1 @@
+"""Predictive distributions: what a model says about each row's y."""

@@ -1,0 +1,41 @@
+"""Many small matrices at once, (n, q, q): one for each row. They are factorized without LAPACK."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def diagonal_matrices(values: Array) -> Array:
+    """Returns a diagonal matrix for each row, so that (n, q) gives (n, q, q)."""
+    return values[:, :, None] * jnp.eye(values.shape[1], dtype=values.dtype)[None]
+
+
+def cholesky_each(matrices: Array) -> Array:
+    """Returns lower Cholesky factors. A singular matrix gets columns of zeros."""
+    rounding = jnp.finfo(matrices.dtype).eps * jnp.trace(matrices, axis1=1, axis2=2)
+
+    def add_column(j: Array, factors: Array) -> Array:
+        remainder = matrices[:, :, j] - jnp.sum(factors * factors[:, j][:, None], axis=2)
+        pivot = remainder[:, j]
+        is_singular = pivot <= rounding
+        scale = jnp.where(is_singular, 0, lax.rsqrt(jnp.where(is_singular, 1, pivot)))
+        return factors.at[:, :, j].set(remainder * scale[:, None])
+
+    return lax.fori_loop(0, matrices.shape[1], add_column, jnp.zeros_like(matrices))
+
+
+def solve_each(matrices: Array, rhs: Array) -> Array:
+    """Solves positive definite systems for right-hand sides (n, q, k), by Gauss and Jordan."""
+    q = matrices.shape[1]
+
+    def eliminate(j: Array, augmented: Array) -> Array:
+        pivot_row = augmented[:, j] / augmented[:, j, j][:, None]
+        reduced = augmented - augmented[:, :, j][:, :, None] * pivot_row[:, None]
+        return reduced.at[:, j].set(pivot_row)
+
+    return lax.fori_loop(0, q, eliminate, jnp.concatenate([matrices, rhs], axis=2))[:, :, q:]
+
+
+def restricted(matrices: Array, is_kept: Array) -> Array:
+    """Returns the matrices with the identity's rows and columns in place of those not kept."""
+    kept = is_kept.astype(matrices.dtype)
+    return kept[:, :, None] * matrices * kept[:, None] + diagonal_matrices(1 - kept)

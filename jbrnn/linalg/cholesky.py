@@ -1,0 +1,251 @@
+"""The Cholesky factorization M + D = L L', and what follows from it.
+
+    M   A symmetric positive semi-definite matrix, (n, n).
+    D   A positive diagonal, which is passed as a vector, (n,).
+    L   The lower triangular factor. The inverse of M + D is L^-T L^-1.
+
+A factorization that fails is NaN, and so is everything that is computed from it.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
+
+from jbrnn.core import trees
+from jbrnn.linalg.lapack import unbatched_on_cpu
+from jbrnn.runtime import device
+from jbrnn.runtime.precision import full_precision
+
+_MOST_JITTER = 4**5  # The largest multiple of the usual jitter that float32 retries with.
+
+
+class CholeskyInverse(NamedTuple):
+    """The inverse of M + D. Parts that go unused cost nothing.
+
+    Attributes:
+        inverse_factor: L^-1, (n, n).
+        leverages: The diagonal of (M + D)^-1 M, (n,). Each is from 0 to 1.
+        log_det: log|M + D| - log|D|.
+    """
+
+    inverse_factor: Array
+    leverages: Array
+    log_det: Array
+
+
+def jitter(diagonal: Array) -> Array:
+    """Returns what to add to a Gram matrix's diagonal, so that rounding leaves it definite."""
+    return 4 * math.sqrt(len(diagonal)) * jnp.finfo(diagonal.dtype).eps * diagonal
+
+
+def solve(matrix: Array, diagonal: Array, rhs: Array, *, shares_factor: bool = False) -> Array:
+    """Returns (M + D)^-1 rhs, for a vector or for columns.
+
+    With `shares_factor`, the right-hand side stays out of the factorization, so that XLA can share
+    that with another call.
+    """
+
+    def factorize_and_solve(matrix: Array, diagonal: Array, rhs: Array) -> Array:
+        return cho_solve((_factor(matrix, diagonal), True), rhs)
+
+    if not device.on_cpu() and not shares_factor:
+        return _solve_by_bordering(matrix, diagonal, rhs)
+    return unbatched_on_cpu(factorize_and_solve)(matrix, diagonal, rhs)
+
+
+def quadratic_form(matrix: Array, diagonal: Array, columns: Array) -> tuple[Array, Array]:
+    """Returns y' (M + D)^-1 y for each column y, and log|M + D|."""
+
+    def evaluate(matrix: Array, diagonal: Array, columns: Array) -> tuple[Array, Array]:
+        factor = _factor(matrix, diagonal)
+        whitened = solve_triangular(factor, columns, lower=True)
+        log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+        return jnp.sum(whitened**2, axis=0), log_det
+
+    return unbatched_on_cpu(evaluate)(matrix, diagonal, columns)
+
+
+def invert(matrix: Array, diagonal: Array, jitter: Array) -> CholeskyInverse:
+    """Inverts M + D + diag(jitter). In float32 it takes more jitter where it needs it."""
+    inverse, _ = _invert(matrix, diagonal, jitter)
+    return inverse
+
+
+def inverse_factor(matrix: Array, diagonal: Array) -> Array:
+    """Returns L^-1 for a Gram matrix M, with the jitter that such a matrix needs."""
+    return invert(matrix, diagonal, jitter(abs(jnp.diagonal(matrix)))).inverse_factor
+
+
+def semidefinite_cholesky(matrix: Array) -> Array:
+    """Returns the factor of a matrix with entries up to 1, after adding what its rounding needs."""
+
+    def least_jitter(matrix: Array) -> Array:
+        def fails(added: Array) -> Array:
+            return _has_failed(_factor(matrix, added)) & (added[0] < 1)
+
+        return lax.while_loop(fails, lambda added: 4 * added, jitter(jnp.ones_like(matrix[0])))
+
+    added = unbatched_on_cpu(least_jitter)(lax.stop_gradient(matrix))
+    return jnp.linalg.cholesky(matrix + jnp.diag(2 * added))
+
+
+def enough_jitter(matrix: Array, diagonal: Array) -> Array:
+    """Returns a multiple of `diagonal` that makes a matrix safely positive definite.
+
+    It is for a difference of Gram matrices with that diagonal, whose rounding is not known. It is
+    the usual `jitter` if a quarter of that will do.
+    """
+
+    def least_jitter(matrix: Array, diagonal: Array) -> Array:
+        def fails(added: Array) -> Array:
+            may_grow = jnp.any(added < 16 * diagonal)
+            return _has_failed(_factor(matrix, added / 4)) & may_grow
+
+        first = trees.varying_like(jitter(diagonal), matrix)
+        return lax.while_loop(fails, lambda added: 8 * added, first)
+
+    return unbatched_on_cpu(least_jitter)(matrix, diagonal)
+
+
+@jax.custom_jvp
+def _invert(matrix: Array, diagonal: Array, jitter: Array) -> tuple[CholeskyInverse, Array]:
+    """Returns the inverse, and all that was added to the diagonal."""
+
+    def invert_one(matrix: Array, diagonal: Array, jitter: Array) -> tuple[CholeskyInverse, Array]:
+        if matrix.dtype == jnp.float32:
+            factor, jitter = _factor_with_retries(matrix, diagonal, jitter)
+        else:
+            factor = _factor(matrix, diagonal + jitter)
+        added = diagonal + jitter
+        inverted = _invert_triangle(factor)
+        variances = jnp.sum(inverted**2, axis=0)
+        # The jitter is taken back out of the determinant, to first order.
+        correction = jnp.maximum(1 - jitter * variances, diagonal / added)
+        log_det = jnp.sum(jnp.log(correction * jnp.diagonal(factor) ** 2 / diagonal))
+        return CholeskyInverse(inverted, 1 - added * variances, log_det), added
+
+    if len(matrix) == 1:
+        return invert_one(matrix, diagonal, jitter)
+    return unbatched_on_cpu(invert_one)(matrix, diagonal, jitter)
+
+
+@_invert.defjvp
+@full_precision
+def _invert_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
+    """Differentiates by products alone, since JAX cannot reverse the retries.
+
+    With C = L^-1 d(M + D) L^-T, the change of L^-1 is minus C's lower triangle, with half of its
+    diagonal, times L^-1. The jitter counts as constant.
+    """
+    _, diagonal, _ = primals
+    d_matrix, d_diagonal, _ = tangents
+    inverse, added = _invert(*primals)
+    inverted = inverse.inverse_factor
+    change = inverted @ (d_matrix + jnp.diag(d_diagonal)) @ inverted.T
+    d_inverted = -(jnp.tril(change) - jnp.diag(jnp.diagonal(change)) / 2) @ inverted
+    d_variances = 2 * jnp.sum(inverted * d_inverted, axis=0)
+    d_leverages = -added * d_variances - d_diagonal * jnp.sum(inverted**2, axis=0)
+    d_log_det = jnp.trace(change) - jnp.sum(d_diagonal / diagonal)
+    return (inverse, added), (CholeskyInverse(d_inverted, d_leverages, d_log_det), d_diagonal)
+
+
+def _factor(matrix: Array, diagonal: Array) -> Array:
+    """Returns L. A single number, such as an intercept's precision, needs no LAPACK."""
+    if len(matrix) == 1:
+        return jnp.sqrt(matrix + diagonal[None])
+    total = jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + diagonal[None], matrix)
+    # LAPACK is column-major, so the transpose of a symmetric matrix reaches it without a copy.
+    factor, _ = cho_factor(total.T, lower=True)
+    return factor
+
+
+def _has_failed(factor: Array) -> Array:
+    return jnp.isnan(factor[-1, -1])
+
+
+def _factor_with_retries(matrix: Array, diagonal: Array, jitter: Array) -> tuple[Array, Array]:
+    """Returns L and the jitter that it took, which grows fourfold after each failure."""
+
+    def must_retry(attempt: tuple[Array, Array]) -> Array:
+        factor, multiple = attempt
+        return _has_failed(factor) & (multiple < _MOST_JITTER)
+
+    def retry(attempt: tuple[Array, Array]) -> tuple[Array, Array]:
+        _, multiple = attempt
+        return _factor(matrix, diagonal + 4 * multiple * jitter), 4 * multiple
+
+    untried = jnp.full_like(matrix, jnp.nan), jnp.full((), 1 / 4, matrix.dtype)
+    untried = trees.varying_like(untried, (matrix, diagonal))
+    factor, multiple = lax.while_loop(must_retry, retry, untried)
+    return factor, multiple * jitter
+
+
+def _solve_by_bordering(matrix: Array, diagonal: Array, rhs: Array) -> Array:
+    """Factorizes the matrix with the right-hand sides as its last rows, which saves one solve.
+
+    The factor has L^-1 rhs in those rows. The corner only has to keep the whole positive definite.
+    """
+    sides = rhs.reshape(len(rhs), -1)
+    k = sides.shape[1]
+    corner = jnp.full(k, jnp.finfo(matrix.dtype).max / 4, matrix.dtype)
+    bordered = jnp.block([[matrix, sides], [sides.T, jnp.zeros((k, k), matrix.dtype)]])
+    factor = _factor(bordered, jnp.concatenate([diagonal, corner]))
+    forward = jnp.pad(factor[-k:, :-k].T, ((0, k), (0, 0)))
+    solution = solve_triangular(factor, forward, lower=True, trans=1)
+    return solution[:-k].reshape(rhs.shape)
+
+
+def _invert_triangle(factor: Array) -> Array:
+    """Returns L^-1, by the method that suits the device."""
+    if len(factor) == 1:
+        return 1 / factor
+    if device.on_cpu():
+        return _invert_by_panels(factor)
+    return _invert_by_doubling(factor)
+
+
+def _invert_by_panels(factor: Array) -> Array:
+    """Inverts the diagonal blocks, and finds the rest of their rows by products.
+
+    Those run several times as fast as a triangular solve, and on all cores.
+    """
+    n = len(factor)
+    count = min(4, -(-n // 100))
+    inverse = factor[:0, :0]
+    for start, end in itertools.pairwise(n * i // count for i in range(count + 1)):
+        identity = jnp.eye(end - start, dtype=factor.dtype)
+        diagonal_block = solve_triangular(factor[start:end, start:end], identity, lower=True)
+        left_block = -diagonal_block @ (factor[start:end, :start] @ inverse)
+        above = jnp.pad(inverse, ((0, 0), (0, end - start)))
+        inverse = jnp.vstack([above, jnp.hstack([left_block, diagonal_block])])
+    return inverse
+
+
+def _invert_by_doubling(factor: Array) -> Array:
+    """Inverts small diagonal blocks in one batch, and then joins neighbours by matrix products.
+
+    A triangular solve is a long chain of small kernels on a GPU, and this takes log n steps.
+    """
+    n = len(factor)
+    count = 2 ** max(0, math.ceil(math.log2(n / 32)))
+    size = -(-n // count)
+    padded = jnp.eye(count * size, dtype=factor.dtype).at[:n, :n].set(factor)
+
+    def diagonal_blocks(count: int) -> Array:
+        width = len(padded) // count
+        return padded.reshape(count, width, count, width)[jnp.arange(count), :, jnp.arange(count)]
+
+    identities = jnp.broadcast_to(jnp.eye(size, dtype=factor.dtype), (count, size, size))
+    inverses = solve_triangular(diagonal_blocks(count), identities, lower=True)
+    while len(inverses) > 1:
+        first = inverses[::2]
+        second = inverses[1::2]
+        width = first.shape[1]
+        corner = diagonal_blocks(len(first))[:, width:, :width]
+        inverses = jnp.block([[first, jnp.zeros_like(first)], [-second @ (corner @ first), second]])
+    return inverses[0, :n, :n]

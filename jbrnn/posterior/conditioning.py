@@ -1,0 +1,169 @@
+"""More rows for a fitted model, with its kernels, its prior and its linearization as they are.
+
+Given their sites, the new rows are a linear and normal observation of the weights and of the latent
+term. For noise that is not normal, the sites and the posterior are improved in turn.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbrnn import lm
+from jbrnn.core import rows, trees
+from jbrnn.core.checks import Data, Table
+from jbrnn.core.rows import Rows
+from jbrnn.core.scaling import Scaling
+from jbrnn.core.status import Status
+from jbrnn.inference.observations import Observations
+from jbrnn.latent.absent import Absent
+from jbrnn.likelihoods.sites import AnySites, Marginals
+from jbrnn.linalg.jacobian import stacked
+from jbrnn.lm.iterative import SampledCovariance
+from jbrnn.posterior import members, more_rows, outputs
+from jbrnn.posterior.model import Model
+from jbrnn.runtime import compiling, device
+
+_ROUNDS = 20  # For a likelihood that is not normal.
+
+
+@device.of_data
+def condition(
+    model: Model,
+    x: Data,
+    y: Data,
+    *,
+    weights: Data | None = None,
+    observed: Data | None = None,
+    noise: Data | None = None,
+) -> Model:
+    """Returns the posterior after more rows, without a new fit.
+
+    It is exact for normal noise, given the variances and lengths that the fit has learned and the
+    network linearized about its weights. `gamma`, `rmse` and the evidence stay those of the fit.
+
+    Args:
+        model: One fit's result, or this function's.
+        x, y: The new rows alone, of which there may be one: (n, p), and (n,) or (n, outputs).
+        weights, observed, noise: Theirs, as in `fit`.
+
+    Returns:
+        A `Model`. Bad values in JAX arrays end in its `status`.
+
+    >>> import jbrnn, jax, jax.numpy as jnp
+    >>> x = jnp.linspace(0, 3, 10)
+    >>> model = jbrnn.fit(jax.random.key(0), x, jnp.sin(x), kernel=jbrnn.kernels.Matern52())
+    >>> print(jbrnn.predict(condition(model, [9.0], [0.5]), [9.0]).round(2))
+    [0.5]
+    """
+    size = members.count(model)
+    if isinstance(model.covariance, SampledCovariance):
+        raise ValueError(
+            "An iterative fit's posterior is too rough to add rows to. Pass the model to fit as "
+            "`start`, with the old rows and the new."
+        )
+    more_rows.checked_inputs(model, x)
+    table, _ = more_rows.with_cells(model, x, y, weights, observed, noise, fewest=0)
+    has_gaps = observed is not None and table.outputs > 1
+    if has_gaps and not model.likelihood.has_additive_noise:
+        raise ValueError(f"With {model.likelihood}, leave out whole rows by their weights.")
+    more_rows.require_positive(model, y, weights)
+    n = len(table.x)
+    needed = size * 4 * (n * outputs.numbers_per_row(model) + _size_of_factor(model, n))
+    remedy = "Add fewer at a time, or fit again."
+    device.require_memory(needed * model.beta.dtype.itemsize, f"Adding {n:,} rows", remedy)
+    return _conditioned(model, table, has_gaps)
+
+
+def _size_of_factor(model: Model, n: int) -> int:
+    """Returns how many numbers the latent term's factor has after n more rows."""
+    if model.latent is None:
+        return 0
+    blocks = model.outputs if model.terms.rank is None else model.outputs**2
+    return blocks * (n + model.latent.x.shape[-2]) ** 2
+
+
+@compiling.program("has_gaps")
+def _conditioned(model: Model, table: Table, has_gaps: bool) -> Model:
+    raw = trees.cast(table.rows(), model.dtype)
+    observations = Observations(model.likelihood, has_gaps)
+
+    def of_member(member: Model) -> Model:
+        conditioned = _with_rows(member.without_ridge_regression(), observations, raw)
+        if member.ridge is None:
+            return conditioned
+
+        def of_ridge_regression() -> tuple[Array | None, lm.Covariance]:
+            linear = _with_rows(member.as_ridge_regression(), observations, raw)
+            return linear.shift, linear.covariance
+
+        shift, covariance = trees.zeros_unless(member.ridge.is_chosen, of_ridge_regression)
+        ridge = dataclasses.replace(member.ridge, shift=shift, covariance=covariance)
+        return dataclasses.replace(conditioned, ridge=ridge)
+
+    if model.status.ndim:
+        return device.batch(of_member, model)
+    return of_member(model)
+
+
+def _with_rows(member: Model, observations: Observations, raw: Rows) -> Model:
+    fault = observations.fault(raw, fewest=0)
+    count = member.count + raw.weights.sum()
+    x = rows.mask(raw.x, raw.weights)
+    raw = raw._replace(weights=raw.weights * member.weight_scale)
+    data = observations.scaled(raw, member.x_scaling, member.y_scaling)
+    if member.input_range is not None:
+        member = dataclasses.replace(member, input_range=_widened(member.input_range, data))
+    # The update is of the variances before their calibration, so the noise is narrowed to match.
+    noise = member.noise._replace(beta=member.beta * member.inflation)
+    if data.noise is not None:
+        data = data._replace(noise=data.noise / jnp.reshape(member.inflation, (1, -1)))
+
+    def marginals_under(model: Model) -> Marginals:
+        f = outputs.as_fitted(model, x).outputs
+        return Marginals(f.mean, f.variance)
+
+    def with_sites_at(marginals: Marginals) -> Model:
+        return _with_sites(member, data, outputs.sites_of(member, data, marginals, noise))
+
+    def improve(_: Array, old: Marginals) -> Marginals:
+        new = marginals_under(with_sites_at(old))
+        return member.likelihood.next_marginals(old, new, data, noise)
+
+    marginals = marginals_under(member)
+    if not member.likelihood.has_normal_noise:
+        marginals = lax.fori_loop(0, _ROUNDS, improve, marginals)
+    conditioned = with_sites_at(marginals)
+    is_sound = fault == Status.RUNNING
+    assert conditioned.shift is not None
+    return dataclasses.replace(
+        conditioned,
+        status=jnp.where(is_sound, member.status, fault),
+        shift=jnp.where(is_sound, conditioned.shift, jnp.nan),
+        count=count,
+    )
+
+
+def _with_sites(member: Model, data: Rows, sites: AnySites) -> Model:
+    """Returns the posterior after scaled rows with these sites."""
+    prior = outputs.linearized_at(member, data.x)
+    residuals = sites.targets - prior.mean
+    columns = jnp.concatenate([prior.jacobian.dense(), residuals[:, :, None]], axis=2)
+    latent = member.latent
+    if latent is None:
+        whitened = stacked(Absent().factorize(member.terms, sites, data).whiten(columns))
+    else:
+        latent, whitened = latent.with_rows(data.x, sites, columns)
+    covariance, step = member.covariance.with_rows(whitened[:, :-1], whitened[:, -1])
+    if latent is not None:
+        latent = latent.after_step(step)
+    if member.shift is not None:
+        step += member.shift
+    return dataclasses.replace(member, covariance=covariance, latent=latent, shift=step)
+
+
+def _widened(input_range: Scaling, data: Rows) -> Scaling:
+    low, high = rows.extremes(data.x, data.weights, None)
+    low = jnp.minimum(low, input_range.center - input_range.scale)
+    high = jnp.maximum(high, input_range.center + input_range.scale)
+    return Scaling((low + high) / 2, (high - low) / 2)

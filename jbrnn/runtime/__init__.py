@@ -1,0 +1,1 @@
+"""What a compiled program runs on: devices, compiler options, the cache, files and progress."""

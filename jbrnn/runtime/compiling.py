@@ -1,0 +1,209 @@
+"""`jax.jit` for the package's programs: with exact products, XLA's options, and the cache."""
+
+import concurrent.futures
+import functools
+import inspect
+import pathlib
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.stages import Compiled, Lowered
+
+from jbrnn.runtime import cache, device, process
+from jbrnn.runtime.precision import full_precision
+from jbrnn.runtime.tuning import ONCE, Tuning, options, with_options
+
+T = TypeVar("T")
+
+_MAPS = pathlib.Path("/proc/self/maps")
+_MOST_MAPS = pathlib.Path("/proc/sys/vm/max_map_count")
+
+# This process's part of the cache. A future is a program that a thread is compiling.
+_loaded: dict[Hashable, Compiled | Future[Compiled]] = {}
+
+
+class Program(Generic[T]):
+    """A compiled function.
+
+    Only the outermost `jit` may have options or come from the cache, so under a caller's
+    transform it goes without. With `tuning`, settings may be NumPy scalars, which are sent to the
+    device once for each value.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., T],
+        tuning: Tuning = (),
+        static: Sequence[str] = (),
+        donate: Sequence[str] = (),
+    ) -> None:
+        @functools.wraps(function)
+        def traceable(*args: Any, **kwargs: Any) -> T:
+            _release_memory_maps()
+            return full_precision(function)(*args, **kwargs)
+
+        @functools.cache
+        def jitted(**chosen: Any) -> Any:
+            return jax.jit(
+                traceable, static_argnames=static, donate_argnames=donate, compiler_options=chosen
+            )
+
+        functools.update_wrapper(self, function)
+        self._function = function
+        self._jitted = jitted
+        self._tuning = tuning
+        self._static = static
+        self._names = tuple(inspect.signature(function).parameters)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> T:
+        def run(chosen: dict[str, Any]) -> T:
+            if not cache.is_enabled():
+                return self._jitted(**chosen)(*args, **kwargs)
+            listed, named = self._arrays(args, kwargs)
+            return self._compiled(args, kwargs, chosen)(*listed, **named)
+
+        process.require_threads()
+        if not (self._tuning or cache.is_enabled()):
+            return self._jitted()(*args, **kwargs)
+        # Settings go from the host to the default device, and from there to any others.
+        with (
+            jax.transfer_guard_host_to_device("allow"),
+            jax.transfer_guard_device_to_device("allow"),
+        ):
+            if traced(args, kwargs):
+                return self._jitted()(*args, **kwargs)
+            if self._tuning:
+                args, kwargs = self._with_placed_scalars(args, kwargs)
+            return with_options(self._tuning, run)
+
+    def prepare(self, *args: Any) -> Any:
+        """Starts to compile a call that the cache lacks, and gives the shapes of its results.
+
+        The next part of a fit can be traced from those meanwhile. If there is nothing to compile,
+        this gives None.
+        """
+        chosen = options(self._tuning, device.platform())
+        key, lowered, path = self._looked_up(args, {}, chosen)
+        if lowered is None:
+            return None
+        thread = concurrent.futures.ThreadPoolExecutor(1)
+        _loaded[key] = thread.submit(cache.compile_into, path, lowered)
+        thread.shutdown(wait=False)
+        return self._jitted(**chosen).eval_shape(*args)
+
+    def _compiled(self, args: Any, kwargs: Any, chosen: dict[str, Any]) -> Compiled:
+        key, lowered, path = self._looked_up(args, kwargs, chosen)
+        compiled = cache.compile_into(path, lowered) if lowered else _loaded.get(key)
+        if isinstance(compiled, Future):
+            _loaded.pop(key, None)  # A failure is not kept.
+            compiled = compiled.result()
+        if compiled is None:  # Another thread has just released it.
+            return self._compiled(args, kwargs, chosen)
+        _loaded[key] = compiled
+        return compiled
+
+    def _looked_up(
+        self, args: Any, kwargs: Any, chosen: dict[str, Any]
+    ) -> tuple[Hashable, Lowered | None, pathlib.Path | None]:
+        """Returns a call's key in `_loaded`, and what to compile if no cache has it."""
+        leaves, structure = jax.tree.flatten(self._arrays(args, kwargs))
+        static = map((dict(zip(self._names, args, strict=False)) | kwargs).get, self._static)
+        call = self._function, structure, *map(_type, leaves), *static, *chosen.items()
+        key = call, cache.settings()
+        if key in _loaded:
+            return key, None, None
+        _release_memory_maps()
+        path = cache.entry(call)
+        saved = path and cache.load(path)
+        if saved:
+            _loaded[key] = saved
+            return key, None, None
+        return key, self._jitted(**chosen).lower(*args, **kwargs), path
+
+    def _with_placed_scalars(self, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        def placed(name: str, value: Any) -> Any:
+            return value if name in self._static else jax.tree.map(_placed, value)
+
+        named = {name: placed(name, value) for name, value in kwargs.items()}
+        return tuple(map(placed, self._names, args)), named
+
+    def _arrays(self, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Returns the arguments that are not static."""
+        named = zip(self._names, args, strict=False)
+        return (
+            [value for name, value in named if name not in self._static],
+            {name: value for name, value in kwargs.items() if name not in self._static},
+        )
+
+
+def program(
+    *static: str, tuning: Tuning = (), donate: Sequence[str] = ()
+) -> Callable[[Callable[..., T]], Program[T]]:
+    """Makes a function a `Program`, with these arguments static."""
+    return functools.partial(Program, tuning=tuning, static=static, donate=donate)
+
+
+def traced(*arguments: Any) -> bool:
+    """Returns whether this is under a transform. Under `jit`, placing any array gives a tracer."""
+    arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, Array)]
+    if any(isinstance(each, jax.core.Tracer) for each in arrays):
+        return True
+    # Placing the numbers that a device has already is much quicker than sending it anything.
+    plain = (a for a in arrays if isinstance(a.dtype, np.dtype) and a.is_fully_addressable)
+    return isinstance(jax.device_put(next(plain, np.empty(0, bool))), jax.core.Tracer)
+
+
+def key(seed: int) -> Array:
+    """Returns `jax.random.key`, which is a program too."""
+    return _key(np.int64(seed))
+
+
+@program(tuning=ONCE)
+def _key(seed: Array) -> Array:
+    return jax.random.key(seed)
+
+
+def _placed(leaf: Any) -> Any:
+    """Places a NumPy scalar once. Sending a fit's settings to a GPU takes about 0.6 ms."""
+    if not isinstance(leaf, np.ndarray | np.generic) or leaf.ndim:
+        return leaf
+    value = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+    on_device = _scalar(value.tobytes(), value.dtype, device.default())
+    if on_device.is_deleted():
+        return leaf
+    return on_device
+
+
+@functools.lru_cache(256)
+def _scalar(value: bytes, dtype: np.dtype, default: jax.Device) -> Array:
+    return jax.device_put(np.frombuffer(value, dtype).reshape(()))
+
+
+def _type(leaf: Any) -> Hashable:
+    abstract = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    sharding = getattr(leaf, "committed", False) and leaf.sharding
+    return abstract.shape, abstract.dtype, abstract.weak_type, sharding
+
+
+def _release_memory_maps() -> None:
+    """A program holds hundreds of them, and a process aborts at Linux's limit, by default 65,530.
+
+    JAX's caches keep thousands of programs, so they are emptied at two thirds of that limit.
+    """
+    if _are_maps_scarce(int(time.monotonic())):
+        _loaded.clear()
+        jax.clear_caches()
+        _are_maps_scarce.cache_clear()
+
+
+@functools.lru_cache(1)
+def _are_maps_scarce(second: int) -> bool:
+    """Counted once a second, since that can take longer than a trace."""
+    if not _MOST_MAPS.exists():
+        return False
+    return _MAPS.read_bytes().count(b"\n") > int(_MOST_MAPS.read_text()) * 2 / 3

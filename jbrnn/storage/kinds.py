@@ -1,0 +1,197 @@
+"""The kinds of record in a file, and their keys. With `models.py`, this is the file format.
+
+A field can be renamed by changing what follows its key. Changing a key needs a new version and a
+migration, and the samples in tests/storage say so. Adding a kind or an optional key needs neither.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jbrnn import baselines, brnn, kernels, likelihoods, priors, upscale, xcm
+from jbrnn.core import labels, layout, scaling, warping
+from jbrnn.core.parts import Part
+from jbrnn.genetics import herds, markers
+from jbrnn.likelihoods import sites
+from jbrnn.likelihoods.predictive import compound, counted, exponentiated, mixture, probabilities
+from jbrnn.linalg import jacobian
+from jbrnn.lm import covariance, dual, iterative, primal
+from jbrnn.networks import additive, dense, fixed, intercept, network, subset
+from jbrnn.posterior import calibration, model
+from jbrnn.priors import partition
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """A kind, and the values of its keys."""
+
+    kind: str
+    entries: dict[str, Any]
+
+
+class Key(NamedTuple):
+    """A key and its field. An optional one is left out where the field has its default."""
+
+    name: str
+    field: str
+    is_optional: bool
+
+
+_NORMAL = "mean std outside? layout"
+_LENGTHS = "columns variance? length ard"
+
+# Each kind's class and keys. "key=field" is a key whose field has another name, and "?" marks one
+# that is optional.
+TABLE: dict[str, tuple[Any, str]] = {
+    "VarianceProfile": (calibration.VarianceProfile, "inputs means heights constant known columns"),
+    "Ridge": (
+        model.LinearAlternative,
+        "choice params alpha pull=occam shift covariance prior=partition",
+    ),
+    "Sites": (sites.Sites, "precision shift constant"),
+    "LinearKernel": (kernels.Linear, "columns variance? center=column_means norm=row_norm"),
+    "GaussianKernel": (kernels.Gaussian, _LENGTHS),
+    "Matern52Kernel": (kernels.Matern52, _LENGTHS),
+    "LaplaceKernel": (kernels.Laplace, _LENGTHS),
+    "PiecewiseKernel": (kernels.Piecewise, f"{_LENGTHS} pieces knots heights"),
+    "FactorKernel": (kernels.Factor, "columns variance?"),
+    "GivenKernel": (kernels.Given, "columns variance? matrix rate?=prior_rate"),
+    "ProductKernel": (kernels.Product, "columns? variance? parts"),
+    "GenomicModel": (herds.GenomicModel, "model reference additive?"),
+    "Reference": (
+        markers.Reference,
+        "calls center norm base squares similarity names offset scale? decay",
+    ),
+    "CentredGaussianKernel": (markers.CentredGaussian, "columns variance? base norm mean"),
+    "Warped": (warping.Warped, "center scale inner outer"),
+    "Logged": (warping.Logged, "center scale ceiling"),
+    "Constant": (intercept.Intercept, "outputs"),
+    "Fixed": (fixed.Fixed, "network columns"),
+    "WithEffects": (fixed.WithEffects, "network effects"),
+    "Broad": (priors.base.Broad, ""),
+    "History": (brnn.History, "objective rmse log_evidence alpha beta gamma mu trials validation"),
+    "Layout": (layout.Layout, "columns y_is_column classes outputs"),
+    "Labels": (labels.Labels, "values type=kind"),
+    "Scaling": (scaling.Scaling, "center scale"),
+    "Dense": (dense.Dense, "neurons outputs activation output_bias"),
+    "Layers": (dense.Layers, "weights biases"),
+    "Additive": (additive.Additive, "parts output_bias"),
+    "Part": (additive.Part, "name columns network"),
+    "Parts": (additive.Parts, "groups bias"),
+    "Custom": (network.General, "network outputs"),
+    "Subset": (subset.Subset, "network outputs chosen"),
+    "Prior": (partition.Partition, "runs prior?"),
+    "Run": (partition.Run, "name shape axes"),
+    "Flat": (priors.Flat, ""),
+    "Gaussian": (likelihoods.Gaussian, ""),
+    "StudentT": (likelihoods.StudentT, "nu"),
+    "Bernoulli": (likelihoods.Bernoulli, "k labels"),
+    "Categorical": (likelihoods.Categorical, "k labels"),
+    "Ordinal": (likelihoods.Ordinal, "k labels"),
+    "Poisson": (likelihoods.Poisson, "exposure"),
+    "NegativeBinomial": (likelihoods.NegativeBinomial, "exposure"),
+    "Heteroscedastic": (likelihoods.Heteroscedastic, ""),
+    "Sampled": (iterative.SampledCovariance, "root=inverse_factor"),
+    "Updated": (
+        covariance.UpdatedCovariance,
+        "base whitened=whitened_rows gain root=inverse_factor",
+    ),
+    "Primal": (primal.PrimalCovariance, "root=inverse_factor"),
+    "Dual": (dual.DualCovariance, "root=inverse_factor jacobian precision"),
+    "Jacobian": (jacobian.Jacobian, "blocks"),
+    "Block": (jacobian.Block, "slopes=sensitivities inputs first=is_first"),
+    "Normal": (brnn.Predictive, _NORMAL),
+    "Exponentiated": (exponentiated.Exponentiated, f"{_NORMAL} logs=of_logarithm ceiling"),
+    "Mixture": (
+        mixture.Mixture,
+        f"{_NORMAL} centers doubts=output_stds scales=noise_scales noise",
+    ),
+    "Counted": (counted.Counted, f"{_NORMAL} means sizes"),
+    "Compound": (
+        compound.Compound,
+        f"{_NORMAL} outputs=output_means roots=output_factors betas likelihood targets",
+    ),
+    "Probabilities": (
+        probabilities.Probabilities,
+        f"{_NORMAL} logs=log_probs ordered=are_ordered",
+    ),
+    "CrossValidation": (brnn.CrossValidation, "predictive scores folds status epochs gamma labels"),
+    "Selection": (brnn.Selection, "model scores"),
+    "Clusters": (
+        xcm.Clusters,
+        "centers labels inertia sizes status history rounds columns metric? dtype",
+    ),
+    "Stages": (xcm.History, "epsilon tau gamma objective inertia evaluations"),
+    "Backprop": (
+        baselines.Backprop,
+        "params slope rate loss missed epochs status history x_scaling y_scaling columns "
+        "network=mean_function dtype",
+    ),
+    "Descent": (baselines.History, "loss missed"),
+    "Perceptron": (
+        baselines.Perceptron,
+        "weights threshold missed epochs status columns dtype",
+    ),
+    "Competitive": (
+        baselines.Competitive,
+        "centers labels inertia sizes epochs status columns dtype",
+    ),
+    "Filters": (upscale.Filters, "weights counts shrinkage rmse status window"),
+}
+_KINDS = {cls: kind for kind, (cls, _) in TABLE.items()}
+
+# The keys of the fields that a user's kernel inherits from a built-in one.
+_INHERITED: dict[type, dict[str, str]] = {
+    kernels.Linear: {"column_means": "_center", "row_norm": "_norm"},
+    kernels.Piecewise: {"knots": "_knots", "heights": "_heights"},
+    kernels.Given: {"prior_rate": "_rate"},
+}
+
+
+def keys(kind: str) -> list[Key]:
+    """Returns the keys of one of the table's kinds."""
+    listed = []
+    for entry in TABLE[kind][1].split():
+        key, _, field = entry.partition("=")
+        name = key.removesuffix("?")
+        listed.append(Key(name, field or name, is_optional=key != name))
+    return listed
+
+
+def keys_of_part(cls: type[Part]) -> dict[str, str]:
+    """Returns the key of each field of a user's part."""
+    by_field = {field.name: field.name for field in dataclasses.fields(cls) if field.init}
+    for base, inherited in _INHERITED.items():
+        if issubclass(cls, base):
+            by_field |= inherited
+    return by_field
+
+
+def record_of(value: Any) -> Record | None:
+    """Returns a value's record, if it is of one of the table's kinds."""
+    kind = _KINDS.get(type(value))
+    if kind is None:
+        return None
+    entries = {}
+    for key in keys(kind):
+        content = getattr(value, key.field)
+        if not (key.is_optional and _is_default(type(value), key.field, content)):
+            entries[key.name] = content
+    return Record(kind, entries)
+
+
+def value_of(record: Record) -> Any:
+    """Undoes `record_of`."""
+    present = [
+        key for key in keys(record.kind) if key.name in record.entries or not key.is_optional
+    ]
+    cls, _ = TABLE[record.kind]
+    return cls(**{key.field: record.entries[key.name] for key in present})
+
+
+def _is_default(cls: Any, field: str, content: Any) -> bool:
+    default = (
+        cls._field_defaults.get(field) if issubclass(cls, tuple) else getattr(cls, field, None)
+    )
+    if default is None:
+        return content is None
+    return content == default
