@@ -7,16 +7,22 @@ additive noise, a step also moves the log of each output's noise variance 1 / (2
 
 A term with only a variance to learn often ends at 0, which is many steps away in its logarithm. So
 the quadratic model may be in those variances themselves.
+
+The rounding of K is in proportion to its diagonal, and the factorization cannot tell it from noise.
+In float32 a large variance would so take the place of the real noise, and the intervals would be
+far too narrow. So there a penalty keeps the rounding below the noise.
 """
 
 import dataclasses
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jbrnn import linalg
 from jbrnn.core import numerics
 from jbrnn.core.trees import PyTree
 from jbrnn.inference import hyperpriors, newton
@@ -31,6 +37,7 @@ _RANGE_OF_VARIANCES = 20.0  # How far a log variance may fall,
 _RANGE_OF_PARAMETERS = 10.0  # and how far a log parameter may move either way.
 _LEAST_MU = 1e-6
 _LEAST_MU_FOR_SITES = 0.2  # They lag behind long steps.
+_TOLERATED_ROUNDING = 0.25  # As a fraction of the noise.
 _KNOWN = 1e20  # The precision of a known variance's logarithm.
 
 
@@ -48,6 +55,7 @@ class LogVariances(Parametrization):
         terms: They hold the starting values.
         start, limits: The first logs, with any of the noise, (k,), and their bounds, (2, k).
         about_zero, about_start: The precisions of their normal priors, (k, k).
+        rounding: For each term, the noise that a variance of 1 rounds to, if that can matter.
         can_reach_zero: Whether the model is in the variances of terms that have no parameters.
         has_errors: Whether a model gets the variances' standard errors.
     """
@@ -57,6 +65,7 @@ class LogVariances(Parametrization):
     limits: Array
     about_zero: Array
     about_start: Array
+    rounding: Array | None
     can_reach_zero: bool
     has_errors: bool
 
@@ -104,6 +113,7 @@ class LogVariances(Parametrization):
             limits=jnp.stack([low, high]),
             about_zero=jnp.asarray(np.pad(about_zero, padding), start.dtype),
             about_start=jnp.asarray(about_start, start.dtype),
+            rounding=_rounding_of_terms(training, terms),
             can_reach_zero=estimates_variances and _has_no_parameters(terms).any().item(),
             has_errors=estimates_variances,
         )
@@ -150,6 +160,12 @@ class LogVariances(Parametrization):
         information = score.information[: len(logs), : len(logs)]
         prior = self.about_zero + self.about_start
         bounds = newton.bounds_on_change(self.limits, logs)
+        if self.rounding is not None:
+            excess = self._excess_rounding(logs)
+            jacobian = jnp.where(excess[:, None] > 0, jax.jacfwd(self._excess_rounding)(logs), 0)
+            stiffness = training.count / 2  # The noise's own information.
+            gradient += stiffness * excess @ jacobian
+            prior += stiffness * jacobian.T @ jacobian
         has_exact_sites = training.likelihood.has_normal_noise
         least_mu = _LEAST_MU if has_exact_sites else _LEAST_MU_FOR_SITES
         if self.can_reach_zero:
@@ -211,6 +227,12 @@ class LogVariances(Parametrization):
         is_plain = _has_no_parameters(self.terms).repeat(self.terms.variances.shape[1])
         return np.pad(is_plain, (0, len(self.start) - len(is_plain)))
 
+    def _excess_rounding(self, logs: Array) -> Array:
+        """Returns the log ratio of each output's rounding to what its noise tolerates, (c,)."""
+        assert self.rounding is not None
+        variances = jnp.exp(logs[: self.terms.variances.size]).reshape(self.terms.variances.shape)
+        return jnp.log(self.rounding @ variances / _TOLERATED_ROUNDING) - logs[self._size :]
+
     def _has_liability(self, training: Training) -> bool:
         return self.has_errors and training.likelihood.is_separable
 
@@ -268,6 +290,16 @@ def _noise_with_limits(training: Training, variance: Array, limits: Limits) -> A
     without_outliers = training.y_moments.scale.ravel() ** 2
     least = rounding * jnp.clip(without_outliers, rounding * variance, variance)
     return jnp.stack([logs, jnp.log(least), jnp.log(limits.most_noise * variance)])
+
+
+def _rounding_of_terms(training: Training, terms: Terms) -> Array | None:
+    """Returns the noise that a variance of 1 in each term rounds to, (T,), if that can matter."""
+    data = training.rows
+    is_learned = training.likelihood.has_additive_noise and training.learns_beta
+    if not is_learned or data.x.dtype != jnp.float32:
+        return None
+    diagonals = jnp.stack(terms.diagonals(terms.features(data.x)), axis=1)
+    return linalg.jitter(data.weights) @ diagonals / jnp.sign(data.weights).sum()
 
 
 def _has_no_parameters(terms: Terms) -> np.ndarray:

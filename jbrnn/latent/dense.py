@@ -94,7 +94,7 @@ class Dense(Latent):
 
         def factorize_output(matrix: Array, scale: Array) -> linalg.CholeskyInverse:
             signal = scale[:, None] * matrix * scale[None]
-            jitter = linalg.jitter(scale**2 * jnp.diagonal(matrix))
+            jitter = linalg.jitter_beside_identity(scale**2 * jnp.diagonal(matrix))
             return linalg.invert(signal, jnp.ones_like(scale), jitter)
 
         covariances = terms.total(self.matrices(terms))

@@ -83,7 +83,7 @@ class Traits(Dense):
             cells.between_rows(matrix) * cells.between_traits(covariance)
             for matrix, covariance in zip(self.matrices(terms), terms.covariances, strict=True)
         )
-        jitter = linalg.jitter(jnp.diagonal(signal))
+        jitter = linalg.jitter_beside_identity(jnp.diagonal(signal))
         inverse = linalg.invert(signal, jnp.ones_like(jitter), jitter)
         return CellCholesky(sites, cells, inverse.inverse_factor, inverse.log_det)
 

@@ -43,6 +43,16 @@ def jitter(diagonal: Array) -> Array:
     return 4 * math.sqrt(len(diagonal)) * jnp.finfo(diagonal.dtype).eps * diagonal
 
 
+def jitter_beside_identity(diagonal: Array) -> Array:
+    """Returns the `jitter` for I + M, towards which the identity itself counts.
+
+    In a Gaussian process any more would pass for noise, and raise the evidence of a large variance.
+    A little remains, for the retries to multiply.
+    """
+    needed = jitter(diagonal)
+    return jnp.maximum(needed - 1, needed / 256)
+
+
 def solve(matrix: Array, diagonal: Array, rhs: Array, *, shares_factor: bool = False) -> Array:
     """Returns (M + D)^-1 rhs, for a vector or for columns.
 

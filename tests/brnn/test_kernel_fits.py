@@ -305,3 +305,14 @@ def test_a_classs_site_is_recovered_from_its_marginal_however_wide(variance):
     sites = jax.jit(likelihood.recovered_sites)(marginals, data, likelihood.first_noise(data))
     cavity = sites.cavity(marginals, data.weights)
     np.testing.assert_allclose(np.ravel(cavity), [mean, variance], 0.03)
+
+
+def test_float32_does_not_take_its_rounding_for_the_noise():
+    x, y = sample(rows=500, noise=0.02)
+    model = fit(x.astype("f4"), y.astype("f4"), kernel=kernels.Matern52(ard=True))
+    assert float(model.variances["noise"]) ** 0.5 == pytest.approx(0.02, rel=0.15)
+    new, observed = sample(seed=1, rows=500, noise=0.02)
+    low, high = np.array(jbrnn.predictive(model, new).interval(0.95))
+    assert 0.9 < np.mean((low < observed) & (observed < high)) < 0.99
+    # No model can do much better than the density of the noise itself.
+    assert float(model.log_evidence) < stats.norm.logpdf(y - truth(x), scale=0.02).sum()

@@ -51,7 +51,7 @@ def test_it_takes_more_rows_in_float32():
             jbrnn.condition(model, [3.0, 5.0], [1.0, 2.0])
             for model in both(np.sin(TIMES) + SIGNAL / 10)
         ]
-        np.testing.assert_allclose(*(jbrnn.predict(model, NEW) for model in more), atol=5e-3)
+        np.testing.assert_allclose(*(jbrnn.predict(model, NEW) for model in more), atol=2e-2)
 
 
 def test_it_serves_another_likelihood_beside_a_network():
