@@ -153,9 +153,7 @@ def _with_ridge_going_on(arguments: Arguments, model: Model) -> Model:
     # The other members have zeros here, whose NaN would reach any derivative.
     usable = {name: jnp.where(choice > 0, values, 1) for name, values in start.alpha.items()}
     of_linear = arguments._replace(
-        spec=dataclasses.replace(
-            spec, epochs=arguments.spec.epochs, workers=arguments.spec.workers
-        ),
+        spec=dataclasses.replace(spec, workers=arguments.spec.workers),
         method=arguments.method._replace(solver=lm.Solver()),
         start=dataclasses.replace(start, alpha=usable),
         alpha=alpha,

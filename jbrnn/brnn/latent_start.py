@@ -185,19 +185,20 @@ def _exact(form: Latent, start: _Start, rules: MacKay) -> tuple[Training, REML]:
     sample = start.sample
     terms = start.terms
     scheme = _independent_outputs(form.with_independent_outputs(), start)
-    if terms.rank is not None:
+    rank = terms.rank
+    if rank is not None:
         assert isinstance(scheme.parametrization, LogVariances)
         if start.model is None and terms.parameter_count:
             # Lengths can take many rounds, and independent outputs make each of them cheaper.
             learned, noise, _ = _learned_alone(scheme, start, rules)
-            terms = dataclasses.replace(learned, rank=terms.rank)
+            terms = dataclasses.replace(learned, rank=rank)
             sample = dataclasses.replace(sample, noise=noise)
         correlation = None if start.model is None else start.model.noise_correlation
         parametrization = TraitCovariances.of(
             sample, terms, start.variance, scheme.parametrization, correlation
         )
         scheme = scheme.replace(parametrization=parametrization)
-        if terms.rank is not None and terms.rank < sample.outputs:
+        if rank < sample.outputs:
             # Common factors that the data does not need creep on for many rounds.
             scheme = scheme.replace(least_gain=0.01 * sample.outputs * _tolerance(sample))
     return sample, scheme.replace(form=form.prepared(terms, sample.rows, start.raw))

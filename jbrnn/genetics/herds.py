@@ -206,15 +206,16 @@ def for_new(
 
 def marker_effects(model: Model, reference: Reference) -> tuple[np.ndarray, np.ndarray]:
     """What one more of each marker's counted allele adds in the additive term, and its error."""
-    own, member = matrices_of(model), members.first(model)
-    shares = _shares(own.get(PEDIGREE), reference, len(own[ADDITIVE]))
-    norm = reference.norm / _tuning(own[ADDITIVE], reference.base)[1] ** 0.5
-    found = [
+    by_term = matrices_of(model)
+    member = members.first(model)
+    shares = _shares(by_term.get(PEDIGREE), reference, len(by_term[ADDITIVE]))
+    norm = reference.norm / _tuning(by_term[ADDITIVE], reference.base)[1] ** 0.5
+    by_block = [
         _effects(member, shares, norm, *block)
         for block in markers.blocks(reference.calls, reference.center)
     ]
     mean, variance = (
-        np.concatenate(parts)[: len(reference.calls)] for parts in zip(*found, strict=True)
+        np.concatenate(parts)[: len(reference.calls)] for parts in zip(*by_block, strict=True)
     )
     return mean, np.sqrt(variance)
 

@@ -88,11 +88,11 @@ class LogVariances(Parametrization):
         """
         log_variances = jnp.log(terms.variances)
         log_parameters = terms.log_parameters()
-        rounding = numerics.least_noise(variance.dtype)
+        least_noise = numerics.least_noise(variance.dtype)
         usual = jnp.log(variance)[None]
         low = jnp.minimum(usual, log_variances) - _RANGE_OF_VARIANCES
         low = jnp.maximum(low, jnp.log(limits.least_variances * variance[None]))
-        high = jnp.maximum(usual, log_variances) - math.log(rounding) / 2
+        high = jnp.maximum(usual, log_variances) - math.log(least_noise) / 2
         pieces = [
             jnp.stack([log_variances, low, high]).reshape(3, -1),
             log_parameters[None]
@@ -286,9 +286,9 @@ def _noise_with_limits(training: Training, variance: Array, limits: Limits) -> A
     logs = -jnp.log(2 * training.noise.beta).ravel()
     if training.rows.noise is not None:
         return jnp.stack([logs, logs, logs])
-    rounding = numerics.least_noise(variance.dtype)
+    least_noise = numerics.least_noise(variance.dtype)
     without_outliers = training.y_moments.scale.ravel() ** 2
-    least = rounding * jnp.clip(without_outliers, rounding * variance, variance)
+    least = least_noise * jnp.clip(without_outliers, least_noise * variance, variance)
     return jnp.stack([logs, jnp.log(least), jnp.log(limits.most_noise * variance)])
 
 

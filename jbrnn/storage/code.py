@@ -96,14 +96,14 @@ def probe_kernels(model: Any) -> np.ndarray | None:
     """The user's own kernels, for a few of the first member's rows."""
     if not isinstance(model, Model) or model.latent is None:
         return None
-    own = [k for k in model.terms.multiplicands if not type(k).__module__.startswith("jbrnn.")]
-    if not own:
+    kernels = [k for k in model.terms.multiplicands if not type(k).__module__.startswith("jbrnn.")]
+    if not kernels:
         return None
-    own, x = jax.device_get((own, model.latent.x[..., :4, :]))
+    kernels, x = jax.device_get((kernels, model.latent.x[..., :4, :]))
     for _ in model.status.shape:
-        own, x = trees.take((own, x), 0)
+        kernels, x = trees.take((kernels, x), 0)
     with checks.holding(model.dtype):
-        return np.array([jax.device_get(kernel(x, x)) for kernel in own])
+        return np.array([jax.device_get(kernel(x, x)) for kernel in kernels])
 
 
 def same(found: Any, saved: Any) -> bool:

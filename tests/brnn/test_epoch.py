@@ -99,7 +99,7 @@ def test_both_forms_give_the_dense_equations(name, model):
         alpha = alpha * np.linspace(0.5, 2, len(alpha))
         beta = beta * np.array([3.0, 7]) if beta.ndim else beta
         point = Point(params, Hyperparameters(alpha, beta, occam + 0.1))
-        linearization, found, estimates = WholeFit(training).approximate(point)
+        linearization, posterior, estimates = WholeFit(training).approximate(point)
 
         network, unravel = training.mean.function, training.mean.unravel
         noise = training.noise_at(point)
@@ -117,16 +117,19 @@ def test_both_forms_give_the_dense_equations(name, model):
         )
         for damping in jnp.array(0.3), jnp.linspace(0.1, 3, len(score)):
             step = np.linalg.solve(hessian + np.array(damping) * np.eye(len(score)), -gradient)
-            own = training.method.solver.solve(linearization, damping)
-            np.testing.assert_allclose(own, step, rtol=1e-8, atol=1e-10, err_msg=solver)
+            solved = training.method.solver.solve(linearization, damping)
+            np.testing.assert_allclose(solved, step, rtol=1e-8, atol=1e-10, err_msg=solver)
         for pair in [
             (linearization.gradient, gradient),
             (linearization.matvec(gradient), hessian @ gradient),
             (linearization.diagonal(), np.diag(hessian)),
             (estimates.log_evidence, log_evidence),
-            (totals(found.effective), totals(1 - a * np.diag(inverse))),
-            (laplace.gamma_by_beta(training, found), shares),
-            (found.covariance.of_outputs(raw), jacobian @ inverse @ jacobian.transpose(0, 2, 1)),
-            (found.covariance.matvec(theta), inverse @ theta),
+            (totals(posterior.effective), totals(1 - a * np.diag(inverse))),
+            (laplace.gamma_by_beta(training, posterior), shares),
+            (
+                posterior.covariance.of_outputs(raw),
+                jacobian @ inverse @ jacobian.transpose(0, 2, 1),
+            ),
+            (posterior.covariance.matvec(theta), inverse @ theta),
         ]:
             np.testing.assert_allclose(*pair, rtol=1e-8, atol=1e-10, err_msg=solver)
