@@ -101,7 +101,7 @@ class Policy:
     ) -> tuple[Array, list[Array]]:
         """Returns the noise's variance and each term's, from the one that they share, (c,)."""
         count = len(terms.kernels)
-        if terms.parameter_count:
+        if terms.learns_fields:
             return 0.1 * variance, [variance / count] * count
         return variance / 2, [variance / count / 2] * count
 

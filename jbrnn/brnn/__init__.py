@@ -1,6 +1,7 @@
 """The entry points for Bayesian regularized networks and kernel terms, and the plan of a fit."""
 
 from jbrnn.brnn.cross_validation import CrossValidation, cross_validate
+from jbrnn.brnn.evidence import log_evidence
 from jbrnn.brnn.fitting import fit
 from jbrnn.brnn.objective_function import objective
 from jbrnn.brnn.options import Options
@@ -41,6 +42,7 @@ __all__ = [
     "init",
     "laplace",
     "leave_one_out",
+    "log_evidence",
     "objective",
     "predict",
     "predictive",

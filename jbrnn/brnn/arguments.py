@@ -13,7 +13,7 @@ from jbrnn import lm
 from jbrnn.auto import automatic
 from jbrnn.auto.policy import Policy
 from jbrnn.auto.terms import Automatic
-from jbrnn.brnn import data, model_parts, plan
+from jbrnn.brnn import data, differentiation, model_parts, plan
 from jbrnn.brnn.model_parts import Kernels, NetworkArguments
 from jbrnn.brnn.options import Options
 from jbrnn.brnn.request import Alpha, Arguments, RidgeStart, Spec, WarmStart
@@ -57,6 +57,7 @@ def parse(
     rank: int | str = "auto",
     form: Latent | None = None,
     fixed: Any = None,
+    intercept: bool = True,
     likelihood: Likelihood | None = None,
     prior: Prior | str | PyTree | None = None,
     alpha: Alpha | None = None,
@@ -94,14 +95,14 @@ def parse(
         shape = padding.rows_of(x, table.length), table.inputs, likelihood.outputs(table.outputs)
         effects = _fixed_columns(fixed, table.inputs, layout)
         function, terms, policy = model_parts.of(
-            shape, layout.columns, described, kernel, effects, likelihood.exposure_column
+            shape, layout.columns, described, kernel, effects, likelihood.exposure_column, intercept
         )
         prior = _prior_for(function, prior, policy)
         spec = Spec(function, likelihood, prior, standardize, members, epochs, policy)
     else:
         ensemble.count(start, "start")
         start = ensemble.linear_if_chosen(start)
-        others = (*described, kernel, fixed, likelihood)
+        others = (*described, kernel, fixed, likelihood, None if intercept is True else intercept)
         spec = _spec_of(start, others, wishes, prior, standardize, members, epochs)
         layout = start.layout
         table = more_rows.with_targets(start, x, y, weights, axis_name)
@@ -110,14 +111,14 @@ def parse(
         noise = layout.cells_in_order(noise, y)
         terms = None if start.latent is None else ensemble.first(start).terms
         wishes = wishes.for_going_on(terms)
-        warm_start = _warm_start(start, options)
+        warm_start = _warm_start(start)
     require_groups(spec)
 
     if noise is not None and beta is not None:
         raise ValueError("noise gives the variances that beta stands for. Leave one of them out.")
     table = more_rows.with_noise(table, noise, spec.likelihood, start)
-    alpha = _refused_unless_held(hyperparameter("alpha", alpha, table.dtype), options)
-    beta = _refused_unless_held(hyperparameter("beta", beta, table.dtype), options)
+    alpha = hyperparameter("alpha", alpha, table.dtype)
+    beta = hyperparameter("beta", beta, table.dtype)
     held_out, held_out_cells = data.validation(
         validation, table, layout, spec.likelihood, axis_name
     )
@@ -129,7 +130,7 @@ def parse(
     arguments = Arguments(key, table, spec, method, rules, held_out, warm_start, alpha, beta, terms)
 
     if start is not None:
-        arguments = arguments._replace(of_ridge=_ridge_start(start, spec, alpha, options))
+        arguments = arguments._replace(of_ridge=_ridge_start(start, spec, alpha))
     effects = fixed_effects.columns_of(spec.mean_function)
     host = None
     if terms is not None or effects:
@@ -137,10 +138,11 @@ def parse(
         host = data.on_the_host(x, weights, layout, table, fetch=fetch)
     if host is not None and effects and start is None:
         design = host.x[np.ix_(host.is_counted, np.array(effects))]
-        fixed_effects.require_estimable(design, effects, layout.columns)
+        fixed_effects.require_estimable(design, spec.mean_function, layout.columns)
     if terms is not None and terms.codes:
         terms.check_rows(checks.in_order("x", x, layout.columns, table.inputs), weights)
-    return _placed(plan.plan(arguments, wishes, host, observed)), layout
+    arguments = _placed(plan.plan(arguments, wishes, host, observed))
+    return differentiation.of_learned_starts(arguments), layout
 
 
 def epoch_limit(epochs: int, name: str = "epochs") -> int:
@@ -230,15 +232,12 @@ def _spec_of(
     )
 
 
-def _warm_start(start: Model, options: Options) -> WarmStart:
-    alpha, beta, occam = _refused_unless_held(
-        (start.alpha, start.fitted_beta, start.occam), options
-    )
+def _warm_start(start: Model) -> WarmStart:
     return WarmStart(
         params=start.params,
-        alpha=alpha,
-        noise=Noise(beta, start.thresholds),
-        occam=occam,
+        alpha=start.alpha,
+        noise=Noise(start.fitted_beta, start.thresholds),
+        occam=start.occam,
         scalings=(start.x_scaling, start.y_scaling),
         noise_correlation=start.noise_correlation,
         partition=start.partition,
@@ -246,9 +245,7 @@ def _warm_start(start: Model, options: Options) -> WarmStart:
     )
 
 
-def _ridge_start(
-    start: Model, spec: Spec, alpha: Alpha | None, options: Options
-) -> RidgeStart | None:
+def _ridge_start(start: Model, spec: Spec, alpha: Alpha | None) -> RidgeStart | None:
     """Returns the start of the linear model, which takes any given alpha that suits it."""
     choices = ensemble.choices_of_ridge(start)
     if start.ridge is None or (choices is not None and not choices.any()):
@@ -257,7 +254,7 @@ def _ridge_start(
     if isinstance(alpha, Mapping):
         alpha = {name: a for name, a in alpha.items() if name in linear.alpha and not jnp.ndim(a)}
     spec = dataclasses.replace(spec, mean_function=linear.mean_function, prior=linear.partition)
-    return RidgeStart(start.ridge.choice, spec, _warm_start(linear, options), alpha)
+    return RidgeStart(start.ridge.choice, spec, _warm_start(linear), alpha)
 
 
 def _with_gaps(spec: Spec) -> Spec:
@@ -270,20 +267,13 @@ def _with_gaps(spec: Spec) -> Spec:
 
 
 def _placed(arguments: Arguments) -> Arguments:
-    """Places any kernel terms and their form. Such a fit has no derivative."""
+    """Places any kernel terms and their form."""
     if arguments.terms is None:
         return arguments
+    dtype = arguments.table.dtype
 
     def place(leaf: Any) -> Array:
-        return checks.place(checks.as_numbers("kernel", leaf), arguments.table.dtype)
+        return checks.place(checks.as_numbers("form", leaf), dtype)
 
-    terms, form = jax.tree.map(place, (arguments.terms, arguments.form))
-    remedy = "Its predictions have them in x. A fit without a kernel has them in its data."
-    return refused(arguments._replace(terms=terms, form=form), "a fit with kernel terms", remedy)
-
-
-def _refused_unless_held(values: PyTree, options: Options) -> PyTree:
-    """Where `hold` is itself on the device, the derivative is left to come out as NaN."""
-    if isinstance(options.hold, Array) or options.hold:
-        return values
-    return refused(values, "alpha or beta, which this fit learns", "Pass Options(hold=True).")
+    form = jax.tree.map(place, arguments.form)
+    return arguments._replace(terms=arguments.terms.on_device(dtype), form=form)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn import arguments, driver, plan
+from jbrnn.brnn import arguments, differentiation, driver, plan
 from jbrnn.brnn.request import Arguments
 from jbrnn.core import axes, checks, labels, trees
 from jbrnn.core.checks import Data, Table, Values
@@ -97,7 +97,7 @@ def cross_validate(
     ((3,), True)
     """
     parsed, layout = arguments.parse(key, x, y, **settings)
-    parsed = parsed.for_a_whole_fit()
+    parsed = differentiation.of_whole_fit(parsed)
     division, names = checked(parsed, folds)
     if progress not in (True, False):
         raise ValueError(f"Here progress must be True or False, not {progress!r}.")

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jbrnn import lm
 from jbrnn.auto import ridge_check
-from jbrnn.brnn import ending, plan
+from jbrnn.brnn import differentiation, ending, plan
 from jbrnn.brnn.request import Arguments
 from jbrnn.brnn.start import Fit, begin
 from jbrnn.core import axes, derivatives, trees
@@ -50,7 +50,7 @@ def compiled(part: Callable[..., T], tuned: tuning.Tuning = tuning.NETWORKS) -> 
 def run(arguments: Arguments, layout: Layout, progress: Progress, runner: Runner = _LOCAL) -> Model:
     """Runs a fit, and returns its model in the caller's layout."""
     host.check(progress)
-    arguments = arguments.for_a_whole_fit()
+    arguments = differentiation.of_whole_fit(arguments)
     if runner is _LOCAL:
         model = blas.run(lambda: _run(arguments, progress, runner), plan.width(arguments))
     else:

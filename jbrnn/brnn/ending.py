@@ -16,8 +16,9 @@ from jbrnn.core.rows import Rows
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.core.warping import Logged
-from jbrnn.inference import laplace, loop, mackay
+from jbrnn.inference import fixed_point, laplace, loop, mackay
 from jbrnn.inference.no_latent import WholeFit
+from jbrnn.inference.reml import REML
 from jbrnn.inference.scheme import Conclusion
 from jbrnn.inference.state import Hyperparameters, Point, State
 from jbrnn.inference.training import Training
@@ -47,12 +48,16 @@ def model(
 
     Args:
         evaluation: That of the loop's last round.
-        first: Given this state, a plain network has a minimum's derivatives in it and in the fit.
+        first: Given this state, the model has the derivatives of the fit's end in it and the fit.
     """
     training = fit.setup.training
     point = loop.final_point(fit.setup, last)
     if first is not None and evaluation is None:
         point = _with_derivatives(training, point, first.hyper, last.status)
+    elif first is not None and isinstance(fit.setup.scheme, REML):
+        problem = fixed_point.Problem(training, fit.setup.scheme, first.hyper)
+        end = fixed_point.End(point, evaluation)
+        point, evaluation = fixed_point.with_derivatives(problem, end, last.status)
     conclusion = fit.setup.scheme.conclude(training, point, evaluation)
     params, hyper = conclusion.point
     calibration, beta = fit.spec.policy.calibrated(training, conclusion, fit.counting)

@@ -38,6 +38,7 @@ def fit(
     rank: int | str = "auto",
     form: Latent | None = None,
     fixed: Any = None,
+    intercept: bool = True,
     likelihood: Likelihood | None = None,
     prior: Prior | str | PyTree | None = None,
     alpha: Alpha | None = None,
@@ -80,6 +81,8 @@ def fit(
         form: A `jbrnn.latent.Latent` of your own, which factorizes the kernels' covariance.
         fixed: Columns of x with a linear effect and no penalty: positions, names, a slice or a
             mask. By default the kernels and the built-in network leave them out.
+        intercept: With False, kernel terms and fixed effects have no constant beside them, so
+            the process has the mean 0 in y's own units.
         likelihood: A `jbrnn.likelihoods.Likelihood`. The default is Gaussian noise.
         prior: Which weights share an alpha: each "layer" (the default), all ("shared"), those of
             each "input" or each "group" of inputs, or those with the same name in a pytree.

@@ -1,39 +1,43 @@
 """The setup of a fit with kernel terms: their starting values, and the scheme for their form."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jbrnn import lm
 from jbrnn.auto.counting import Counting
 from jbrnn.auto.policy import Policy
-from jbrnn.brnn import units
 from jbrnn.brnn.request import Arguments, Spec, WarmStart
 from jbrnn.core import cells, numerics, rows, trees
 from jbrnn.core.rows import Rows
 from jbrnn.inference import loop, plateau, reml
+from jbrnn.inference.average_information import Parametrization
 from jbrnn.inference.log_variances import LogVariances
 from jbrnn.inference.loop import Referee, Setup
 from jbrnn.inference.mackay import MacKay
 from jbrnn.inference.pilot import Pilot
 from jbrnn.inference.reml import REML
 from jbrnn.inference.state import Hyperparameters, Point
+from jbrnn.inference.subspace import Subspace
 from jbrnn.inference.training import Training
 from jbrnn.inference.trait_covariances import TraitCovariances
 from jbrnn.inference.variational import Variational
 from jbrnn.kernels.base import Kernel
-from jbrnn.kernels.stationary import Stationary
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.interface import Latent
 from jbrnn.likelihoods.noise import Noise
 from jbrnn.linalg import by_output
+from jbrnn.networks import fixed
 
 _WILD = 20.0  # In standard deviations.
+_MOST_ROUNDS_FOR_A_BULK = 200  # Where the kernels are learned before the fit itself.
 
 
 class _Never(lm.Stopping):
@@ -90,9 +94,12 @@ def _start(
     offset, variance = training.likelihood.latent_start(
         training.outputs, data, training.noise, training.y_moments
     )
-    terms = units.with_warp(trees.cast(arguments.terms, data.x.dtype), training.x_scaling)
+    if fixed.is_zero(spec.mean_function):
+        offset, variance = _about_zero(spec, offset, variance)
+    terms = arguments.terms.in_dtype(data.x.dtype).for_rows_in(training.x_scaling)
     model = trees.take(arguments.start, 0) if spec.members > 1 else arguments.start
     if model is None:
+        terms = _with_random_starts(arguments.key, terms, data)
         terms, noise = _first_terms(spec, terms, data, variance, training.noise)
     else:
         noise = model.noise
@@ -105,6 +112,22 @@ def _start(
     return _Start(sample, raw, terms, variance, model, spec.policy)
 
 
+def _about_zero(spec: Spec, constant: Array, variance: Array) -> tuple[Array, Array]:
+    """Returns the offset and the variance of terms that have to explain the constant too."""
+    if spec.likelihood.has_additive_noise and not fixed.columns_of(spec.mean_function):
+        variance += constant**2
+    return jnp.zeros_like(constant), variance
+
+
+def _with_random_starts(key: Array, terms: Terms, data: Rows) -> Terms:
+    """Returns the terms with whatever they draw, for which each kernel has a key of its own."""
+    inputs = terms.inputs(data.x)
+    numbers = itertools.count(1)
+    return terms.map_multiplicands(
+        lambda kernel: kernel.with_random_start(jax.random.fold_in(key, next(numbers)), inputs)
+    )
+
+
 def _first_terms(
     spec: Spec, terms: Terms, data: Rows, variance: Array, noise: Noise
 ) -> tuple[Terms, Noise]:
@@ -114,14 +137,13 @@ def _first_terms(
         data = cells.with_means(data)
     if spec.standardize is True and terms.are_of_distances:
         data = _without_wild_rows(terms, data)
-    pilot = Pilot.of(terms, data) if likelihood.has_additive_noise else None
+    pilot = Pilot.of(*lax.stop_gradient((terms, data))) if likelihood.has_additive_noise else None
     stretch = 1.0 if pilot is None else jnp.exp(jnp.log(pilot.best().stretch).mean())
     inputs = terms.inputs(data.x)
 
     def started(kernel: Kernel) -> Kernel:
-        if isinstance(kernel, Stationary) and kernel.length is None:
-            kernel = kernel.started_on(inputs, data.weights)
-            return kernel.replace(length=stretch * kernel.length)
+        if kernel.lacks_length:
+            return kernel.started_on(inputs, data.weights).with_length_times(stretch)
         return kernel.started_on(inputs, data.weights)
 
     terms = terms.map_multiplicands(started)
@@ -153,21 +175,26 @@ def _without_wild_rows(terms: Terms, data: Rows) -> Rows:
     return data._replace(weights=jnp.where(are_few, weights, data.weights))
 
 
-def _independent_outputs(form: Latent, start: _Start) -> REML:
-    """Returns the scheme for a form with independent outputs, which has yet to be prepared."""
-    sample = start.sample
-    policy = start.policy
-    parametrization = LogVariances.of(
-        sample,
+def _log_variances(start: _Start) -> LogVariances:
+    return LogVariances.of(
+        start.sample,
         dataclasses.replace(start.terms, rank=None, correlations=None),
         start.variance,
-        policy.hyperprior,
-        policy.limits(start.terms, sample.rows),
-        estimates_variances=policy.estimates_variances,
+        start.policy.hyperprior,
+        start.policy.limits(start.terms, start.sample.rows),
+        estimates_variances=start.policy.estimates_variances,
     )
+
+
+def _independent_outputs(form: Latent, start: _Start, log_variances: LogVariances) -> REML:
+    """Returns the scheme for a form with independent outputs, which has yet to be prepared."""
+    sample = start.sample
+    parametrization: Parametrization = log_variances
+    if start.terms.has_bulk:
+        parametrization = Subspace.of(log_variances)
     if sample.mean.has_network:
         fraction = 0.1
-    elif start.terms.parameter_count:
+    elif start.terms.learns_fields:
         fraction = 0.02
     else:  # Variances alone are wanted to several digits, and their steps converge fast.
         fraction = 1e-3
@@ -184,18 +211,19 @@ def _independent_outputs(form: Latent, start: _Start) -> REML:
 def _exact(form: Latent, start: _Start, rules: MacKay) -> tuple[Training, REML]:
     sample = start.sample
     terms = start.terms
-    scheme = _independent_outputs(form.with_independent_outputs(), start)
+    log_variances = _log_variances(start)
+    scheme = _independent_outputs(form.with_independent_outputs(), start, log_variances)
     rank = terms.rank
     if rank is not None:
-        assert isinstance(scheme.parametrization, LogVariances)
-        if start.model is None and terms.parameter_count:
+        if start.model is None and terms.learns_fields:
             # Lengths can take many rounds, and independent outputs make each of them cheaper.
+            # Any bulk is learned only here.
             learned, noise, _ = _learned_alone(scheme, start, rules)
             terms = dataclasses.replace(learned, rank=rank)
             sample = dataclasses.replace(sample, noise=noise)
         correlation = None if start.model is None else start.model.noise_correlation
         parametrization = TraitCovariances.of(
-            sample, terms, start.variance, scheme.parametrization, correlation
+            sample, terms, start.variance, log_variances, correlation
         )
         scheme = scheme.replace(parametrization=parametrization)
         if rank < sample.outputs:
@@ -208,7 +236,7 @@ def _with_inducing_rows(
     training: Training, form: Inducing, start: _Start, rules: MacKay
 ) -> tuple[Training, Variational]:
     """Learns the kernels on the sample, whose fit is then the first state of all rows'."""
-    on_sample = _independent_outputs(form.with_independent_outputs(), start)
+    on_sample = _independent_outputs(form.with_independent_outputs(), start, _log_variances(start))
     terms, noise, weights = _learned_alone(on_sample, start, rules)
     training = dataclasses.replace(training, mean=start.sample.mean, noise=noise)
     form = form.prepared(terms, training.rows, start.raw)
@@ -244,15 +272,24 @@ def _learned_alone(scheme: REML, start: _Start, rules: MacKay) -> tuple[Terms, N
     scheme = scheme.replace(form=scheme.form.prepared(start.terms, sample.rows, start.raw))
 
     setup = Setup(linear, rules, scheme)
-    state = loop.first_state(setup, point, 1, jnp.zeros_like(alpha))
-    state = trees.varying_like(state, (state, setup.scheme, linear.rows))
+    first = loop.first_state(setup, point, 1, jnp.zeros_like(alpha))
+    first = trees.varying_like(first, (first, setup.scheme, linear.rows))
     rounds = reml.MOST_EARLY_ROUNDS * (1 if sample.mean.has_network else 2)
+    if start.terms.has_bulk:
+        rounds = _MOST_ROUNDS_FOR_A_BULK
+    setup, state = lax.stop_gradient((setup, first))
     state, evaluation = loop.run(setup, state, rounds, limit=rounds, concludes=True)
-    terms = scheme.parametrization.terms_at(linear, state.hyper.latent.values)
+    # What has been learned is only a start, but what is held keeps its derivatives.
+    values, beta = trees.where(
+        linear.is_held,
+        (first.hyper.latent.values, first.hyper.beta),
+        (state.hyper.latent.values, state.hyper.beta),
+    )
+    terms = scheme.parametrization.terms_at(linear, values)
     factorization = evaluation.factorization
     residuals = factorization.sites.targets - linear.mean.outputs(point.params, sample.rows.x)
     weights = factorization.solve(residuals[:, :, None])[:, :, 0]
-    return terms, linear.noise_at(state.point), weights
+    return terms, linear.noise_at(state.point)._replace(beta=beta), weights
 
 
 def _tolerance(training: Training) -> Array:

@@ -14,10 +14,14 @@ from jbrnn.kernels.terms import Terms
 from jbrnn.networks import building
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.fixed import Fixed
-from jbrnn.networks.intercept import Intercept
+from jbrnn.networks.intercept import Intercept, Zero
 from jbrnn.networks.network import MeanFunction, Network
 
 OTHER_INPUTS = "other inputs"  # The network's group, if it does not read all columns.
+_NEEDS_INTERCEPT = (
+    "intercept=False is for kernel terms of your own choice and fixed effects, without a network. "
+    "A network has biases of its own."
+)
 
 Kernels: TypeAlias = Kernel | Mapping[str, Kernel] | Automatic | str
 
@@ -48,6 +52,7 @@ def of(
     kernel: Kernels | None,
     effects: tuple[int, ...],
     exposure: int | None,
+    intercept: bool,
 ) -> ModelParts:
     """Returns the parts for a shape of (rows, inputs, outputs).
 
@@ -56,6 +61,9 @@ def of(
     """
     n, inputs, _ = shape
     policy = Policy()
+    checks.switch("intercept", intercept)
+    if kernel is None and not effects and not intercept:
+        raise ValueError(_NEEDS_INTERCEPT)
     if kernel is None and not effects:
         spare = exposure is not None
         network = building.architecture(shape, columns, **described._asdict(), spare=spare)
@@ -74,6 +82,10 @@ def of(
         unread |= set(terms.codes)
     others = [j for j in range(inputs) if j not in unread]
     function = _network(shape, columns, described, others, terms is not None, policy)
+    if not intercept:
+        if policy != Policy() or not isinstance(function, Intercept):
+            raise ValueError(_NEEDS_INTERCEPT)
+        function = Zero(function.outputs)
     if effects:
         function = Fixed(function, effects)
     return ModelParts(function, terms, policy)

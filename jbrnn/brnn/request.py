@@ -10,7 +10,6 @@ from jax import Array
 from jbrnn import lm
 from jbrnn.auto.policy import Policy
 from jbrnn.core.checks import Table
-from jbrnn.core.derivatives import refused
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.core.warping import Units
 from jbrnn.inference.mackay import MacKay
@@ -113,19 +112,3 @@ class Arguments(NamedTuple):
     form: Latent = Absent()
     trained: PyTree = None
     of_ridge: RidgeStart | None = None
-
-    def for_a_whole_fit(self) -> "Arguments":
-        """Returns these arguments, of which the rows have a derivative only in a held fit.
-
-        Any other fit stops short of a minimum, at an alpha and a beta that depend on the rows too.
-        """
-        may_be_held = isinstance(self.rules.hold, Array) or self.rules.hold
-        if may_be_held and self.validation is None:
-            return self
-        name = "the rows of a fit that learns alpha and beta or stops early"
-        remedy = (
-            "Fit once outside the derivative. Then differentiate a fit from that model, with "
-            "start=model and options=Options(hold=True), and without validation."
-        )
-        table, validation = refused((self.table, self.validation), name, remedy)
-        return self._replace(table=table, validation=validation)

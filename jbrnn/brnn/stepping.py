@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jbrnn.brnn import arguments, driver, start
+from jbrnn.brnn import arguments, differentiation, driver, start
 from jbrnn.brnn.start import Fit
 from jbrnn.core import checks, trees
 from jbrnn.core.checks import Data
@@ -115,6 +115,7 @@ def init(key: Array, x: Data, y: Data, **settings: Any) -> State:
     parsed, layout = arguments.parse(key, x, y, **settings)
     if parsed.spec.members > 1:
         raise ValueError("A state is one member's. For several, map init and step with jax.vmap.")
+    parsed = differentiation.of_single_steps(parsed)
     one_epoch = parsed._replace(spec=dataclasses.replace(parsed.spec, epochs=1))
     fit, first = driver.compiled(start.begin)(one_epoch)
     return State(_fit=fit, _state=first, _layout=layout)

@@ -12,7 +12,7 @@ from jbrnn.brnn.request import Arguments, Spec
 from jbrnn.core import axes, cells, rows, scaling, trees, warping
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaler, Scaling
-from jbrnn.core.warping import Logged, Units, Warped
+from jbrnn.core.warping import Logged, Units
 from jbrnn.inference import ridge
 from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods.continuous import StudentT
@@ -36,10 +36,11 @@ def of_x(arguments: Arguments, raw: Rows) -> Units:
     spec = arguments.spec
     terms = arguments.terms
     positions = np.arange(raw.x.shape[1])
+    is_effect = np.isin(positions, fixed.columns_of(spec.mean_function))
+    is_unscaled = np.isin(positions, (terms or Terms()).unscaled_columns(len(positions)))
     units: Units
     if spec.standardize == "robust":
-        is_linear = np.isin(positions, fixed.columns_of(spec.mean_function))
-        units = warping.robust(raw.x, raw.weights, raw.axis, is_linear)
+        units = warping.robust(raw.x, raw.weights, raw.axis, is_effect | is_unscaled)
     elif spec.standardize == "range" or not spec.standardize:
         units = _SCALERS[spec.standardize](raw.x, raw.weights, raw.axis)
     elif terms is None:
@@ -47,15 +48,16 @@ def of_x(arguments: Arguments, raw: Rows) -> Units:
     else:
         scaler = scaling.without_wild_values if terms.are_of_distances else scaling.standard
         units, _ = scaling.keeping_counts(raw.x, raw.weights, raw.axis, scaler)
+    if is_unscaled.any():
+        units = _with_affine_part(units, is_unscaled, scaling.exactly_invertible(Scaling(*units)))
+    if fixed.is_zero(spec.mean_function) and is_effect.any():
+        units = _with_affine_part(units, is_effect, scaling.about_zero(Scaling(*units)))
     is_code = np.isin(positions, (terms or Terms()).codes)
     is_exposure = positions == spec.likelihood.exposure_column
     if not (is_code | is_exposure).any():
         return units
     units = jax.tree.map(lambda leaf: jnp.where(is_code | is_exposure, 0, leaf), units)
-    scale = jnp.where(is_code, 1, units.scale)
-    if isinstance(units, Scaling):
-        return units._replace(scale=scale)
-    return dataclasses.replace(units, scale=scale)
+    return _with_affine_part(units, is_code, scaling.identity(raw.x, raw.weights))
 
 
 def of_y(arguments: Arguments, raw: Rows, validation: Rows | None, x_scaling: Units) -> Units:
@@ -63,7 +65,10 @@ def of_y(arguments: Arguments, raw: Rows, validation: Rows | None, x_scaling: Un
     spec = arguments.spec
     if not spec.standardize:
         return scaling.identity(raw.y, raw.weights)
-    units = _by_likelihood(spec, _SCALERS[spec.standardize], raw).invertible()
+    units = _by_likelihood(spec, _SCALERS[spec.standardize], raw)
+    if fixed.is_zero(spec.mean_function):
+        return scaling.about_zero(units).invertible()
+    units = units.invertible()
     if isinstance(spec.likelihood, StudentT) and raw.x.shape[1] <= ridge.FEW_INPUTS:
         units = _keeping_real_groups(spec, raw, x_scaling, units)
     # Fixed effects, a given beta and known variances are in y's own units.
@@ -71,7 +76,7 @@ def of_y(arguments: Arguments, raw: Rows, validation: Rows | None, x_scaling: Un
     is_tied = is_tied or spec.has_gaps or arguments.beta is not None
     if arguments.terms is None or is_tied or not spec.likelihood.has_normal_noise:
         return units
-    terms = with_warp(arguments.terms, x_scaling)
+    terms = arguments.terms.for_rows_in(x_scaling)
     sample_size = arguments.form.sample_size(axes.length(raw.x, raw.axis))
     return spec.policy.y_scaling(units, terms, x_scaling, raw, validation, sample_size)
 
@@ -85,13 +90,6 @@ def moments_of_y(spec: Spec, raw: Rows) -> Scaling:
     return lax.stop_gradient(_by_likelihood(spec, scaling.standard, raw))
 
 
-def with_warp(terms: Terms, x_scaling: Units) -> Terms:
-    """Returns the terms for rows that have been scaled in this way."""
-    if isinstance(x_scaling, Warped):
-        return dataclasses.replace(terms, warp=x_scaling)
-    return terms
-
-
 def mean_log_jacobian(y_scaling: Units, data: Rows | None) -> Array | float:
     """Returns what a scaled row's log density loses to any logarithm of y, on average."""
     if data is None or not isinstance(y_scaling, Logged):
@@ -101,6 +99,15 @@ def mean_log_jacobian(y_scaling: Units, data: Rows | None) -> Array | float:
         return warping.log_jacobian(y_scaling.affine.invert(y), y_scaling.ceiling)
 
     return rows.mean(of_rows, data.y, data.weights, data.axis).sum()
+
+
+def _with_affine_part(units: Units, is_chosen: np.ndarray, affine: Scaling) -> Units:
+    """Returns the units with this centre and scale in the chosen columns."""
+    center = jnp.where(is_chosen, affine.center, units.center)
+    scale = jnp.where(is_chosen, affine.scale, units.scale)
+    if isinstance(units, Scaling):
+        return Scaling(center, scale)
+    return dataclasses.replace(units, center=center, scale=scale)
 
 
 def _by_likelihood(spec: Spec, scaler: Scaler, raw: Rows) -> Scaling:

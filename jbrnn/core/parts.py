@@ -24,9 +24,10 @@ class Part(abc.ABC):
             if name in vars(cls) and name not in cls.__annotations__:
                 # A new default without an annotation, which a dataclass would ignore.
                 cls.__annotations__[name] = field.type
-                setattr(
-                    cls, name, dataclasses.field(default=vars(cls)[name], kw_only=field.kw_only)
+                redeclared = dataclasses.field(
+                    default=vars(cls)[name], kw_only=field.kw_only, metadata=field.metadata
                 )
+                setattr(cls, name, redeclared)
         dataclasses.dataclass(frozen=True)(cls)
         del cls.__setattr__, cls.__delattr__  # Or a dataclass decorator of its own would fail.
 
@@ -46,13 +47,17 @@ class TracedPart(Part):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        fields = dataclasses.fields(cls)
-        fixed = [field.name for field in fields if _is_static(field)]
-        traced = [field.name for field in fields if field.name not in fixed]
+        traced = traced_names(cls)
+        fixed = [field.name for field in dataclasses.fields(cls) if field.name not in traced]
         jax.tree_util.register_dataclass(cls, traced, fixed)
 
     def check_fields(self) -> None:
         """Refuses values out of range. __init__ cannot, as JAX also calls it with placeholders."""
+
+
+def traced_names(cls: type[TracedPart]) -> list[str]:
+    """Returns the names of the fields that are not compiled in."""
+    return [field.name for field in dataclasses.fields(cls) if not _is_static(field)]
 
 
 def require(name: str, value: Any, kind: type[Part], example: str) -> None:

@@ -70,6 +70,24 @@ def standard(values: Array, weights: Array, axis: Axis | None = None) -> Scaling
     return Scaling(box.invert(mean), box.scale * numerics.safe_sqrt(variance))
 
 
+def about_zero(usual: Scaling) -> Scaling:
+    """Returns a scaling that leaves 0 where it is. A constant is measured in its own size."""
+    scale = jnp.where(usual.scale == 0, abs(usual.center), usual.scale)
+    return Scaling(jnp.zeros_like(scale), scale)
+
+
+def exactly_invertible(usual: Scaling) -> Scaling:
+    """Returns a nearby scaling from which `invert` gives whole numbers back without rounding.
+
+    Its scale is a power of 2, and its centre a multiple of that. A constant keeps its units.
+    """
+    center, scale = lax.stop_gradient(usual)
+    scale = 2**0.5 * numerics.positive_or_one(scale)
+    mantissa, _ = jnp.frexp(scale)
+    power = scale / (2 * mantissa)
+    return Scaling(power * jnp.round(center / power), power)
+
+
 def without_wild_values(values: Array, weights: Array, axis: Axis | None) -> Scaling:
     """Returns `standard`, without any few wild values that would squeeze the others together."""
     usual = standard(values, weights, axis)

@@ -100,7 +100,7 @@ def _latent_identity(arguments: Arguments) -> list[Any] | None:
     if arguments.terms is None:
         return None
     form = arguments.form
-    terms = jax.tree.map(digest, dataclasses.replace(arguments.terms, warp=None))
+    terms = jax.tree.map(digest, dataclasses.replace(arguments.terms, x_scaling=None))
     return [
         describe(models.terms_record(terms, arguments.spec.policy)),
         form.sample_size(arguments.table.length),

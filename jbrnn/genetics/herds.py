@@ -17,7 +17,7 @@ from jbrnn.genetics import markers, pedigrees
 from jbrnn.genetics.markers import ADDITIVE, GAUSSIAN, CentredGaussian, Reference
 from jbrnn.genetics.pedigrees import Parents
 from jbrnn.kernels import Given, Kernel, Linear
-from jbrnn.kernels.base import FIXED
+from jbrnn.kernels.fields import HELD
 from jbrnn.latent.reduction import PriorCovariances
 from jbrnn.posterior import components, members
 from jbrnn.runtime import compiling
@@ -33,7 +33,7 @@ _GAUSSIAN_RATE, _PEDIGREE_RATE = 2.0, 20.0
 class Relatives(Given):
     """For predictions alone: `matrix` is between new subjects and a model's own, (k, N)."""
 
-    diagonal: Any = dataclasses.field(default=None, metadata=FIXED, repr=False)
+    diagonal: Any = dataclasses.field(default=None, metadata=HELD, repr=False)
 
     def check_subjects(self, x: np.ndarray, is_counted: np.ndarray | bool) -> None:
         return None

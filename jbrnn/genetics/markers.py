@@ -12,7 +12,8 @@ from jbrnn import linalg
 from jbrnn.core import columns
 from jbrnn.core.packed_calls import MISSING, STEPS, totals
 from jbrnn.core.trees import PyTree, pytree, static
-from jbrnn.kernels.base import FIXED, Inputs, Kernel
+from jbrnn.kernels.base import Inputs, Kernel
+from jbrnn.kernels.fields import HELD
 from jbrnn.kernels.stationary import squared_distances
 from jbrnn.runtime import compiling, device
 
@@ -80,11 +81,9 @@ class Reference:
 class CentredGaussian(Kernel):
     """A `Reference`'s Gaussian kernel, on columns of centred counts."""
 
-    base: Array = dataclasses.field(repr=False, metadata=FIXED)  # Its animals, over the norm.
-    norm: Array = dataclasses.field(repr=False, metadata=FIXED)
-    mean: Array = dataclasses.field(
-        repr=False, metadata=FIXED
-    )  # Between them, before the centring.
+    base: Array = dataclasses.field(repr=False, metadata=HELD)  # Its animals, over the norm.
+    norm: Array = dataclasses.field(repr=False, metadata=HELD)
+    mean: Array = dataclasses.field(repr=False, metadata=HELD)  # Between them, before the centring.
 
     def evaluate(self, a: Array, b: Array) -> Array:
         return self.covariance_matrix(

@@ -65,6 +65,7 @@ class Sensitivity(NamedTuple):
         traces: tr((P - a a') dK) for K's derivatives.
         products: K's derivatives times a.
         weights, leverages: a, and the diagonal blocks of the hat matrix.
+        derivatives: K's, for any further products.
     """
 
     traces: KernelTraces
@@ -72,6 +73,7 @@ class Sensitivity(NamedTuple):
     sites: AnySites
     weights: Array
     leverages: Array
+    derivatives: Derivatives
 
 
 class Parametrization(TracedPart):
@@ -102,6 +104,12 @@ class Parametrization(TracedPart):
         """Returns the next values, the next beta, and the step to them."""
 
     @abc.abstractmethod
+    def undamped_step(
+        self, training: Training, values: Array, beta: Array, score: Score
+    ) -> tuple[Array, Array, Array]:
+        """Returns the values and beta after `newton.undamped_change`, and its predicted gain."""
+
+    @abc.abstractmethod
     def variance_errors(
         self, training: Training, values: Array, beta: Array, information: Array
     ) -> Array | None:
@@ -130,6 +138,7 @@ def score(
         sites=factorization.sites,
         weights=weights,
         leverages=leverages,
+        derivatives=derivatives,
     )
     gradient, directions = parametrization.chain_rule(training, values, sensitivity)
     whitened = stacked(factorization.whiten(directions))

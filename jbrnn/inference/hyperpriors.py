@@ -2,17 +2,17 @@
 
 The logarithms have normal priors. Each column's log length scatters about the mean over its
 kernel's columns, which pools what few rows say of them. A `Given` term may also have an exponential
-prior on its fraction of all variance.
+prior on its fraction of all variance, and any field of a kernel may declare a normal prior.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jbrnn.kernels.effects import Given
-from jbrnn.kernels.stationary import Stationary
 from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods.base import Likelihood
 
@@ -35,20 +35,21 @@ class Hyperprior:
     shares_lengths: bool = False
 
     def of_parameters(self, terms: Terms, likelihood: Likelihood) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the log parameters' precisions about 0 and about their start, both (d, d)."""
+        """Returns the parameters' precisions about 0 and about their start, both (d, d)."""
         size = terms.parameter_count
         about_zero = np.zeros((size, size))
         about_start = np.zeros((size, size))
         first_lengths = None
         end = 0
         for kernel in terms.multiplicands:
-            count = kernel.parameter_count()
-            end += count
-            if not isinstance(kernel, Stationary):
+            start = end
+            end += kernel.parameter_count()
+            if kernel.learned_lengths is None:
                 continue
-            lengths = np.eye(size)[end - count : end]  # It picks this kernel's parameters.
+            # This picks the kernel's lengths from all parameters.
+            lengths = np.eye(size)[start : start + jnp.size(kernel.learned_lengths)]
             about_start += self.common_lengths * np.outer(*[lengths.mean(axis=0)] * 2)
-            if not jnp.ndim(kernel.length):
+            if not jnp.ndim(kernel.learned_lengths):
                 continue
             if first_lengths is None:
                 first_lengths = lengths
@@ -59,6 +60,49 @@ class Hyperprior:
         if likelihood.is_separable:
             about_zero *= _FOR_CLASSES
         return about_zero, about_start
+
+
+class FieldPriors(NamedTuple):
+    """The priors that the kernels' fields declare, on the parameters or on the bulk, all (d,).
+
+    Each is normal in a deviation: the value of a signed field, or the change of a logarithm.
+
+    Attributes:
+        precisions: Those of the deviations, with 0 for no prior.
+        is_signed: 1 or 0.
+    """
+
+    start: Array
+    precisions: Array
+    is_signed: Array
+
+    @classmethod
+    def of(cls, terms: Terms, *, bulk: bool = False) -> "FieldPriors":
+        start = terms.flat_parameters(bulk=bulk)
+        precisions = [start[:0]]
+        is_signed = [start[:0]]
+        for value, declaration in terms.learned_leaves(bulk=bulk):
+            precision = 0 if declaration.prior_sd is None else declaration.prior_sd**-2.0
+            precisions.append(jnp.full(value.size, precision, start.dtype))
+            is_signed.append(jnp.full(value.size, not declaration.is_positive, start.dtype))
+        return cls(start, jnp.concatenate(precisions), jnp.concatenate(is_signed))
+
+    def gradient(self, parameters: Array) -> Array:
+        """Returns that of minus the log prior."""
+        signed = self.is_signed * parameters
+        deviations = jnp.where(self.is_signed > 0, jnp.sinh(signed), parameters - self.start)
+        return self.precisions * deviations * jnp.cosh(signed)
+
+    def precision(self, parameters: Array) -> Array:
+        """Returns its Gauss-Newton curvature, which is diagonal."""
+        return self.precisions * jnp.cosh(self.is_signed * parameters) ** 2
+
+
+def declared(terms: Terms) -> FieldPriors | None:
+    """Returns the priors that fields declare on the parameters, unless none does."""
+    if all(leaf.declaration.prior_sd is None for leaf in terms.learned_leaves()):
+        return None
+    return FieldPriors.of(terms)
 
 
 def exponential_rates(terms: Terms) -> Array:

@@ -1,6 +1,6 @@
 """The hyperparameters of independent outputs, as logarithms.
 
-The values are the logs of the terms' variances, (T, c), and then the kernels' log parameters. For
+The values are the logs of the terms' variances, (T, c), and then the kernels' parameters. For
 additive noise, a step also moves the log of each output's noise variance 1 / (2 beta), for which
 
     dV = T^-1   and   tr(P dV) = n - the sum of the leverages.
@@ -27,14 +27,15 @@ from jbrnn.core import numerics
 from jbrnn.core.trees import PyTree
 from jbrnn.inference import hyperpriors, newton
 from jbrnn.inference.average_information import Parametrization, Score, Sensitivity
-from jbrnn.inference.hyperpriors import Hyperprior
+from jbrnn.inference.hyperpriors import FieldPriors, Hyperprior
 from jbrnn.inference.training import Training
 from jbrnn.kernels import covariances
 from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods.sites import Sites
 
 _RANGE_OF_VARIANCES = 20.0  # How far a log variance may fall,
-_RANGE_OF_PARAMETERS = 10.0  # and how far a log parameter may move either way.
+_RANGE_OF_PARAMETERS = 10.0  # how far a field's logarithm may move either way,
+_RANGE_OF_SIGNED_PARAMETERS = 40.0  # and how far a signed field's asinh, which may cross 0.
 _LEAST_MU = 1e-6
 _LEAST_MU_FOR_SITES = 0.2  # They lag behind long steps.
 _TOLERATED_ROUNDING = 0.25  # As a fraction of the noise.
@@ -48,6 +49,21 @@ class Limits(NamedTuple):
     most_noise: Array | float = 10.0
 
 
+class QuadraticModel(NamedTuple):
+    """What a step on the logs takes, besides the information.
+
+    Attributes:
+        logs: The values, and any of the noise, (k,).
+        gradient, prior: The gradient of minus the log posterior, and the priors' precision.
+        bounds: Those on the change, (2, k).
+    """
+
+    logs: Array
+    gradient: Array
+    prior: Array
+    bounds: Array
+
+
 class LogVariances(Parametrization):
     """The parametrization.
 
@@ -55,6 +71,7 @@ class LogVariances(Parametrization):
         terms: They hold the starting values.
         start, limits: The first logs, with any of the noise, (k,), and their bounds, (2, k).
         about_zero, about_start: The precisions of their normal priors, (k, k).
+        field_priors: Any that the kernels' fields declare on the parameters.
         rounding: For each term, the noise that a variance of 1 rounds to, if that can matter.
         can_reach_zero: Whether the model is in the variances of terms that have no parameters.
         has_errors: Whether a model gets the variances' standard errors.
@@ -65,6 +82,7 @@ class LogVariances(Parametrization):
     limits: Array
     about_zero: Array
     about_start: Array
+    field_priors: FieldPriors | None
     rounding: Array | None
     can_reach_zero: bool
     has_errors: bool
@@ -87,16 +105,15 @@ class LogVariances(Parametrization):
             estimates_variances: Whether they are wanted for their own sake, with their errors.
         """
         log_variances = jnp.log(terms.variances)
-        log_parameters = terms.log_parameters()
+        parameters = terms.flat_parameters()
         least_noise = numerics.least_noise(variance.dtype)
         usual = jnp.log(variance)[None]
         low = jnp.minimum(usual, log_variances) - _RANGE_OF_VARIANCES
-        low = jnp.maximum(low, jnp.log(limits.least_variances * variance[None]))
+        low = jnp.maximum(low, jnp.log(jnp.asarray(limits.least_variances, usual.dtype)) + usual)
         high = jnp.maximum(usual, log_variances) - math.log(least_noise) / 2
         pieces = [
             jnp.stack([log_variances, low, high]).reshape(3, -1),
-            log_parameters[None]
-            + np.array([[0], [-1], [1]], variance.dtype) * _RANGE_OF_PARAMETERS,
+            _parameters_with_limits(terms),
         ]
         noises = training.noise.beta.size * training.likelihood.has_additive_noise
         if noises:
@@ -105,7 +122,7 @@ class LogVariances(Parametrization):
 
         about_zero, about_start = hyperprior.of_parameters(terms, training.likelihood)
         padding = log_variances.size, noises
-        is_variance = np.pad(np.zeros(len(log_parameters)), padding, constant_values=1)
+        is_variance = np.pad(np.zeros(len(parameters)), padding, constant_values=1)
         about_start = np.pad(about_start, padding) + np.diag(hyperprior.variances * is_variance)
         return cls(
             terms=terms,
@@ -113,6 +130,7 @@ class LogVariances(Parametrization):
             limits=jnp.stack([low, high]),
             about_zero=jnp.asarray(np.pad(about_zero, padding), start.dtype),
             about_start=jnp.asarray(about_start, start.dtype),
+            field_priors=hyperpriors.declared(terms),
             rounding=_rounding_of_terms(training, terms),
             can_reach_zero=estimates_variances and _has_no_parameters(terms).any().item(),
             has_errors=estimates_variances,
@@ -122,9 +140,9 @@ class LogVariances(Parametrization):
         return self.start[: self._size], newton.Step.none(self.start)
 
     def terms_at(self, training: Training, values: Array) -> Terms:
-        log_variances, log_parameters = jnp.split(values, [self.terms.variances.size])
+        log_variances, parameters = jnp.split(values, [self.terms.variances.size])
         variances = jnp.exp(log_variances).reshape(self.terms.variances.shape)
-        terms = self.terms.with_log_parameters(log_parameters)
+        terms = self.terms.with_parameters(parameters)
         return dataclasses.replace(terms, variances=variances)
 
     def sites_at(self, training: Training, values: Array, state: PyTree, beta: Array) -> Sites:
@@ -135,7 +153,7 @@ class LogVariances(Parametrization):
         self, training: Training, values: Array, sensitivity: Sensitivity
     ) -> tuple[Array, Array]:
         """For classes there is one more direction than the gradient has, for `variance_errors`."""
-        traces, products, sites, weights, leverages = sensitivity
+        traces, products, sites, weights, leverages, _ = sensitivity
         variances = self.terms_at(training, values).variances
         q = weights.shape[1]
         by_variance = variances[:, None] * products.by_term
@@ -154,24 +172,14 @@ class LogVariances(Parametrization):
     def step(
         self, training: Training, values: Array, beta: Array, last: newton.Step, score: Score
     ) -> tuple[Array, Array, newton.Step]:
-        has_noise = training.likelihood.has_additive_noise
-        logs = jnp.concatenate([values, -jnp.log(2 * beta).ravel()]) if has_noise else values
-        gradient = score.gradient + self.about_zero @ logs + self.about_start @ (logs - self.start)
+        logs, gradient, prior, bounds = self.quadratic_model(training, values, beta, score.gradient)
         information = score.information[: len(logs), : len(logs)]
-        prior = self.about_zero + self.about_start
-        bounds = newton.bounds_on_change(self.limits, logs)
-        if self.rounding is not None:
-            excess = self._excess_rounding(logs)
-            jacobian = jnp.where(excess[:, None] > 0, jax.jacfwd(self._excess_rounding)(logs), 0)
-            stiffness = training.count / 2  # The noise's own information.
-            gradient += stiffness * excess @ jacobian
-            prior += stiffness * jacobian.T @ jacobian
-        has_exact_sites = training.likelihood.has_normal_noise
-        least_mu = _LEAST_MU if has_exact_sites else _LEAST_MU_FOR_SITES
+        least_mu = self.least_mu(training)
         if self.can_reach_zero:
             fractions, penalties = self._fractions(training, values, beta)
             gradient += penalties
-            if not has_exact_sites:  # This lets a variance fall only as the sites can follow.
+            if not training.likelihood.has_normal_noise:
+                # This lets a variance fall only as the sites can follow.
                 information += jnp.diag(jnp.where(self._is_squared, jnp.maximum(gradient, 0), 0))
             hessian = information + prior
             step, change = self._step_in_variances(
@@ -180,9 +188,55 @@ class LogVariances(Parametrization):
         else:
             step = newton.step(last, gradient, information, prior, bounds, least_mu)
             change = step.change
-        if has_noise and training.learns_beta:
+        return *self.moved(training, values, beta, change), step
+
+    def undamped_step(
+        self, training: Training, values: Array, beta: Array, score: Score
+    ) -> tuple[Array, Array, Array]:
+        logs, gradient, prior, bounds = self.quadratic_model(training, values, beta, score.gradient)
+        if self.can_reach_zero:
+            gradient += self._fractions(training, values, beta)[1]
+        # A variance on its way to 0 has its gradient as its curvature, and next to no information.
+        hessian = score.information[: len(logs), : len(logs)] + prior + jnp.diag(abs(gradient))
+        change, gain = newton.undamped_change(logs, gradient, hessian, bounds)
+        values, beta = self.moved(training, values, beta, change)
+        if training.rows.noise is not None:
+            beta = training.noise.beta
+        return values, beta, gain
+
+    def quadratic_model(
+        self, training: Training, values: Array, beta: Array, gradient: Array
+    ) -> QuadraticModel:
+        """Adds the priors and any penalty to the gradient of minus the log evidence."""
+        logs = values
+        if training.likelihood.has_additive_noise:
+            logs = jnp.concatenate([values, -jnp.log(2 * beta).ravel()])
+        gradient += self.about_zero @ logs + self.about_start @ (logs - self.start)
+        prior = self.about_zero + self.about_start
+        if self.field_priors is not None:
+            of_fields, precision = self._of_field_priors(values)
+            gradient += of_fields
+            prior += precision
+        if self.rounding is not None:
+            excess = self._excess_rounding(logs)
+            jacobian = jnp.where(excess[:, None] > 0, jax.jacfwd(self._excess_rounding)(logs), 0)
+            stiffness = training.count / 2  # The noise's own information.
+            gradient += stiffness * excess @ jacobian
+            prior += stiffness * jacobian.T @ jacobian
+        return QuadraticModel(logs, gradient, prior, newton.bounds_on_change(self.limits, logs))
+
+    def least_mu(self, training: Training) -> float:
+        if training.likelihood.has_normal_noise:
+            return _LEAST_MU
+        return _LEAST_MU_FOR_SITES
+
+    def moved(
+        self, training: Training, values: Array, beta: Array, change: Array
+    ) -> tuple[Array, Array]:
+        """Returns the values and beta after a change of the logs."""
+        if training.likelihood.has_additive_noise and training.learns_beta:
             beta *= jnp.exp(-change[self._size :]).reshape(beta.shape)
-        return values + change[: self._size], beta, step
+        return values + change[: self._size], beta
 
     def variance_errors(
         self, training: Training, values: Array, beta: Array, information: Array
@@ -197,6 +251,8 @@ class LogVariances(Parametrization):
         variances = self.terms_at(training, values).variances
         _, penalties = self._fractions(training, values, beta)
         prior = self.about_zero + jnp.diag(penalties**2)
+        if self.field_priors is not None:
+            prior += self._of_field_priors(values)[1]
         if training.rows.noise is not None:
             prior += jnp.diag(jnp.pad(jnp.full(beta.size, _KNOWN, beta.dtype), (self._size, 0)))
         prior = jnp.pad(prior, (0, len(information) - len(prior)))
@@ -226,6 +282,14 @@ class LogVariances(Parametrization):
         """Which of the logs are of variances that can reach 0."""
         is_plain = _has_no_parameters(self.terms).repeat(self.terms.variances.shape[1])
         return np.pad(is_plain, (0, len(self.start) - len(is_plain)))
+
+    def _of_field_priors(self, values: Array) -> tuple[Array, Array]:
+        """Returns their gradient in the logs, and their precision."""
+        assert self.field_priors is not None
+        parameters = values[self.terms.variances.size :]
+        padding = self.terms.variances.size, len(self.start) - self._size
+        gradient = jnp.pad(self.field_priors.gradient(parameters), padding)
+        return gradient, jnp.diag(jnp.pad(self.field_priors.precision(parameters), padding))
 
     def _excess_rounding(self, logs: Array) -> Array:
         """Returns the log ratio of each output's rounding to what its noise tolerates, (c,)."""
@@ -281,6 +345,16 @@ class LogVariances(Parametrization):
         return step, jnp.where(is_squared, log_ratios, change)
 
 
+def _parameters_with_limits(terms: Terms) -> Array:
+    """Returns the kernels' parameters, and then their least and their most, (3, d)."""
+    parameters = terms.flat_parameters()
+    leaves = terms.learned_leaves()
+    is_positive = np.array([leaf.declaration.is_positive for leaf in leaves], bool)
+    is_positive = is_positive.repeat(np.array([leaf.value.size for leaf in leaves], int))
+    ranges = np.where(is_positive, _RANGE_OF_PARAMETERS, _RANGE_OF_SIGNED_PARAMETERS)
+    return parameters[None] + np.outer([0, -1, 1], ranges).astype(parameters.dtype)
+
+
 def _noise_with_limits(training: Training, variance: Array, limits: Limits) -> Array:
     """Returns the noise's log variances, and then their least and their most, (3, c)."""
     logs = -jnp.log(2 * training.noise.beta).ravel()
@@ -303,7 +377,7 @@ def _rounding_of_terms(training: Training, terms: Terms) -> Array | None:
 
 
 def _has_no_parameters(terms: Terms) -> np.ndarray:
-    return np.array([not kernel.parameter_count() for kernel in terms.kernels])
+    return np.array([not (kernel.parameter_count() or kernel.has_bulk) for kernel in terms.kernels])
 
 
 def _by_output(values: Array, c: int) -> Array:

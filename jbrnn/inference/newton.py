@@ -111,10 +111,30 @@ def squared_step(
     return Step(mu, gradient, moved, predicted, last.effective), change
 
 
+def undamped_change(
+    params: Array, gradient: Array, hessian: Array, bounds: Array
+) -> tuple[Array, Array]:
+    """Returns a change that is 0 at a maximum, and the rise in log evidence that it promises.
+
+    It is for derivatives, in which the Hessian counts as constant. A parameter that has ended at a
+    bound follows the bound, and one that nothing determines stays where it is.
+    """
+    is_free = _is_free(gradient, bounds)
+    ridge = float(jnp.finfo(params.dtype).eps) ** 0.5
+    at_bound = jnp.where(gradient > 0, bounds[0], bounds[1])
+    gradient = jnp.where(is_free, gradient + ridge * (params - lax.stop_gradient(params)), 0)
+    hessian = lax.stop_gradient(_among(is_free, hessian))
+    jitter = linalg.jitter(jnp.diagonal(hessian))
+    factor = linalg.invert(hessian, jnp.full_like(jitter, ridge), jitter).inverse_factor
+    whitened = factor @ gradient
+    return jnp.where(is_free, -whitened @ factor, at_bound), whitened @ whitened / 2
+
+
 def bounds_on_change(limits: Array, params: Array) -> Array:
     """Returns the bounds of a step, from the parameters' own. No step has to move them."""
-    low, high = limits - params[None]
-    return jnp.stack([jnp.minimum(low, 0), jnp.maximum(high, 0)])
+    bounds = limits - params[None]
+    excess = jnp.stack([jnp.maximum(bounds[0], 0), jnp.minimum(bounds[1], 0)])
+    return bounds - lax.stop_gradient(excess)
 
 
 def effective(information: Array, prior: Array) -> Array:

@@ -15,6 +15,7 @@ from jbrnn import linalg
 from jbrnn.core import rows
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
+from jbrnn.kernels.base import Kernel
 from jbrnn.kernels.stationary import Piecewise, Stationary
 from jbrnn.kernels.terms import Terms
 from jbrnn.runtime import device
@@ -41,7 +42,7 @@ class Pilot(NamedTuple):
         is_counted: 1 for a row that counts, and else 0.
     """
 
-    kernel: Stationary
+    kernel: Kernel
     features: Array
     pairs: PyTree
     y: Array
@@ -56,7 +57,9 @@ class Pilot(NamedTuple):
             return None
         sample = rows.sample(data, _ROWS)
         inputs = terms.inputs(sample.x)
-        kernel = kernel.replace(ard=False).started_on(inputs, sample.weights)
+        if isinstance(kernel, Stationary):
+            kernel = kernel.replace(ard=False)
+        kernel = kernel.started_on(inputs, sample.weights)
         features = kernel.features_of(inputs)
         is_counted = jnp.sign(sample.weights)
         center = rows.mean(lambda part: part, sample.y, is_counted, None)
@@ -65,7 +68,7 @@ class Pilot(NamedTuple):
 
     def signal(self, stretch: Array, noise: Array) -> Array:
         """Returns K / noise."""
-        kernel = self.kernel.replace(length=stretch * self.kernel.length)
+        kernel = self.kernel.with_length_times(stretch)
         matrix = kernel.covariance_matrix(self.features, self.features, self.pairs)
         return self.is_counted[:, None] * matrix * self.is_counted[None] / noise
 
@@ -84,11 +87,9 @@ class Pilot(NamedTuple):
         return Best(stretch, noise, evidences.max(axis=0) / n)
 
 
-def kernel_without_length(terms: Terms) -> Stationary | None:
+def kernel_without_length(terms: Terms) -> Kernel | None:
     """Returns the first kernel whose length the user has left open, apart from piecewise ones."""
     for kernel in terms.multiplicands:
-        if isinstance(kernel, Piecewise):
-            continue
-        if isinstance(kernel, Stationary) and kernel.length is None:
+        if kernel.lacks_length and not isinstance(kernel, Piecewise):
             return kernel
     return None

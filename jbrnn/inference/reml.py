@@ -259,13 +259,13 @@ class REMLRound(Round):
         sites = None
         if old.sites is not None:
             has_settled &= abs(log_evidence - old.log_evidence) < self.scheme.least_gain
-            params, beta, sites = self._next_likelihood(evaluation, point.hyper, beta)
+            params, beta, sites = self.next_likelihood(evaluation, point.hyper, beta)
         has_settled |= is_early & (old.rounds + 1 >= MOST_EARLY_ROUNDS)
         state = REMLState(values, sites, step, log_evidence, old.rounds + 1)
         hyper = point.hyper._replace(beta=beta, latent=state)
         return Update(Point(params, hyper), has_settled & ~waits_for_sites)
 
-    def _next_likelihood(
+    def next_likelihood(
         self, evaluation: Evaluation, hyper: Hyperparameters, beta: Array
     ) -> tuple[Array, Array, PyTree]:
         """Returns the parameters with the next thresholds, the next beta and the sites' state."""

@@ -1,7 +1,7 @@
 """The hyperparameters of correlated outputs: a covariance matrix for each term and for the noise.
 
 The values are the factors of those T + 1 matrices, as `kernels.covariances` has them, and then the
-kernels' log parameters. A step's quadratic model is in its `coordinates`: an unstructured matrix's
+kernels' parameters. A step's quadratic model is in its `coordinates`: an unstructured matrix's
 entries, or a factor-analytic one's factors.
 
 For the noise's matrix N, a row of weight w has dV = dN / w, and its loss has w log|N| besides.
@@ -23,6 +23,7 @@ from jbrnn import linalg
 from jbrnn.core import cells, numerics
 from jbrnn.inference import hyperpriors, newton
 from jbrnn.inference.average_information import Parametrization, Score, Sensitivity
+from jbrnn.inference.hyperpriors import FieldPriors
 from jbrnn.inference.log_variances import LogVariances
 from jbrnn.inference.newton import UNIT
 from jbrnn.inference.training import Training
@@ -32,10 +33,11 @@ from jbrnn.likelihoods.sites import CorrelatedSites
 
 _LEAST_FACTOR = 1e-3  # A factor of 0 has no gradient, and could never grow again.
 _LEAST_MU = 1e-6
+_ROTATION_DAMPING = 1e-2
 
 
 class Gradient(NamedTuple):
-    """The gradient in each matrix, (T + 1, q, q), and in the log parameters, (d,)."""
+    """The gradient in each matrix, (T + 1, q, q), and in the parameters, (d,)."""
 
     matrices: Array
     parameters: Array
@@ -49,7 +51,8 @@ class TraitCovariances(Parametrization):
         start, limits: The first values, (k,), and their bounds, (2, k).
         units: The deviations that each matrix is measured in, (T + 1, q).
         least_noise: What is added to the noise's diagonal, (q,).
-        prior: The precision of the log parameters about 0, (d, d).
+        prior: The precision of the parameters about 0, (d, d).
+        field_priors: Any more that the kernels' fields declare.
     """
 
     terms: Terms
@@ -59,6 +62,7 @@ class TraitCovariances(Parametrization):
     units: Array
     least_noise: Array
     prior: Array
+    field_priors: FieldPriors | None
 
     @classmethod
     def of(
@@ -91,7 +95,7 @@ class TraitCovariances(Parametrization):
             held = correlations = jnp.concatenate([terms.correlations, noise_correlation[None]])
         variances = jnp.vstack([terms.variances, 1 / (2 * training.noise.beta)])
         squared_units = variances.at[:-1].add(variances[-1:])
-        factors = covariances.nearest_factors(correlations, terms.rank)
+        factors = covariances.nearest_factors(lax.stop_gradient(correlations), terms.rank)
         factors = (jnp.sqrt(variances / squared_units)[:, :, None] * factors / UNIT).ravel()
         unbounded = (
             jnp.array([[-jnp.inf], [jnp.inf]], factors.dtype) + jnp.zeros_like(factors)[None]
@@ -100,23 +104,24 @@ class TraitCovariances(Parametrization):
         return cls(
             terms=terms,
             held_correlations=held,
-            start=jnp.concatenate([factors, terms.log_parameters()]),
+            start=jnp.concatenate([factors, terms.flat_parameters()]),
             limits=jnp.hstack([unbounded, independent.limits[:, parameters]]),
             units=jnp.sqrt(squared_units),
             least_noise=max(1e-8, 300 * float(jnp.finfo(variance.dtype).eps)) * variance,
             prior=independent.about_zero[parameters, parameters],
+            field_priors=independent.field_priors,
         )
 
     def first(self, beta: Array) -> tuple[Array, newton.Step]:
-        factors, log_parameters = self._split(self.start)
+        factors, parameters = self._split(self.start)
         ratios = jnp.sqrt(1 / (2 * beta) / jnp.diagonal(self._matrices(self.start)[-1]))
-        values = jnp.concatenate([factors.at[-1].multiply(ratios[:, None]).ravel(), log_parameters])
+        values = jnp.concatenate([factors.at[-1].multiply(ratios[:, None]).ravel(), parameters])
         return values, newton.Step.none(self._coordinates(values), mu=0.1)
 
     def terms_at(self, training: Training, values: Array) -> Terms:
         variances, _ = covariances.split(self._matrices(values)[:-1])
         return dataclasses.replace(
-            self.terms.with_log_parameters(self._split(values)[1]),
+            self.terms.with_parameters(self._split(values)[1]),
             variances=jnp.where(training.is_held, self.terms.variances, variances),
             correlations=self._correlations(training, values)[:-1],
         )
@@ -131,7 +136,7 @@ class TraitCovariances(Parametrization):
     def chain_rule(
         self, training: Training, values: Array, sensitivity: Sensitivity
     ) -> tuple[Gradient, Array]:
-        traces, products, sites, weights, leverages = sensitivity
+        traces, products, sites, weights, leverages, _ = sensitivity
         copies = training.rows.weights[:, None]
         whitened = sites.sqrt_covariance.mT @ weights[:, :, None]
         inner = linalg.diagonal_matrices(jnp.broadcast_to(copies, weights.shape))
@@ -148,10 +153,8 @@ class TraitCovariances(Parametrization):
     def step(
         self, training: Training, values: Array, beta: Array, last: newton.Step, score: Score
     ) -> tuple[Array, Array, newton.Step]:
-        by_matrix = score.gradient.matrices + jax.vmap(jnp.diag)(self._prior_gradients(values))
+        by_matrix, by_parameter = self._with_prior_gradients(values, score.gradient)
         derivatives = self._derivatives(values)
-        _, log_parameters = self._split(values)
-        by_parameter = score.gradient.parameters + self.prior @ log_parameters
         gradient = jnp.concatenate([jnp.tensordot(by_matrix, derivatives, 3), by_parameter])
 
         # The noise's own log-determinant has this curvature besides, so it never turns singular.
@@ -159,8 +162,8 @@ class TraitCovariances(Parametrization):
         inverse = linalg.solve_each(noise, linalg.diagonal_matrices(jnp.ones_like(noise[:, 0])))[0]
         rising = _positive_part(by_matrix[-1])
         barrier = jnp.einsum("ab,bci,cd,daj->ij", rising, derivatives[-1], inverse, derivatives[-1])
-        barrier = jnp.pad(linalg.symmetrized(barrier), (0, len(log_parameters)))
-        hessian = score.information + self._padded_prior(len(gradient)) + barrier
+        barrier = jnp.pad(linalg.symmetrized(barrier), (0, len(by_parameter)))
+        hessian = score.information + self._padded_prior(values, len(gradient)) + barrier
 
         bounds = newton.bounds_on_change(self.limits, values)
         if self._is_unstructured:
@@ -168,10 +171,29 @@ class TraitCovariances(Parametrization):
         else:
             hessian += self._curvature(values, by_matrix)
             step = newton.step(last, gradient, hessian, jnp.zeros_like(hessian), bounds, _LEAST_MU)
-            factors, log_parameters = self._split(values + step.change)
+            factors, parameters = self._split(values + step.change)
             factors = jnp.where(abs(factors) < _LEAST_FACTOR**2, _LEAST_FACTOR**2, factors)
-            values = jnp.concatenate([factors.ravel(), log_parameters])
-        return values, 1 / (2 * jnp.diagonal(self._matrices(values)[-1])), step
+            values = jnp.concatenate([factors.ravel(), parameters])
+        return values, self._beta(values), step
+
+    def undamped_step(
+        self, training: Training, values: Array, beta: Array, score: Score
+    ) -> tuple[Array, Array, Array]:
+        """It is in the factors, where a matrix of lower rank is a maximum like any other."""
+        by_matrix, by_parameter = self._with_prior_gradients(values, score.gradient)
+        _, pull_back = jax.vjp(self._matrices, values)
+        (gradient,) = pull_back(by_matrix)
+        gradient += jnp.pad(by_parameter, (len(values) - len(by_parameter), 0))
+
+        jacobian = jax.jacfwd(self._coordinates)(values)
+        information = score.information + self._padded_prior(values, len(jacobian))
+        hessian = jacobian.T @ information @ jacobian
+        hessian += self._curvature(values, lax.stop_gradient(by_matrix))
+        # Rotations of the factors change nothing, and the damping keeps the step out of them.
+        hessian += _ROTATION_DAMPING * jnp.eye(len(values), dtype=values.dtype)
+        bounds = newton.bounds_on_change(self.limits, values)
+        change, gain = newton.undamped_change(values, gradient, hessian, bounds)
+        return values + change, self._beta(values + change), gain
 
     def variance_errors(
         self, training: Training, values: Array, beta: Array, information: Array
@@ -181,7 +203,7 @@ class TraitCovariances(Parametrization):
         return derivatives @ factor[:, : derivatives.shape[3]].T
 
     def effective(self, values: Array, last: newton.Step, information: Array) -> Array:
-        prior = self._padded_prior(len(information))
+        prior = self._padded_prior(values, len(information))
         return newton.effective(self._with_priors(values, information) - prior, prior)
 
     @property
@@ -194,16 +216,19 @@ class TraitCovariances(Parametrization):
         return self._rank == len(self.least_noise)
 
     def _split(self, values: Array) -> tuple[Array, Array]:
-        """Returns the factors and the log parameters."""
+        """Returns the factors and the parameters."""
         shape = *self.units.shape, self._rank + (not self._is_unstructured)
-        factors, log_parameters = jnp.split(values, [math.prod(shape)])
-        return factors.reshape(shape), log_parameters
+        factors, parameters = jnp.split(values, [math.prod(shape)])
+        return factors.reshape(shape), parameters
 
     def _matrices(self, values: Array) -> Array:
         """Returns the matrices, (T + 1, q, q)."""
         factors, _ = self._split(values)
         matrices = covariances.from_factors(UNIT * factors * self.units[:, :, None], self._rank)
         return matrices.at[-1].add(jnp.diag(self.least_noise))
+
+    def _beta(self, values: Array) -> Array:
+        return 1 / (2 * jnp.diagonal(self._matrices(values)[-1]))
 
     def _correlations(self, training: Training, values: Array) -> Array:
         _, correlations = covariances.split(self._matrices(values))
@@ -233,7 +258,7 @@ class TraitCovariances(Parametrization):
         self, values: Array, last: newton.Step, gradient: Array, hessian: Array, bounds: Array
     ) -> tuple[Array, newton.Step]:
         """Searches from factors that are the matrices' principal axes, and none of which is 0."""
-        factors, log_parameters = self._split(values)
+        factors, parameters = self._split(values)
         derivatives = self._derivatives(values)
         to_matrices = derivatives / jnp.sum(derivatives**2, axis=(0, 1, 2), keepdims=True)
 
@@ -242,7 +267,7 @@ class TraitCovariances(Parametrization):
 
         variances, axes = lax.map(linalg.eigenpairs, factors @ factors.mT)
         factors = axes * jnp.sqrt(variances + _LEAST_FACTOR**2)[:, None]
-        roots = jnp.concatenate([factors.ravel(), log_parameters])
+        roots = jnp.concatenate([factors.ravel(), parameters])
         bounds = bounds.at[:, factors.size :].set(bounds[:, factors.size :].clip(-1, 1))
         squares = newton.Squares(roots, self._coordinates, curvature)
         start = self._coordinates(values)
@@ -256,9 +281,21 @@ class TraitCovariances(Parametrization):
         total = jnp.diagonal(self._matrices(values).sum(axis=0))
         return jnp.pad(hyperpriors.exponential_rates(self.terms), (0, 1))[:, None] / total[None]
 
-    def _padded_prior(self, size: int) -> Array:
-        """Returns the log parameters' precision, which come last among so many coordinates."""
-        return jnp.pad(self.prior, (size - len(self.prior), 0))
+    def _with_prior_gradients(self, values: Array, gradient: Gradient) -> Gradient:
+        """Returns the gradient of minus the log posterior."""
+        _, parameters = self._split(values)
+        by_matrix = gradient.matrices + jax.vmap(jnp.diag)(self._prior_gradients(values))
+        by_parameter = gradient.parameters + self.prior @ parameters
+        if self.field_priors is not None:
+            by_parameter += self.field_priors.gradient(parameters)
+        return Gradient(by_matrix, by_parameter)
+
+    def _padded_prior(self, values: Array, size: int) -> Array:
+        """Returns the parameters' precision, which come last among so many coordinates."""
+        precision = self.prior
+        if self.field_priors is not None:
+            precision += jnp.diag(self.field_priors.precision(self._split(values)[1]))
+        return jnp.pad(precision, (size - len(precision), 0))
 
     def _with_priors(self, values: Array, information: Array) -> Array:
         """Adds the information of all priors."""
@@ -266,7 +303,7 @@ class TraitCovariances(Parametrization):
         derivatives = self._derivatives(values)
         of_rates = jnp.einsum("ta,tb,tabi,tabj->ij", rates, rates, derivatives, derivatives)
         of_rates = jnp.pad(of_rates, (0, len(self.prior)))
-        return information + of_rates + self._padded_prior(len(information))
+        return information + of_rates + self._padded_prior(values, len(information))
 
 
 def _positive_part(matrix: Array) -> Array:

@@ -1,17 +1,16 @@
 """The interface of a kernel, all that follows from its one method, and sums and products.
 
-    k(a, b)   The covariance of a random function's values at two rows.
-    K         The matrix of k between two sets of rows.
-    features  What a kernel computes from each row before it compares rows. They depend on nothing
-              that is learned, so a fit computes them once.
-
-A fit learns a kernel's parameters through their logarithms.
+k(a, b)     The covariance of a random function's values at two rows.
+K           The matrix of k between two sets of rows.
+features    What a kernel computes from each row before it compares rows. They depend on nothing
+            that is learned, so a fit computes them once.
+parameters  The learned fields as one flat vector without bounds. See `fields.py`.
+bulk        The same for the fields that are too many for a derivative of K each.
 """
 
 import abc
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -24,12 +23,12 @@ from jax import Array, lax
 from jbrnn import linalg
 from jbrnn.core import checks, columns, parts, rows, trees
 from jbrnn.core.checks import Data
-from jbrnn.core.trees import PyTree, Unravel
+from jbrnn.core.trees import PyTree, static
+from jbrnn.kernels.fields import HELD, Declaration, Leaf
 from jbrnn.runtime import device
 
-FIXED = {"learned": False}  # The metadata of a field that is traced, and that a fit leaves alone.
-
 _PRODUCT_DRAWS = 16
+_MOST_PARAMETERS = 32  # Of one kernel, unless it has closed forms. Larger fields are its bulk.
 
 
 class Inputs(NamedTuple):
@@ -38,12 +37,18 @@ class Inputs(NamedTuple):
     Attributes:
         scaled: In scaled units.
         affine: The same, without the warp of standardize="robust".
+        unscaled: In x's own units.
         secant: If it is given, a derivative at a step is the secant over this much on either side.
     """
 
     scaled: Array
     affine: Array
+    unscaled: Array
     secant: float | None = None
+
+    @classmethod
+    def as_they_are(cls, x: Array) -> "Inputs":
+        return cls(x, x, x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,24 +61,30 @@ class Span:
 class Kernel(parts.TracedPart):
     """The covariance of a random function's values at two rows. A subclass gives `evaluate`.
 
-    A fit learns the variance, and a subclass's own fields that are floats or arrays, which must be
-    positive. Kernels add and multiply, and a number times a kernel sets its variance.
+    A fit learns the variance, and a subclass's fields that hold floats or arrays. Those are
+    positive, unless `kernels.field` says otherwise. Kernels add and multiply, and a number times a
+    kernel sets its variance.
 
     Attributes:
         columns: The columns of x that it reads: positions, names, a slice or a mask. The default
             is all that are not a `Factor`'s or a `Given`'s.
         variance: What multiplies it when a fit starts, in scaled units.
+        scaled: With False it reads its columns in their own units, and so has its fields in those.
+        hold: The names of any fields that a fit leaves as they are given.
 
-    >>> class Periodic(Kernel):
+    >>> class Cosine(Kernel):
     ...     period: float = 2.0
+    ...     scaled = False
     ...     def evaluate(self, a, b):
-    ...         return jnp.exp(-jnp.sum(jnp.sin(jnp.pi * (a - b) / self.period) ** 2))
-    >>> (3 * Periodic())([[0.0]], [[0.0], [2.0]]).round(4).tolist()
-    [[3.0, 3.0]]
+    ...         return jnp.cos(2 * jnp.pi * jnp.sum(a - b) / self.period)
+    >>> (3 * Cosine())([[0.0]], [[1.0], [2.0]]).round(4).tolist()
+    [[-3.0, 3.0]]
     """
 
-    columns: Any = dataclasses.field(default=None, kw_only=True, metadata={"static": True})
-    variance: Array | float | None = dataclasses.field(default=None, kw_only=True, metadata=FIXED)
+    columns: Any = static(default=None, kw_only=True)
+    variance: Array | float | None = dataclasses.field(default=None, kw_only=True, metadata=HELD)
+    scaled: bool = dataclasses.field(default=True, kw_only=True, repr=False)
+    hold: str | Sequence[str] = static(default=(), kw_only=True, repr=False)
 
     __array_ufunc__ = None  # So that a NumPy number times a kernel reaches __rmul__.
 
@@ -83,6 +94,10 @@ class Kernel(parts.TracedPart):
             object.__setattr__(self, "columns", Span((given.start, given.stop, given.step)))
         elif not isinstance(given, tuple | Span | None):
             object.__setattr__(self, "columns", tuple(np.ravel(np.array(given, object)).tolist()))
+        if isinstance(self.hold, str):
+            object.__setattr__(self, "hold", (self.hold,))
+        elif isinstance(self.hold, list):
+            object.__setattr__(self, "hold", tuple(self.hold))
 
     @abc.abstractmethod
     def evaluate(self, a: Array, b: Array) -> Array:
@@ -90,12 +105,15 @@ class Kernel(parts.TracedPart):
 
     def __call__(self, a: Data, b: Data) -> Array:
         """Returns the covariances, (n, m), of rows (n, p) with rows (m, p), taken as they are."""
-        a = jnp.asarray(a, float).reshape(len(a), -1)
-        b = jnp.asarray(b, float).reshape(len(b), -1)
-        total = jnp.zeros((len(a), len(b)), a.dtype)
+        a = checks.as_numbers("a", a)
+        b = checks.as_numbers("b", b)
+        dtype = checks.working_dtype(a, b)
+        a = jnp.asarray(a, dtype).reshape(len(a), -1)
+        b = jnp.asarray(b, dtype).reshape(len(b), -1)
+        total = jnp.zeros((len(a), len(b)), dtype)
         for term in self.summands():
-            term = term.with_column_positions(a.shape[1], None)
-            features = [term.features_of(Inputs(x, x)) for x in (a, b)]
+            term = term.with_column_positions(a.shape[1], None).on_device(dtype).in_dtype(dtype)
+            features = [term.features_of(Inputs.as_they_are(x)) for x in (a, b)]
             matrix = term.covariance_matrix(*features)
             if term.variance is not None:
                 matrix = term.variance * matrix
@@ -144,40 +162,135 @@ class Kernel(parts.TracedPart):
             given = slice(*given.ends)
         return self.replace(columns=columns.positions(type(self).__name__, given, inputs, names))
 
+    def check_fields(self) -> None:
+        owner = type(self).__name__
+        checks.switch("scaled", self.scaled)
+        names = [name for name in self.field_names() if not self.declaration(name).is_data]
+        if not isinstance(self.hold, tuple) or not set(self.hold) <= set(names):
+            raise ValueError(f"{owner} can hold some of its fields {names}, not {self.hold!r}.")
+        if self.variance is not None:
+            Declaration(f"{owner}'s variance").check(self.variance)
+        for value, declaration in self.declared_leaves():
+            declaration.check(value)
+
+    # Where a fit starts
+
+    @property
+    def lacks_length(self) -> bool:
+        """Whether it has a length that is left to the fit."""
+        return False
+
+    @property
+    def learns_more_once_started(self) -> bool:
+        """Whether a fit may fill in a field and then learn it."""
+        return False
+
+    def with_random_start(self, key: Array, x: Inputs) -> Self:
+        """Returns the kernel with all that it draws at random, for rows like these."""
+        return self
+
     def started_on(self, x: Inputs, weights: Array) -> Self:
         """Returns the kernel with all that it takes from the training rows."""
         return self
 
-    def learned_fields(self) -> dict[str, Any]:
-        """Returns the fields that a fit learns, apart from the variance, by name."""
-        traced = {path[0].name for path, _ in jax.tree.leaves_with_path(self)}
-        return {
-            field.name: getattr(self, field.name)
-            for field in dataclasses.fields(self)
-            if field.name in traced and field.metadata.get("learned", True)
+    def with_length_times(self, factor: Array | float) -> Self:
+        """Returns a started kernel that `lacks_length` before, with so many times the length."""
+        raise NotImplementedError
+
+    # Its fields
+
+    @property
+    def learned_lengths(self) -> Any:
+        """Any learned lengths of a distance, which are the first parameters."""
+        return None
+
+    @property
+    def has_bulk(self) -> bool:
+        """Whether a fit learns a bulk. Unlike the count, this is known before it starts."""
+        return self.parameter_count(bulk=True) > 0
+
+    def field_names(self) -> list[str]:
+        """Returns those of the traced fields but the variance, in the parameters' order."""
+        return sorted(set(parts.traced_names(type(self))) - {"variance"})
+
+    def declaration(self, name: str) -> Declaration:
+        """Returns what a fit does with a field. The smallest ones stay out of the bulk."""
+        owner = type(self).__name__
+        declared = {each.name: Declaration.of(owner, each) for each in dataclasses.fields(self)}
+        learned = [each for each in self.field_names() if declared[each].is_learned]
+        sizes = {each: _size(getattr(self, each)) for each in learned if each not in self.hold}
+        if name not in sizes:
+            return declared[name]._replace(is_learned=False)
+        up_to_here = sum(size for size in sizes.values() if size <= sizes[name])
+        return declared[name]._replace(in_bulk=up_to_here > _MOST_PARAMETERS)
+
+    def map_leaves(self, change: Callable[[Any, Declaration], Any]) -> Self:
+        """Changes each array in the fields, also in those of any kernel that a field holds."""
+        changed = {
+            name: _map_field(change, getattr(self, name), self.declaration(name))
+            for name in self.field_names()
         }
+        return self.replace(**changed)
 
-    def check_fields(self) -> None:
-        for name, field in (self.learned_fields() | {"variance": self.variance}).items():
-            on_host = [leaf for leaf in jax.tree.leaves(field) if not isinstance(leaf, Array)]
-            for number in itertools.chain.from_iterable(map(np.ravel, on_host)):
-                checks.within(f"{type(self).__name__}'s {name}", number.item(), 0, ends=False)
+    def declared_leaves(self) -> list[Leaf]:
+        """Returns the arrays that `map_leaves` changes, in its order."""
+        leaves = []
 
-    def log_parameters(self) -> list[Array]:
-        """Returns the logarithms of the learned fields, each flat."""
-        return [jnp.log(leaf).ravel() for leaf in jax.tree.leaves(self.learned_fields())]
+        def note(value: Any, declaration: Declaration) -> Any:
+            leaves.append(Leaf(value, declaration))
+            return value
 
-    def parameter_count(self) -> int:
-        """Returns how many numbers the learned fields hold."""
-        return sum(leaf.size for leaf in jax.tree.leaves(self.learned_fields()))
+        self.map_leaves(note)
+        return leaves
 
-    def with_log_parameters(self, logs: Array) -> Self:
-        """Returns the kernel whose learned fields have these flat logarithms."""
-        return self.replace(**Unravel.of(self.learned_fields())(jnp.exp(logs)))
+    def on_device(self, dtype: np.dtype) -> Self:
+        """Returns the kernel with its fields on the device."""
+        kernel = self.map_leaves(lambda value, declaration: declaration.placed(value, dtype))
+        if self.variance is None:
+            return kernel
+        return kernel.replace(variance=checks.place(self.variance, dtype))
+
+    def in_dtype(self, dtype: np.dtype) -> Self:
+        """Returns a placed kernel in a fit's dtype."""
+        kernel = self.map_leaves(lambda value, declaration: declaration.cast(value, dtype))
+        return kernel.replace(variance=trees.cast(self.variance, dtype))
+
+    def learned_leaves(self, *, bulk: bool = False) -> list[Leaf]:
+        """Returns the leaves behind the parameters, or those behind the bulk."""
+        return [leaf for leaf in self.declared_leaves() if _is_among(leaf.declaration, bulk)]
+
+    def flat_parameters(self, *, bulk: bool = False) -> list[Array]:
+        """Returns the parameters or the bulk, as a flat array for each leaf."""
+        leaves = self.learned_leaves(bulk=bulk)
+        return [declaration.parameter(value).ravel() for value, declaration in leaves]
+
+    def parameter_count(self, *, bulk: bool = False) -> int:
+        """Returns how many numbers the parameters or the bulk are."""
+        return _size([leaf.value for leaf in self.learned_leaves(bulk=bulk)])
+
+    def with_parameters(self, flat: Array, *, bulk: bool = False) -> Self:
+        """Returns the kernel that has these parameters, or this bulk."""
+        shapes = [np.shape(leaf.value) for leaf in self.learned_leaves(bulk=bulk)]
+        parameters = iter(trees.split(flat, shapes))
+
+        def replaced(value: Any, declaration: Declaration) -> Any:
+            if _is_among(declaration, bulk):
+                return declaration.value(next(parameters))
+            return value
+
+        return self.map_leaves(replaced)
+
+    # Its matrices
+
+    def columns_of(self, x: Inputs, *, affine: bool = False) -> Array:
+        """Returns its columns of these rows, in the units that it reads."""
+        if not self.scaled:
+            return columns.take(x.unscaled, self.columns)
+        return columns.take(x.affine if affine else x.scaled, self.columns)
 
     def features_of(self, x: Inputs) -> PyTree:
         """Returns the features of these rows, which the methods below take."""
-        return columns.take(x.scaled, self.columns)
+        return self.columns_of(x)
 
     def reusable_pairs(self, a: PyTree) -> PyTree:
         """Returns whatever part of `covariance_matrix(a, a)` is worth computing only once."""
@@ -186,7 +299,8 @@ class Kernel(parts.TracedPart):
     def covariance_matrix(self, a: PyTree, b: PyTree, pairs: PyTree = None) -> Array:
         """Returns K between two sets of features, (n, m), given any `reusable_pairs`."""
         checks.shaped(f"{type(self).__name__}.evaluate", self.evaluate(b[0], b[0]), ())
-        for_all_pairs = jax.vmap(jax.vmap(self.evaluate, (None, 0)), (0, None))
+        # A gradient evaluates the pairs again, since their differences are d times K's size.
+        for_all_pairs = jax.checkpoint(jax.vmap(jax.vmap(self.evaluate, (None, 0)), (0, None)))
         chunk = device.chunk_rows(b.size * b.dtype.itemsize)
         return rows.each(lambda part: for_all_pairs(part, b).astype(b.dtype), a, chunk=chunk)
 
@@ -197,7 +311,7 @@ class Kernel(parts.TracedPart):
     def derivative_products(
         self, a: PyTree, pairs: PyTree, mask: Array | float, vectors: Array
     ) -> Array:
-        """Returns (dK * mask) @ vectors for K's derivative dK in each log parameter.
+        """Returns (dK * mask) @ vectors for K's derivative dK in each parameter.
 
         Args:
             a, pairs: As in `covariance_matrix(a, a, pairs)`.
@@ -209,18 +323,18 @@ class Kernel(parts.TracedPart):
         """
         if not self.parameter_count():
             return jnp.zeros_like(vectors, shape=(*vectors.shape, 0))
-        logs = jnp.concatenate(self.log_parameters())
+        parameters = jnp.concatenate(self.flat_parameters())
 
-        def matrix(logs: Array) -> Array:
-            return self.with_log_parameters(logs).covariance_matrix(a, a, pairs)
+        def matrix(parameters: Array) -> Array:
+            return self.with_parameters(parameters).covariance_matrix(a, a, pairs)
 
         def along(direction: Array) -> Array:
-            _, derivative = jax.jvp(matrix, [logs], [direction])
+            _, derivative = jax.jvp(matrix, [parameters], [direction])
             # A square root's derivative is NaN at a distance of 0, where no length moves k.
             return (jnp.where(jnp.isnan(derivative), 0, derivative) * mask) @ vectors
 
-        directions = trees.varying_like(jnp.eye(len(logs), dtype=logs.dtype), logs)
-        return jnp.moveaxis(lax.map(along, directions), 0, 2)
+        identity = jnp.eye(len(parameters), dtype=parameters.dtype)
+        return jnp.moveaxis(lax.map(along, trees.varying_like(identity, parameters)), 0, 2)
 
     def draw_function(self, key: Array, a: PyTree, anchors: PyTree) -> Array:
         """Returns a random function of this covariance at the rows, (n,).
@@ -273,18 +387,13 @@ class Product(Kernel):
         return self.map_multiplicands(lambda part: part.with_column_positions(inputs, names))
 
     def check_fields(self) -> None:
-        super().check_fields()
         for part in self.parts:
             part.check_fields()
+        super().check_fields()
 
-    def learned_fields(self) -> dict[str, Any]:
-        return {f"factor {i + 1}": part.learned_fields() for i, part in enumerate(self.parts)}
-
-    def log_parameters(self) -> list[Array]:
-        return [logs for part in self.parts for logs in part.log_parameters()]
-
-    def with_log_parameters(self, logs: Array) -> Self:
-        return self.replace(parts=with_log_parameters(self.parts, logs))
+    def declaration(self, name: str) -> Declaration:
+        """Each part has a bulk of its own."""
+        return super().declaration(name)._replace(in_bulk=False)
 
     def features_of(self, x: Inputs) -> PyTree:
         return tuple(part.features_of(x) for part in self.parts)
@@ -330,16 +439,35 @@ def covariance_matrices(
     return [kernel.covariance_matrix(a[i], b[i], pairs[i]) for i, kernel in enumerate(kernels)]
 
 
-def with_log_parameters(kernels: Sequence[Kernel], logs: Array) -> tuple[Kernel, ...]:
-    """Returns the kernels with these log parameters, which are flat and in their order."""
-    by_kernel = trees.split(logs, [(kernel.parameter_count(),) for kernel in kernels])
-    return tuple(kernel.with_log_parameters(by_kernel[i]) for i, kernel in enumerate(kernels))
-
-
 def normal_by_row(key: Array, a: Array) -> Array:
     """Returns a standard normal number for each row, which equal rows share."""
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows.fingerprints(a))
     return jax.vmap(lambda key: jax.random.normal(key, (), a.dtype))(keys)
+
+
+def _map_field(
+    change: Callable[[Any, Declaration], Any], content: PyTree, declaration: Declaration
+) -> PyTree:
+    """A kernel in a field brings its own declarations. Its variance is then a field like any."""
+
+    def of_node(node: Any) -> Any:
+        if not isinstance(node, Kernel):
+            return change(node, declaration)
+        inner = node.map_leaves(lambda value, of_leaf: change(value, of_leaf.within(declaration)))
+        if node.variance is None:
+            return inner
+        of_variance = Declaration(f"{type(node).__name__}'s variance").within(declaration)
+        return inner.replace(variance=change(node.variance, of_variance))
+
+    return jax.tree.map(of_node, content, is_leaf=lambda node: isinstance(node, Kernel))
+
+
+def _is_among(declaration: Declaration, bulk: bool) -> bool:
+    return declaration.is_learned and declaration.in_bulk == bulk
+
+
+def _size(tree: PyTree) -> int:
+    return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
 def _scaled(kernel: Kernel, factor: Any) -> Kernel:

@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array
 
 from jbrnn import linalg
-from jbrnn.core import checks, columns, numerics, rows
+from jbrnn.core import checks, numerics, rows
 from jbrnn.core.trees import PyTree
-from jbrnn.kernels.base import FIXED, Inputs, Kernel, normal_by_row
+from jbrnn.kernels.base import Inputs, Kernel, normal_by_row
+from jbrnn.kernels.fields import HELD
 
 _MOST_FACTORIZED = 5000  # A larger matrix is not tried for positive semi-definiteness on the host.
 
@@ -32,22 +33,22 @@ class Linear(Kernel):
     """
 
     column_means: Array | None = dataclasses.field(
-        default=None, kw_only=True, repr=False, metadata=FIXED
+        default=None, kw_only=True, repr=False, metadata=HELD
     )
     row_norm: Array | None = dataclasses.field(
-        default=None, kw_only=True, repr=False, metadata=FIXED
+        default=None, kw_only=True, repr=False, metadata=HELD
     )
 
     def evaluate(self, a: Array, b: Array) -> Array:
         return a @ b
 
     def started_on(self, x: Inputs, weights: Array) -> Self:
-        means, variances = rows.moments(columns.take(x.affine, self.columns), weights)
+        means, variances = rows.moments(self.columns_of(x, affine=True), weights)
         norm = jnp.sqrt(numerics.positive_or_one(variances.sum()))
         return self.replace(column_means=means, row_norm=norm)
 
     def features_of(self, x: Inputs) -> Array:
-        values = columns.take(x.affine, self.columns)
+        values = self.columns_of(x, affine=True)
         if self.column_means is None or self.row_norm is None:
             return values
         return (values - self.column_means[None]) / self.row_norm
@@ -105,9 +106,9 @@ class Given(Indexed):
     [[0.5, 1.0]]
     """
 
-    matrix: Any = dataclasses.field(metadata=FIXED, repr=False)
+    matrix: Any = dataclasses.field(metadata=HELD, repr=False)
     # That of an exponential prior on the term's fraction of all variance.
-    prior_rate: Any = dataclasses.field(default=None, kw_only=True, repr=False, metadata=FIXED)
+    prior_rate: Any = dataclasses.field(default=None, kw_only=True, repr=False, metadata=HELD)
 
     def __post_init__(self, column: Any) -> None:
         super().__post_init__(column)
@@ -118,12 +119,12 @@ class Given(Indexed):
         return self.covariance_matrix(a[None], b[None])[0, 0]
 
     def check_fields(self) -> None:
-        super().check_fields()
         matrix = checks.as_numbers("Given's matrix", self.matrix)
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or not matrix.size:
             raise ValueError(f"Given's matrix must be square, not of shape {matrix.shape}.")
         if isinstance(matrix, np.ndarray):
             _require_covariance(matrix.astype(float))
+        super().check_fields()
 
     def with_column_positions(self, inputs: int, names: checks.Names) -> Kernel:
         kernel = super().with_column_positions(inputs, names)

@@ -13,11 +13,14 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jbrnn.core import checks, columns, numerics, rows, trees
+from jbrnn.core import checks, numerics, rows, trees
 from jbrnn.core.trees import PyTree
-from jbrnn.kernels.base import FIXED, Inputs, Kernel
+from jbrnn.kernels import profiles
+from jbrnn.kernels.base import Inputs, Kernel
+from jbrnn.kernels.fields import HELD, Declaration
 
 _FOURIER_FEATURES = 256  # In one draw.
 _MOST_UNROLLED = 3  # Columns whose differences are taken one by one.
@@ -51,6 +54,33 @@ class Stationary(Kernel):
         super().check_fields()
         checks.switch("ard", self.ard)
 
+    @property
+    def lacks_length(self) -> bool:
+        return self.length is None
+
+    @property
+    def learns_more_once_started(self) -> bool:
+        return True
+
+    @property
+    def learned_lengths(self) -> Any:
+        if "length" in self.hold:
+            return None
+        return self.length
+
+    def with_length_times(self, factor: Array | float) -> Self:
+        return self.replace(length=factor * self.length)
+
+    def field_names(self) -> list[str]:
+        return sorted(super().field_names(), key=lambda name: name != "length")
+
+    def declaration(self, name: str) -> Declaration:
+        """Any number of lengths have their derivatives from one matrix."""
+        declaration = super().declaration(name)
+        if name == "length":
+            return declaration._replace(in_bulk=False)
+        return declaration
+
     def started_on(self, x: Inputs, weights: Array) -> Self:
         """The default length is the root-mean-square distance between two rows."""
         features = self.features_of(x)
@@ -65,10 +95,10 @@ class Stationary(Kernel):
         return self.replace(length=length)
 
     def features_of(self, x: Inputs) -> Array:
-        return self._encoded(columns.take(x.scaled, self.columns))
+        return self._encoded(self.columns_of(x))
 
     def reusable_pairs(self, a: Array) -> Array | None:
-        if jnp.ndim(self.length):
+        if jnp.ndim(self.length) or self.length is None:
             return None
         return squared_distances(a, a)
 
@@ -79,6 +109,15 @@ class Stationary(Kernel):
         return jnp.ones_like(a[:, 0, 0])
 
     def derivative_products(
+        self, a: Array, pairs: PyTree, mask: Array | float, vectors: Array
+    ) -> Array:
+        others = self.replace(hold=(*self.hold, "length"))
+        of_others = Kernel.derivative_products(others, a, pairs, mask, vectors)
+        if self.learned_lengths is None:
+            return of_others
+        return jnp.concatenate([self._length_products(a, pairs, mask, vectors), of_others], axis=2)
+
+    def _length_products(
         self, a: Array, pairs: PyTree, mask: Array | float, vectors: Array
     ) -> Array:
         """With |z_i - z_j|^2 multiplied out, all lengths' products follow from a single one."""
@@ -104,12 +143,16 @@ class Stationary(Kernel):
         z = self._in_lengths(a).reshape(len(a), -1)
         normal_key, chi_key, phase_key = jax.random.split(key, 3)
         angles = z @ jax.random.normal(normal_key, (z.shape[1], _FOURIER_FEATURES), z.dtype)
-        if self._degrees_of_freedom:
-            shape = self._degrees_of_freedom, _FOURIER_FEATURES
-            normals = jax.random.normal(chi_key, shape, z.dtype)
-            angles *= lax.rsqrt(jnp.mean(normals**2, axis=0, keepdims=True))
+        angles *= self._frequency_scales(chi_key, z.dtype)
         phases = jax.random.uniform(phase_key, (1, _FOURIER_FEATURES), z.dtype, 0, 2 * math.pi)
         return jnp.cos(angles + phases).sum(axis=1) * math.sqrt(2 / _FOURIER_FEATURES)
+
+    def _frequency_scales(self, key: Array, dtype: np.dtype) -> Array | float:
+        """Returns the scales of the normals that the spectral density mixes, (1, features)."""
+        if self._degrees_of_freedom is None:
+            return 1.0
+        normals = jax.random.normal(key, (self._degrees_of_freedom, _FOURIER_FEATURES), dtype)
+        return lax.rsqrt(jnp.mean(normals**2, axis=0, keepdims=True))
 
     def _encoded(self, x: Array) -> Array:
         """Returns the features of these columns, (n, d, b)."""
@@ -118,6 +161,8 @@ class Stationary(Kernel):
     def _in_lengths(self, a: Array) -> Array:
         if self.length is None:
             return a
+        if jnp.size(self.length) > 1:
+            checks.shaped(f"{type(self).__name__}'s length", self.length, (), a.shape[1:2])
         return a / jnp.reshape(self.length, (1, -1, 1))
 
     def _squares(self, a: Array, b: Array, pairs: Array | None) -> Array:
@@ -154,12 +199,22 @@ class Matern52(Stationary):
     _degrees_of_freedom: ClassVar[int | None] = 5
 
     def _profile(self, squares: Array) -> Array:
-        s = _distance(5 * squares)
-        return (1 + s + 5 / 3 * squares) * jnp.exp(-s)
+        return profiles.matern52(squares)
 
     def _decay(self, squares: Array) -> Array:
-        s = _distance(5 * squares)
-        return 5 / 3 * (1 + s) * jnp.exp(-s)
+        return profiles.matern52_decay(squares)
+
+
+class Matern32(Stationary):
+    """(1 + s) exp(-s), for s = sqrt(3) r: functions with one derivative. See `Gaussian`."""
+
+    _degrees_of_freedom: ClassVar[int | None] = 3
+
+    def _profile(self, squares: Array) -> Array:
+        return profiles.matern32(squares)
+
+    def _decay(self, squares: Array) -> Array:
+        return profiles.matern32_decay(squares)
 
 
 class Laplace(Stationary):
@@ -168,11 +223,37 @@ class Laplace(Stationary):
     _degrees_of_freedom: ClassVar[int | None] = 1
 
     def _profile(self, squares: Array) -> Array:
-        return jnp.exp(-_distance(squares))
+        return profiles.laplace(squares)
 
     def _decay(self, squares: Array) -> Array:
+        # Nearer rows would swamp the sums in which all lengths' products are taken at once.
         are_apart = squares > jnp.finfo(squares.dtype).eps
-        return jnp.where(are_apart, self._profile(squares) / _distance(squares), 0)
+        return jnp.where(are_apart, profiles.laplace_decay(squares), 0)
+
+
+class RationalQuadratic(Stationary):
+    """(1 + r^2 / (2 alpha))^-alpha: a mixture of `Gaussian` kernels of many lengths.
+
+    Attributes:
+        alpha: Where a fit starts. The larger it is, the less those lengths differ.
+    """
+
+    alpha: Any = 1.0
+
+    def check_fields(self) -> None:
+        super().check_fields()
+        if self.alpha is None or np.ndim(self.alpha):
+            raise ValueError(f"RationalQuadratic's alpha must be one number, not {self.alpha!r}.")
+
+    def _profile(self, squares: Array) -> Array:
+        return jnp.exp(-self.alpha * jnp.log1p(squares / (2 * self.alpha)))
+
+    def _decay(self, squares: Array) -> Array:
+        return self._profile(squares) / (1 + squares / (2 * self.alpha))
+
+    def _frequency_scales(self, key: Array, dtype: np.dtype) -> Array:
+        gammas = jax.random.gamma(key, self.alpha, (1, _FOURIER_FEATURES), dtype)
+        return jnp.sqrt(gammas / self.alpha)
 
 
 class Piecewise(Gaussian):
@@ -186,17 +267,15 @@ class Piecewise(Gaussian):
     """
 
     pieces: int = dataclasses.field(default=8, kw_only=True)
-    knots: Array | None = dataclasses.field(default=None, kw_only=True, repr=False, metadata=FIXED)
-    heights: Array | None = dataclasses.field(
-        default=None, kw_only=True, repr=False, metadata=FIXED
-    )
+    knots: Array | None = dataclasses.field(default=None, kw_only=True, repr=False, metadata=HELD)
+    heights: Array | None = dataclasses.field(default=None, kw_only=True, repr=False, metadata=HELD)
 
     def check_fields(self) -> None:
         super().check_fields()
         checks.whole_number("pieces", self.pieces, most=256)
 
     def started_on(self, x: Inputs, weights: Array) -> Self:
-        values = rows.mask(columns.take(x.scaled, self.columns), weights, jnp.inf).T
+        values = rows.mask(self.columns_of(x), weights, jnp.inf).T
         ordered = jnp.sort(values, axis=1)
         is_new = (jnp.diff(ordered, prepend=-jnp.inf) > 0) & jnp.isfinite(ordered)
         distinct_ranks = jnp.cumsum(is_new, axis=1, dtype=jnp.int32) - 1
@@ -211,7 +290,7 @@ class Piecewise(Gaussian):
     def features_of(self, x: Inputs) -> Array:
         if x.secant is None:
             return super().features_of(x)
-        values = columns.take(x.scaled, self.columns)
+        values = self.columns_of(x)
         constant = lax.stop_gradient(values)
         rise = self._encoded(constant + x.secant) - self._encoded(constant - x.secant)
         return self._encoded(constant) + (values - constant)[:, :, None] * rise / (2 * x.secant)
@@ -235,12 +314,15 @@ def squared_distances(a: Array, b: Array) -> Array:
     b = b - center
     norms = jnp.sum(a**2, axis=1)[:, None] + jnp.sum(b**2, axis=1)[None]
     squares = norms - 2 * (a @ b.T)
-    return jnp.where(squares <= 8 * jnp.finfo(a.dtype).eps * norms, 0, squares)
+    # Its derivatives stay, since the second ones are not 0 between equal rows.
+    return _without_rounding(squares, 8 * jnp.finfo(a.dtype).eps * norms)
 
 
-def _distance(squares: Array) -> Array:
-    """Returns the square root with a finite derivative at 0.
+@jax.custom_jvp
+def _without_rounding(squares: Array, rounding: Array) -> Array:
+    return jnp.where(squares <= rounding, 0, squares)
 
-    It has no test for 0, which fused products can round in two ways.
-    """
-    return jnp.sqrt(squares + jnp.finfo(squares.dtype).eps ** 2)
+
+@_without_rounding.defjvp
+def _without_rounding_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
+    return _without_rounding(*primals), tangents[0]

@@ -21,10 +21,11 @@ from jax import Array
 from jbrnn import linalg
 from jbrnn.core import checks, parts, rows, trees
 from jbrnn.core.trees import PyTree, pytree, static
-from jbrnn.core.warping import Warped
+from jbrnn.core.warping import Units, Warped
 from jbrnn.kernels import base, covariances
 from jbrnn.kernels.base import Inputs, Kernel
 from jbrnn.kernels.effects import Given, Indexed
+from jbrnn.kernels.fields import Leaf
 from jbrnn.kernels.stationary import Stationary
 from jbrnn.linalg import by_output
 from jbrnn.runtime import device
@@ -41,14 +42,14 @@ class Terms:
         kernels: Each k_t, without a variance.
         variances: The diagonal of each B_t, (T, c). It is None until a fit has started.
         correlations: Those of each B_t, (T, q, q), if the outputs are correlated.
-        warp: The scaling of x, if it is not affine.
+        x_scaling: That of the rows, if it is not affine or if a kernel has to undo it.
         rank: That of the common part of each B_t, or None for independent outputs.
     """
 
     kernels: tuple[Kernel, ...] = ()
     variances: Any = None
     correlations: Array | None = None
-    warp: Warped | None = None
+    x_scaling: Units | None = None
     names: tuple[str, ...] = static(default=())
     rank: int | None = static(default=None)
 
@@ -105,11 +106,19 @@ class Terms:
         return sum(kernel.parameter_count() for kernel in self.kernels)
 
     @property
+    def has_bulk(self) -> bool:
+        return any(kernel.has_bulk for kernel in self.multiplicands)
+
+    @property
+    def learns_fields(self) -> bool:
+        """Whether a fit that has started learns more than the variances."""
+        return self.parameter_count > 0 or self.has_bulk
+
+    @property
     def is_one_matrix(self) -> bool:
         """Whether a fit learns only what multiplies a single matrix."""
-        # Until a fit has started, a length that is left to it is not among the parameters.
-        has_lengths = any(isinstance(kernel, Stationary) for kernel in self.multiplicands)
-        return len(self.kernels) == 1 and not has_lengths and not self.parameter_count
+        learns_more = any(kernel.learns_more_once_started for kernel in self.multiplicands)
+        return len(self.kernels) == 1 and not learns_more and not self.learns_fields
 
     @property
     def are_of_distances(self) -> bool:
@@ -126,6 +135,11 @@ class Terms:
         """Returns all columns that some kernel reads."""
         read = {j for kernel in self.multiplicands for j in kernel.columns or range(inputs)}
         return tuple(sorted(read))
+
+    def unscaled_columns(self, inputs: int) -> tuple[int, ...]:
+        """Returns the columns that some kernel reads in their own units."""
+        unscaled = tuple(kernel for kernel in self.multiplicands if not kernel.scaled)
+        return Terms(kernels=unscaled).columns(inputs)
 
     def check_rows(self, x: Any, weights: Any = None) -> None:
         """Checks the codes in rows of the host, whose columns are in the model's order."""
@@ -157,22 +171,51 @@ class Terms:
         kernels = tuple(kernel.map_multiplicands(change) for kernel in self.kernels)
         return dataclasses.replace(self, kernels=kernels)
 
-    def log_parameters(self) -> Array:
-        """Returns the logarithms of the kernels' parameters, flat."""
-        logs = [logs for kernel in self.kernels for logs in kernel.log_parameters()]
-        return jnp.concatenate([self.variances.ravel()[:0], *logs])
+    def on_device(self, dtype: np.dtype) -> Self:
+        """Returns the terms on the device."""
+        kernels = tuple(kernel.on_device(dtype) for kernel in self.kernels)
+        others = dataclasses.replace(self, kernels=())
+        others = jax.tree.map(lambda leaf: checks.place(leaf, dtype), others)
+        return dataclasses.replace(others, kernels=kernels)
 
-    def with_log_parameters(self, logs: Array) -> Self:
-        """Undoes `log_parameters`."""
-        chex.assert_shape(logs, (self.parameter_count,))
-        return dataclasses.replace(self, kernels=base.with_log_parameters(self.kernels, logs))
+    def in_dtype(self, dtype: np.dtype) -> Self:
+        """Returns placed terms in a fit's dtype."""
+        kernels = tuple(kernel.in_dtype(dtype) for kernel in self.kernels)
+        others = trees.cast(dataclasses.replace(self, kernels=()), dtype)
+        return dataclasses.replace(others, kernels=kernels)
+
+    def for_rows_in(self, x_scaling: Units) -> Self:
+        """Returns the terms for rows that have been scaled in this way."""
+        if isinstance(x_scaling, Warped) or not all(k.scaled for k in self.multiplicands):
+            return dataclasses.replace(self, x_scaling=x_scaling)
+        return self
+
+    def learned_leaves(self, *, bulk: bool = False) -> list[Leaf]:
+        """Returns the leaves behind the kernels' parameters, or those behind their bulk."""
+        return [leaf for kernel in self.kernels for leaf in kernel.learned_leaves(bulk=bulk)]
+
+    def flat_parameters(self, *, bulk: bool = False) -> Array:
+        """Returns the kernels' parameters or their bulk, flat."""
+        by_leaf = [flat for kernel in self.kernels for flat in kernel.flat_parameters(bulk=bulk)]
+        return jnp.concatenate([self.variances.ravel()[:0], *by_leaf])
+
+    def with_parameters(self, flat: Array, *, bulk: bool = False) -> Self:
+        """Undoes `flat_parameters`."""
+        counts = [kernel.parameter_count(bulk=bulk) for kernel in self.kernels]
+        chex.assert_shape(flat, (sum(counts),))
+        by_kernel = trees.split(flat, [(count,) for count in counts])
+        kernels = tuple(
+            kernel.with_parameters(by_kernel[t], bulk=bulk) for t, kernel in enumerate(self.kernels)
+        )
+        return dataclasses.replace(self, kernels=kernels)
 
     def inputs(self, x: Array) -> Inputs:
         """Returns scaled rows as kernels take them."""
         chex.assert_rank(x, 2)
-        if self.warp is None:
-            return Inputs(x, x)
-        return Inputs(x, self.warp.affine(x))
+        if self.x_scaling is None:
+            return Inputs.as_they_are(x)
+        affine = self.x_scaling.affine(x) if isinstance(self.x_scaling, Warped) else x
+        return Inputs(x, affine, self.x_scaling.invert(x))
 
     def features(self, x: Array, secant: float | None = None) -> PyTree:
         """Returns each kernel's features of scaled rows, (n, p). `secant` is as in `Inputs`."""

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -62,14 +63,26 @@ class DenseDerivatives(Derivatives):
             by_parameter.append(products)
         return KernelProducts(by_term, jnp.concatenate(by_parameter, axis=2))
 
-    def parameter_traces(self, masks: Sequence[Array]) -> Array:
-        """Returns the sum of mask * dk for each log parameter, given each term's mask, (n, n)."""
+    def traces(self, by_term: Sequence[Array], masks: Sequence[Array]) -> KernelTraces:
+        """Returns all traces, from those for the variances and from each term's mask, (n, n).
+
+        The others are the sums of mask * dk. The bulk's come from one pullback through K.
+        """
         ones = jnp.ones_like(masks[0][:, :1])
-        traces = [
+        by_parameter = [
             kernel.derivative_products(self.features[t], self.pairs[t], masks[t], ones).sum((0, 1))
             for t, kernel in enumerate(self.terms.kernels)
         ]
-        return jnp.concatenate(traces)
+
+        def matrices(bulk: Array) -> list[Array]:
+            terms = self.terms.with_parameters(bulk, bulk=True)
+            return terms.matrices(self.features, self.features, self.pairs)
+
+        by_bulk = ones[:0, 0]
+        if self.terms.has_bulk:
+            _, pull_back = jax.vjp(matrices, self.terms.flat_parameters(bulk=True))
+            (by_bulk,) = pull_back(list(masks))
+        return KernelTraces(jnp.stack(by_term), jnp.concatenate(by_parameter), by_bulk)
 
 
 class Dense(Latent):
@@ -156,7 +169,7 @@ class Cholesky(Factorization):
             projections = projections.sum(axis=0, keepdims=True)
         by_term = [jnp.sum(projections * k[None], axis=(1, 2)) for k in derivatives.matrices()]
         masks = [jnp.sum(variance[:, None, None] * projections, axis=0) for variance in variances]
-        return KernelTraces(jnp.stack(by_term), derivatives.parameter_traces(masks))
+        return derivatives.traces(by_term, masks)
 
     def reduction(self) -> Reduction:
         factors = self.inverse_factors * self.sites.sqrt_precision.T[:, None]

@@ -21,7 +21,7 @@ from typing import Any, ClassVar, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jbrnn import linalg
 from jbrnn.core import numerics
@@ -41,7 +41,7 @@ class KernelProducts(NamedTuple):
 
     Attributes:
         by_term: Each term's kernel matrix, without its variance, times the vector, (T, n, q).
-        by_parameter: K's derivative in each log parameter times the vector, (n, q, d).
+        by_parameter: K's derivative in each parameter times the vector, (n, q, d).
     """
 
     by_term: Array
@@ -53,11 +53,13 @@ class KernelTraces(NamedTuple):
 
     Attributes:
         by_term: For each term's variances, (T, c), or for its covariances, (T, q, q).
-        by_parameter: For each log parameter, (d,).
+        by_parameter: For each parameter, (d,).
+        by_bulk: For each number of the kernels' bulk.
     """
 
     by_term: Array
     by_parameter: Array
+    by_bulk: Array
 
 
 class Footprint(NamedTuple):
@@ -88,29 +90,41 @@ class Derivatives:
         """Returns their products with a vector, (n, q)."""
         chex.assert_shape(vector, (len(self.data.x), None))
 
-        def product(variances: Array, logs: Array) -> Array:
-            terms = self._terms_at(variances, logs)
-            return self.form.multiply(terms, vector[:, :, None], self.data)[:, :, 0]
+        def product(variances: Array, parameters: Array) -> Array:
+            return self._product(self._terms_at(variances, parameters), vector)
 
         def of_term(is_chosen: Array) -> Array:
-            return product(jnp.broadcast_to(is_chosen[:, None], variances.shape), logs)
+            return product(jnp.broadcast_to(is_chosen[:, None], variances.shape), parameters)
 
         variances = self.terms.variances
-        logs = self.terms.log_parameters()
+        parameters = self.terms.flat_parameters()
         by_term = jax.vmap(of_term)(jnp.eye(len(variances), dtype=vector.dtype))
-        return KernelProducts(by_term, jax.jacfwd(product, 1)(variances, logs))
+        return KernelProducts(by_term, jax.jacfwd(product, 1)(variances, parameters))
+
+    def along_bulk(self, vector: Array, directions: Array) -> Array:
+        """Returns the products of those along some directions of the bulk, (n, q, directions)."""
+
+        def product(bulk: Array) -> Array:
+            return self._product(self.terms.with_parameters(bulk, bulk=True), vector)
+
+        _, along = jax.linearize(product, self.terms.flat_parameters(bulk=True))
+        return jnp.moveaxis(lax.map(along, directions), 0, 2)
 
     def gradient(self, function: Callable[[Terms], Array]) -> KernelTraces:
         """Returns the gradient of a function of the terms."""
 
-        def of_hyperparameters(variances: Array, logs: Array) -> Array:
-            return function(self._terms_at(variances, logs))
+        def of_hyperparameters(variances: Array, parameters: Array, bulk: Array) -> Array:
+            return function(self._terms_at(variances, parameters).with_parameters(bulk, bulk=True))
 
-        point = self.terms.variances, self.terms.log_parameters()
-        return KernelTraces(*jax.grad(of_hyperparameters, (0, 1))(*point))
+        terms = self.terms
+        point = terms.variances, terms.flat_parameters(), terms.flat_parameters(bulk=True)
+        return KernelTraces(*jax.grad(of_hyperparameters, (0, 1, 2))(*point))
 
-    def _terms_at(self, variances: Array, logs: Array) -> Terms:
-        return dataclasses.replace(self.terms.with_log_parameters(logs), variances=variances)
+    def _product(self, terms: Terms, vector: Array) -> Array:
+        return self.form.multiply(terms, vector[:, :, None], self.data)[:, :, 0]
+
+    def _terms_at(self, variances: Array, parameters: Array) -> Terms:
+        return dataclasses.replace(self.terms.with_parameters(parameters), variances=variances)
 
 
 class Factorization(TracedPart):

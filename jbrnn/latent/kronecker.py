@@ -93,7 +93,8 @@ class Diagonalized(Factorization):
         (matrix,) = derivatives.matrices()
         trace = (self.mixing.T * (self._gains**2 @ self.spectrum.values)[None]) @ self.mixing
         corrected = trace - traits.trace_of_correction(correction, matrix)
-        return KernelTraces(corrected[None], jnp.zeros_like(trace, shape=0))
+        nothing = jnp.zeros_like(trace, shape=0)
+        return KernelTraces(corrected[None], nothing, nothing)
 
     def reduction(self) -> Reduction:
         row_factor = self.spectrum.vectors.T * self.spectrum.sqrt_weights[None]

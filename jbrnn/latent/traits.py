@@ -141,7 +141,7 @@ class CellCholesky(Factorization):
             mask = self.cells.by_rows(inverse * self.cells.between_traits(covariance))
             corrected = jnp.einsum("ab,iak,jbk->ij", covariance, correction.left, correction.right)
             masks.append(mask - corrected)
-        return KernelTraces(jnp.stack(by_term), derivatives.parameter_traces(masks))
+        return derivatives.traces(by_term, masks)
 
     def reduction(self) -> Reduction:
         by_row = _take(self.inverse_factor.T, self.cells.places)

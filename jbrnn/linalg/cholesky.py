@@ -91,6 +91,12 @@ def inverse_factor(matrix: Array, diagonal: Array) -> Array:
     return invert(matrix, diagonal, jitter(abs(jnp.diagonal(matrix)))).inverse_factor
 
 
+def exact_inverse_factor(matrix: Array, diagonal: Array) -> tuple[Array, Array]:
+    """Returns L^-1 and log|M + D|, without any jitter."""
+    factor = _factor(matrix, diagonal)
+    return _invert_triangle(factor), 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+
+
 def semidefinite_cholesky(matrix: Array) -> Array:
     """Returns the factor of a matrix with entries up to 1, after adding what its rounding needs."""
 

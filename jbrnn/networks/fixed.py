@@ -10,7 +10,7 @@ from jax import Array
 from jbrnn.core import checks, columns
 from jbrnn.core.trees import PyTree
 from jbrnn.linalg.jacobian import Block, Jacobian, identities, row_products
-from jbrnn.networks.intercept import Intercept
+from jbrnn.networks.intercept import Intercept, Zero
 from jbrnn.networks.network import Label, MeanFunction
 
 
@@ -78,6 +78,11 @@ def learns_intercept(function: MeanFunction) -> bool:
     return isinstance(intercept, Intercept) and intercept.is_learned
 
 
+def is_zero(function: MeanFunction) -> bool:
+    """Returns whether it has no constant at all, and so is 0 where any fixed effects' x is."""
+    return isinstance(bare(function), Zero)
+
+
 def columns_of(network: MeanFunction) -> tuple[int, ...]:
     """Returns the columns of its fixed effects."""
     if isinstance(network, Fixed):
@@ -85,13 +90,17 @@ def columns_of(network: MeanFunction) -> tuple[int, ...]:
     return ()
 
 
-def dependent(design: np.ndarray) -> dict[int, list[int]]:
-    """Returns the columns that a constant and earlier columns add up to, each with those columns.
+def dependent(design: np.ndarray, *, intercept: bool = True) -> dict[int, list[int]]:
+    """Returns the columns that any intercept and earlier ones add up to, each with those columns.
 
-    A column that is constant by itself is not among them, since a fit ignores it.
+    A column that the intercept alone explains is not among them, since a fit ignores it.
     """
-    varying = np.flatnonzero(np.ptp(design, axis=0) > 0)
-    centred = design[:, varying] - design[:, varying].mean(axis=0)
+    if intercept:
+        varying = np.flatnonzero(np.ptp(design, axis=0) > 0)
+        centred = design[:, varying] - design[:, varying].mean(axis=0)
+    else:
+        varying = np.flatnonzero(design.any(axis=0))
+        centred = design[:, varying].astype(float)
     centred /= abs(centred).max(axis=0, initial=0)
     centred /= np.linalg.norm(centred, axis=0)
     gram = centred.T @ centred
@@ -108,11 +117,14 @@ def dependent(design: np.ndarray) -> dict[int, list[int]]:
     return dependencies
 
 
-def require_estimable(design: np.ndarray, positions: tuple[int, ...], names: checks.Names) -> None:
-    """Refuses confounded effects. The design is the rows that count, at these positions of x."""
-    for j, others in dependent(design).items():
+def require_estimable(design: np.ndarray, function: MeanFunction, names: checks.Names) -> None:
+    """Refuses confounded effects. The design is their columns of the rows that count."""
+    positions = columns_of(function)
+    intercept = not is_zero(function)
+    for j, others in dependent(design, intercept=intercept).items():
         named = [checks.column_name(positions[i], names) for i in (j, *others[:6])]
         raise ValueError(
-            f"The fixed effects are confounded: {named[0]} follows from the constant and "
-            f"{', '.join(named[1:])}{' and more' * (len(others) > 6)}. Leave one of them out."
+            f"The fixed effects are confounded: {named[0]} follows from "
+            f"{'the constant and ' * intercept}{', '.join(named[1:])}"
+            f"{' and more' * (len(others) > 6)}. Leave one of them out."
         )

@@ -43,3 +43,13 @@ class Intercept:
 
     def occam(self, params: Layers, effective: Layers) -> Layers:
         return jax.tree.map(jnp.zeros_like, params)
+
+
+@dataclasses.dataclass(frozen=True)
+class Zero(Intercept):
+    """The mean function of `intercept=False`, which is 0 in y's own units."""
+
+    is_learned: bool = False
+
+    def __str__(self) -> str:
+        return "no intercept"

@@ -13,7 +13,6 @@ from jax import Array
 from jbrnn.auto import automatic
 from jbrnn.auto.automatic import AutomaticModel, BesideEffects
 from jbrnn.auto.policy import Policy
-from jbrnn.core.warping import Warped
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent.inducing_reduction import InducingReduction
 from jbrnn.latent.kronecker import KroneckerReduction
@@ -184,12 +183,11 @@ def _with_process(model: Model, process: Record) -> Model:
         kernels=of_terms["kernels"],
         variances=of_terms["variances"],
         correlations=of_terms.get("correlations"),
-        warp=model.x_scaling if isinstance(model.x_scaling, Warped) else None,
         names=of_terms["names"],
         rank=of_terms.get("rank"),
     )
     latent = LatentPosterior(
-        terms=terms,
+        terms=terms.for_rows_in(model.x_scaling),
         x=entries["x"],
         weights=entries["weights"],
         coupling=entries["coupling"],

@@ -69,9 +69,9 @@ def test_derivative_products_are_those_of_automatic_differentiation():
     @jax.jit
     def both(kernel, a):
         def product(logs):
-            return (kernel.with_log_parameters(logs).covariance_matrix(a, a) * mask) @ vectors
+            return (kernel.with_parameters(logs).covariance_matrix(a, a) * mask) @ vectors
 
-        logs = jnp.concatenate([jnp.zeros(0), *kernel.log_parameters()])
+        logs = jnp.concatenate([jnp.zeros(0), *kernel.flat_parameters()])
         ours = kernel.derivative_products(a, kernel.reusable_pairs(a), mask, jnp.array(vectors))
         return ours, jax.jacfwd(product)(logs)
 

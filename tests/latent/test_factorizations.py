@@ -131,7 +131,7 @@ def test_traces_are_the_gradient_of_the_dense_formula(name):
     projection = case.inverse - columns @ columns.T
 
     def trace(covariances, logs):
-        matrices = [kernel(x, x) for kernel in terms.with_log_parameters(logs).kernels]
+        matrices = [kernel(x, x) for kernel in terms.with_parameters(logs).kernels]
         return jnp.sum(projection * sum(map(jnp.kron, matrices, covariances)))
 
     @jax.jit
@@ -140,7 +140,7 @@ def test_traces_are_the_gradient_of_the_dense_formula(name):
         return factorization.trace_with(form.derivatives(terms, case.data), correction)
 
     by_term, by_parameter = jax.jit(jax.grad(trace, (0, 1)))(
-        terms.covariances, terms.log_parameters()
+        terms.covariances, terms.flat_parameters()
     )
     traces = ours(case.form, case.factorization)
     close(traces.by_term, by_term if terms.rank else np.diagonal(by_term, axis1=1, axis2=2))
