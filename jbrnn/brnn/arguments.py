@@ -26,17 +26,18 @@ from jbrnn.latent.interface import Latent
 from jbrnn.likelihoods.base import Likelihood
 from jbrnn.likelihoods.noise import Noise
 from jbrnn.lm import solvers
+from jbrnn.networks import building, modules
 from jbrnn.networks import fixed as fixed_effects
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
-from jbrnn.networks.network import MeanFunction, Network
+from jbrnn.networks.network import MeanFunction, Network, row_format_of
 from jbrnn.networks.subset import Subset
 from jbrnn.posterior import members as ensemble
 from jbrnn.posterior import more_rows
 from jbrnn.posterior.model import Model
 from jbrnn.priors import base as prior_base
-from jbrnn.priors.base import Broad, ByGroup, Prior
+from jbrnn.priors.base import Broad, ByGroup, ByInput, Prior
 
 DEFAULTS = Options()
 MOST_MEMBERS = 1000
@@ -81,6 +82,7 @@ def parse(
     epochs = epoch_limit(options.epochs)
     if prior is not None:
         prior = prior_base.checked(prior)
+    network = modules.as_network(network)
     described = NetworkArguments(neurons, activation, groups, network)
     wishes = plan.Wishes(inducing, rank, form)
     y, weights, observed = cells.split(observed, y, weights)
@@ -89,6 +91,7 @@ def parse(
     warm_start = None
     if start is None:
         is_automatic = isinstance(kernel, str | Automatic)
+        x, row_format = data.for_network(network, x, y, kernel, fixed, likelihood)
         table, likelihood, layout = data.outcome(
             x, y, weights, likelihood, axis_name, relative=is_automatic
         )
@@ -97,6 +100,7 @@ def parse(
         function, terms, policy = model_parts.of(
             shape, layout.columns, described, kernel, effects, likelihood.exposure_column, intercept
         )
+        function = building.with_row_format(function, row_format)
         prior = _prior_for(function, prior, policy)
         spec = Spec(function, likelihood, prior, standardize, members, epochs, policy)
     else:
@@ -119,9 +123,7 @@ def parse(
     table = more_rows.with_noise(table, noise, spec.likelihood, start)
     alpha = hyperparameter("alpha", alpha, table.dtype)
     beta = hyperparameter("beta", beta, table.dtype)
-    held_out, held_out_cells = data.validation(
-        validation, table, layout, spec.likelihood, axis_name
-    )
+    held_out, held_out_cells = data.validation(validation, table, layout, spec, axis_name)
     if observed is not None or held_out_cells is not None:
         spec = _with_gaps(spec)
         table = cells.marked(table, observed)
@@ -151,10 +153,12 @@ def epoch_limit(epochs: int, name: str = "epochs") -> int:
 
 
 def require_groups(spec: Spec) -> None:
-    """Refuses a prior by groups for a network without them."""
+    """Refuses a prior by groups for a network without them, and one by inputs without a table."""
     has_groups = isinstance(fixed_effects.bare(spec.mean_function), Additive)
     if isinstance(spec.prior, ByGroup) and not has_groups:
         raise ValueError('prior="group" needs `groups` of inputs.')
+    if isinstance(spec.prior, ByInput) and row_format_of(spec.mean_function) is not None:
+        raise ValueError('prior="input" needs x as a table. Pass a pytree of names instead.')
 
 
 def as_arrays(rules: PyTree, dtype: np.dtype) -> PyTree:

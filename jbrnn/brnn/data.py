@@ -1,17 +1,21 @@
 """Checks of the rows among a fit's arguments."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
+from jbrnn.brnn.request import Spec
 from jbrnn.core import cells, checks, columns, parts
 from jbrnn.core.checks import Data, Table, Values
 from jbrnn.core.layout import Layout
+from jbrnn.core.row_format import LeafFormat, RowFormat
 from jbrnn.likelihoods.base import Likelihood
 from jbrnn.likelihoods.continuous import Gaussian
+from jbrnn.networks import inputs
+from jbrnn.networks.network import Network
 from jbrnn.posterior import more_rows
 from jbrnn.runtime import device
 
@@ -21,6 +25,24 @@ class HostRows(NamedTuple):
 
     x: np.ndarray
     is_counted: np.ndarray
+
+
+def for_network(
+    network: Any, x: Data, y: Data, kernel: Any, fixed: Any, likelihood: Any
+) -> tuple[Data, RowFormat | None]:
+    """Returns x as a matrix, and the format of any rows that a user's network takes as they are."""
+    if not isinstance(network, Network) or not hasattr(y, "__len__"):
+        return x, None
+    matrix, row_format = inputs.as_they_are(network, x, len(y))
+    exposure = getattr(likelihood, "exposure_column", None)
+    if row_format is None or all(given is None for given in (kernel, fixed, exposure)):
+        return matrix, row_format
+    if isinstance(row_format.tree, LeafFormat) and len(row_format.tree.shape) <= 1:
+        return x, None
+    raise ValueError(
+        "Kernel terms, fixed effects and an exposure read columns, so beside them x must be a "
+        "table. Flatten each row, and let the network reshape it."
+    )
 
 
 def outcome(
@@ -60,7 +82,7 @@ def validation(
     given: Sequence[Data] | None,
     table: Table,
     layout: Layout,
-    likelihood: Likelihood,
+    spec: Spec,
     axis_name: Hashable | None,
 ) -> tuple[Table | None, Values | None]:
     """Returns any validation rows, and the mask of their observed cells if some are empty."""
@@ -75,7 +97,8 @@ def validation(
     try:
         y, weights, observed = cells.split(observed, y, weights)
         shape = table.inputs, table.outputs
-        held_out = more_rows.like(layout, likelihood, shape, (x, y, weights), axis_name)
+        x = more_rows.as_matrix(spec.mean_function, x)
+        held_out = more_rows.like(layout, spec.likelihood, shape, (x, y, weights), axis_name)
     except ValueError as error:
         raise ValueError(f"In validation: {error}") from None
     return held_out, layout.cells_in_order(observed, y)

@@ -13,6 +13,7 @@ from jbrnn.auto import ridge_check
 from jbrnn.brnn.start import Fit
 from jbrnn.core import cells, scaling, status, trees
 from jbrnn.core.rows import Rows
+from jbrnn.core.scaling import Scaling
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.core.warping import Logged
@@ -25,6 +26,7 @@ from jbrnn.inference.training import Training
 from jbrnn.likelihoods.noise import Errors, Noise
 from jbrnn.lm import implicit
 from jbrnn.networks import fixed
+from jbrnn.networks.network import row_format_of
 from jbrnn.posterior import diagnostics
 from jbrnn.posterior.model import Model
 
@@ -103,7 +105,7 @@ def model(
         noise_correlation=conclusion.noise_correlation,
         variance_error_factor=conclusion.variance_errors,
         calibration=calibration,
-        input_range=lax.stop_gradient(scaling.unit_range(data.x, data.weights, data.axis)),
+        input_range=_input_range(training),
         dtype=params.dtype,
         mean_function=training.mean.function,
         likelihood=training.likelihood,
@@ -121,6 +123,14 @@ def model(
         relevance=diagnostics.relevance(fitted, data) if diagnostics.ranks_inputs(fitted) else None,
         residual_correlation=diagnostics.residual_correlation(fitted, whole),
     )
+
+
+def _input_range(training: Training) -> Scaling | None:
+    """Returns the range of each column, unless the rows are no table."""
+    if row_format_of(training.mean.function) is not None:
+        return None
+    data = training.rows
+    return lax.stop_gradient(scaling.unit_range(data.x, data.weights, data.axis))
 
 
 def _figures(fit: Fit, last: State, conclusion: Conclusion, beta: Array) -> _Figures:

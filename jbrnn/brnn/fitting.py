@@ -62,13 +62,13 @@ def fit(
 
     Args:
         key: A random key for the starting weights.
-        x: The inputs, (n, p) or (n,).
+        x: The inputs, (n, p) or (n,). With `network`, any array or pytree of arrays by row.
         y: The targets, (n,) or (n, outputs), or each row's class.
         neurons: A hidden layer's size, or a tuple of them; () is a linear model. With `groups`
             it can be a dict of those. The default follows from x's shape.
         activation: "tanh" (the default), another name, or an elementwise function.
         groups: Names, each with columns of x. The model is a sum of one network for each.
-        network: Any other network, in place of the three above.
+        network: A `Network` or a Flax NNX module, in place of the three above.
         kernel: Terms to add to the network: a `jbrnn.kernels.Kernel`, or a dict of them by name.
             Without `neurons`, `groups` or `network`, they are added to a constant. "auto" chooses
             both the terms and the network.

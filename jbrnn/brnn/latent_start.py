@@ -226,10 +226,23 @@ def _exact(form: Latent, start: _Start, rules: MacKay) -> tuple[Training, REML]:
             sample, terms, start.variance, log_variances, correlation
         )
         scheme = scheme.replace(parametrization=parametrization)
-        if rank < sample.outputs:
-            # Common factors that the data does not need creep on for many rounds.
-            scheme = scheme.replace(least_gain=0.01 * sample.outputs * _tolerance(sample))
+    if rank is not None and rank < sample.outputs:
+        # Common factors that the data does not need creep on for many rounds.
+        scheme = scheme.replace(least_gain=0.01 * sample.outputs * _tolerance(sample))
+    elif start.policy == Policy() and not (sample.mean.has_network or terms.has_bulk):
+        scheme = scheme.replace(least_gain=_fraction_for_derivatives(start) * _tolerance(sample))
     return sample, scheme.replace(form=form.prepared(terms, sample.rows, start.raw))
+
+
+def _fraction_for_derivatives(start: _Start) -> float:
+    """Returns the fraction of the tolerance for a fit with derivatives, which need its very end.
+
+    With normal noise in float64, each tenth costs only about one round.
+    """
+    is_cheap = start.sample.likelihood.has_normal_noise and start.variance.dtype == jnp.float64
+    if is_cheap and start.terms.learns_fields:
+        return 1e-4
+    return 1e-3
 
 
 def _with_inducing_rows(

@@ -15,7 +15,7 @@ from jbrnn.core.checks import Data, Table
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree
 from jbrnn.likelihoods import Likelihood, Noise
-from jbrnn.networks import building
+from jbrnn.networks import building, modules
 from jbrnn.networks.dense import Activation
 from jbrnn.networks.network import Network
 from jbrnn.priors.base import SHARED
@@ -58,9 +58,12 @@ def objective(
     >>> float(objective(jnp.ones(1), [1, 2], [2, 2], alpha=0.5, beta=3, network=line))
     3.5
     """
+    network = modules.as_network(network)
+    x, row_format = data.for_network(network, x, y, None, None, likelihood)
     table, likelihood, layout = data.outcome(x, y, weights, likelihood, axis_name)
     shape = len(table.x), table.inputs, likelihood.outputs(table.outputs)
     function = building.behind(params, shape, layout.columns, activation, groups, network)
+    function = building.with_row_format(function, row_format)
     if not isinstance(alpha, Mapping):
         alpha = {SHARED: alpha}
     alphas = arguments.hyperparameter("alpha", alpha, table.dtype, zero=True)

@@ -11,6 +11,7 @@ from jbrnn.brnn import arguments, driver
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.status import Status
+from jbrnn.networks import modules
 from jbrnn.networks.building import Sizes
 from jbrnn.networks.network import Network
 from jbrnn.posterior import left_out, members
@@ -88,7 +89,7 @@ def _checked_candidates(candidates: Any, settings: Mapping[str, Any]) -> list[di
     for candidate in candidates if isinstance(candidates, Iterable) else ():
         if isinstance(candidate, Mapping):
             changes.append(dict(candidate))
-        elif isinstance(candidate, Network):
+        elif isinstance(candidate, Network) or modules.is_module(candidate):
             changes.append({"network": candidate})
         else:
             changes.append({"neurons": candidate})

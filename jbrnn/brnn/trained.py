@@ -18,6 +18,7 @@ from jbrnn.core.checks import Data
 from jbrnn.core.derivatives import refused
 from jbrnn.core.trees import PyTree, Unravel
 from jbrnn.likelihoods import Likelihood, Ordinal
+from jbrnn.networks import modules
 from jbrnn.networks import subset as subsets
 from jbrnn.networks.network import General, Network
 from jbrnn.posterior.model import Model
@@ -57,9 +58,12 @@ def laplace(
     """Returns Laplace's approximation at given weights. The evidence sets the prior and the noise.
 
     Args:
-        network: A `Network`, or its `apply(params, x)` alone.
-        params: The trained weights, a pytree of floating-point arrays. They stay as they are.
-        x, y: The training rows as the network takes them, (n, p), and (n,) or (n, outputs).
+        network: A `Network`, its `apply(params, x)` alone, or a Flax NNX module.
+        params: The trained weights, a pytree of floating-point arrays. They stay as they are. For
+            a module they may be None, and an `apply` may also take a module as its params.
+        x: The training rows as the network takes them: an array of any shape and dtype, or a
+            pytree of them, with a leading axis of rows.
+        y: Their targets, (n,) or (n, outputs).
         subset: The arrays that are uncertain: booleans like `params` or its upper part, or names
             in their paths, such as "Dense_2". The default is all.
         center: With "mode" the function's mean is the network's output. "mean" moves that of a
@@ -77,11 +81,17 @@ def laplace(
     >>> print(jbrnn.predictive(model, x[-1:]).std.round(1))
     [0.1]
     """
+    if modules.is_module(network):
+        network, of_module = modules.split(network)
+        params = of_module if params is None else params
     apply = network.apply if isinstance(network, Network) else network
     if not callable(apply):
         raise ValueError(
             f"network must be a jbrnn.Network, or a function apply(params, x), not {network!r}."
         )
+    if modules.is_module(params):
+        network, params = modules.split(params, apply)
+        apply = network.apply
     checks.choice("center", center, ("mode", "mean"))
     params = _checked_params(params)
     if isinstance(likelihood, Ordinal):
@@ -108,7 +118,8 @@ def laplace(
     if subset is not None:
         whole = spec.mean_function
         assert isinstance(whole, General)
-        part = subsets.Subset(whole.network, whole.outputs, subsets.chosen(params, subset))
+        chosen = subsets.chosen(params, subset)
+        part = subsets.Subset(whole.network, whole.outputs, chosen, row_format=whole.row_format)
         spec = dataclasses.replace(spec, mean_function=part)
     trained = jax.tree.map(lambda leaf: checks.place(leaf, parsed.table.dtype), params)
     parsed = refused(parsed._replace(spec=spec, trained=trained), "the arguments of laplace")

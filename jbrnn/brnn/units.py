@@ -17,6 +17,7 @@ from jbrnn.inference import ridge
 from jbrnn.kernels.terms import Terms
 from jbrnn.likelihoods.continuous import StudentT
 from jbrnn.networks import fixed
+from jbrnn.networks.network import row_format_of
 
 _SCALERS: dict[bool | str, Scaler] = {
     True: scaling.standard,
@@ -31,9 +32,11 @@ def of_x(arguments: Arguments, raw: Rows) -> Units:
     """Returns x's scaling.
 
     Kernels take indicators and allele counts unscaled, and codes as they are. An exposure gets the
-    scale of a constant, and so is no input.
+    scale of a constant, and so is no input. Rows that are no table stay as they are.
     """
     spec = arguments.spec
+    if row_format_of(spec.mean_function) is not None:
+        return scaling.identity(raw.x, raw.weights)
     terms = arguments.terms
     positions = np.arange(raw.x.shape[1])
     is_effect = np.isin(positions, fixed.columns_of(spec.mean_function))

@@ -35,6 +35,7 @@ class Status(enum.IntEnum):
     NO_DETAIL = 17
     BAD_START = 18
     LEVELS_LEFT_OUT = 19
+    OVER_CAPACITY = 20
 
     @property
     def advice(self) -> str:
@@ -139,5 +140,9 @@ _ADVICE = {
     Status.LEVELS_LEFT_OUT: (
         "Some levels of a Factor are in no inducing row, and would get no effect, so nothing was "
         "fitted and the results are NaN. Use the exact kernel, or more inducing rows."
+    ),
+    Status.OVER_CAPACITY: (
+        "condition has been given more rows than the model's capacity, so its predictions are NaN. "
+        "Start again from the fit, with a larger capacity."
     ),
 }

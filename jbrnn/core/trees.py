@@ -82,6 +82,12 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda a: a[index], tree)
 
 
+def pad_front(array: Array, *counts: int) -> Array:
+    """Puts so many zeros before each of the first axes. A negative count takes entries off."""
+    counts += (0,) * (array.ndim - len(counts))
+    return jax.lax.pad(array, jnp.zeros_like(array, shape=()), [(count, 0, 0) for count in counts])
+
+
 def cast(tree: T, dtype: DTypeLike) -> T:
     """Converts every leaf."""
     return jax.tree.map(lambda a: a.astype(dtype), tree)

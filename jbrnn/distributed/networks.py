@@ -25,6 +25,7 @@ from jbrnn.distributed.runner import require_host
 from jbrnn.distributed.shards import Copies
 from jbrnn.distributed.sources import Piece, Source, Stream
 from jbrnn.likelihoods.classes import Classes
+from jbrnn.networks.network import row_format_of
 from jbrnn.posterior import members
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import device
@@ -137,6 +138,8 @@ def _expected(settings: dict[str, Any], progress: Progress) -> tuple[Layout | No
         raise ValueError("Known variances need one device, or jbrnn.fit with an axis_name.")
     if (start := settings.get("start")) is not None:
         members.count(start, "start")
+        if row_format_of(start.mean_function) is not None:
+            raise ValueError("Rows that are no table need one device, or fit's own axis_name.")
         return start.layout, start.classes is not None
     if not isinstance(likelihood := settings.get("likelihood"), Classes):
         return None, False
@@ -169,6 +172,8 @@ def _parse(
     has_gaps: bool,
 ) -> tuple[Arguments, Layout]:
     x, y, weights = sample
+    if isinstance(x, np.ndarray) and settings.get("network") is not None:
+        x = Named(x, ())  # The rows are read as a table, whatever the network does with integers.
     if has_gaps:  # A mask on the device is taken as it is, though it leaves nothing out.
         settings = settings | {"observed": jax.device_put(np.ones_like(np.asarray(y), bool))}
     parsed, layout = arguments.parse(key, x, y, weights=weights, axis_name=axis, **settings)

@@ -283,7 +283,15 @@ class REMLRound(Round):
             cavities = evaluation.left_out(data.weights)
             score = likelihood.threshold_score(cavities, data, noise, are_cavities=True)
             params = scheme.next_thresholds(training, params, score)
-        return params, beta, likelihood.next_site_state(hyper.latent.sites, marginals, data, noise)
+        sites = likelihood.next_site_state(hyper.latent.sites, marginals, data, noise)
+        if not training.mean.has_network:
+            weights = training.mean.weights(params)
+            f = training.mean.function.apply(weights, data.x)
+            intercept = training.mean.function.apply(weights, jnp.zeros_like(data.x[:1]))
+            m = training.mean.size
+            sites, thresholds = likelihood.recentered(sites, params[m:], f, intercept)
+            params = params.at[m:].set(thresholds)
+        return params, beta, sites
 
     def _beside_network(self, point: Point, is_early: Array, is_last: Array) -> Solved:
         """Linearizes the network. The final weights are taken as they are."""

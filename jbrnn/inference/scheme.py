@@ -166,7 +166,8 @@ def next_thresholds(training: Training, params: Array, thresholds: ThresholdScor
     """Moves the parameters' thresholds by Fisher's scoring, and keeps them in order."""
     old = params[training.mean.size :]
     jitter = linalg.jitter(jnp.diagonal(thresholds.information))
-    step = linalg.solve(thresholds.information, jitter, thresholds.score)
+    factor = linalg.invert(thresholds.information, jitter, jnp.zeros_like(jitter)).inverse_factor
+    step = (factor @ thresholds.score) @ factor
     closing = jnp.max(-jnp.diff(step) / jnp.diff(old), initial=0)
     step = jnp.nan_to_num(step / jnp.maximum(1, 2 * closing))
     return params.at[training.mean.size :].add(step)

@@ -135,6 +135,9 @@ class KroneckerReduction(Reduction):
     def with_rows(self, prior: JointPrior, sites: AnySites) -> Update:
         return self._explicit().with_rows(prior, sites)
 
+    def with_empty_centers(self, count: int) -> Reduction:
+        return self._explicit().with_empty_centers(count)
+
     def noise_covariances(self) -> Array:
         return self.noise_factors @ self.noise_factors.mT
 

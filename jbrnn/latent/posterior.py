@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jbrnn.core import trees
 from jbrnn.core.trees import pytree
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent.reduction import JointPrior, PriorCovariances, Reduction
@@ -135,6 +136,22 @@ class LatentPosterior:
             reduction=update.reduction,
         )
         return posterior, whitened.reshape(-1, columns.shape[2])
+
+    def with_empty_centers(self, count: int) -> Self:
+        """Returns the posterior with room for so many more rows, or with a negative count fewer.
+
+        An empty centre is a copy of the first, where every kernel is known to be finite.
+        """
+        if not self.reduction.is_exact:  # Inducing rows take in any number of rows.
+            return self
+        x = trees.pad_front(self.x, count)
+        return dataclasses.replace(
+            self,
+            x=x.at[: max(count, 0)].set(self.x[0]),
+            weights=trees.pad_front(self.weights, 0, count),
+            coupling=trees.pad_front(self.coupling, 0, count),
+            reduction=self.reduction.with_empty_centers(count),
+        )
 
     def after_step(self, change: Array) -> Self:
         """Returns the posterior for weights that have moved by this much, (m,)."""

@@ -4,7 +4,8 @@ In an exact form, the covariances k of new values with the centres reduce their 
 
     k V^-1 k' = |W k'|^2,   W'W = V^-1.
 
-More rows extend W by more rows, as they would extend a Cholesky factor.
+More rows extend W by more rows, as they would extend a Cholesky factor. A reduction that has to
+keep its shapes has empty centres in front, for which W is 0, and drops one for each row it gains.
 """
 
 import abc
@@ -84,7 +85,7 @@ class Update(NamedTuple):
 
 
 class Reduction(TracedPart):
-    """The interface. An exact form gives `by_row`, `fitted_weights` and the last three methods."""
+    """The interface. An exact form gives `by_row`, `fitted_weights` and the last four methods."""
 
     is_exact: ClassVar[bool] = True
 
@@ -139,6 +140,10 @@ class Reduction(TracedPart):
         """Returns the reduction with this W, (blocks, rank, q / blocks, M), and more sites."""
         raise NotImplementedError
 
+    def with_empty_centers(self, count: int) -> "Reduction":
+        """Returns the reduction with so many more empty centres, or with a negative count fewer."""
+        raise NotImplementedError
+
     def noise_covariances(self) -> Array:
         """Returns the blocks of T^-1, (M, q, q)."""
         raise NotImplementedError
@@ -170,6 +175,12 @@ class CholeskyReduction(Reduction):
         noise_stds = jnp.hstack([self.noise_stds, sites.sqrt_covariance.T])
         return CholeskyReduction(factors[:, :, 0], noise_stds)
 
+    def with_empty_centers(self, count: int) -> Reduction:
+        factors = jnp.broadcast_to(self.factors, (len(self.noise_stds), *self.factors.shape[1:]))
+        return CholeskyReduction(
+            trees.pad_front(factors, 0, count, count), trees.pad_front(self.noise_stds, 0, count)
+        )
+
     def noise_covariances(self) -> Array:
         return linalg.diagonal_matrices(self.noise_stds.T**2)
 
@@ -197,7 +208,16 @@ class SolvedReduction(Reduction):
         return prior.among - prior.cross @ solved.swapaxes(0, 1)
 
     def with_rows(self, prior: JointPrior, sites: AnySites) -> Update:
-        """The form's structure need not hold for the new rows, so W is made explicit."""
+        return self._explicit().with_rows(prior, sites)
+
+    def with_empty_centers(self, count: int) -> Reduction:
+        return self._explicit().with_empty_centers(count)
+
+    def noise_covariances(self) -> Array:
+        return linalg.diagonal_matrices(self.factorization.sites.sqrt_covariance**2)
+
+    def _explicit(self) -> Reduction:
+        """Returns the reduction with W itself, as the form's structure need not suit new rows."""
         stds = self.factorization.sites.sqrt_covariance
         n, q = stds.shape
         identity = jnp.eye(n, dtype=stds.dtype)[:, None]
@@ -205,11 +225,7 @@ class SolvedReduction(Reduction):
         def factor_of(is_output: Array) -> Array:
             return stacked(self.factorization.whiten(identity * is_output[None, :, None]))
 
-        explicit = CholeskyReduction(lax.map(factor_of, jnp.eye(q, dtype=stds.dtype)), stds.T)
-        return explicit.with_rows(prior, sites)
-
-    def noise_covariances(self) -> Array:
-        return linalg.diagonal_matrices(self.factorization.sites.sqrt_covariance**2)
+        return CholeskyReduction(lax.map(factor_of, jnp.eye(q, dtype=stds.dtype)), stds.T)
 
 
 def explained_variances(terms: Terms, prior: PriorCovariances, factors: Array) -> Array:

@@ -188,6 +188,10 @@ class TraitsReduction(Reduction):
         added = block_diagonal.full(sites.sqrt_covariance)
         return TraitsReduction(factors[0], jnp.concatenate([self.noise_factors, added]))
 
+    def with_empty_centers(self, count: int) -> Reduction:
+        factor = trees.pad_front(self.factor, count * self.factor.shape[1], 0, count)
+        return TraitsReduction(factor, trees.pad_front(self.noise_factors, count))
+
     def noise_covariances(self) -> Array:
         return self.noise_factors @ self.noise_factors.mT
 

@@ -275,6 +275,18 @@ class Likelihood(Part):
         """Returns the state after a round, whose sites have led to these marginals."""
         return marginals._replace(mean=self._trusted_step(state.mean, marginals.mean, data, noise))
 
+    def recentered(
+        self, state: PyTree, thresholds: Array, f: Array, intercept: Array
+    ) -> tuple[PyTree, Array]:
+        """Returns the sites' state and the thresholds without any shift that y does not show.
+
+        Weights with a flat prior would keep whatever the first rounds have left of such a shift.
+
+        Args:
+            f, intercept: What those weights add to the outputs, (n, q), and its constant, (1, q).
+        """
+        return state, thresholds
+
     def next_marginals(self, old: Marginals, new: Marginals, data: Rows, noise: Noise) -> Marginals:
         """Returns where to take the next `local_sites`, if those at `old` have led to `new`."""
         mean = self._trusted_step(old.mean, new.mean, data, noise)

@@ -206,6 +206,12 @@ class Categorical(Classes):
     def log_probs(self, f: Array, thresholds: Array) -> Array:
         return jax.nn.log_softmax(f)
 
+    def recentered(
+        self, state: Sites, thresholds: Array, f: Array, intercept: Array
+    ) -> tuple[Sites, Array]:
+        """The softmax ignores what all outputs have in common."""
+        return state.moved(-f.mean(axis=1, keepdims=True)), thresholds
+
     def quadratic_model(self, f: Array, y: Array, weights: Array, noise: Noise) -> Quadratic:
         """The information is diag(p) - p p', which has the factor diag(sqrt(p)) (I - 1 p')."""
         probs = jax.nn.softmax(f)
@@ -278,6 +284,12 @@ class Ordinal(Classes):
         )
         factors = (sqrt_weights * sqrt_information)[:, :, None]
         return Quadratic(lambda values: factors * values, rhs[:, None], thresholds)
+
+    def recentered(
+        self, state: Sites, thresholds: Array, f: Array, intercept: Array
+    ) -> tuple[Sites, Array]:
+        """The thresholds can take the intercept's place."""
+        return state.moved(-intercept), thresholds - intercept[0]
 
     def threshold_score(
         self, marginals: Marginals, data: Rows, noise: Noise, *, are_cavities: bool

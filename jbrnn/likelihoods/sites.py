@@ -82,6 +82,10 @@ class Sites(NamedTuple):
         """Returns R (z - f), (n, q)."""
         return self.sqrt_precision * (self.targets - f)
 
+    def moved(self, change: Array) -> "Sites":
+        """Returns the sites whose targets have moved by this much."""
+        return self._replace(shift=self.shift + self.precision * change)
+
     def pooled(self, add_up: Callable[[Array], Array]) -> "Sites":
         """Returns sites with the total precision of each group of rows, and no targets."""
         precision = add_up(self.precision)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn import linalg
+from jbrnn.core import trees
 from jbrnn.core.parts import TracedPart
 from jbrnn.linalg.jacobian import Jacobian, inner
 
@@ -21,6 +22,7 @@ class Covariance(TracedPart):
     """H^-1, for H = J'J + diag(precision). A subclass gives `matvec` and `sample`."""
 
     form_name: ClassVar[str] = "custom"
+    grows_with_rows: ClassVar[bool] = True
 
     @abc.abstractmethod
     def matvec(self, vector: Array) -> Array:
@@ -45,10 +47,18 @@ class Covariance(TracedPart):
 
     def with_rows(self, jacobian_rows: Array, residuals: Array) -> tuple["Covariance", Array]:
         """Adds rows to J, (k, m). It also returns the step that fits their residuals, (k,)."""
-        solved = jax.vmap(self.matvec)(jacobian_rows)
-        whitening = linalg.inverse_factor(solved @ jacobian_rows.T, jnp.ones_like(residuals))
-        updated = UpdatedCovariance(self, whitening @ jacobian_rows, whitening @ solved, whitening)
-        return updated, (whitening @ residuals) @ updated.gain
+        updated = self.with_empty_rows(0, jacobian_rows[0])
+        return updated.with_rows(jacobian_rows, residuals)
+
+    def with_empty_rows(self, count: int, like: Array) -> "Covariance":
+        """Returns the same covariance in the shapes that so many more rows of J would give it.
+
+        Args:
+            count: A negative one takes empty rows away again.
+            like: Any array of a row's shape and dtype, (m,).
+        """
+        none = like[None][:0]
+        return UpdatedCovariance(self, none, none, none[:, :0]).with_empty_rows(count, like)
 
 
 class UpdatedCovariance(Covariance):
@@ -83,3 +93,28 @@ class UpdatedCovariance(Covariance):
 
     def numbers_per_output(self, m: int) -> int:
         return self.base.numbers_per_output(m) + 2 * self.inverse_factor.shape[-1]
+
+    def with_rows(self, jacobian_rows: Array, residuals: Array) -> tuple[Covariance, Array]:
+        """The new rows extend W, as they would extend a Cholesky factor's inverse."""
+        solved = jax.vmap(self.matvec)(jacobian_rows)
+        whitening = linalg.inverse_factor(solved @ jacobian_rows.T, jnp.ones_like(residuals))
+        on_old_rows = -whitening @ (jacobian_rows @ self.gain.T)
+        whitened = whitening @ jacobian_rows + on_old_rows @ self.whitened_rows
+        gain = whitening @ solved
+        old_rows = jnp.pad(self.inverse_factor, ((0, 0), (0, len(residuals))))
+        new_rows = jnp.hstack([on_old_rows @ self.inverse_factor, whitening])
+        updated = UpdatedCovariance(
+            base=self.base,
+            whitened_rows=jnp.vstack([self.whitened_rows, whitened]),
+            gain=jnp.vstack([self.gain, gain]),
+            inverse_factor=jnp.vstack([old_rows, new_rows]),
+        )
+        return updated, (whitening @ residuals) @ gain
+
+    def with_empty_rows(self, count: int, like: Array) -> Covariance:
+        return UpdatedCovariance(
+            base=self.base,
+            whitened_rows=trees.pad_front(self.whitened_rows, count),
+            gain=trees.pad_front(self.gain, count),
+            inverse_factor=trees.pad_front(self.inverse_factor, count, count),
+        )

@@ -117,6 +117,7 @@ class PrimalCovariance(Covariance):
     """H^-1 = W'W, where W is the `inverse_factor`."""
 
     form_name: ClassVar[str] = "primal"
+    grows_with_rows: ClassVar[bool] = False
     inverse_factor: Array
 
     def matvec(self, vector: Array) -> Array:
@@ -141,6 +142,9 @@ class PrimalCovariance(Covariance):
         inverse_factor = shrinkage @ self.inverse_factor
         step = (shrinkage @ (residuals @ whitened)) @ inverse_factor
         return PrimalCovariance(inverse_factor), step
+
+    def with_empty_rows(self, count: int, like: Array) -> Covariance:
+        return self
 
 
 def _largest_layer(jacobian: Jacobian) -> int | None:

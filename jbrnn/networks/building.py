@@ -9,6 +9,7 @@ import numpy as np
 
 from jbrnn.core import checks
 from jbrnn.core.columns import positions
+from jbrnn.core.row_format import RowFormat
 from jbrnn.core.trees import PyTree
 from jbrnn.networks.additive import Additive, Part, Parts
 from jbrnn.networks.dense import ACTIVATIONS, Activation, Dense, Layers
@@ -34,7 +35,10 @@ def architecture(
     rows, inputs, outputs = shape
     if network is not None:
         if not isinstance(network, Network):
-            raise ValueError(f"network must be a jbrnn.Network(init, apply), not {network!r}.")
+            raise ValueError(
+                f"network must be a jbrnn.Network(init, apply) or a Flax NNX module, not "
+                f"{network!r}."
+            )
         if any(setting is not None for setting in (neurons, activation, groups)):
             raise ValueError(
                 "Pass neurons, activation and groups for the built-in network, or network, but "
@@ -66,6 +70,14 @@ def architecture(
         Part(name, read, dense(sizes[name], len(read), False)) for name, read in chosen.items()
     ]
     return Additive(tuple(parts))
+
+
+def with_row_format(function: MeanFunction, row_format: RowFormat | None) -> MeanFunction:
+    """Returns a user's network for packed rows of this format, if there is one."""
+    if row_format is None:
+        return function
+    assert isinstance(function, General)
+    return dataclasses.replace(function, row_format=row_format)
 
 
 def behind(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jbrnn.core.row_format import RowFormat
 from jbrnn.core.trees import PyTree, varying_like
 from jbrnn.linalg.jacobian import Jacobian
 
@@ -24,6 +25,9 @@ class Network:
             shape (1, p) and the fit's dtype.
         apply: `apply(params, x)` maps scaled rows (n, p) to scaled outputs, (n, q) or (n,).
             A row's outputs must not depend on the other rows.
+
+    An x that is no table reaches both unscaled, in its own structure and shapes. That is an array
+    of more axes, integers that the network looks up by, or any pytree of arrays by row.
 
     >>> linear = Network(init=lambda key, x: jnp.zeros(x.shape[1]), apply=lambda w, x: x @ w)
     """
@@ -67,16 +71,24 @@ class MeanFunction(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class General:
-    """A user's `Network`. It assumes no structure, so it is the reference for every short cut."""
+    """A user's `Network`. It assumes no structure, so it is the reference for every short cut.
+
+    Attributes:
+        row_format: That of the rows which the network takes, if they are no table.
+    """
 
     network: Network
     outputs: int = 1
+    row_format: RowFormat | None = dataclasses.field(default=None, kw_only=True)
 
     def __str__(self) -> str:
         return "a custom network"
 
     def init(self, key: Array, varying: Array) -> PyTree:
-        leaves, structure = jax.tree.flatten(self.network.init(key, varying[None]))
+        row = varying[None]
+        if self.row_format is not None:
+            row = self.row_format.unpacked(jnp.zeros_like(row))
+        leaves, structure = jax.tree.flatten(self.network.init(key, row))
         if not leaves or not all(jnp.issubdtype(jnp.result_type(a), jnp.floating) for a in leaves):
             raise ValueError(
                 "network.init must return a pytree of floating-point arrays. Keep anything that "
@@ -85,13 +97,14 @@ class General:
         return jax.tree.unflatten(structure, [jnp.asarray(a, varying.dtype) for a in leaves])
 
     def apply(self, params: PyTree, x: Array) -> Array:
-        outputs = self.network.apply(params, x)
+        given = x if self.row_format is None else self.row_format.unpacked(x)
+        outputs = self.network.apply(params, given)
         shape = (len(x), self.outputs)
         if outputs.shape != shape and (*outputs.shape, 1) != shape:
             wanted = "one output" if self.outputs == 1 else f"{self.outputs} outputs"
             raise ValueError(
                 f"network.apply must give {wanted} for each row, (n, {self.outputs}), but for x "
-                f"of shape {x.shape} it gave {outputs.shape}."
+                f"of shape {jax.tree.map(jnp.shape, given)} it gave {outputs.shape}."
             )
         return outputs.reshape(shape).astype(x.dtype)
 
@@ -127,3 +140,10 @@ class General:
 
     def occam(self, params: PyTree, effective: PyTree) -> PyTree:
         return jax.tree.map(jnp.zeros_like, params)
+
+
+def row_format_of(function: MeanFunction) -> RowFormat | None:
+    """Returns the format of the rows that a mean function takes, unless they are a table."""
+    if isinstance(function, General):
+        return function.row_format
+    return None

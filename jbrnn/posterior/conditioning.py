@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn import lm
-from jbrnn.core import rows, trees
+from jbrnn.core import checks, rows, trees
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaling
@@ -20,6 +20,7 @@ from jbrnn.latent.absent import Absent
 from jbrnn.likelihoods.sites import AnySites, Marginals
 from jbrnn.linalg.jacobian import stacked
 from jbrnn.lm.iterative import SampledCovariance
+from jbrnn.posterior import capacity as capacities
 from jbrnn.posterior import members, more_rows, outputs
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling, device
@@ -30,12 +31,13 @@ _ROUNDS = 20  # For a likelihood that is not normal.
 @device.of_data
 def condition(
     model: Model,
-    x: Data,
-    y: Data,
+    x: Data | None = None,
+    y: Data | None = None,
     *,
     weights: Data | None = None,
     observed: Data | None = None,
     noise: Data | None = None,
+    capacity: int | None = None,
 ) -> Model:
     """Returns the posterior after more rows, without a new fit.
 
@@ -46,6 +48,8 @@ def condition(
         model: One fit's result, or this function's.
         x, y: The new rows alone, of which there may be one: (n, p), and (n,) or (n, outputs).
         weights, observed, noise: Theirs, as in `fit`.
+        capacity: How many rows can be added in all, these included. Later calls then keep the
+            model's shapes, as a `scan`'s carry must. Without x and y, this only makes the room.
 
     Returns:
         A `Model`. Bad values in JAX arrays end in its `status`.
@@ -62,48 +66,76 @@ def condition(
             "An iterative fit's posterior is too rough to add rows to. Pass the model to fit as "
             "`start`, with the old rows and the new."
         )
+    if capacity is None:
+        capacity = model.capacity
+    else:
+        capacity = checks.whole_number("capacity", capacity, least=0)
+    table = None
+    has_gaps = False
+    if x is not None and y is not None:
+        table, has_gaps = _checked_rows(model, x, y, weights, observed, noise)
+    elif capacity is None or any(given is not None for given in (x, y, weights, observed, noise)):
+        raise ValueError("condition takes the new rows' x and y, or a capacity alone.")
+    n = 0 if table is None else len(table.x)
+    capacities.require_room(model, capacity, n)
+    added = n + (capacity or 0) - (model.capacity or 0)
+    needed = size * 4 * (n * outputs.numbers_per_row(model) + _size_of_factor(model, added))
+    remedy = "Add fewer at a time, or fit again."
+    device.require_memory(needed * model.beta.dtype.itemsize, f"Adding {added:,} rows", remedy)
+    return _conditioned(model, table, has_gaps, capacity)
+
+
+def _checked_rows(
+    model: Model, x: Data, y: Data, weights: Data | None, observed: Data | None, noise: Data | None
+) -> tuple[Table, bool]:
+    """Returns the rows on the device, and whether they may have empty cells."""
     more_rows.checked_inputs(model, x)
     table, _ = more_rows.with_cells(model, x, y, weights, observed, noise, fewest=0)
     has_gaps = observed is not None and table.outputs > 1
     if has_gaps and not model.likelihood.has_additive_noise:
         raise ValueError(f"With {model.likelihood}, leave out whole rows by their weights.")
     more_rows.require_positive(model, y, weights)
-    n = len(table.x)
-    needed = size * 4 * (n * outputs.numbers_per_row(model) + _size_of_factor(model, n))
-    remedy = "Add fewer at a time, or fit again."
-    device.require_memory(needed * model.beta.dtype.itemsize, f"Adding {n:,} rows", remedy)
-    return _conditioned(model, table, has_gaps)
+    return table, has_gaps
 
 
 def _size_of_factor(model: Model, n: int) -> int:
-    """Returns how many numbers the latent term's factor has after n more rows."""
+    """Returns how many numbers the largest factor has after n more rows."""
     if model.latent is None:
-        return 0
+        return model.covariance.grows_with_rows * (n * model.outputs) ** 2
     blocks = model.outputs if model.terms.rank is None else model.outputs**2
     return blocks * (n + model.latent.x.shape[-2]) ** 2
 
 
-@compiling.program("has_gaps")
-def _conditioned(model: Model, table: Table, has_gaps: bool) -> Model:
-    raw = trees.cast(table.rows(), model.dtype)
-    observations = Observations(model.likelihood, has_gaps)
-
+@compiling.program("has_gaps", "capacity")
+def _conditioned(model: Model, table: Table | None, has_gaps: bool, capacity: int | None) -> Model:
     def of_member(member: Model) -> Model:
-        conditioned = _with_rows(member.without_ridge_regression(), observations, raw)
-        if member.ridge is None:
-            return conditioned
-
-        def of_ridge_regression() -> tuple[Array | None, lm.Covariance]:
-            linear = _with_rows(member.as_ridge_regression(), observations, raw)
-            return linear.shift, linear.covariance
-
-        shift, covariance = trees.zeros_unless(member.ridge.is_chosen, of_ridge_regression)
-        ridge = dataclasses.replace(member.ridge, shift=shift, covariance=covariance)
-        return dataclasses.replace(conditioned, ridge=ridge)
+        if capacity != member.capacity:
+            assert capacity is not None
+            member = capacities.enlarged(member, capacity)
+        if table is None:
+            return member
+        raw = trees.cast(table.rows(), model.dtype)
+        conditioned = _in_both_models(member, Observations(model.likelihood, has_gaps), raw)
+        return capacities.after_rows(conditioned, len(raw.x))
 
     if model.status.ndim:
         return device.batch(of_member, model)
     return of_member(model)
+
+
+def _in_both_models(member: Model, observations: Observations, raw: Rows) -> Model:
+    """Adds the rows to a member, and to any ridge regression that has won in it."""
+    conditioned = _with_rows(member.without_ridge_regression(), observations, raw)
+    if member.ridge is None:
+        return conditioned
+
+    def of_ridge_regression() -> tuple[Array | None, lm.Covariance]:
+        linear = _with_rows(member.as_ridge_regression(), observations, raw)
+        return linear.shift, linear.covariance
+
+    shift, covariance = trees.zeros_unless(member.ridge.is_chosen, of_ridge_regression)
+    ridge = dataclasses.replace(member.ridge, shift=shift, covariance=covariance)
+    return dataclasses.replace(conditioned, ridge=ridge)
 
 
 def _with_rows(member: Model, observations: Observations, raw: Rows) -> Model:

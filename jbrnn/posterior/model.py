@@ -74,6 +74,8 @@ class Model:
             root-mean-square slope along each input, in scaled units, (p,).
         thresholds: Those between ordered classes, (k - 1,). It is empty for other likelihoods.
         ridge: For a plain network, ridge regression in its place, if that `is_chosen`.
+        capacity, room: After `condition` with a capacity, that number, and how many more rows fit.
+            The room is None in a model whose shapes do not depend on its rows.
     """
 
     params: PyTree
@@ -90,6 +92,8 @@ class Model:
     relevance: Array | None
     thresholds: Array
     ridge: LinearAlternative | None = None
+    capacity: int | None = static(default=None)
+    room: Array | None = None
 
     # The rest is the package's own, and may change in any release.
     occam: Array  # The Occam precision of the last steps, (m,).

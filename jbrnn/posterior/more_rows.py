@@ -12,9 +12,18 @@ from jbrnn.core.checks import Data, Table, Values
 from jbrnn.core.layout import Layout
 from jbrnn.core.warping import Logged
 from jbrnn.likelihoods.base import Likelihood
+from jbrnn.networks.network import MeanFunction, row_format_of
 from jbrnn.posterior import members
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling
+
+
+def as_matrix(function: MeanFunction, x: Data) -> Data:
+    """Returns x packed, if the network takes rows that are no table, and else as it is."""
+    row_format = row_format_of(function)
+    if row_format is None:
+        return x
+    return row_format.packed(x)
 
 
 def inputs(model: Model, x: Data) -> Array:
@@ -25,6 +34,7 @@ def inputs(model: Model, x: Data) -> Array:
 def checked_inputs(model: Model, x: Data) -> Values:
     """Returns rows to predict for. Those of the host stay there."""
     members.count(model)
+    x = as_matrix(model.mean_function, x)
     checked = checks.new_rows(x, model.inputs, model.columns, model.beta.dtype)
     if model.terms.codes:
         model.terms.check_rows(checks.in_order("x", x, model.columns, model.inputs))
@@ -46,6 +56,7 @@ def with_targets(
 ) -> Table:
     """Returns rows with their targets, on the device."""
     shape = model.inputs, model.targets
+    x = as_matrix(model.mean_function, x)
     return like(model.layout, model.likelihood, shape, (x, y, weights), axis_name, fewest)
 
 

@@ -13,6 +13,7 @@ from jbrnn.core.status import Status
 from jbrnn.core.warping import Logged
 from jbrnn.inference.mackay import LARGEST_ALPHA
 from jbrnn.networks import fixed
+from jbrnn.networks.network import row_format_of
 from jbrnn.posterior import members
 from jbrnn.posterior.model import Model
 from jbrnn.priors.partition import FIXED
@@ -124,7 +125,8 @@ def _exposure(model: Model) -> str:
 
 
 def _data(model: Model) -> str:
-    inputs = _many(len(_real_inputs(model)), "input")
+    row_format = row_format_of(model.mean_function)
+    inputs = _many(len(_real_inputs(model)) if row_format is None else row_format.size, "input")
     return f"{_many(model.count[0], 'row')}, {inputs}, {model.beta.dtype}"
 
 

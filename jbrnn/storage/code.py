@@ -1,6 +1,7 @@
 """Models that hold a user's own code. A file keeps its outputs, to know it again by."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -9,11 +10,13 @@ import numpy as np
 
 from jbrnn.baselines import Backprop
 from jbrnn.core import checks, trees
+from jbrnn.core.trees import PyTree
+from jbrnn.kernels import Deep, Kernel
 from jbrnn.likelihoods import Likelihood, Noise
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
 from jbrnn.networks.fixed import bare
-from jbrnn.networks.network import General, MeanFunction
+from jbrnn.networks.network import General, MeanFunction, row_format_of
 from jbrnn.posterior.model import Model
 from jbrnn.runtime.precision import full_precision
 from jbrnn.storage.archive import Refusal, users_code
@@ -23,24 +26,32 @@ Fitted: TypeAlias = Model | Backprop  # The results that have a network.
 
 def flattened(model: Fitted) -> Fitted:
     """With a custom network's parameters as a tuple of arrays. Their containers are code too."""
-    if not isinstance(bare(model.mean_function), General):
-        return model
-    return dataclasses.replace(model, params=tuple(jax.tree.leaves(model.params)))
+    networks = {kernel.network for kernel in _custom_deep_kernels(model)}
+    mean_function = bare(model.mean_function)
+    if isinstance(mean_function, General):
+        networks.add(mean_function.network)
+        model = dataclasses.replace(model, params=tuple(jax.tree.leaves(model.params)))
+    if len(networks) > 1:
+        raise ValueError("load takes one network of your own, so a model cannot be saved with two.")
+    return _with_deep_params(model, lambda kernel: tuple(jax.tree.leaves(kernel.params)))
 
 
 def restored(model: Fitted) -> Fitted:
     """Undoes `flattened`, and tries the user's code on values that no damage can have touched."""
     network, dtype = model.mean_function, model.dtype
     row = jax.ShapeDtypeStruct(model.x_scaling.scale.shape[-1:], dtype)
+
+    def of_kernel(kernel: Deep) -> PyTree:
+        read = jax.ShapeDtypeStruct((1, len(kernel.columns or range(row.shape[0]))), dtype)
+        with users_code("network"):
+            shapes = jax.eval_shape(kernel.first_params, jax.random.key(0), read)
+        return _in_structure(shapes, kernel.params, model.status.ndim)
+
+    model = _with_deep_params(model, of_kernel)
     if isinstance(bare(network), General):
         with users_code("network"):
             params = jax.eval_shape(network.init, jax.random.key(0), row)
-        shapes = [a.shape for a in jax.tree.leaves(params)]
-        if shapes != (saved := [a.shape[model.status.ndim :] for a in model.params]):
-            raise Refusal(
-                f"this network's parameters have shapes {shapes}, and the file's {saved}."
-            )
-        leaves = jax.tree.unflatten(jax.tree.structure(params), model.params)
+        leaves = _in_structure(params, model.params, model.status.ndim)
         model = dataclasses.replace(model, params=leaves)
     elif activation := own(network).get("activation"):
         network = Dense((2,), activation=activation)
@@ -51,6 +62,49 @@ def restored(model: Fitted) -> Fitted:
         use = network.linearize if isinstance(model, Model) else network.apply
         jax.eval_shape(use, params, jax.ShapeDtypeStruct((4, *row.shape), dtype))
     return model
+
+
+def _in_structure(like: PyTree, leaves: Sequence[Any], leading_axes: int) -> PyTree:
+    """Returns a file's arrays in the structure of a network's parameters."""
+    shapes = [leaf.shape for leaf in jax.tree.leaves(like)]
+    saved = [leaf.shape[leading_axes:] for leaf in leaves]
+    if shapes != saved:
+        raise Refusal(f"this network's parameters have shapes {shapes}, and the file's {saved}.")
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _is_custom_deep(node: Any) -> bool:
+    return isinstance(node, Deep) and node.network is not None
+
+
+def _custom_deep_kernels(model: Fitted) -> list[Deep]:
+    if not isinstance(model, Model):
+        return []
+    nodes = jax.tree.leaves(model.terms.kernels, is_leaf=_is_custom_deep)
+    return list(filter(_is_custom_deep, nodes))
+
+
+def _with_deep_params(model: Fitted, params_of: Callable[[Deep], PyTree]) -> Fitted:
+    """Returns the model with other parameters in each `Deep` kernel that has a user's network."""
+    if not _custom_deep_kernels(model):
+        return model
+    assert isinstance(model, Model)
+    assert model.latent is not None
+
+    def changed(node: Any) -> Any:
+        if _is_custom_deep(node):
+            return node.replace(params=params_of(node))
+        return node
+
+    terms = jax.tree.map(changed, model.terms, is_leaf=_is_custom_deep)
+    return dataclasses.replace(model, latent=dataclasses.replace(model.latent, terms=terms))
+
+
+def _has_users_code(kernel: Kernel) -> bool:
+    if isinstance(kernel, Deep):
+        inner = kernel.kernel.multiplicands()
+        return kernel.network is not None or any(map(_has_users_code, inner))
+    return not type(kernel).__module__.startswith("jbrnn.")
 
 
 def own(network: MeanFunction | None) -> dict[str, Any]:
@@ -71,6 +125,9 @@ def probe(model: Fitted) -> np.ndarray | None:
     for _ in model.status.shape:
         params = trees.take(params, 0)
     rows = np.sin(np.arange(1, 4 * inputs + 1)).reshape(4, inputs).astype(model.dtype)
+    row_format = row_format_of(network)
+    if row_format is not None:
+        rows = row_format.made_valid(rows)
     with checks.holding(model.dtype):
         return jax.device_get(jax.jit(network.apply)(*jax.device_put((params, rows))))
 
@@ -96,7 +153,7 @@ def probe_kernels(model: Any) -> np.ndarray | None:
     """The user's own kernels, for a few of the first member's rows."""
     if not isinstance(model, Model) or model.latent is None:
         return None
-    kernels = [k for k in model.terms.multiplicands if not type(k).__module__.startswith("jbrnn.")]
+    kernels = list(filter(_has_users_code, model.terms.multiplicands))
     if not kernels:
         return None
     kernels, x = jax.device_get((kernels, model.latent.x[..., :4, :]))

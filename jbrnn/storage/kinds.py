@@ -8,8 +8,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from jbrnn import baselines, brnn, kernels, likelihoods, priors, upscale, xcm
-from jbrnn.core import labels, layout, scaling, warping
-from jbrnn.core.parts import Part
+from jbrnn.core import labels, layout, row_format, scaling, warping
 from jbrnn.genetics import herds, markers
 from jbrnn.likelihoods import sites
 from jbrnn.likelihoods.predictive import compound, counted, exponentiated, mixture, probabilities
@@ -37,7 +36,8 @@ class Key(NamedTuple):
 
 
 _NORMAL = "mean std outside? layout"
-_LENGTHS = "columns variance? length ard"
+_READING = "scaled? hold?"
+_LENGTHS = f"columns variance? length ard {_READING}"
 
 # Each kind's class and keys. "key=field" is a key whose field has another name, and "?" marks one
 # that is optional.
@@ -48,9 +48,17 @@ TABLE: dict[str, tuple[Any, str]] = {
         "choice params alpha pull=occam shift covariance prior=partition",
     ),
     "Sites": (sites.Sites, "precision shift constant"),
-    "LinearKernel": (kernels.Linear, "columns variance? center=column_means norm=row_norm"),
+    "LinearKernel": (kernels.Linear, "columns variance? center=column_means norm=row_norm scaled?"),
     "GaussianKernel": (kernels.Gaussian, _LENGTHS),
     "Matern52Kernel": (kernels.Matern52, _LENGTHS),
+    "Matern32Kernel": (kernels.Matern32, _LENGTHS),
+    "RationalQuadraticKernel": (kernels.RationalQuadratic, f"{_LENGTHS} alpha"),
+    "PeriodicKernel": (kernels.Periodic, f"columns variance? period length {_READING}"),
+    "DeepKernel": (
+        kernels.Deep,
+        "columns variance? kernel neurons features network params keeps_inputs prior_sd "
+        + _READING,
+    ),
     "LaplaceKernel": (kernels.Laplace, _LENGTHS),
     "PiecewiseKernel": (kernels.Piecewise, f"{_LENGTHS} pieces knots heights"),
     "FactorKernel": (kernels.Factor, "columns variance?"),
@@ -65,6 +73,7 @@ TABLE: dict[str, tuple[Any, str]] = {
     "Warped": (warping.Warped, "center scale inner outer"),
     "Logged": (warping.Logged, "center scale ceiling"),
     "Constant": (intercept.Intercept, "outputs"),
+    "Zero": (intercept.Zero, "outputs"),
     "Fixed": (fixed.Fixed, "network columns"),
     "WithEffects": (fixed.WithEffects, "network effects"),
     "Broad": (priors.base.Broad, ""),
@@ -77,8 +86,10 @@ TABLE: dict[str, tuple[Any, str]] = {
     "Additive": (additive.Additive, "parts output_bias"),
     "Part": (additive.Part, "name columns network"),
     "Parts": (additive.Parts, "groups bias"),
-    "Custom": (network.General, "network outputs"),
-    "Subset": (subset.Subset, "network outputs chosen"),
+    "Custom": (network.General, "network outputs rows?=row_format"),
+    "Subset": (subset.Subset, "network outputs chosen rows?=row_format"),
+    "RowFormat": (row_format.RowFormat, "tree"),
+    "LeafFormat": (row_format.LeafFormat, "shape type"),
     "Prior": (partition.Partition, "runs prior?"),
     "Run": (partition.Run, "name shape axes"),
     "Flat": (priors.Flat, ""),
@@ -157,13 +168,25 @@ def keys(kind: str) -> list[Key]:
     return listed
 
 
-def keys_of_part(cls: type[Part]) -> dict[str, str]:
-    """Returns the key of each field of a user's part."""
+def keys_of_class(cls: Any) -> dict[str, str]:
+    """Returns the key of each field of a user's part, dataclass or named tuple."""
+    if issubclass(cls, tuple):
+        return {name: name for name in cls._fields}
     by_field = {field.name: field.name for field in dataclasses.fields(cls) if field.init}
     for base, inherited in _INHERITED.items():
         if issubclass(cls, base):
             by_field |= inherited
     return by_field
+
+
+def entries_of_registered(value: Any) -> dict[str, Any]:
+    """Returns those of a user's class. A kernel's settings are optional, as in the table."""
+    cls = type(value)
+    entries = {key: getattr(value, field) for field, key in keys_of_class(cls).items()}
+    for name in ("scaled", "hold"):
+        if isinstance(value, kernels.Kernel) and _is_default(cls, name, entries[name]):
+            del entries[name]
+    return entries
 
 
 def record_of(value: Any) -> Record | None:

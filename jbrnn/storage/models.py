@@ -65,6 +65,8 @@ def record_of(model: Model) -> Record:
         range=model.input_range,
         pattern=model.residual_correlation,
         beaten=model.beaten_network,
+        capacity=model.capacity,
+        room=model.room,
     )
     if model.latent is not None:
         return Record("KernelModel", entries | {"process": _process_record(model, model.latent)})
@@ -108,6 +110,8 @@ def model_of(record: Record) -> Model:
         members=entries["members"],
         layout=entries["layout"],
         beaten_network=entries.get("beaten"),
+        capacity=entries.get("capacity"),
+        room=entries.get("room"),
     )
     if record.kind == "KernelModel" or "process" in entries:
         return _with_process(model, entries["process"])

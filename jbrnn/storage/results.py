@@ -17,6 +17,7 @@ from jbrnn.brnn import CrossValidation, Model, Predictive, Selection
 from jbrnn.genetics.herds import GenomicModel
 from jbrnn.likelihoods.base import Likelihood
 from jbrnn.likelihoods.predictive.compound import Compound
+from jbrnn.networks import modules
 from jbrnn.networks.network import Network
 from jbrnn.posterior import distribution
 from jbrnn.posterior.function import Function
@@ -123,6 +124,7 @@ def read(
     """`load`, but the command's model of genotypes stays as it was saved."""
     if dtype is not None and (dtype := np.dtype(dtype)) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, not {dtype}.")
+    network = modules.as_network(network)
     if network is not None and not isinstance(network, Network):
         raise ValueError(f"network must be a jbrnn.Network(init, apply), not {network!r}.")
     given = {"network": network, "activation": activation}
@@ -165,7 +167,10 @@ def read(
         with archive.users_code("kernel"):
             outputs = code.probe_kernels(model)
         if outputs is not None and not code.same(outputs, file.array("kernel_probe")):
-            raise Refusal("the kernel registered is not the one that it was fitted with.")
+            raise Refusal(
+                "the kernel registered is not the one that it was fitted with, or a Deep kernel's "
+                "network is not."
+            )
         _try_out(model or result)
         return result
 
