@@ -88,3 +88,11 @@ class Periodic(jbrnn.kernels.Kernel):
 
     def evaluate(self, a, b):
         return jnp.exp(-jnp.sum(jnp.sin(jnp.pi * (a - b) / self.period) ** 2))
+
+
+@jbrnn.storage.register
+class Projection(jbrnn.kernels.Kernel):
+    w: jax.Array = jbrnn.kernels.field(positive=False, prior_sd=1.0)
+
+    def evaluate(self, a, b):
+        return jnp.exp(-jnp.sum(((a - b) @ self.w) ** 2))

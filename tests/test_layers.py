@@ -71,10 +71,10 @@ def test_only_one_module_calls_collectives():
     assert [path.name for path in sources() if call.search(path.read_text())] == ["axes.py"]
 
 
-def test_only_four_modules_depend_on_jaxs_internals():
+def test_only_five_modules_depend_on_jaxs_internals():
     use = re.compile(r"jax\.extend|jax\._src|eval_jaxpr|make_jaxpr|\.eqns\b")
     users = {path.name for path in sources() if use.search(path.read_text())}
-    assert users == {"jaxprs.py", "derivatives.py", "probing.py", "process.py"}
+    assert users == {"jaxprs.py", "derivatives.py", "probing.py", "process.py", "inputs.py"}
 
 
 def test_the_engine_knows_no_part_of_a_model():

@@ -230,7 +230,10 @@ def _exact(form: Latent, start: _Start, rules: MacKay) -> tuple[Training, REML]:
         # Common factors that the data does not need creep on for many rounds.
         scheme = scheme.replace(least_gain=0.01 * sample.outputs * _tolerance(sample))
     elif start.policy == Policy() and not (sample.mean.has_network or terms.has_bulk):
-        scheme = scheme.replace(least_gain=_fraction_for_derivatives(start) * _tolerance(sample))
+        least_gain = _fraction_for_derivatives(start) * _tolerance(sample)
+        scheme = scheme.replace(
+            least_gain=least_gain, is_accelerated=sample.likelihood.is_separable
+        )
     return sample, scheme.replace(form=form.prepared(terms, sample.rows, start.raw))
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import pathlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -45,8 +45,12 @@ class Checkpoint:
         if self.processes.rank == 0 and not writable:
             raise ValueError(f"checkpoint must name a file in a folder that can be written: {path}")
 
-    def read(self, keys: T) -> T | None:
-        """The arrays under a tree of keys, if there is a file and it is this fit's."""
+    def read(self, keys: T, defaults: Mapping[str, Any] | None = None) -> T | None:
+        """Returns the arrays under a tree of keys, if there is a file and it is this fit's.
+
+        Args:
+            defaults: The values of any keys that a file need not have.
+        """
         if self.path is None or (text := self.processes.ask(self._contents)[0]) is None:
             return None
         stream = io.BytesIO(base64.b64decode(text))
@@ -59,7 +63,8 @@ class Checkpoint:
                     f"it is the checkpoint of a fit that differs in its {', '.join(differing)}. "
                     "Delete it, or choose another path."
                 )
-            return jax.tree.map(file.array, keys)
+            absent = {key: a for key, a in (defaults or {}).items() if not file.has_array(key)}
+            return jax.tree.map(lambda key: absent[key] if key in absent else file.array(key), keys)
 
     def write(self, keyed: Callable[[], tuple[PyTree, PyTree]], *, now: bool = False) -> None:
         """Replaces the file, if that is due, with the keys and the arrays of `keyed`."""

@@ -74,7 +74,7 @@ class NetworkRunner(DistributedRunner):
         return state_keys.keys(state), state_keys.as_written(state)
 
     def resume(self, problem: Fit, first: State) -> State:
-        saved = self.checkpoint.read(state_keys.keys(first))
+        saved = self.checkpoint.read(state_keys.keys(first), state_keys.optional(first))
         if saved is None:
             return first
         path = self.checkpoint.path

@@ -46,6 +46,18 @@ def keys(state: State) -> State:
     )
 
 
+def optional(first: State) -> dict[str, np.ndarray]:
+    """Returns the keys that a file may lack, with their values in the first state."""
+    latent = first.hyper.latent
+    if not isinstance(latent, REMLState) or latent.memory is None:
+        return {}
+    defaults: dict[str, np.ndarray] = {}
+    for prefix in ("now/point", "now/kept/point"):
+        memory_keys = _Numbers(f"{prefix}/memory").of(latent.memory)
+        defaults |= zip(memory_keys, jax.device_get(latent.memory), strict=True)
+    return defaults
+
+
 def as_written(state: State) -> State:
     """Returns a state of the host as a file has it, with the log of the epochs so far."""
     m = state.hyper.occam.shape[-1]
@@ -99,6 +111,7 @@ def _point_keys(prefix: str, latent: PyTree, notes: Notes | None) -> tuple[Point
         latent_keys, round_end = _variational_keys(numbers, latent)
     elif isinstance(latent, REMLState):
         latent_keys, score, round_end = _reml_keys(numbers, latent)
+        latent_keys = latent_keys._replace(memory=_Numbers(f"{prefix}/memory").of(latent.memory))
     if notes is not None:
         baseline, baseline_score, _ = _reml_keys(numbers, latent)
         beta = numbers.next()

@@ -4,25 +4,30 @@
 
 The built-in g has tanh neurons and linear outputs. Each layer's sums are divided by the root of its
 number of inputs, so that one standard normal prior suits all weights.
+
+The features have no lengths of their own. Those would shrink together with the weights, which
+would leave the function as it is and the weights without their prior. So the features are measured
+in the inputs' length, or in the geometric mean of the inputs' lengths. Without inputs it is held.
 """
 
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jbrnn.core import checks, columns, parts
 from jbrnn.core.checks import Data
 from jbrnn.core.trees import PyTree, static
 from jbrnn.kernels import fields
-from jbrnn.kernels.base import Inputs, Kernel
-from jbrnn.kernels.effects import Indexed
+from jbrnn.kernels.base import Inputs, Kernel, Product, Sum
 from jbrnn.kernels.fields import Declaration
-from jbrnn.kernels.stationary import Matern52
+from jbrnn.kernels.stationary import Matern52, Stationary
 from jbrnn.networks import modules
 from jbrnn.networks.dense import Dense, Layers
 from jbrnn.networks.network import General, Network
@@ -35,13 +40,14 @@ class Deep(Kernel):
     """A kernel on the inputs and on a network's features of them. A fit learns both.
 
     Attributes:
-        kernel: One kernel, or a product. Its `columns` count the inputs and then the features.
+        kernel: A single kernel, without columns. With `ard`, each input has a length.
         neurons, features: The built-in network's hidden layer or layers, and its outputs. The
             defaults are 32 and 8.
         network: Any other `Network` or a Flax NNX module, with any number of outputs.
         params: The network's weights. By default a fit draws them from its key.
         keeps_inputs: With False, the kernel sees the features alone.
-        prior_sd: That of the normal prior about 0 on each weight, or None for no prior.
+        prior_sd: That of the normal prior about 0 on each weight, or None for no prior. In a
+            network of your own, it is divided by the root of all but an array's last length.
 
     >>> x = jnp.linspace(0, 1, 15).reshape(5, 3)
     >>> Deep(Matern52(), neurons=4, features=2).init(jax.random.key(0), x)(x, x).shape
@@ -114,10 +120,10 @@ class Deep(Kernel):
 
     def check_fields(self) -> None:
         parts.require("Deep's kernel", self.kernel, Kernel, "jbrnn.kernels.Matern52()")
-        if len(self.kernel.summands()) > 1:
-            raise ValueError("Deep takes one kernel or a product. For a sum, add two Deep kernels.")
-        if any(isinstance(kernel, Indexed) for kernel in self.kernel.multiplicands()):
-            raise ValueError("A Factor or Given reads codes, so multiply the Deep kernel by it.")
+        if isinstance(self.kernel, Sum | Product):
+            raise ValueError("Deep takes a single kernel. Add two Deep kernels, or multiply them.")
+        if self.kernel.columns is not None:
+            raise ValueError("Deep's kernel reads all features. Give the columns to Deep itself.")
         checks.switch("keeps_inputs", self.keeps_inputs)
         if self.prior_sd is not None:
             fields.check_prior_sd(self.prior_sd)
@@ -136,6 +142,20 @@ class Deep(Kernel):
         if name == "params":
             return declaration._replace(is_positive=False, prior_sd=self.prior_sd)
         return declaration
+
+    def map_leaves(self, change: Callable[[Any, Declaration], Any]) -> Self:
+        """A user's network gets the built-in one's prior, as if each layer divided its sums."""
+
+        def of_leaf(value: Any, declaration: Declaration) -> Any:
+            is_weight = declaration.name == f"{type(self).__name__}'s params"
+            if is_weight and self.network is not None and declaration.prior_sd is not None:
+                fan_in = math.prod(np.shape(value)[:-1])
+                declaration = declaration._replace(
+                    prior_sd=declaration.prior_sd / math.sqrt(fan_in)
+                )
+            return change(value, declaration)
+
+        return super().map_leaves(of_leaf)
 
     @property
     def learned_lengths(self) -> Any:
@@ -162,9 +182,19 @@ class Deep(Kernel):
         return self.replace(params=self.first_params(key, self.features_of(x)[:1]))
 
     def started_on(self, x: Inputs, weights: Array) -> Self:
-        encoded = Inputs.as_they_are(self.encode(self.features_of(x)))
-        kernel = self.kernel.with_column_positions(encoded.scaled.shape[1], None)
-        started = kernel.map_multiplicands(lambda part: part.started_on(encoded, weights))
+        inputs = self.features_of(x)
+        encoded = Inputs.as_they_are(self.encode(inputs))
+        kernel = self.kernel
+        if not isinstance(kernel, Stationary):
+            return self.replace(kernel=kernel.started_on(encoded, weights))
+        if not self.keeps_inputs:
+            if self.prior_sd is not None and "params" not in self.hold:
+                kernel = kernel.replace(hold=(*kernel.hold, "length"))
+            return self.replace(kernel=kernel.started_on(encoded, weights))
+        started = self._with_all_lengths(inputs, encoded.scaled).started_on(encoded, weights)
+        assert isinstance(started, Stationary)
+        if jnp.ndim(started.length):
+            started = started.replace(length=started.length[: inputs.shape[1]])
         return self.replace(kernel=started)
 
     def covariance_matrix(self, a: Array, b: Array, pairs: PyTree = None) -> Array:
@@ -183,7 +213,15 @@ class Deep(Kernel):
         if not self.parameter_count():
             return super().derivative_products(a, pairs, mask, vectors)
         kernel, features = self._inner(a)
-        return kernel.derivative_products(features, kernel.reusable_pairs(features), mask, vectors)
+        products = kernel.derivative_products(features, None, mask, vectors)
+        if not (self.keeps_inputs and np.ndim(self.learned_lengths)):
+            return products
+        d = a.shape[1]
+        of_inputs, of_features, others = jnp.split(
+            products, [d, len(kernel.learned_lengths)], axis=2
+        )
+        of_lengths = of_inputs + of_features.sum(axis=2, keepdims=True) / d
+        return jnp.concatenate([of_lengths, others], axis=2)
 
     def draw_function(self, key: Array, a: Array, anchors: Array) -> Array:
         kernel, features = self._inner(a)
@@ -199,5 +237,15 @@ class Deep(Kernel):
     def _inner(self, x: Array) -> tuple[Kernel, PyTree]:
         """Returns the inner kernel, and its features of these rows."""
         encoded = self.encode(x)
-        kernel = self.kernel.with_column_positions(encoded.shape[1], None)
+        kernel = self._with_all_lengths(x, encoded)
         return kernel, kernel.features_of(Inputs.as_they_are(encoded))
+
+    def _with_all_lengths(self, x: Array, encoded: Array) -> Kernel:
+        """Returns the inner kernel with a length for each feature, if it has one for each input."""
+        kernel = self.kernel
+        if not (self.keeps_inputs and isinstance(kernel, Stationary) and np.ndim(kernel.length)):
+            return kernel
+        checks.shaped("The length in a Deep kernel", kernel.length, (), x.shape[1:])
+        lengths = jnp.asarray(kernel.length, x.dtype)
+        of_features = jnp.full(encoded.shape[1] - x.shape[1], jnp.exp(jnp.log(lengths).mean()))
+        return kernel.replace(length=jnp.concatenate([lengths, of_features]))

@@ -89,11 +89,18 @@ def step(
     )
 
     # The constant gives the cavity times the site the tilted distribution's mass.
-    copies = jnp.maximum(weights, 1)
-    widening = 1 + damped.precision * cavity.variance / copies
-    squares = damped.whitened_residuals(cavity.mean) ** 2 / widening
-    loss_of_site = jnp.sum(squares + copies * jnp.log(widening), axis=1) / 2
-    return damped._replace(constant=-data.weights * tilted.log_mass - loss_of_site)
+    loss = _loss_under(cavity, damped, data.weights)
+    return damped._replace(constant=-data.weights * tilted.log_mass - loss)
+
+
+def moved_sites(
+    sites: Sites, log_factors: Array, changes: Array, cavity: Marginals, weights: Array
+) -> Sites:
+    """Returns sites with other precisions and targets, which leave the cavity the same mass."""
+    precision = sites.precision * jnp.exp(log_factors)
+    moved = sites._replace(precision=precision, shift=precision * (sites.targets + changes))
+    excess = _loss_under(cavity, moved, weights) - _loss_under(cavity, sites, weights)
+    return moved._replace(constant=sites.constant - excess)
 
 
 def recovered_sites(log_probs: LogProbs, start: Sites, marginals: Marginals, data: Rows) -> Sites:
@@ -114,6 +121,14 @@ def recovered_sites(log_probs: LogProbs, start: Sites, marginals: Marginals, dat
 
     start = shrunk(start, 1 / (1 + start.precision * marginals.variance))
     return lax.fori_loop(0, _RECOVERY_STEPS, improve, start)
+
+
+def _loss_under(cavity: Marginals, sites: Sites, weights: Array) -> Array:
+    """Returns minus the log mass of the cavity times the site, without its constant, (n,)."""
+    copies = jnp.maximum(weights[:, None], 1)
+    widening = 1 + sites.precision * cavity.variance / copies
+    squares = sites.whitened_residuals(cavity.mean) ** 2 / widening
+    return jnp.sum(squares + copies * jnp.log(widening), axis=1) / 2
 
 
 def _derivatives_of_log_mass(tilted: Tilted, cavity: Marginals, y: Array) -> tuple[Array, Array]:

@@ -20,8 +20,8 @@ class Zeros:
 
     unravel: Unravel
 
-    def __call__(self, key: Array, x: Array) -> PyTree:
-        return self.unravel(jnp.zeros(self.unravel.size, x.dtype))
+    def __call__(self, key: Array, x: PyTree) -> PyTree:
+        return self.unravel(jnp.zeros(self.unravel.size))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -79,6 +79,9 @@ class Archive:
                 f"{VERSION}, so upgrade jbrnn."
             )
 
+    def has_array(self, name: str) -> bool:
+        return f"{name}.npy" in self.zipped.namelist()
+
     def array(self, name: str) -> np.ndarray:
         """The header is checked first, so that it cannot ask for more than the entry holds."""
         entry = self.zipped.getinfo(f"{name}.npy")

@@ -102,8 +102,7 @@ def _with_deep_params(model: Fitted, params_of: Callable[[Deep], PyTree]) -> Fit
 
 def _has_users_code(kernel: Kernel) -> bool:
     if isinstance(kernel, Deep):
-        inner = kernel.kernel.multiplicands()
-        return kernel.network is not None or any(map(_has_users_code, inner))
+        return kernel.network is not None or _has_users_code(kernel.kernel)
     return not type(kernel).__module__.startswith("jbrnn.")
 
 

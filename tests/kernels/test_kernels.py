@@ -12,7 +12,7 @@ from jbrnn import kernels
 from jbrnn.core import warping
 from jbrnn.kernels.base import Inputs
 from jbrnn.kernels.terms import Terms
-from tests.parts import Periodic
+from tests.parts import Periodic, Projection
 
 RNG = np.random.default_rng(0)
 X = np.c_[RNG.normal(size=(12, 5)), np.arange(12) % 3]
@@ -23,12 +23,16 @@ ALL = {
     "one": kernels.Matern52(2.0) + kernels.Laplace(1.5, columns=[0, 1]) + Periodic(columns=0),
     "steps": kernels.Piecewise(ard=True, pieces=3),
     "product": kernels.Gaussian(2.0) * Periodic(columns=[1]) * kernels.Factor(column=5),
+    "more": kernels.RationalQuadratic(LENGTHS, 0.7) + kernels.Matern32(2.0, hold="length"),
+    "season": kernels.Periodic([2.0, 3], columns=[0, 1]) + Projection(X[:5, :1]),
+    "deep": kernels.Deep(kernels.Matern32(ard=True), neurons=3, features=2),
     "effects": kernels.Linear() + kernels.Given(RELATED, column=5),
 }
 
 
 def started(outputs):
-    terms, x = jax.tree.map(jnp.asarray, Terms.of(ALL, 6, None)), Inputs(X, X)
+    terms, x = jax.tree.map(jnp.asarray, Terms.of(ALL, 6, None)), Inputs.as_they_are(X)
+    terms = terms.map_multiplicands(lambda kernel: kernel.with_random_start(jax.random.key(0), x))
     terms = terms.map_multiplicands(lambda kernel: kernel.started_on(x, jnp.ones(12)))
     variances = jnp.array(RNG.uniform(0.5, 2, (len(terms.kernels), outputs)))
     terms = dataclasses.replace(terms, variances=variances)
@@ -40,6 +44,8 @@ def started(outputs):
     [
         (kernels.Gaussian(LENGTHS), peers.RBF(LENGTHS)),
         (kernels.Matern52(1.5), peers.Matern(1.5, nu=2.5)),
+        (kernels.Matern32(LENGTHS), peers.Matern(LENGTHS, nu=1.5)),
+        (kernels.RationalQuadratic(1.5, 0.7), peers.RationalQuadratic(1.5, 0.7)),
         (kernels.Laplace(list(LENGTHS)), peers.Matern(LENGTHS, nu=0.5)),
         (
             np.float64(2) * (kernels.Linear() + 3 * kernels.Gaussian(2.0)) * kernels.Laplace(),
@@ -52,6 +58,22 @@ def test_values_are_scikit_learns_also_far_from_zero(ours, theirs):
     np.testing.assert_allclose(ours(a, b), theirs(a, b), 1e-12, 1e-12)
     if theirs.is_stationary():
         np.testing.assert_allclose(ours(a + 1e6, b + 1e6), theirs(a, b), atol=1e-8)
+
+
+def test_the_periodic_kernel_is_scikit_learns_in_each_column():
+    first, second = (peers.ExpSineSquared(0.8, p)(X[:, [j]]) for j, p in enumerate([1.3, 2]))
+    ours = kernels.Periodic([1.3, 2], 0.8, columns=[0, 1])(X + 1e6, X + 1e6)
+    np.testing.assert_allclose(ours, first * second, atol=1e-8)
+
+
+@pytest.mark.parametrize("columns", [2, 5])
+@pytest.mark.parametrize(
+    ("kernel", "curvature"),
+    [(kernels.Gaussian(2.0), 1), (kernels.Matern52(2.0), 5 / 3), (kernels.Matern32(2.0), 3)],
+)
+def test_the_covariance_of_gradients_is_right_between_equal_rows(kernel, curvature, columns):
+    mixed = jax.jit(jax.jacfwd(jax.grad(kernel.evaluate), 1))(X[0, :columns], X[0, :columns])
+    np.testing.assert_allclose(mixed, curvature / 4 * np.eye(columns), atol=1e-12)
 
 
 def test_columns_may_be_positions_a_slice_or_a_mask():
@@ -90,7 +112,7 @@ def test_draws_have_each_terms_covariance():
 
 def test_a_piecewise_distance_is_the_share_of_rows_between_whatever_the_tails():
     x = np.exp(np.arange(9.0))[:, None]
-    kernel = kernels.Piecewise(1.0).started_on(Inputs(x, x), jnp.ones(9))
+    kernel = kernels.Piecewise(1.0).started_on(Inputs.as_they_are(x), jnp.ones(9))
     np.testing.assert_allclose(-2 * np.log(kernel(x[:1], x))[0], 2 * np.arange(9) / 9, atol=1e-12)
 
 
@@ -111,7 +133,15 @@ def test_robust_scaling_follows_its_formula_and_counts_weights_as_repeats():
     ("make", "words"),
     [
         (lambda: kernels.Gaussian, "must be a Kernel"),
-        (lambda: kernels.Gaussian(-1.0), "length must be"),
+        (lambda: kernels.Gaussian(-1.0), "length must be positive, and holds -1"),
+        (lambda: kernels.Periodic(jnp.array([-1.0])), "declare a signed field"),
+        (lambda: Projection({"w": [np.inf]}), "Projection's w must be finite"),
+        (lambda: Projection(np.sin), "no number or array"),
+        (lambda: kernels.Periodic(2.0, hold="phase"), r"its fields \['length', 'period'\]"),
+        (lambda: kernels.field(prior_sd=0), "prior_sd must be one number"),
+        (lambda: kernels.field(learned=False, prior_sd=1), "has no prior"),
+        (lambda: kernels.Deep(kernels.Gaussian() + kernels.Linear()), "Add two Deep kernels"),
+        (lambda: kernels.Deep(neurons=0), "neurons must be"),
         (lambda: kernels.Linear() * (0 * kernels.Laplace()), "variance must be"),
         (lambda: kernels.Linear(columns=[6]), "6 columns"),
         (lambda: {"noise": kernels.Linear()}, "names other than"),

@@ -19,16 +19,17 @@ from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
 from jbrnn.storage import archive
 from tests.cases import sample
 from tests.markov import Markov
-from tests.parts import MeanField, Periodic, Poisson, Sparse
+from tests.parts import MeanField, Periodic, Poisson, Projection, Sparse
 
 FOLDER = pathlib.Path(__file__).parent
 X, Y = sample(rows=12)
 CODED = np.c_[X, np.arange(12) % 3]
+CUBES = X.reshape(12, 3, 1)
 FRAME = pd.DataFrame(X, columns=["a", "=b", "ç"])
 CODE = {
     "network": jbrnn.Network(
         init=lambda key, x: {"w": jnp.zeros(x.shape[1]), "b": [jnp.zeros(())]},
-        apply=lambda params, x: jnp.tanh(x @ params["w"]) + params["b"][0],
+        apply=lambda params, x: jnp.tanh(x.reshape(len(x), -1) @ params["w"]) + params["b"][0],
     ),
     "activation": jnp.arctan,
 }
@@ -47,6 +48,7 @@ def answers(result):
     if isinstance(result, jbrnn.Model):
         x = X[:3] / 2 if result.x_scaling.scale.shape[-1] == 3 else CODED[:3]
         x = x[:, :1] if result.inputs == 1 else x
+        x = CUBES[:3] if getattr(result.mean_function, "row_format", None) else x
         return [result.log_evidence, *answers(jbrnn.predictive(result, x))]
     if isinstance(result, baselines.results.Baseline):
         return [baselines.predict(result, X), result.epochs]
@@ -123,6 +125,14 @@ def results():
     yield "beaten", jbrnn.fit(key, close, x[:, 1] + noise, neurons=1)
     yield "unbeaten", fit(X, Y, neurons=1)
     yield "filtered", fit(X[:, 0], Y, kernel=kernels.Laplace(), form=Markov())
+    terms = {
+        "deep": kernels.Deep(kernels.Matern32(), neurons=2, features=1, keeps_inputs=False),
+        "custom": kernels.Deep(kernels.RationalQuadratic(), network=CODE["network"]),
+        "season": kernels.Periodic(2.0, hold="period") * Projection(X[:3, :1], scaled=False),
+    }
+    model = fit(X, Y, kernel=terms, intercept=False)
+    yield "fields", jbrnn.condition(model, X[:1] / 3, Y[:1], capacity=3)
+    yield "cubes", jbrnn.laplace(CODE["network"], params, CUBES, Y)
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "directions", jbrnn.xcm.fit(key, X, 3, metric="cosine", options=jbrnn.xcm.Options.quick())
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)

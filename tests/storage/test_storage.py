@@ -1,5 +1,6 @@
 """Model files: what they keep, and what they refuse."""
 
+import collections
 import dataclasses
 import functools
 import io
@@ -7,6 +8,7 @@ import json
 import os
 import pickle
 import zipfile
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +77,22 @@ def test_the_current_formats_samples_have_every_kind_and_are_written_alike():
         text += old.decode()
     listed = [*kinds.TABLE, *models.MODELS, *models.PARTS, "zeros"]
     assert [kind for kind in listed if f'"kind":"{kind}"' not in text] == []
+
+
+@jbrnn.storage.register
+class Pair(NamedTuple):
+    first: object
+    second: object
+
+
+def test_lists_and_registered_named_tuples_come_back_and_others_are_refused():
+    arrays = {}
+    value = {"a": [Pair(1.5, [2, (3,)])]}
+    back = records.decode(json.loads(json.dumps(records.encode(value, arrays))), None)
+    assert jax.tree.structure(back) == jax.tree.structure(value)
+    assert back == value
+    with pytest.raises(ValueError, match=r"register\(Other\)"):
+        records.encode(collections.namedtuple("Other", "a")(1), arrays)
 
 
 def test_a_fresh_model_comes_back_whole_and_numpy_can_read_it(tmp_path):
