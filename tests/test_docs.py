@@ -14,7 +14,7 @@ from jbrnn.cli import app
 from tests.cases import ROOT, python
 
 BASE_PAGES = "fitting", "jax", "models", "r", "clustering", "extending", "kernels"
-BASE_PAGES += ("least-squares", "posterior", "baselines")
+BASE_PAGES += ("least-squares", "posterior", "baselines", "processes")
 WITHOUT_EXTRAS = "import sys; sys.modules.update(dict.fromkeys(['typer', 'sklearn', 'pandas']))"
 
 
@@ -88,6 +88,7 @@ def signature(name, thing):
         if p.default is p.empty:
             return "**" * (p.kind == p.VAR_KEYWORD) + p.name
         default = f"{p.default:g}" if isinstance(p.default, float) else repr(p.default)
+        default = default.replace("Ellipsis", "...")
         plain = p.name not in ("options", "method")
         return f"{p.name}=" + (default.replace("'", '"') if plain else f"{p.name.title()}()")
 

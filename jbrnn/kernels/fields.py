@@ -22,7 +22,7 @@ HELD = {"learned": False}  # The metadata of a field that is traced, and that a 
 
 
 def field(
-    default: Any = dataclasses.MISSING,
+    default: Any = ...,
     *,
     positive: bool = True,
     learned: bool = True,
@@ -31,7 +31,7 @@ def field(
     """Declares a field of a kernel, which may hold any pytree of numbers and arrays.
 
     Args:
-        default: The value of a kernel that is given none.
+        default: The value of a kernel that is given none. Without it, the field must be given.
         positive: Whether a learned field stays above 0. Otherwise it may have any sign.
         learned: With False, a fit holds the field. It may then have any sign, and integers stay
             integers.
@@ -56,7 +56,7 @@ def field(
         if not learned:
             raise ValueError("A field with learned=False has no prior. Leave out prior_sd.")
     metadata = {"static": False, "positive": positive, "learned": learned, "prior_sd": prior_sd}
-    if default is dataclasses.MISSING:
+    if default is ...:
         return dataclasses.field(metadata=metadata)
     # A dataclass takes no array or dict as a plain default.
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)

@@ -22,6 +22,7 @@ from jbrnn.runtime import device
 from jbrnn.runtime.precision import full_precision
 
 _MOST_JITTER = 4**5  # The largest multiple of the usual jitter that float32 retries with.
+_MOST_PANELS = 8  # Of a whole inverse.
 
 
 class CholeskyInverse(NamedTuple):
@@ -91,10 +92,30 @@ def inverse_factor(matrix: Array, diagonal: Array) -> Array:
     return invert(matrix, diagonal, jitter(abs(jnp.diagonal(matrix)))).inverse_factor
 
 
-def exact_inverse_factor(matrix: Array, diagonal: Array) -> tuple[Array, Array]:
-    """Returns L^-1 and log|M + D|, without any jitter."""
-    factor = _factor(matrix, diagonal)
-    return _invert_triangle(factor), 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+def whole_inverse(matrix: Array, diagonal: Array, columns: Array) -> tuple[Array, ...]:
+    """Returns `quadratic_form`'s results, then (M + D)^-1 times the columns, and that inverse.
+
+    It adds no jitter. It takes at most one product of matrices, since under a caller's own `jit` a
+    GPU spends seconds on compiling each shape of them.
+    """
+    n = len(matrix)
+    panels = min(_MOST_PANELS, n // (250 if device.on_cpu() else 2048))
+
+    def evaluate(matrix: Array, diagonal: Array, columns: Array) -> tuple[Array, ...]:
+        factor = _factor(matrix, diagonal)
+        log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+        if panels > 1:
+            whitened = solve_triangular(factor, columns, lower=True)
+            solved = solve_triangular(factor, whitened, lower=True, trans=1)
+            inverse = _inverse_by_panels(factor, panels)
+        else:
+            sides = jnp.hstack([jnp.eye(n, dtype=factor.dtype), columns])
+            inverted, whitened = jnp.hsplit(solve_triangular(factor, sides, lower=True), [n])
+            solved = inverted.T @ whitened
+            inverse = inverted.T @ inverted
+        return jnp.sum(whitened**2, axis=0), log_det, solved, inverse
+
+    return unbatched_on_cpu(evaluate)(matrix, diagonal, columns)
 
 
 def semidefinite_cholesky(matrix: Array) -> Array:
@@ -214,6 +235,18 @@ def _solve_by_bordering(matrix: Array, diagonal: Array, rhs: Array) -> Array:
     forward = jnp.pad(factor[-k:, :-k].T, ((0, k), (0, 0)))
     solution = solve_triangular(factor, forward, lower=True, trans=1)
     return solution[:-k].reshape(rhs.shape)
+
+
+def _inverse_by_panels(factor: Array, count: int) -> Array:
+    """Returns (L L')^-1. Any trailing block of it follows from the same block of L alone."""
+    n = len(factor)
+    panels = []
+    for start, end in itertools.pairwise(n * i // count for i in range(count + 1)):
+        identity = jnp.eye(n - start, end - start, dtype=factor.dtype)
+        panel = cho_solve((factor[start:, start:], True), identity)
+        panels.append(jnp.pad(panel, ((start, 0), (0, 0))))
+    lower = jnp.hstack(panels)
+    return jnp.where(jnp.tri(n, dtype=bool), lower, lower.T)
 
 
 def _invert_triangle(factor: Array) -> Array:

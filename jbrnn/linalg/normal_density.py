@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn.linalg import cholesky, panels
-from jbrnn.linalg.lapack import unbatched_on_cpu
 from jbrnn.runtime.precision import full_precision
 
 
 @jax.custom_jvp
+@full_precision
 def log_density(matrix: Array, diagonal: Array, residuals: Array) -> Array:
     """Returns log p for C = matrix + diag(diagonal), and residuals (n, q)."""
     squares, log_det = cholesky.quadratic_form(matrix, diagonal, residuals)
@@ -35,17 +35,11 @@ def _log_density_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) ->
 
 
 @jax.custom_jvp
+@full_precision
 def _with_inverse(matrix: Array, diagonal: Array, residuals: Array) -> tuple[Array, Array, Array]:
     """Returns log p, A and C^-1."""
-
-    def evaluate(matrix: Array, diagonal: Array, residuals: Array) -> tuple[Array, Array, Array]:
-        inverse_factor, log_det = cholesky.exact_inverse_factor(matrix, diagonal)
-        whitened = inverse_factor @ residuals
-        value = _from_parts(jnp.sum(whitened**2), log_det, residuals)
-        inverse = panels.symmetrized(panels.folded_gram(inverse_factor, triangular=True))
-        return value, (whitened.T @ inverse_factor).T, inverse
-
-    return unbatched_on_cpu(evaluate)(matrix, diagonal, residuals)
+    squares, log_det, solved, inverse = cholesky.whole_inverse(matrix, diagonal, residuals)
+    return _from_parts(squares.sum(), log_det, residuals), solved, inverse
 
 
 @_with_inverse.defjvp
@@ -69,6 +63,8 @@ def _change_of_density(
     solved: Array, inverse: Array, d_matrix: Array, d_diagonal: Array, d_residuals: Array
 ) -> Array:
     q = solved.shape[1]
-    gradient = (solved @ solved.T - q * inverse) / 2
+    # A single column's outer product fuses with whatever the gradient goes on to.
+    outer = solved * solved.T if q == 1 else solved @ solved.T
+    gradient = (outer - q * inverse) / 2
     of_diagonal = (jnp.sum(solved**2, axis=1) - q * jnp.diagonal(inverse)) / 2
     return jnp.sum(gradient * d_matrix) + of_diagonal @ d_diagonal - jnp.sum(solved * d_residuals)

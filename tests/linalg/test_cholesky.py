@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jbrnn import linalg
+from jbrnn.linalg import cholesky
 from jbrnn.runtime import device
 
 
@@ -48,3 +49,17 @@ def test_float32_gets_more_jitter_until_it_factorizes():
     matrix, zeros = jnp.array([[1, 1.00001], [1.00001, 1]], jnp.float32), jnp.zeros(2, jnp.float32)
     assert np.isfinite(linalg.invert(matrix, zeros, zeros + 1e-6).inverse_factor).all()
     assert np.isnan(linalg.invert(matrix, zeros, zeros + 1e-12).log_det)
+
+
+@pytest.mark.parametrize("n", [7, 760])
+def test_the_whole_inverse_is_numpys_in_one_piece_and_by_panels(n):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(n, 5))
+    diagonal = rng.uniform(1, 2, n)
+    total = rows @ rows.T + np.diag(diagonal)
+    results = jax.jit(cholesky.whole_inverse)(rows @ rows.T, diagonal, rows[:, :2])
+    solved = np.linalg.solve(total, rows[:, :2])
+    squares = np.sum(solved * rows[:, :2], axis=0)
+    expected = squares, np.linalg.slogdet(total)[1], solved, np.linalg.inv(total)
+    for actual, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, 1e-9, 1e-12)
