@@ -96,3 +96,11 @@ class Projection(jbrnn.kernels.Kernel):
 
     def evaluate(self, a, b):
         return jnp.exp(-jnp.sum(((a - b) @ self.w) ** 2))
+
+
+@jbrnn.storage.register
+class Wrapped(jbrnn.kernels.Kernel):
+    base: jbrnn.kernels.Kernel
+
+    def evaluate(self, a, b):
+        return self.base.between(a, b)

@@ -30,7 +30,7 @@ def log_evidence(
             is not given is 1.
         x: The inputs, (n, p) or (n,).
         y: The targets, (n,), or (n, outputs) for independent outputs with the same kernel.
-        noise: The noise's variance: one number, one for each row, or one for each cell of y.
+        noise: The noise's variance: one number, or of shape (n,), (1, outputs) or y's own.
         mean: y's mean, in the same shapes.
 
     Returns:
@@ -40,6 +40,10 @@ def log_evidence(
     >>> print(log_evidence(kernels.Matern52(length=0.5), [0.0, 1], [1.0, 0], noise=0.1).round(3))
     -2.387
     """
+    for name, given in {"x": x, "y": y}.items():
+        values = checks.as_numbers(name, given)
+        if isinstance(values, np.ndarray) and values.ndim:
+            checks.check_finite(name, values, checks.column_names(given), "Leave the row out.")
     table = checks.table(x, y, None, fewest=0)
     names = checks.column_names(x)
     terms = Terms.of(kernel, table.inputs, names)
@@ -56,12 +60,12 @@ def log_evidence(
 
 
 def _by_cell(name: str, given: Data, table: Table) -> Values:
-    """Checks one value for all, for each row or for each cell, and returns it with two axes."""
+    """Checks values for all, by row, by output or by cell, and gives them two axes."""
     if isinstance(given, bool | np.bool_):
         raise ValueError(f"{name} must hold numbers, not {given}.")
     values = checks.as_numbers(name, given)
-    checks.shaped(name, values, (), table.y.shape[:1], table.y.shape)
-    values = values.reshape(len(table.y) if values.ndim else 1, -1)
+    checks.shaped(name, values, (), table.y.shape[:1], (1, table.outputs), table.y.shape)
+    values = values.reshape(len(values) if values.ndim else 1, -1)
     if isinstance(values, np.ndarray):
         checks.check_finite(name, values, None, "Every value must be finite.")
     return values

@@ -11,7 +11,6 @@ import numbers
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -205,13 +204,8 @@ def shaped(name: str, value: Any, *shapes: tuple[int, ...]) -> None:
             f"{name} must be one array of shape {wanted}, not a {type(value).__name__}."
         )
     shape = np.shape(value)
-    chex.assert_shape(
-        jax.ShapeDtypeStruct(shape, float),
-        shape if shape in shapes else shapes[0],
-        custom_message=f"{name} must have shape {wanted}, not {shape}.",
-        include_default_message=False,
-        exception_type=ValueError,
-    )
+    if shape not in shapes:
+        raise ValueError(f"{name} must have shape {wanted}, not {shape}.")
 
 
 def status_of(*data: Array, weights: Array, axis: Axis | None, least: float = 2) -> Array:

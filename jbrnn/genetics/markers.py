@@ -13,8 +13,8 @@ from jbrnn.core import columns
 from jbrnn.core.packed_calls import MISSING, STEPS, totals
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.kernels.base import Inputs, Kernel
+from jbrnn.kernels.distances import squared_distances
 from jbrnn.kernels.fields import HELD
-from jbrnn.kernels.stationary import squared_distances
 from jbrnn.runtime import compiling, device
 
 ADDITIVE, GAUSSIAN = "additive", "gaussian"

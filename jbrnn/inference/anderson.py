@@ -22,6 +22,7 @@ from jbrnn.likelihoods.sites import Sites
 
 _DEPTH = 5  # The changes that are remembered.
 _LONGEST = 1.0  # The most that an extrapolation changes a logarithm by.
+_ARRIVED = 0.1  # A distance in logarithms.
 _RIDGE = 1e-6  # On the least squares, as a fraction of their diagonal.
 _WEIGHT_OF_VALUES = 3.0  # In the residual's norm, where a site counts by its leverage.
 
@@ -45,20 +46,27 @@ class Memory(NamedTuple):
 
     Attributes:
         images, residuals: F(u) and F(u) - u, from the latest on, (depth + 1, size).
-        count: How many of them are from near the end.
+        rounds: How many of them are from near the end.
         distance: How far they put the values from their end, in logarithms.
+        recent_distance: The largest of the last such distances, each halved for every round since.
     """
 
     images: Array
     residuals: Array
-    count: Array
+    rounds: Array
     distance: Array
+    recent_distance: Array
+
+    @property
+    def has_arrived(self) -> Array:
+        """Whether the last rounds agree that the end is near, and not one of them by chance."""
+        return self.recent_distance < _ARRIVED
 
     @classmethod
     def empty(cls, u: Iterate) -> "Memory":
         flat, _ = ravel_pytree(u)
         zeros = jnp.zeros_like(flat, shape=(_DEPTH + 1, len(flat)))
-        return cls(zeros, zeros, jnp.zeros((), jnp.int32), zeros[0, 0])
+        return cls(zeros, zeros, jnp.zeros((), jnp.int32), zeros[0, 0], zeros[0, 0])
 
     def with_round(self, u: Iterate, image: Iterate, is_near: Array) -> "Memory":
         """Returns the memory after a round. One that is far from the end empties it."""
@@ -67,7 +75,7 @@ class Memory(NamedTuple):
         return self._replace(
             images=jnp.vstack([after, self.images[:-1]]),
             residuals=jnp.vstack([after - before, self.residuals[:-1]]),
-            count=jnp.where(is_near, self.count + 1, 0),
+            rounds=jnp.where(is_near, self.rounds + 1, 0),
         )
 
 
@@ -88,7 +96,7 @@ def extrapolation(
             targets=jnp.sqrt(jnp.exp(image.log_precisions) * leverages),
         )
     )
-    is_valid = (jnp.arange(1, _DEPTH + 1, dtype=jnp.int32) < memory.count)[:, None]
+    is_valid = (jnp.arange(1, _DEPTH + 1, dtype=jnp.int32) < memory.rounds)[:, None]
     of_images = jnp.where(is_valid, -jnp.diff(memory.images, axis=0), 0)
     of_residuals = jnp.where(is_valid, -jnp.diff(memory.residuals, axis=0), 0) * metric[None]
     residual = metric * memory.residuals[0]
@@ -108,4 +116,6 @@ def extrapolation(
     keeps_order = jnp.all(jnp.diff(image.thresholds + unravel(flat).thresholds) > 0)
     change = unravel(jnp.where(goes_on & keeps_order, flat, 0))
     log_precisions = jnp.clip(change.log_precisions, -_LONGEST, _LONGEST)
-    return change._replace(log_precisions=log_precisions), memory._replace(distance=distance)
+    recent_distance = jnp.maximum(jnp.minimum(distance, _LONGEST), memory.recent_distance / 2)
+    memory = memory._replace(distance=distance, recent_distance=recent_distance)
+    return change._replace(log_precisions=log_precisions), memory

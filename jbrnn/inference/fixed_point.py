@@ -33,7 +33,6 @@ from jbrnn.runtime.precision import full_precision
 
 _MOST_STEPS = 300  # Of conjugate residuals. Only a network takes more than a few dozen.
 _MOST_GAIN = 0.05  # In log evidence. A fit that one more step would raise by more has not ended.
-_MOST_DISTANCE = 0.2  # Nor has one whose last rounds lead further than this in a logarithm.
 
 
 class Problem(NamedTuple):
@@ -94,7 +93,7 @@ def _with_derivatives_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -
     d_flat = lax.custom_linear_solve(lambda v: in_unknowns(v)[0], d_change, solve, solve)
     has_ended = (status != Status.RUNNING) & (gain < _MOST_GAIN)
     if hyper.latent.memory is not None:
-        has_ended &= hyper.latent.memory.distance < _MOST_DISTANCE
+        has_ended &= hyper.latent.memory.has_arrived
     _, through_unknowns = in_unknowns(jnp.where(has_ended, -1, jnp.nan).astype(flat.dtype) * d_flat)
     return end, jax.tree.map(_sum_of_tangents, d_end, through_unknowns)
 

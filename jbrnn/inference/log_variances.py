@@ -23,7 +23,7 @@ import numpy as np
 from jax import Array
 
 from jbrnn import linalg
-from jbrnn.core import numerics
+from jbrnn.core import numerics, trees
 from jbrnn.core.trees import PyTree
 from jbrnn.inference import hyperpriors, newton
 from jbrnn.inference.average_information import Parametrization, Score, Sensitivity
@@ -72,6 +72,7 @@ class LogVariances(Parametrization):
         start, limits: The first logs, with any of the noise, (k,), and their bounds, (2, k).
         about_zero, about_start: The precisions of their normal priors, (k, k).
         field_priors: Any that the kernels' fields declare on the parameters.
+        damping: Any curvature that the kernels ask for in each step, (k,).
         rounding: For each term, the noise that a variance of 1 rounds to, if that can matter.
         can_reach_zero: Whether the model is in the variances of terms that have no parameters.
         has_errors: Whether a model gets the variances' standard errors.
@@ -83,6 +84,7 @@ class LogVariances(Parametrization):
     about_zero: Array
     about_start: Array
     field_priors: FieldPriors | None
+    damping: Array | None
     rounding: Array | None
     can_reach_zero: bool
     has_errors: bool
@@ -131,6 +133,7 @@ class LogVariances(Parametrization):
             about_zero=jnp.asarray(np.pad(about_zero, padding), start.dtype),
             about_start=jnp.asarray(about_start, start.dtype),
             field_priors=hyperpriors.declared(terms),
+            damping=_damping(training, terms, len(start)),
             rounding=_rounding_of_terms(training, terms),
             can_reach_zero=estimates_variances and _has_no_parameters(terms).any().item(),
             has_errors=estimates_variances,
@@ -217,6 +220,8 @@ class LogVariances(Parametrization):
             of_fields, precision = self._of_field_priors(values)
             gradient += of_fields
             prior += precision
+        if self.damping is not None:
+            prior += jnp.diag(self.damping)
         if self.rounding is not None:
             excess = self._excess_rounding(logs)
             jacobian = jnp.where(excess[:, None] > 0, jax.jacfwd(self._excess_rounding)(logs), 0)
@@ -364,6 +369,21 @@ def _noise_with_limits(training: Training, variance: Array, limits: Limits) -> A
     without_outliers = training.y_moments.scale.ravel() ** 2
     least = least_noise * jnp.clip(without_outliers, least_noise * variance, variance)
     return jnp.stack([logs, jnp.log(least), jnp.log(limits.most_noise * variance)])
+
+
+def _damping(training: Training, terms: Terms, size: int) -> Array | None:
+    """Returns the kernels' `step_damping` among so many logs, unless none has any."""
+    inputs = terms.inputs(training.rows.x)
+    padded = []
+    start = terms.variances.size
+    for kernel in terms.multiplicands:
+        damping = kernel.step_damping(inputs, training.rows.weights)
+        if damping is not None:
+            padded.append(jnp.pad(damping, (start, size - start - len(damping))))
+        start += kernel.parameter_count()
+    if not padded:
+        return None
+    return trees.total(padded)
 
 
 def _rounding_of_terms(training: Training, terms: Terms) -> Array | None:

@@ -266,7 +266,8 @@ class REMLRound(Round):
         values, beta, step = trees.where(is_still, still, (values, beta, step))
 
         log_evidence = evaluation.solved.log_evidence
-        has_settled = step.predicted < self.scheme.least_gain
+        # A step that a bound has cut short can promise a loss, far from the fit's end.
+        has_settled = abs(step.predicted) < self.scheme.least_gain
         params = evaluation.params
         sites = None
         if old.sites is not None:
@@ -316,16 +317,22 @@ class REMLRound(Round):
         params, hyper = update.point
         new = hyper.latent
         image = Iterate.of(new.values, params[m:], new.sites)
-        is_near = (new.step.predicted < _NEAR) & (old.rounds > self.scheme.rounds_for_sites + 1)
+        is_near = (abs(new.step.predicted) < _NEAR) & (
+            old.rounds > self.scheme.rounds_for_sites + 1
+        )
+        cavity = evaluation.left_out(weights)
         before = Iterate.of(old.values, point.params[m:], old.sites)
         information = jnp.diagonal(evaluation.score.information)[: len(new.values)]
         change, memory = anderson.extrapolation(
             old.memory.with_round(before, image, is_near), image, evaluation.leverages, information
         )
         has_settled = update.has_settled & (memory.distance**2 < self.scheme.least_gain)
-        change = jax.tree.map(lambda part: jnp.where(has_settled, 0, part), change)
+        has_settled &= memory.has_arrived
+        # Where the quadrature is rough, the rounds have many fixed points to jump among.
+        is_smooth = expectation_propagation.is_resolved(cavity, evaluation.leverages)
+        change = jax.tree.map(lambda part: jnp.where(is_smooth & ~has_settled, part, 0), change)
         sites = expectation_propagation.moved_sites(
-            new.sites, change.log_precisions, change.targets, evaluation.left_out(weights), weights
+            new.sites, change.log_precisions, change.targets, cavity, weights
         )
         # The damping learns nothing from a step that was not taken as it was.
         step = trees.where(is_near, newton.Step.none(new.step.change, new.step.mu), new.step)

@@ -120,6 +120,13 @@ class Kernel(parts.TracedPart):
             total += matrix
         return total
 
+    def between(self, a: Array, b: Array) -> Array:
+        """Returns the covariance of two whole rows, (p,), for a kernel that builds on this one.
+
+        Unlike `evaluate`, it picks its `columns` and includes its `variance`.
+        """
+        return self(a[None], b[None])[0, 0]
+
     def __add__(self, other: "Kernel") -> "Kernel":
         if isinstance(other, Kernel):
             return Sum((*self.summands(), *other.summands()))
@@ -172,6 +179,24 @@ class Kernel(parts.TracedPart):
             Declaration(f"{owner}'s variance").check(self.variance)
         for value, declaration in self.declared_leaves():
             declaration.check(value)
+        for inner in self.inner_kernels():
+            inner.check_inside(self)
+
+    def inner_kernels(self) -> list["Kernel"]:
+        """Returns the kernels in its fields that it evaluates itself, and a fit cannot start."""
+        fields = [getattr(self, name) for name in self.field_names()]
+        nodes = jax.tree.leaves(fields, is_leaf=lambda node: isinstance(node, Kernel))
+        terms = [term for node in nodes if isinstance(node, Kernel) for term in node.summands()]
+        return [factor for term in terms for factor in term.multiplicands()]
+
+    def check_inside(self, outer: "Kernel") -> None:
+        """Refuses settings that would have no effect in a field of another kernel."""
+        self.check_fields()
+        if outer.scaled and not self.scaled:
+            raise ValueError(
+                f"{type(self).__name__} reads x in its own units, so the {type(outer).__name__} "
+                "that holds it needs scaled=False."
+            )
 
     # Where a fit starts
 
@@ -196,6 +221,10 @@ class Kernel(parts.TracedPart):
     def with_length_times(self, factor: Array | float) -> Self:
         """Returns a started kernel that `lacks_length` before, with so many times the length."""
         raise NotImplementedError
+
+    def step_damping(self, x: Inputs, weights: Array) -> Array | None:
+        """Returns any curvature for each parameter that keeps a step from leaving its maximum."""
+        return None
 
     # Its fields
 
@@ -298,7 +327,7 @@ class Kernel(parts.TracedPart):
 
     def covariance_matrix(self, a: PyTree, b: PyTree, pairs: PyTree = None) -> Array:
         """Returns K between two sets of features, (n, m), given any `reusable_pairs`."""
-        checks.shaped(f"{type(self).__name__}.evaluate", self.evaluate(b[0], b[0]), ())
+        self._try_out(b)
         # A gradient evaluates the pairs again, since their differences are d times K's size.
         for_all_pairs = jax.checkpoint(jax.vmap(jax.vmap(self.evaluate, (None, 0)), (0, None)))
         chunk = device.chunk_rows(b.size * b.dtype.itemsize)
@@ -306,6 +335,7 @@ class Kernel(parts.TracedPart):
 
     def covariance_diagonal(self, a: PyTree) -> Array:
         """Returns each row's variance, (n,)."""
+        self._try_out(a)
         return jax.vmap(self.evaluate)(a, a).astype(a.dtype)
 
     def derivative_products(
@@ -352,6 +382,21 @@ class Kernel(parts.TracedPart):
         coefficients = jax.random.normal(shared_key, (len(matrix),), matrix.dtype)
         return basis @ coefficients + jnp.sqrt(remaining) * normal_by_row(row_key, a)
 
+    def _try_out(self, a: Array) -> None:
+        """Evaluates one pair, so that an error names the kernel and shows its fields' shapes."""
+        name = f"{type(self).__name__}.evaluate"
+        try:
+            covariance = jax.eval_shape(lambda a: self.evaluate(a[0], a[0]), a)
+        except (TypeError, ValueError) as error:
+            shapes = {
+                each: jax.tree.map(np.shape, getattr(self, each)) for each in self.field_names()
+            }
+            error.add_note(
+                f"{name} got rows of shape {a.shape[1:]}, and fields of shapes {shapes}."
+            )
+            raise
+        checks.shaped(name, covariance, ())
+
 
 class Sum(Kernel):
     """What `+` gives. Each of the `parts` has a variance of its own."""
@@ -365,6 +410,7 @@ class Sum(Kernel):
         return tuple(term for part in self.parts for term in part.summands())
 
     def check_fields(self) -> None:
+        _require_settings_in_parts(self)
         for part in self.parts:
             parts.require("kernel", part, Kernel, "jbrnn.kernels.Matern52()")
 
@@ -387,9 +433,13 @@ class Product(Kernel):
         return self.map_multiplicands(lambda part: part.with_column_positions(inputs, names))
 
     def check_fields(self) -> None:
+        _require_settings_in_parts(self)
         for part in self.parts:
             part.check_fields()
         super().check_fields()
+
+    def inner_kernels(self) -> list[Kernel]:
+        return []
 
     def declaration(self, name: str) -> Declaration:
         """Each part has a bulk of its own."""
@@ -443,6 +493,11 @@ def normal_by_row(key: Array, a: Array) -> Array:
     """Returns a standard normal number for each row, which equal rows share."""
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows.fingerprints(a))
     return jax.vmap(lambda key: jax.random.normal(key, (), a.dtype))(keys)
+
+
+def _require_settings_in_parts(kernel: Kernel) -> None:
+    if kernel.hold or not kernel.scaled:
+        raise ValueError(f"Give hold and scaled to the parts of a {type(kernel).__name__}.")
 
 
 def _map_field(

@@ -124,6 +124,8 @@ class Deep(Kernel):
             raise ValueError("Deep takes a single kernel. Add two Deep kernels, or multiply them.")
         if self.kernel.columns is not None:
             raise ValueError("Deep's kernel reads all features. Give the columns to Deep itself.")
+        if "params" in self.hold and self.params is None:
+            raise ValueError('hold="params" keeps the weights that Deep is given. Pass params too.')
         checks.switch("keeps_inputs", self.keeps_inputs)
         if self.prior_sd is not None:
             fields.check_prior_sd(self.prior_sd)
@@ -136,6 +138,9 @@ class Deep(Kernel):
         elif self.neurons is not None or self.features is not None:
             raise ValueError("Give Deep neurons and features, or a network, but not both.")
         super().check_fields()
+
+    def inner_kernels(self) -> list[Kernel]:
+        return []
 
     def declaration(self, name: str) -> Declaration:
         declaration = super().declaration(name)._replace(in_bulk=name == "params")

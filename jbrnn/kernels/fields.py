@@ -132,8 +132,8 @@ class Declaration(NamedTuple):
             raise ValueError(f"{self.name} must be finite, and holds NaN or infinity.")
         elif self.is_positive and (values <= 0).any():
             raise ValueError(
-                f"{self.name} must be positive, and holds {values.min():g}. In a kernel of your "
-                "own, declare a signed field as kernels.field(positive=False)."
+                f"{self.name} must be positive, and holds {values.min():g}. If the field is "
+                "yours and may have any sign, declare it as kernels.field(positive=False)."
             )
 
     def placed(self, leaf: Any, dtype: np.dtype) -> Array:

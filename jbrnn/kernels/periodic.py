@@ -13,10 +13,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import checks
+from jbrnn.core import checks, rows
 from jbrnn.core.trees import PyTree
-from jbrnn.kernels.base import Kernel
+from jbrnn.kernels.base import Inputs, Kernel
 from jbrnn.kernels.stationary import Gaussian
+
+_DAMPING = 10.0  # A period's curvature, for each unit of the phases' variance.
 
 
 class Periodic(Kernel):
@@ -45,6 +47,16 @@ class Periodic(Kernel):
         super().check_fields()
         if self.period is None or self.length is None:
             raise ValueError("Periodic needs a period and a length to start from, not None.")
+
+    def step_damping(self, x: Inputs, weights: Array) -> Array | None:
+        """The evidence has a maximum for each further turn of the phase across the rows."""
+        if "period" in self.hold or self.has_bulk:
+            return None
+        _, variances = rows.moments(self.columns_of(x), weights)
+        of_periods = _DAMPING * variances * (2 * math.pi / self.period) ** 2
+        if not jnp.ndim(self.period):
+            of_periods = of_periods.sum(keepdims=True)
+        return jnp.pad(of_periods, (self.parameter_count() - len(of_periods), 0))
 
     def evaluate(self, a: Array, b: Array) -> Array:
         return self.covariance_matrix(a[None], b[None])[0, 0]

@@ -16,14 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbrnn.core import checks, numerics, rows, trees
+from jbrnn.core import checks, numerics, rows
 from jbrnn.core.trees import PyTree
 from jbrnn.kernels import profiles
 from jbrnn.kernels.base import Inputs, Kernel
+from jbrnn.kernels.distances import squared_distances
 from jbrnn.kernels.fields import HELD, Declaration
 
 _FOURIER_FEATURES = 256  # In one draw.
-_MOST_UNROLLED = 3  # Columns whose differences are taken one by one.
 
 
 class Stationary(Kernel):
@@ -53,6 +53,14 @@ class Stationary(Kernel):
     def check_fields(self) -> None:
         super().check_fields()
         checks.switch("ard", self.ard)
+
+    def check_inside(self, outer: Kernel) -> None:
+        super().check_inside(outer)
+        if self.length is None or (self.ard and not np.ndim(self.length)):
+            raise ValueError(
+                f"A {type(self).__name__} inside {type(outer).__name__} needs a length to start "
+                "from. In place of ard=True, give it one for each column."
+            )
 
     @property
     def lacks_length(self) -> bool:
@@ -301,28 +309,3 @@ class Piecewise(Gaussian):
         widths = numerics.positive_or_one(jnp.diff(self.knots))
         progress = (x[:, :, None] - self.knots[None, :, :-1]) / widths[None]
         return jnp.clip(progress, 0, 1) * self.heights[None]
-
-
-def squared_distances(a: Array, b: Array) -> Array:
-    """Returns them by one product, unless the columns are few. What is within its rounding is 0."""
-    a = a.reshape(len(a), -1)
-    b = b.reshape(len(b), -1)
-    if a.shape[1] <= _MOST_UNROLLED:
-        return trees.total((a[:, j, None] - b[None, :, j]) ** 2 for j in range(a.shape[1]))
-    center = b.mean(axis=0, keepdims=True)
-    a = a - center
-    b = b - center
-    norms = jnp.sum(a**2, axis=1)[:, None] + jnp.sum(b**2, axis=1)[None]
-    squares = norms - 2 * (a @ b.T)
-    # Its derivatives stay, since the second ones are not 0 between equal rows.
-    return _without_rounding(squares, 8 * jnp.finfo(a.dtype).eps * norms)
-
-
-@jax.custom_jvp
-def _without_rounding(squares: Array, rounding: Array) -> Array:
-    return jnp.where(squares <= rounding, 0, squares)
-
-
-@_without_rounding.defjvp
-def _without_rounding_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
-    return _without_rounding(*primals), tangents[0]

@@ -33,6 +33,7 @@ NODES = 128
 DAMPING = 0.7  # The fraction of a step that all rows can take at once.
 _LONGEST_PULL = 4.0  # How far a change in a site may pull its output in one step.
 _RECOVERY_STEPS = 30
+_RESOLVED_VARIANCE = 10.0  # A cavity's, up to which the nodes serve any number of outputs.
 
 
 class Tilted(NamedTuple):
@@ -91,6 +92,12 @@ def step(
     # The constant gives the cavity times the site the tilted distribution's mass.
     loss = _loss_under(cavity, damped, data.weights)
     return damped._replace(constant=-data.weights * tilted.log_mass - loss)
+
+
+def is_resolved(cavity: Marginals, leverages: Array) -> Array:
+    """Returns whether the nodes lie close enough to follow the likelihood where it matters."""
+    widest = max(_RESOLVED_VARIANCE, NODES ** (1 / cavity.mean.shape[1]))
+    return jnp.sum(leverages * cavity.variance) < widest * leverages.sum()
 
 
 def moved_sites(

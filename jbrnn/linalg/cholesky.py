@@ -110,7 +110,7 @@ def whole_inverse(matrix: Array, diagonal: Array, columns: Array) -> tuple[Array
             inverse = _inverse_by_panels(factor, panels)
         else:
             sides = jnp.hstack([jnp.eye(n, dtype=factor.dtype), columns])
-            inverted, whitened = jnp.hsplit(solve_triangular(factor, sides, lower=True), [n])
+            inverted, whitened = jnp.split(solve_triangular(factor, sides, lower=True), [n], axis=1)
             solved = inverted.T @ whitened
             inverse = inverted.T @ inverted
         return jnp.sum(whitened**2, axis=0), log_det, solved, inverse

@@ -89,8 +89,11 @@ def _checked_rows(
     model: Model, x: Data, y: Data, weights: Data | None, observed: Data | None, noise: Data | None
 ) -> tuple[Table, bool]:
     """Returns the rows on the device, and whether they may have empty cells."""
-    more_rows.checked_inputs(model, x)
-    table, _ = more_rows.with_cells(model, x, y, weights, observed, noise, fewest=0)
+    if weights is None and observed is None:  # A row that does not count may hold anything.
+        more_rows.checked_inputs(model, x)
+    table, weights = more_rows.with_cells(model, x, y, weights, observed, noise, fewest=0)
+    if model.terms.codes:
+        model.terms.check_rows(checks.in_order("x", x, model.columns, model.inputs), weights)
     has_gaps = observed is not None and table.outputs > 1
     if has_gaps and not model.likelihood.has_additive_noise:
         raise ValueError(f"With {model.likelihood}, leave out whole rows by their weights.")

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jbrnn.core import numerics, rows, scaling, trees
 from jbrnn.core.rows import Rows
-from jbrnn.kernels.stationary import Stationary, squared_distances
+from jbrnn.kernels.distances import squared_distances
+from jbrnn.kernels.stationary import Stationary
 from jbrnn.latent.posterior import LatentPosterior
 from jbrnn.posterior import members
 from jbrnn.posterior.model import Model

@@ -77,6 +77,8 @@ def _title(model: Model) -> str:
 
 
 def _network(model: Model) -> str:
+    if fixed.is_zero(model.mean_function):
+        return str(model.mean_function)
     text = f"{model.mean_function}, {_many(model.size, 'parameter')}"
     if model.beaten_network is not None:
         return f"{text}, since ridge regression found a signal that {model.beaten_network} missed"

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.kernels.stationary import squared_distances
+from jbrnn.kernels.distances import squared_distances
 from jbrnn.networks import fixed
 from jbrnn.posterior.model import Model
 

@@ -69,3 +69,9 @@ def test_too_many_rows_raise_on_the_host_and_are_a_status_under_a_transform():
     assert over.status == jbrnn.Status.OVER_CAPACITY
     assert np.isnan(jbrnn.predictive(over, NEW[:4, :3], noise=False).mean).all()
     assert jbrnn.condition(model, capacity=9).room == 5
+
+
+def test_a_row_of_weight_zero_may_hold_anything():
+    model = jbrnn.condition(jbrnn.fit(KEY, X[:20], Y[:20], kernel=kernels.Matern52()), capacity=6)
+    same = jbrnn.condition(model, np.nan * X[20:], Y[20:], weights=np.zeros(4))
+    np.testing.assert_allclose(jbrnn.predict(same, X), jbrnn.predict(model, X), 1e-9)

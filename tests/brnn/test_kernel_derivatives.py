@@ -83,6 +83,25 @@ def test_they_are_the_finite_differences_of_whole_fits(y, settings):
     np.testing.assert_allclose(by_default[:5], expected[:5], 1e-2, 1e-2)
 
 
+def test_a_variance_at_its_upper_bound_leaves_the_other_hyperparameters_at_their_best():
+    at_bound = 0
+    for seed in range(8):
+        y = X[:, 0] + np.random.default_rng(seed).normal(0, 0.03, 60)
+        model = jbrnn.fit(KEY, X, y, kernel=kernels.Matern52())
+        at_bound += model.variances["kernel"] > 9999 * y.var()
+        kernel = model.kernel["kernel"]
+        scaled = model.x_scaling.apply(X), model.y_scaling.apply(y)
+        constant = 1e6 * kernels.Gaussian(1e9)
+        shorter, fitted, longer = (
+            jbrnn.log_evidence(
+                kernel.with_length_times(c) + constant, *scaled, noise=0.5 / model.beta
+            )
+            for c in (0.97, 1, 1.03)
+        )
+        assert fitted > max(shorter, longer)
+    assert at_bound > 2
+
+
 def test_a_held_fit_has_the_dense_formulas_first_and_second_derivatives():
     def by_fit(x, y, variance, length, noise):
         kernel = variance * kernels.Gaussian(length)

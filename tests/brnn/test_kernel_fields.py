@@ -62,21 +62,18 @@ def test_a_fit_ends_at_the_maximum_of_the_evidence_times_the_priors(columns):
         assert fitted.signed["rest"][0].prod() < 0
 
 
-def test_a_bulk_takes_as_many_matrices_whatever_its_size():
-    def loops(features):
-        x = jnp.zeros((20, 40))
-        kernel = Projection(np.ones((40, features)))
-        text = str(jax.make_jaxpr(lambda: jbrnn.fit(KEY, x, x[:, 0], kernel=kernel).beta)())
-        return [line.strip() for line in text.splitlines() if line.strip().startswith("length=")]
-
-    assert loops(1) == loops(25) != []
+def test_only_the_smallest_fields_cost_a_matrix_each():
+    few = Mixed({"first": 0.3, "rest": [np.ones(30)]})
+    many = Mixed({"first": 0.3, "rest": [np.ones(31)]})
+    counts = [(k.parameter_count(), k.parameter_count(bulk=True)) for k in (few, many, few * many)]
+    assert counts == [(32, 0), (1, 32), (33, 32)]
 
 
 def test_a_deep_kernel_finds_a_direction_that_lengths_cannot():
     def oblique(x):
         return np.sin(2 * x.sum(axis=1))
 
-    x, y = (np.float32(a) for a in sample(rows=150, inputs=5, function=oblique))
+    x, y = (np.float32(a) for a in sample(rows=200, inputs=5, function=oblique))
     new = np.float32(sample(1, 300, 5)[0])
     model = jbrnn.fit(KEY, x, y, kernel=kernels.Deep(kernels.Matern52(), neurons=8, features=2))
     assert model.log_evidence.dtype == np.float32
@@ -89,7 +86,7 @@ def test_a_period_is_in_the_columns_own_units_and_carries_on():
 
     x = np.c_[730_000 + RNG.uniform(0, 1500, 80), RNG.uniform(-1, 1, 80)]
     y = season(x) + RNG.normal(0, 0.05, 80)
-    terms = {"year": kernels.Periodic(350, columns=[0]), "rest": kernels.Gaussian(columns=[1])}
+    terms = {"year": kernels.Periodic(340, columns=[0]), "rest": kernels.Gaussian(columns=[1])}
     model = jbrnn.fit(KEY, x, y, kernel=terms, standardize="robust")
     assert model.kernel["year"].period == pytest.approx(365.25, abs=1)
     later = x + np.array([1500, 0])

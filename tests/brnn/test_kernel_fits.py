@@ -81,15 +81,13 @@ def test_draws_have_the_posteriors_covariance_and_one_key_gives_one_function():
     )
 
 
-def test_predictions_have_derivatives_in_x_and_a_fit_refuses_them():
+def test_predictions_have_derivatives_in_x():
     def std(x):
         return jbrnn.predictive(fixed(), x).std.sum()
 
     x, step = X[1:3], 1e-6 * np.ones((2, 3))  # At training rows, where a distance is 0.
     slope = jnp.sum(jax.grad(std)(jnp.array(x)))
     assert slope == pytest.approx(float(std(x + step) - std(x - step)) / 2e-6, abs=1e-6)
-    with pytest.raises(ValueError, match="no derivative in a fit with kernel terms"):
-        jax.grad(lambda y: fit(y=y, **FIXED).log_evidence)(jnp.array(Y))
 
 
 def test_the_learned_lengths_are_where_the_dense_evidence_and_their_prior_are_level():

@@ -82,6 +82,17 @@ def test_outputs_are_independent_and_columns_may_have_names(noise):
     np.testing.assert_allclose(value, expected, 1e-12)
 
 
+def test_in_float32_columns_of_zeros_change_nothing_across_a_thousand_lengths():
+    times = np.float32(np.repeat([0, 500, 1000], 4) + X[:, 0])
+
+    def evidence(length, columns):
+        x = np.pad(times[:, None], ((0, 0), (0, columns - 1)))
+        return jbrnn.log_evidence(kernels.Matern52(length), x, np.float32(Y), noise=0.01)
+
+    one, four = (jax.value_and_grad(evidence)(np.float32(1), columns) for columns in (1, 4))
+    np.testing.assert_allclose(four, one, 1e-3)
+
+
 def test_a_failure_is_not_a_number():
     evidence = jax.jit(lambda x, noise: jbrnn.log_evidence(kernels.Linear(), x, Y, noise=noise))
     assert np.isfinite(evidence(X, 0.1))

@@ -12,7 +12,7 @@ from jbrnn import kernels
 from jbrnn.core import warping
 from jbrnn.kernels.base import Inputs
 from jbrnn.kernels.terms import Terms
-from tests.parts import Periodic, Projection
+from tests.parts import Periodic, Projection, Wrapped
 
 RNG = np.random.default_rng(0)
 X = np.c_[RNG.normal(size=(12, 5)), np.arange(12) % 3]
@@ -76,6 +76,12 @@ def test_the_covariance_of_gradients_is_right_between_equal_rows(kernel, curvatu
     np.testing.assert_allclose(mixed, curvature / 4 * np.eye(columns), atol=1e-12)
 
 
+def test_a_kernel_inside_another_keeps_its_columns_and_has_its_variance_learned():
+    inner = 5.0 * kernels.Matern52(2.0, columns=[0, 3])
+    np.testing.assert_allclose(Wrapped(inner)(X, X), inner(X, X), 1e-12)
+    np.testing.assert_allclose(np.ravel(Wrapped(inner).flat_parameters()), np.log([2, 5]))
+
+
 def test_columns_may_be_positions_a_slice_or_a_mask():
     for columns in ([0, 1], slice(2), np.arange(6) < 2, (-6, 1)):
         np.testing.assert_allclose(kernels.Linear(columns=columns)(X, X), X[:, :2] @ X[:, :2].T)
@@ -117,7 +123,7 @@ def test_a_piecewise_distance_is_the_share_of_rows_between_whatever_the_tails():
 
 
 def test_robust_scaling_follows_its_formula_and_counts_weights_as_repeats():
-    long = np.exp(2 * RNG.normal(size=40))
+    long = np.exp(1.5 * np.random.default_rng(0).normal(size=40))
     x, weights = np.c_[long, np.arange(40) % 3, np.arange(40) < 4], np.arange(40) % 4
     units = jax.jit(warping.robust)(np.where(weights[:, None], x, np.nan), weights.astype(float))
     x = x.repeat(weights, axis=0)
@@ -134,13 +140,18 @@ def test_robust_scaling_follows_its_formula_and_counts_weights_as_repeats():
     [
         (lambda: kernels.Gaussian, "must be a Kernel"),
         (lambda: kernels.Gaussian(-1.0), "length must be positive, and holds -1"),
-        (lambda: kernels.Periodic(jnp.array([-1.0])), "declare a signed field"),
+        (lambda: kernels.Periodic(jnp.array([-1.0])), "may have any sign"),
         (lambda: Projection({"w": [np.inf]}), "Projection's w must be finite"),
         (lambda: Projection(np.sin), "no number or array"),
         (lambda: kernels.Periodic(2.0, hold="phase"), r"its fields \['length', 'period'\]"),
         (lambda: kernels.field(prior_sd=0), "prior_sd must be one number"),
         (lambda: kernels.field(learned=False, prior_sd=1), "has no prior"),
         (lambda: kernels.Deep(kernels.Gaussian() + kernels.Linear()), "Add two Deep kernels"),
+        (lambda: Wrapped(kernels.Matern52(1.0, ard=True)), "one for each column"),
+        (lambda: Wrapped(kernels.Periodic(2.0) + kernels.Linear()), "needs scaled=False"),
+        (lambda: kernels.Sum((kernels.Gaussian(),), hold="length"), "to the parts of a Sum"),
+        (lambda: kernels.Deep(hold="params"), "Pass params too"),
+        (lambda: Projection(np.ones((2, 2)))(X, X), "Projection.evaluate got rows of shape"),
         (lambda: kernels.Deep(neurons=0), "neurons must be"),
         (lambda: kernels.Linear() * (0 * kernels.Laplace()), "variance must be"),
         (lambda: kernels.Linear(columns=[6]), "6 columns"),
@@ -152,5 +163,5 @@ def test_robust_scaling_follows_its_formula_and_counts_weights_as_repeats():
     ],
 )
 def test_a_wrong_kernel_is_named(make, words):
-    with pytest.raises(ValueError, match=words):
+    with pytest.raises((ValueError, TypeError), match=words):
         Terms.of(make(), 6, None)

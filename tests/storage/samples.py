@@ -19,7 +19,7 @@ from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
 from jbrnn.storage import archive
 from tests.cases import sample
 from tests.markov import Markov
-from tests.parts import MeanField, Periodic, Poisson, Projection, Sparse
+from tests.parts import MeanField, Periodic, Poisson, Projection, Sparse, Wrapped
 
 FOLDER = pathlib.Path(__file__).parent
 X, Y = sample(rows=12)
@@ -129,6 +129,7 @@ def results():
         "deep": kernels.Deep(kernels.Matern32(), neurons=2, features=1, keeps_inputs=False),
         "custom": kernels.Deep(kernels.RationalQuadratic(), network=CODE["network"]),
         "season": kernels.Periodic(2.0, hold="period") * Projection(X[:3, :1], scaled=False),
+        "inner": Wrapped(kernels.Gaussian(1.0, columns=[0]) + kernels.Linear()),
     }
     model = fit(X, Y, kernel=terms, intercept=False)
     yield "fields", jbrnn.condition(model, X[:1] / 3, Y[:1], capacity=3)

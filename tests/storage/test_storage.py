@@ -254,7 +254,9 @@ def test_a_part_that_is_not_registered_is_not_saved():
 def test_the_table_has_a_key_for_every_field(kind):
     cls, _ = kinds.TABLE[kind]
     fields = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
-    by_the_model = {"is_learned"} if kind == "Constant" else set()
+    by_the_model = {"is_learned"} if kind in ("Constant", "Zero") else set()
+    if kind == "RowFormat":  # Its one key holds both of its fields.
+        fields = ["tree"]
     assert sorted(key.field for key in kinds.keys(kind)) == sorted(set(fields) - by_the_model)
 
 
