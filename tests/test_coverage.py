@@ -54,7 +54,7 @@ def is_sound(model):
         ({}, 96, 250, "the exact kernel"),
         ({}, 96, 380, "288 inducing rows"),
         (OWN, 30, 250, "the exact kernel"),
-        (OWN, 30, 380, "120 inducing rows"),
+        pytest.param(OWN, 30, 380, "120 inducing rows", marks=pytest.mark.slow),
     ],
     ids=["primal", "dual", "automatic", "automatic, inducing", "own", "own, inducing"],
 )

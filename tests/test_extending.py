@@ -71,7 +71,7 @@ def test_all_parts_work_together_on_devices_and_in_a_stream():
         chex.assert_trees_all_close(found.params, expected.params, atol=1e-7)
 
 
-@pytest.mark.parametrize("solver", ["primal", "dual"])
+@pytest.mark.parametrize("solver", ["primal", pytest.param("dual", marks=pytest.mark.slow)])
 def test_a_linear_network_with_poisson_counts_is_a_penalised_poisson_regression(solver):
     weights, y = np.arange(100.0) % 3, np.where(np.arange(100) % 3, COUNTS, np.nan)
     settings = {"likelihood": Poisson(), "alpha": 2.0, "options": Options(hold=True)}

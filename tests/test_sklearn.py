@@ -42,11 +42,11 @@ def regressor(**settings):
     "estimator",
     [
         BRNNRegressor(),
-        BRNNClassifier(),
+        pytest.param(BRNNClassifier(), marks=pytest.mark.slow),
         pytest.param(BRNNOrdinal(), marks=pytest.mark.slow),
         XCM(),
         pytest.param(BRNNRegressor(neurons=()), marks=pytest.mark.slow),
-        pytest.param(BRNNClassifier(neurons=()), marks=pytest.mark.slow),
+        BRNNClassifier(neurons=()),
     ],
     ids=repr,
 )

@@ -17,6 +17,7 @@ from jbrnn.brnn.request import Arguments, Spec, WarmStart
 from jbrnn.core import cells, numerics, rows, trees
 from jbrnn.core.rows import Rows
 from jbrnn.inference import loop, plateau, reml
+from jbrnn.inference.accelerated_reml import AcceleratedREML
 from jbrnn.inference.average_information import Parametrization
 from jbrnn.inference.log_variances import LogVariances
 from jbrnn.inference.loop import Referee, Setup
@@ -230,10 +231,9 @@ def _exact(form: Latent, start: _Start, rules: MacKay) -> tuple[Training, REML]:
         # Common factors that the data does not need creep on for many rounds.
         scheme = scheme.replace(least_gain=0.01 * sample.outputs * _tolerance(sample))
     elif start.policy == Policy() and not (sample.mean.has_network or terms.has_bulk):
-        least_gain = _fraction_for_derivatives(start) * _tolerance(sample)
-        scheme = scheme.replace(
-            least_gain=least_gain, is_accelerated=sample.likelihood.is_separable
-        )
+        scheme = scheme.replace(least_gain=_fraction_for_derivatives(start) * _tolerance(sample))
+        if sample.likelihood.is_separable:
+            scheme = AcceleratedREML.of(scheme)
     return sample, scheme.replace(form=form.prepared(terms, sample.rows, start.raw))
 
 

@@ -92,8 +92,7 @@ def _with_derivatives_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -
     )
     d_flat = lax.custom_linear_solve(lambda v: in_unknowns(v)[0], d_change, solve, solve)
     has_ended = (status != Status.RUNNING) & (gain < _MOST_GAIN)
-    if hyper.latent.memory is not None:
-        has_ended &= hyper.latent.memory.has_arrived
+    has_ended &= problem.scheme.may_have_ended(hyper.latent)
     _, through_unknowns = in_unknowns(jnp.where(has_ended, -1, jnp.nan).astype(flat.dtype) * d_flat)
     return end, jax.tree.map(_sum_of_tangents, d_end, through_unknowns)
 

@@ -20,8 +20,7 @@ from jax.tree_util import Partial
 from jbrnn import linalg, lm
 from jbrnn.core import cells, numerics, trees
 from jbrnn.core.trees import PyTree
-from jbrnn.inference import anderson, average_information, mackay, newton, scheme
-from jbrnn.inference.anderson import Iterate
+from jbrnn.inference import average_information, mackay, newton, scheme
 from jbrnn.inference.average_information import Parametrization, Projection, Score
 from jbrnn.inference.laplace import Laplace
 from jbrnn.inference.scheme import Conclusion, LeftOut, Round, Scheme, Update
@@ -30,7 +29,6 @@ from jbrnn.inference.training import Training
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent.interface import Factorization, Latent
 from jbrnn.latent.least_squares import GeneralizedLeastSquares
-from jbrnn.likelihoods import expectation_propagation
 from jbrnn.likelihoods.noise import Noise
 from jbrnn.likelihoods.sites import Marginals, Sites
 from jbrnn.linalg import block_diagonal
@@ -38,7 +36,6 @@ from jbrnn.linalg.low_rank import LowRank
 from jbrnn.networks.mean import Mean
 
 MOST_EARLY_ROUNDS = 20  # Before the network's first epoch.
-_NEAR = 0.05  # The rounds are near their end once a step promises less log evidence.
 
 
 class REMLState(NamedTuple):
@@ -48,7 +45,7 @@ class REMLState(NamedTuple):
         values: The parametrization's.
         sites: The likelihood's state of them, or None if they are exact.
         step, log_evidence: Those of the last round.
-        memory: What any acceleration keeps of the last rounds.
+        memory: What a subclass of the scheme keeps of the last rounds.
     """
 
     values: Array
@@ -56,7 +53,7 @@ class REMLState(NamedTuple):
     step: newton.Step
     log_evidence: Array
     rounds: Array
-    memory: anderson.Memory | None = None
+    memory: PyTree = None
 
 
 class Solved(NamedTuple):
@@ -115,7 +112,6 @@ class REML(Scheme):
         rounds_for_sites: For so many rounds only the sites move, unless they are exact.
         starts_without_network: Whether the early rounds leave the network out, and do not merely
             hold it. A network that starts first takes the signal, and overfits it.
-        is_accelerated: Whether the last rounds of expectation propagation are extrapolated.
     """
 
     form: Latent
@@ -123,7 +119,6 @@ class REML(Scheme):
     least_gain: Array
     rounds_for_sites: int
     starts_without_network: bool
-    is_accelerated: bool = False
 
     learns_kernels_first: ClassVar[bool] = True
 
@@ -137,12 +132,11 @@ class REML(Scheme):
         prior = Marginals(zeros + training.mean.offset[None], zeros + variance[None])
         noise = Noise(training.noise.beta, params[training.mean.size :])
         sites = training.likelihood.first_site_state(prior, training.rows, noise)
-        state = REMLState(values, sites, step, jnp.zeros_like(step.mu), jnp.zeros((), jnp.int32))
-        if not self.is_accelerated:
-            return state
-        return state._replace(
-            memory=anderson.Memory.empty(Iterate.of(values, noise.thresholds, sites))
-        )
+        return REMLState(values, sites, step, jnp.zeros_like(step.mu), jnp.zeros((), jnp.int32))
+
+    def may_have_ended(self, state: REMLState) -> Array | bool:
+        """Returns False if the last rounds are known to have led on from this state."""
+        return True
 
     def factorize(self, training: Training, hyper: Hyperparameters) -> "REMLRound":
         state = hyper.latent
@@ -276,10 +270,7 @@ class REMLRound(Round):
         has_settled |= is_early & (old.rounds + 1 >= MOST_EARLY_ROUNDS)
         state = REMLState(values, sites, step, log_evidence, old.rounds + 1)
         hyper = point.hyper._replace(beta=beta, latent=state)
-        update = Update(Point(params, hyper), has_settled & ~waits_for_sites)
-        if self.scheme.is_accelerated:
-            return self._accelerated(evaluation, point, update)
-        return update
+        return Update(Point(params, hyper), has_settled & ~waits_for_sites)
 
     def next_likelihood(
         self, evaluation: Evaluation, hyper: Hyperparameters, beta: Array
@@ -308,38 +299,6 @@ class REMLRound(Round):
             sites, thresholds = likelihood.recentered(sites, params[m:], f, intercept)
             params = params.at[m:].set(thresholds)
         return params, beta, sites
-
-    def _accelerated(self, evaluation: Evaluation, point: Point, update: Update) -> Update:
-        """Extrapolates the round that has led from this point to this update."""
-        m = self.training.mean.size
-        weights = self.training.rows.weights
-        old = point.hyper.latent
-        params, hyper = update.point
-        new = hyper.latent
-        image = Iterate.of(new.values, params[m:], new.sites)
-        is_near = (abs(new.step.predicted) < _NEAR) & (
-            old.rounds > self.scheme.rounds_for_sites + 1
-        )
-        cavity = evaluation.left_out(weights)
-        before = Iterate.of(old.values, point.params[m:], old.sites)
-        information = jnp.diagonal(evaluation.score.information)[: len(new.values)]
-        change, memory = anderson.extrapolation(
-            old.memory.with_round(before, image, is_near), image, evaluation.leverages, information
-        )
-        has_settled = update.has_settled & (memory.distance**2 < self.scheme.least_gain)
-        has_settled &= memory.has_arrived
-        # Where the quadrature is rough, the rounds have many fixed points to jump among.
-        is_smooth = expectation_propagation.is_resolved(cavity, evaluation.leverages)
-        change = jax.tree.map(lambda part: jnp.where(is_smooth & ~has_settled, part, 0), change)
-        sites = expectation_propagation.moved_sites(
-            new.sites, change.log_precisions, change.targets, cavity, weights
-        )
-        # The damping learns nothing from a step that was not taken as it was.
-        step = trees.where(is_near, newton.Step.none(new.step.change, new.step.mu), new.step)
-        step = step._replace(effective=new.step.effective)
-        new = new._replace(values=new.values + change.values, sites=sites, step=step, memory=memory)
-        params = params.at[m:].add(change.thresholds)
-        return Update(Point(params, hyper._replace(latent=new)), has_settled)
 
     def _beside_network(self, point: Point, is_early: Array, is_last: Array) -> Solved:
         """Linearizes the network. The final weights are taken as they are."""

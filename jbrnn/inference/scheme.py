@@ -3,9 +3,10 @@
 The loop runs in rounds. A round takes the sites and factorizes V, moves the mean function's
 weights, evaluates the fit, and updates the latent term's hyperparameters and the sites.
 
-    no_latent.py     No latent term. Its one round lasts for the whole fit.
-    reml.py          Any exact form, by the average information.
-    variational.py   Inducing rows.
+    no_latent.py          No latent term. Its one round lasts for the whole fit.
+    reml.py               Any exact form, by the average information.
+    accelerated_reml.py   The same for classes, with its last rounds extrapolated.
+    variational.py        Inducing rows.
 """
 
 import abc

@@ -1,11 +1,11 @@
 """The interface of a kernel, all that follows from its one method, and sums and products.
 
-k(a, b)     The covariance of a random function's values at two rows.
-K           The matrix of k between two sets of rows.
-features    What a kernel computes from each row before it compares rows. They depend on nothing
-            that is learned, so a fit computes them once.
-parameters  The learned fields as one flat vector without bounds. See `fields.py`.
-bulk        The same for the fields that are too many for a derivative of K each.
+    k(a, b)   The covariance of a random function's values at two rows.
+    K         The matrix of k between two sets of rows.
+    features  What a kernel computes from each row before it compares rows. They depend on nothing
+              that is learned, so a fit computes them once.
+
+`parameters.py` has what a fit does with a kernel's fields.
 """
 
 import abc
@@ -23,12 +23,12 @@ from jax import Array, lax
 from jbrnn import linalg
 from jbrnn.core import checks, columns, parts, rows, trees
 from jbrnn.core.checks import Data
-from jbrnn.core.trees import PyTree, static
-from jbrnn.kernels.fields import HELD, Declaration, Leaf
+from jbrnn.core.trees import PyTree
+from jbrnn.kernels.fields import Declaration
+from jbrnn.kernels.parameters import KernelFields
 from jbrnn.runtime import device
 
 _PRODUCT_DRAWS = 16
-_MOST_PARAMETERS = 32  # Of one kernel, unless it has closed forms. Larger fields are its bulk.
 
 
 class Inputs(NamedTuple):
@@ -58,7 +58,7 @@ class Span:
     ends: tuple[int | None, ...]
 
 
-class Kernel(parts.TracedPart):
+class Kernel(KernelFields):
     """The covariance of a random function's values at two rows. A subclass gives `evaluate`.
 
     A fit learns the variance, and a subclass's fields that hold floats or arrays. Those are
@@ -80,11 +80,6 @@ class Kernel(parts.TracedPart):
     >>> (3 * Cosine())([[0.0]], [[1.0], [2.0]]).round(4).tolist()
     [[-3.0, 3.0]]
     """
-
-    columns: Any = static(default=None, kw_only=True)
-    variance: Array | float | None = dataclasses.field(default=None, kw_only=True, metadata=HELD)
-    scaled: bool = dataclasses.field(default=True, kw_only=True, repr=False)
-    hold: str | Sequence[str] = static(default=(), kw_only=True, repr=False)
 
     __array_ufunc__ = None  # So that a NumPy number times a kernel reaches __rmul__.
 
@@ -225,89 +220,6 @@ class Kernel(parts.TracedPart):
     def step_damping(self, x: Inputs, weights: Array) -> Array | None:
         """Returns any curvature for each parameter that keeps a step from leaving its maximum."""
         return None
-
-    # Its fields
-
-    @property
-    def learned_lengths(self) -> Any:
-        """Any learned lengths of a distance, which are the first parameters."""
-        return None
-
-    @property
-    def has_bulk(self) -> bool:
-        """Whether a fit learns a bulk. Unlike the count, this is known before it starts."""
-        return self.parameter_count(bulk=True) > 0
-
-    def field_names(self) -> list[str]:
-        """Returns those of the traced fields but the variance, in the parameters' order."""
-        return sorted(set(parts.traced_names(type(self))) - {"variance"})
-
-    def declaration(self, name: str) -> Declaration:
-        """Returns what a fit does with a field. The smallest ones stay out of the bulk."""
-        owner = type(self).__name__
-        declared = {each.name: Declaration.of(owner, each) for each in dataclasses.fields(self)}
-        learned = [each for each in self.field_names() if declared[each].is_learned]
-        sizes = {each: _size(getattr(self, each)) for each in learned if each not in self.hold}
-        if name not in sizes:
-            return declared[name]._replace(is_learned=False)
-        up_to_here = sum(size for size in sizes.values() if size <= sizes[name])
-        return declared[name]._replace(in_bulk=up_to_here > _MOST_PARAMETERS)
-
-    def map_leaves(self, change: Callable[[Any, Declaration], Any]) -> Self:
-        """Changes each array in the fields, also in those of any kernel that a field holds."""
-        changed = {
-            name: _map_field(change, getattr(self, name), self.declaration(name))
-            for name in self.field_names()
-        }
-        return self.replace(**changed)
-
-    def declared_leaves(self) -> list[Leaf]:
-        """Returns the arrays that `map_leaves` changes, in its order."""
-        leaves = []
-
-        def note(value: Any, declaration: Declaration) -> Any:
-            leaves.append(Leaf(value, declaration))
-            return value
-
-        self.map_leaves(note)
-        return leaves
-
-    def on_device(self, dtype: np.dtype) -> Self:
-        """Returns the kernel with its fields on the device."""
-        kernel = self.map_leaves(lambda value, declaration: declaration.placed(value, dtype))
-        if self.variance is None:
-            return kernel
-        return kernel.replace(variance=checks.place(self.variance, dtype))
-
-    def in_dtype(self, dtype: np.dtype) -> Self:
-        """Returns a placed kernel in a fit's dtype."""
-        kernel = self.map_leaves(lambda value, declaration: declaration.cast(value, dtype))
-        return kernel.replace(variance=trees.cast(self.variance, dtype))
-
-    def learned_leaves(self, *, bulk: bool = False) -> list[Leaf]:
-        """Returns the leaves behind the parameters, or those behind the bulk."""
-        return [leaf for leaf in self.declared_leaves() if _is_among(leaf.declaration, bulk)]
-
-    def flat_parameters(self, *, bulk: bool = False) -> list[Array]:
-        """Returns the parameters or the bulk, as a flat array for each leaf."""
-        leaves = self.learned_leaves(bulk=bulk)
-        return [declaration.parameter(value).ravel() for value, declaration in leaves]
-
-    def parameter_count(self, *, bulk: bool = False) -> int:
-        """Returns how many numbers the parameters or the bulk are."""
-        return _size([leaf.value for leaf in self.learned_leaves(bulk=bulk)])
-
-    def with_parameters(self, flat: Array, *, bulk: bool = False) -> Self:
-        """Returns the kernel that has these parameters, or this bulk."""
-        shapes = [np.shape(leaf.value) for leaf in self.learned_leaves(bulk=bulk)]
-        parameters = iter(trees.split(flat, shapes))
-
-        def replaced(value: Any, declaration: Declaration) -> Any:
-            if _is_among(declaration, bulk):
-                return declaration.value(next(parameters))
-            return value
-
-        return self.map_leaves(replaced)
 
     # Its matrices
 
@@ -498,31 +410,6 @@ def normal_by_row(key: Array, a: Array) -> Array:
 def _require_settings_in_parts(kernel: Kernel) -> None:
     if kernel.hold or not kernel.scaled:
         raise ValueError(f"Give hold and scaled to the parts of a {type(kernel).__name__}.")
-
-
-def _map_field(
-    change: Callable[[Any, Declaration], Any], content: PyTree, declaration: Declaration
-) -> PyTree:
-    """A kernel in a field brings its own declarations. Its variance is then a field like any."""
-
-    def of_node(node: Any) -> Any:
-        if not isinstance(node, Kernel):
-            return change(node, declaration)
-        inner = node.map_leaves(lambda value, of_leaf: change(value, of_leaf.within(declaration)))
-        if node.variance is None:
-            return inner
-        of_variance = Declaration(f"{type(node).__name__}'s variance").within(declaration)
-        return inner.replace(variance=change(node.variance, of_variance))
-
-    return jax.tree.map(of_node, content, is_leaf=lambda node: isinstance(node, Kernel))
-
-
-def _is_among(declaration: Declaration, bulk: bool) -> bool:
-    return declaration.is_learned and declaration.in_bulk == bulk
-
-
-def _size(tree: PyTree) -> int:
-    return sum(math.prod(np.shape(leaf)) for leaf in jax.tree.leaves(tree))
 
 
 def _scaled(kernel: Kernel, factor: Any) -> Kernel:

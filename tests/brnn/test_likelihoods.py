@@ -24,7 +24,10 @@ def ordinal(y=GRADES, likelihood=None, **settings):
     return fit(y=y, likelihood=likelihood or Ordinal(3), **EXACT | settings)
 
 
-@pytest.mark.parametrize(("likelihood", "y"), [(Bernoulli(), GRADES > 0), (Categorical(3), GRADES)])
+@pytest.mark.parametrize(
+    ("likelihood", "y"),
+    [pytest.param(Bernoulli(), GRADES > 0, marks=pytest.mark.slow), (Categorical(3), GRADES)],
+)
 def test_a_linear_network_is_penalised_logistic_regression(likelihood, y, optimized):
     model = fit(y=y, likelihood=likelihood, prior="shared", **EXACT)
     peer = LogisticRegression(C=0.5 / float(model.alpha["shared"]), fit_intercept=False, tol=1e-12)

@@ -106,7 +106,7 @@ def test_inducing_rows_that_stand_for_all_take_more_rows_as_the_exact_kernel_doe
     [
         {"kernel": kernels.Linear()},
         pytest.param({"kernel": kernels.Linear() + kernels.Gaussian()}, marks=pytest.mark.slow),
-        {"kernel": kernels.Linear(), "rank": 0},
+        pytest.param({"kernel": kernels.Linear(), "rank": 0}, marks=pytest.mark.slow),
     ],
 )
 def test_several_outputs_take_more_cells(settings):

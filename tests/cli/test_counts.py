@@ -31,7 +31,9 @@ def moments(p):
     ("flags", "likelihood"),
     [
         ("poisson --exposure years", Poisson(exposure=1)),
-        ("negative-binomial --exposure 2", NegativeBinomial(exposure=1)),
+        pytest.param(
+            "negative-binomial --exposure 2", NegativeBinomial(exposure=1), marks=pytest.mark.slow
+        ),
         ("heteroscedastic", Heteroscedastic()),
     ],
 )

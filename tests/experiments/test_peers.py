@@ -73,7 +73,9 @@ def test_the_probit_peer_recovers_the_model_behind_its_data():
 
 @needs_data
 @pytest.mark.usefixtures("optimized")
-@pytest.mark.parametrize(("window", "least"), [(None, 35.3), (5, 35.6)])
+@pytest.mark.parametrize(
+    ("window", "least"), [(None, 35.3), pytest.param(5, 35.6, marks=pytest.mark.slow)]
+)
 def test_set5_reaches_its_targets(window, least):
     filters = jbrnn.upscale.fit(data.images("t91"), window=window)
     set5 = data.images("set5")
