@@ -43,6 +43,7 @@ def by_gpjax(point, y):
 
 
 LIBRARIES = {"jbrnn": by_jbrnn, "tinygp": by_tinygp, "gpjax": by_gpjax}
+CONVERGED = 1e-11  # The tolerance of the fits whose finite differences are the reference.
 FITS = {
     "Numbers, one length": {"kernel": kernels.Matern52()},
     "Numbers, 8 lengths": {"kernel": kernels.Matern52(ard=True)},
@@ -59,10 +60,14 @@ def evidences(run: harness.Run, rows: int) -> None:
         if not importlib.util.find_spec(name):
             continue
         calls = jax.jit(LIBRARIES[name]), jax.jit(jax.value_and_grad(LIBRARIES[name]))
-        alone, both = (
-            timing.warm(functools.partial(call, point, y), run.size(2, 1), run.size(1, 0))
-            for call in calls
-        )
+        try:
+            alone, both = (
+                timing.warm(functools.partial(call, point, y), run.size(2, 1), run.size(1, 0))
+                for call in calls
+            )
+        except jax.errors.JaxRuntimeError as error:  # A peer may run out of memory.
+            print(f"{name}, {rows} rows: {error}")
+            continue
         flat = np.asarray(ravel_pytree(both.result)[0])
         ours = flat if ours is None else ours
         times = {"Value, s": alone.seconds, "With gradient, s": both.seconds}
@@ -82,17 +87,19 @@ def through_fits(run: harness.Run, rows: int) -> None:
         if "likelihood" in settings:
             y = jnp.asarray(numbers + rng.normal(0, 0.3, rows) > 0.3)
 
-        def prediction(x, y=y, settings=settings):
-            model = jbrnn.fit(run.key(), x, y, **settings)
+        def prediction(x, tolerance, y=y, settings=settings):
+            options = jbrnn.Options(tolerance=tolerance)
+            model = jbrnn.fit(run.key(), x, y, options=options, **settings)
             return jbrnn.predictive(model, new, noise=False).mean[0]
 
         value = jax.jit(prediction)
         fit, gradient = (
-            timing.warm(functools.partial(call, x), run.size(3, 1))
+            timing.warm(functools.partial(call, x, jbrnn.Options().tolerance), run.size(3, 1))
             for call in (value, jax.jit(jax.grad(prediction)))
         )
         step = float(np.finfo(x.dtype).eps) ** 0.3
-        expected = (value(x + step * direction) - value(x - step * direction)) / (2 * step)
+        above, below = (value(x + each * direction, CONVERGED) for each in (step, -step))
+        expected = (above - below) / (2 * step)
         error = abs(jnp.vdot(gradient.result, direction) / expected - 1)
         times = {"Fit, s": fit.seconds, "Gradient, s": gradient.seconds}
         ratio = {"Ratio": gradient.seconds / fit.seconds, "Compiling, s": gradient.compiling}

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 import jax
+import jaxlib
 import numpy as np
 from jax import Array
 from jax.stages import Compiled, Lowered
@@ -44,6 +45,7 @@ class Program(Generic[T]):
     ) -> None:
         @functools.wraps(function)
         def traceable(*args: Any, **kwargs: Any) -> T:
+            _require_right_sums()
             _release_memory_maps()
             return full_precision(function)(*args, **kwargs)
 
@@ -188,6 +190,18 @@ def _type(leaf: Any) -> Hashable:
     abstract = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
     sharding = getattr(leaf, "committed", False) and leaf.sharding
     return abstract.shape, abstract.dtype, abstract.weak_type, sharding
+
+
+def _require_right_sums() -> None:
+    """Refuses a compiler that gets a large sum wrong when it is fused with the steps around it.
+
+    The option that switches this fusion off cannot reach a caller's `jit`.
+    """
+    if jaxlib.__version__ == "0.10.2" and device.platform() == "cpu":
+        raise ValueError(
+            "JAX 0.10.2 computes some large sums wrongly on a CPU, so a fit could be wrong. "
+            'Run: pip install --upgrade "jax!=0.10.2" "jaxlib!=0.10.2"'
+        )
 
 
 def _release_memory_maps() -> None:

@@ -88,7 +88,7 @@ def test_a_variance_at_its_upper_bound_leaves_the_other_hyperparameters_at_their
     for seed in range(8):
         y = X[:, 0] + np.random.default_rng(seed).normal(0, 0.03, 60)
         model = jbrnn.fit(KEY, X, y, kernel=kernels.Matern52())
-        at_bound += model.variances["kernel"] > 9999 * y.var()
+        at_bound += bool(model.variances["kernel"] > 9999 * y.var())
         kernel = model.kernel["kernel"]
         scaled = model.x_scaling.apply(X), model.y_scaling.apply(y)
         constant = 1e6 * kernels.Gaussian(1e9)

@@ -77,7 +77,7 @@ def test_a_deep_kernel_finds_a_direction_that_lengths_cannot():
     new = np.float32(sample(1, 300, 5)[0])
     model = jbrnn.fit(KEY, x, y, kernel=kernels.Deep(kernels.Matern52(), neurons=8, features=2))
     assert model.log_evidence.dtype == np.float32
-    assert rmse(jbrnn.predict(model, new), oblique(new)) < 0.2  # Matern52(ard=True) has over 0.5.
+    assert rmse(jbrnn.predict(model, new), oblique(new)) < 0.2  # Matern52(ard=True) has 0.46.
 
 
 def test_a_period_is_in_the_columns_own_units_and_carries_on():

@@ -1,4 +1,5 @@
 import jax
+import jaxlib
 import numpy as np
 import pytest
 
@@ -29,6 +30,24 @@ def test_this_xla_knows_every_option(name, platform, optimized):
     """Any backend refuses an unknown name, so a CPU vouches for a GPU's options too."""
     chosen = tuning.options(getattr(tuning, name), platform)
     assert jax.jit(lambda x: 2 * x, compiler_options=chosen)(ONE) == 2
+
+
+def test_a_large_sum_that_is_fused_with_the_next_step_is_right():
+    """These are the shapes of expectation propagation on 1,000 rows."""
+
+    def joint(y, log_probs, log_weights):
+        return (y[None] * -log_probs).sum(axis=2) + log_weights[:, None]
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.random(shape, np.float32) for shape in [(1000, 2), (129, 1000, 2), 129]]
+    np.testing.assert_allclose(compiling.Program(joint)(*arrays), joint(*arrays), atol=1e-5)
+
+
+def test_the_compiler_that_gets_such_sums_wrong_is_refused_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(jaxlib, "__version__", "0.10.2")
+    monkeypatch.setattr(device, "platform", lambda: "cpu")
+    with pytest.raises(ValueError, match=r"JAX 0\.10\.2 .* pip install"):
+        compiling.Program(lambda x: 2 * x)(ONE)
 
 
 @pytest.mark.skipif(not compiling._MOST_MAPS.exists(), reason="Only Linux limits memory maps.")
