@@ -18,6 +18,8 @@ from jbrnn.runtime import process
 P = ParamSpec("P")
 T = TypeVar("T")
 
+HAS_PALLAS_KERNELS = jax.__version_info__ >= (0, 11)
+
 _CGROUPS = pathlib.Path("/sys/fs/cgroup")
 _OWN_CGROUPS = pathlib.Path("/proc/self/cgroup")
 
@@ -98,8 +100,11 @@ def platform() -> str:
 
 
 def on_hopper() -> bool:
-    """Returns whether JAX's default device is an NVIDIA GPU of the H100's generation."""
-    return getattr(default(), "compute_capability", None) == "9.0"
+    """Returns whether the package's Pallas kernels run on JAX's default device.
+
+    They need an NVIDIA GPU of the H100's generation, and Pallas's interface from JAX 0.11 on.
+    """
+    return getattr(default(), "compute_capability", None) == "9.0" and HAS_PALLAS_KERNELS
 
 
 def batch(function: Callable[..., T], *arguments: Any, bytes_each: int = 0) -> T:

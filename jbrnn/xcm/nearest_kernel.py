@@ -18,6 +18,14 @@ _LARGEST = 2**31 - 1
 Minimum: TypeAlias = tuple[Array, ...]  # Each row's packed squared distance, and its label.
 
 
+def pallas_modules() -> tuple[Any, Any]:
+    """Returns Pallas and its part for GPUs, which are slow to import."""
+    from jax.experimental import pallas
+    from jax.experimental.pallas import mosaic_gpu
+
+    return pallas, mosaic_gpu
+
+
 def padded_width(d: int) -> int:
     """The tensor cores take rows of 16 or 32 values, or of a multiple of 64."""
     return 16 if d <= 16 else 32 if d <= 32 else -(-d // 64) * 64
@@ -30,9 +38,7 @@ def nearest(
 
     Both are (count, n). x (n, d) and the columns (d, k) are float16, and padded to whole tiles.
     """
-    from jax.experimental import pallas  # Slow to import, and only a GPU needs it.
-    from jax.experimental.pallas import mosaic_gpu as gpu
-
+    pallas, gpu = pallas_modules()
     (n, d), k = x.shape, columns.shape[1]
     # Narrow rows stay in shared memory. Wide ones pass through it in slices, like the centres.
     width = d if d <= 128 else 64
@@ -57,8 +63,7 @@ def nearest(
 
 def load(gpu: Any, reference: Any, axis: int) -> Array:
     """A vector, laid out to run along this axis of a tile."""
-    index = [()] if jax.__version_info__ < (0, 11) else []
-    return gpu.load(reference, *index, layout=gpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+    return gpu.load(reference, layout=gpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
 def broadcast(gpu: Any, values: Array, shape: tuple[int, ...], axis: int) -> Array:

@@ -31,8 +31,7 @@ def is_preferred(centers: Array, points: Points) -> bool:
 
 
 def value_and_gradient(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
-    from jax.experimental.pallas import mosaic_gpu  # Slow to import, and only a GPU needs it.
-
+    _, mosaic_gpu = nearest_kernel.pallas_modules()
     (k, d), n = centers.shape, len(points.x)
     tiles, width = -(-n // _TILE_ROWS), _padded_width(k)
     run = mosaic_gpu.kernel(

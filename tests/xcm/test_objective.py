@@ -12,6 +12,7 @@ from jbrnn.xcm import smooth, smooth_kernel
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing
 from tests.clouds import inertia, squares
+from tests.xcm.marks import needs_pallas_kernels
 
 RANDOM = np.random.default_rng(0)
 X, CENTERS, WEIGHTS = RANDOM.normal(size=(40, 3)), RANDOM.normal(size=(5, 3)), RANDOM.random(40)
@@ -118,6 +119,7 @@ def test_derivatives_beyond_the_kernel_come_from_the_reference():
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 1e-3), ours, theirs)
 
 
+@needs_pallas_kernels
 def test_the_kernel_lowers_without_a_gpu():
     """Pallas's interface changes between releases of JAX, and this shows it on any machine."""
     one = jnp.ones((), jnp.float32)

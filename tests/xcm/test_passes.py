@@ -20,6 +20,7 @@ from jbrnn.xcm.points import Points
 from jbrnn.xcm.roots import Smoothing
 from jbrnn.xcm.scaled import ScaledPoints
 from jbrnn.xcm.scaling import Scaler
+from tests.xcm.marks import needs_pallas_kernels
 
 
 @pytest.fixture(params=["CPU's path", "GPU's path"])
@@ -149,6 +150,7 @@ def test_bounds_skip_rows_and_change_nothing(monkeypatch):
     assert np.mean(slack > 1e-9) > 0.5  # A row that was searched again has none.
 
 
+@needs_pallas_kernels
 @pytest.mark.parametrize(("d", "count"), [(8, 1), (121, 2), (700, 4)])
 def test_the_kernel_lowers_without_a_gpu(monkeypatch, d, count):
     """For a batch of problems on each shard of the rows."""
@@ -165,6 +167,7 @@ def test_the_kernel_lowers_without_a_gpu(monkeypatch, d, count):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@needs_pallas_kernels
 def test_a_stream_takes_the_kernel_for_work_on_one_batch(monkeypatch):
     monkeypatch.setattr(device, "on_hopper", lambda: True)
 
