@@ -153,6 +153,8 @@ def per_shard(function: Callable[..., T], *arguments: Any) -> T:
     arguments = varying_like(arguments, arguments)
     if not jax.typeof(arguments[0]).manual_axis_type.varying:
         return function(*arguments)
+    if jax.__version_info__ >= (0, 12):  # Pallas now sets the types aside by itself.
+        return varying_like(function(*arguments), arguments)
     spec = jax.sharding.PartitionSpec()
     unchecked = jax.shard_map(
         function, in_specs=spec, out_specs=spec, axis_names=frozenset(), check_vma=False
