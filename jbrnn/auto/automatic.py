@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jbrnn import lm
-from jbrnn.auto import calibrating, logarithm
+from jbrnn.auto import calibrating, logarithm, stacking
 from jbrnn.auto.counting import Counting
 from jbrnn.auto.network_trial import NetworkTrial
 from jbrnn.auto.policy import Calibrated, Policy, Sizes
@@ -90,6 +90,9 @@ class AutomaticModel(BesideEffects):
         if likelihood.has_additive_noise and isinstance(rule, Plateau):
             return rule.replace(patience=rule.patience / _HURRY)
         return rule
+
+    def held_out(self, weights: Array) -> Array:
+        return stacking.held_out(weights)
 
     def y_scaling(
         self,

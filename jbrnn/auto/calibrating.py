@@ -24,7 +24,6 @@ from jbrnn.core.rows import Rows
 from jbrnn.inference.scheme import Conclusion, LeftOut
 from jbrnn.inference.training import Training
 from jbrnn.kernels.terms import Terms
-from jbrnn.likelihoods.base import Likelihood
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.noise import Noise
 from jbrnn.likelihoods.sites import Marginals
@@ -38,6 +37,9 @@ _LARGEST_FRACTION = 0.02  # Of all weight, that one row has in a calibration.
 _UNDETERMINED = 100.0  # A left-out variance of this many times y's shows nothing but a flat prior.
 _ROWS = 2048  # That are left out of a fit with inducing rows.
 _FEWEST_OTHERS = 256
+_MOST_ROWS = 4096  # Of any other fit.
+_SCALE_STEPS = 6
+_LEAST_INFLATION = 0.8  # Of the second member, whose held-out rows may be few.
 
 
 def calibrated(
@@ -47,14 +49,7 @@ def calibrated(
     assert conclusion.latent is not None
     likelihood = training.likelihood
     noise = training.noise_at(conclusion.point)
-    ones = jnp.ones_like(noise.beta)
-    calibration = Calibration(
-        inflation=ones,
-        sharpness=ones,
-        fitted_beta=noise.beta,
-        weight_scale=counting.weight_scale,
-        beside_effects=keeps_variances,
-    )
+    calibration = dataclasses.replace(_none(noise, counting), beside_effects=keeps_variances)
     if likelihood.has_normal_noise and training.rows.noise is None:
         left_out = _left_out(training, conclusion, counting)
         return _for_normal_noise(training, conclusion.latent.terms, calibration, left_out)
@@ -62,9 +57,57 @@ def calibrated(
     are_unordered = isinstance(likelihood, Classes) and not likelihood.ordered
     if are_unordered and conclusion.left_out is not None:
         left_out = _left_out(training, conclusion, counting)
-        sharpness = jnp.where(training.is_held, 1, _sharpness(likelihood, left_out, noise))
+        sharpness = _sharpness(training, left_out.marginals, left_out.data, noise)
         calibration = dataclasses.replace(calibration, sharpness=sharpness)
     return Calibrated(calibration, noise.beta)
+
+
+def of_second_member(
+    training: Training,
+    terms: Terms,
+    noise: Noise,
+    data: Rows,
+    left_out: Marginals,
+    counting: Counting,
+) -> Calibrated:
+    """Returns one factor for each output, from held-out rows. Its kernel already varies the rest.
+
+    For numbers, the steps are expectation maximisation of the errors' scale.
+    """
+    likelihood = training.likelihood
+    calibration = _none(noise, counting)
+    data = data._replace(
+        weights=jnp.where(counting.are_copies, _capped(data.weights), data.weights)
+    )
+    if likelihood.is_separable:
+        sharpness = _sharpness(training, left_out, data, noise)
+        return Calibrated(dataclasses.replace(calibration, sharpness=sharpness), noise.beta)
+    variances = left_out.variance + terms.with_noise(data, noise.beta).noise
+    squares = rows.mask(cells.filled(data.y - left_out.mean) ** 2, data.weights)
+
+    def improve(_: Array, inflation: Array) -> Array:
+        widened = data._replace(noise=inflation[None] * variances)
+        precision = likelihood.local_sites(Marginals.at(left_out.mean), widened, noise).precision
+        weighted_squares = rows.mask(precision * squares, data.weights)
+        return inflation * weighted_squares.sum(axis=0) / cells.counts(data)
+
+    inflation = lax.fori_loop(0, _SCALE_STEPS, improve, jnp.ones_like(variances[0]))
+    inflation = jnp.where(training.is_held, 1, jnp.fmax(inflation, _LEAST_INFLATION))
+    inflation = inflation.reshape(noise.beta.shape)
+    return Calibrated(dataclasses.replace(calibration, inflation=inflation), noise.beta / inflation)
+
+
+def moderated(marginals: Marginals) -> Array:
+    """Returns the log odds that have about the marginals' mean probabilities, by MacKay's rule."""
+    return marginals.mean * lax.rsqrt(1 + np.pi / 8 * marginals.variance)
+
+
+def _none(noise: Noise, counting: Counting) -> Calibration:
+    """Returns the calibration that changes nothing."""
+    ones = jnp.ones_like(noise.beta)
+    return Calibration(
+        inflation=ones, sharpness=ones, fitted_beta=noise.beta, weight_scale=counting.weight_scale
+    )
 
 
 def _left_out(training: Training, conclusion: Conclusion, counting: Counting) -> LeftOut:
@@ -73,6 +116,9 @@ def _left_out(training: Training, conclusion: Conclusion, counting: Counting) ->
         left_out = _sample_left_out(training, conclusion, counting)
     else:
         left_out = conclusion.left_out(counting.observations(training.rows.weights))
+        both = left_out.data._replace(x=(left_out.data.x, left_out.marginals))
+        sample = rows.sample(both, _MOST_ROWS)
+        left_out = left_out._replace(marginals=sample.x[1], data=sample._replace(x=sample.x[0]))
     data = left_out.data
     if training.likelihood.has_normal_noise and training.mean.effects:
         data = _without_undetermined_cells(left_out.marginals, data)
@@ -144,16 +190,16 @@ def _for_normal_noise(
     return Calibrated(dataclasses.replace(calibration, profile=profile), fitted_beta)
 
 
-def _sharpness(likelihood: Likelihood, left_out: LeftOut, noise: Noise) -> Array:
+def _sharpness(training: Training, left_out: Marginals, data: Rows, noise: Noise) -> Array:
     """Returns the posterior mean of the factor on the outputs' means, under a prior about 1."""
-    marginals, data, _ = left_out
-    moderated = marginals.mean * lax.rsqrt(1 + np.pi / 8 * marginals.variance)  # MacKay's rule.
+    log_odds = rows.mask(moderated(left_out), data.weights)
 
     def loss(factor: Array) -> Array:
-        return likelihood.loss_of_rows(factor * moderated, data.y, data.weights, noise)[0]
+        return training.likelihood.loss_of_rows(factor * log_odds, data.y, data.weights, noise)[0]
 
-    factors = jnp.asarray(np.exp(np.linspace(-0.7, 1.4, 43)), moderated.dtype)
-    return jax.nn.softmax(-jax.vmap(loss)(factors) - (factors - 1) ** 2) @ factors
+    factors = jnp.asarray(np.exp(np.linspace(-0.7, 1.4, 43)), log_odds.dtype)
+    posterior = jax.nn.softmax(-jax.vmap(loss)(factors) - (factors - 1) ** 2)
+    return jnp.where(training.is_held, 1, posterior @ factors)
 
 
 def _without_undetermined_cells(left_out: Marginals, data: Rows) -> Rows:

@@ -11,7 +11,7 @@ sex, a class and a fate. Its repeats are real observations, and they count in fu
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jbrnn.core import numerics, rows
 from jbrnn.core.rows import Rows
@@ -60,16 +60,15 @@ class Counting(NamedTuple):
         scale = jnp.where(is_grid, jnp.maximum(scale, 1), scale)
         return cls(jnp.maximum(scale, 2 / total), ~(are_counts | is_grid))
 
-    def merged_weights(self, sample: Rows) -> Array:
+    def merged_weights(self, data: Rows) -> Array:
         """Returns weights by which the first of any copies has that of all, and the rest 0.
 
-        The distinct rows' weights average 1, as they do in the table that the sample is of. The
-        rows must be unscaled, since a compiler may round two uses of a scaled value differently.
+        The distinct rows' weights average 1, as they do in the table that these may be a sample of.
+        The rows must be unscaled, since a compiler may round two uses of a scaled value differently.
         """
-        is_first = _is_first(sample)
-        weights = jnp.where(is_first, weight_of_equals(sample, sample), 0)
-        weights *= jnp.maximum(is_first.astype(weights.dtype).sum(), 2) / weights.sum()
-        return jnp.where(self.are_copies, weights, sample.weights)
+        weights = jnp.zeros_like(data.weights).at[_first_equal_rows(data)].add(data.weights)
+        weights *= jnp.maximum(jnp.sign(weights).sum(), 2) / weights.sum()
+        return jnp.where(self.are_copies, weights, data.weights)
 
     def observations(self, weights: Array) -> Array:
         """Returns how many observations each of these distinct rows stands for."""
@@ -95,8 +94,22 @@ def _inputs_alone(data: Rows) -> Rows:
     return data._replace(y=data.x[:, :0])
 
 
+def _first_equal_rows(data: Rows) -> Array:
+    """Returns for each row that counts the first that counts and equals it.
+
+    Among a million rows, one fingerprint would often be shared by chance, so this takes two.
+    """
+    values = jnp.column_stack([data.x, data.y])
+    marks = [jnp.where(data.weights > 0, rows.fingerprints(values, seed), 0) for seed in (0, 1)]
+    positions = jnp.arange(len(values), dtype=jnp.int32)
+    first, second, _, order = lax.sort((*marks, data.weights <= 0, positions), num_keys=3)
+    differs = (first[1:] != first[:-1]) | (second[1:] != second[:-1])
+    starts = lax.cummax(jnp.where(jnp.pad(differs, (1, 0)), positions, 0))
+    return jnp.zeros_like(order).at[order].set(order[starts])
+
+
 def _is_first(sample: Rows) -> Array:
-    """Returns which rows count, and equal no earlier row that does."""
+    """Returns which rows of a small sample count, and equal no earlier row that does."""
     marks = _fingerprints(sample)
     is_counted = sample.weights > 0
     is_equal = (marks[:, None] == marks[None]) & is_counted[None]

@@ -15,9 +15,10 @@ from jax import Array
 
 from jbrnn.auto.counting import Counting
 from jbrnn.core import trees
+from jbrnn.inference.factorized import Evaluation
 from jbrnn.inference.loop import Referee
 from jbrnn.inference.mackay import LARGEST_ALPHA
-from jbrnn.inference.reml import Evaluation, REMLState
+from jbrnn.inference.reml import REMLState
 from jbrnn.inference.scheme import Update
 from jbrnn.inference.state import Hyperparameters, Point
 from jbrnn.inference.training import Training

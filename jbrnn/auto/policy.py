@@ -8,6 +8,7 @@ import dataclasses
 from typing import ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jbrnn import lm
@@ -79,6 +80,10 @@ class Policy:
     def counting(self, raw: Rows, sample_size: int, likelihood: Likelihood) -> Counting | None:
         """Returns how the rows count, unless their weights say it."""
         return None
+
+    def held_out(self, weights: Array) -> Array:
+        """Returns which rows of a large table play no part in learning its kernels, (n,)."""
+        return jnp.zeros_like(weights, bool)
 
     def y_scaling(
         self,

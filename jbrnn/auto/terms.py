@@ -11,6 +11,7 @@ from jbrnn.kernels.terms import Terms
 LINEAR = "linear"
 SMOOTH = "smooth"
 STEPS = "steps"
+DEEP = "deep"  # The second member has it in place of the two before.
 
 _MOST_LENGTHS = 512
 # The features of the piecewise encoding, for all columns. More would outweigh the factorization.

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jbrnn import lm
-from jbrnn.auto import automatic
+from jbrnn.auto import automatic, second_member
 from jbrnn.auto.policy import Policy
 from jbrnn.auto.terms import Automatic
 from jbrnn.brnn import data, differentiation, model_parts, plan
@@ -73,8 +73,13 @@ def parse(
     solver: lm.Solver | str = "auto",
     options: Options = DEFAULTS,
     axis_name: Hashable | None = None,
+    may_use_blocks: bool = True,
 ) -> tuple[Arguments, Layout]:
-    """Returns the arguments of `fit` as its program takes them, and the layout of the data."""
+    """Returns the arguments of `fit` as its program takes them, and the layout of the data.
+
+    Args:
+        may_use_blocks: Whether a large table may have local blocks, which need all of it at once.
+    """
     key = checks.key(key)
     members = checks.whole_number("members", members, most=MOST_MEMBERS)
     _check_settings(options, standardize)
@@ -84,7 +89,9 @@ def parse(
         prior = prior_base.checked(prior)
     network = modules.as_network(network)
     described = NetworkArguments(neurons, activation, groups, network)
-    wishes = plan.Wishes(inducing, rank, form)
+    of_network = (*described, prior, alpha)
+    mentions_network = any(given is not None for given in of_network)
+    wishes = plan.Wishes(inducing, rank, form, may_use_blocks, mentions_network)
     y, weights, observed = cells.split(observed, y, weights)
     noise = known_noise.checked(noise, y, weights, observed)
 
@@ -244,6 +251,7 @@ def _warm_start(start: Model) -> WarmStart:
         occam=start.occam,
         scalings=(start.x_scaling, start.y_scaling),
         noise_correlation=start.noise_correlation,
+        second=second_member.Start.of(start),
         partition=start.partition,
         has_ridge=start.ridge is not None,
     )

@@ -13,6 +13,7 @@ from jbrnn.brnn.request import Arguments, RidgeStart, WarmStart
 from jbrnn.core.derivatives import refused
 from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.kronecker import Kronecker
+from jbrnn.latent.local import Local
 from jbrnn.latent.repeated import Repeated
 from jbrnn.networks import fixed
 
@@ -70,6 +71,8 @@ def _obstacle(arguments: Arguments) -> tuple[str, str] | None:
     form = arguments.form
     if arguments.spec.policy != Policy():
         return 'a fit with kernel="auto"', "Pass kernel terms of your own choice."
+    if isinstance(form, Local):
+        return "a fit with local blocks", "Pass inducing=False, and no form."
     if isinstance(form, Inducing):
         return "a fit with inducing rows", "Pass inducing=False."
     if isinstance(form.inner if isinstance(form, Repeated) else form, Kronecker):

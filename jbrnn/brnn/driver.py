@@ -1,5 +1,7 @@
 """Every fit is `begin`, `advance` and `finish`: as one program, or called in turn from the host.
 
+An automatic model's second member then takes the same three steps, from the first one's model.
+
 A watched fit needs no callback, which would keep its programs out of any cache.
 """
 
@@ -14,7 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from jbrnn import lm
-from jbrnn.auto import ridge_check
+from jbrnn.auto import ridge_check, second_member
+from jbrnn.auto.second_member import First
 from jbrnn.brnn import differentiation, ending, plan
 from jbrnn.brnn.request import Arguments
 from jbrnn.brnn.start import Fit, begin
@@ -23,6 +26,7 @@ from jbrnn.core.layout import Layout
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.inference import loop
+from jbrnn.inference.loop import Setup
 from jbrnn.inference.state import State
 from jbrnn.posterior import members
 from jbrnn.posterior.model import Model
@@ -68,12 +72,12 @@ def fit(arguments: Arguments) -> Model:
     shared, first = begin(arguments)
     epochs = shared.spec.epochs
 
-    def of_member(first: State) -> Model:
+    def of_member(first: State) -> First:
         setup, state = lax.stop_gradient((shared.setup, first))
         last, evaluation = loop.run(setup, state, epochs, limit=epochs, concludes=True)
         return ending.model(shared, last, evaluation, False, first)
 
-    model = _with_members(shared, _each_member(of_member, shared, first))
+    model = with_second_member(shared, _each_member(of_member, shared, first))
     if arguments.of_ridge is not None:
         model = _with_ridge_going_on(arguments, model)
     history = derivatives.undefined(model.history, model.log_evidence, _NO_DERIVATIVE_OF_HISTORY)
@@ -94,21 +98,59 @@ def advance(
         return state, state.log.last(state.steps).log_evidence, evaluation
 
     state, log_evidence, evaluation = _each_member(of_member, shared, state)
-    is_running = (state.status == Status.RUNNING).any()
-    return state, Report(is_running, state.steps.max(), log_evidence.mean()), evaluation
+    return state, _report(state, log_evidence), evaluation
 
 
-def finish(shared: Fit, last: State, evaluation: PyTree, interrupted: Array | bool) -> Model:
-    """Returns the model of a fit that `advance` has concluded."""
+def finish(shared: Fit, last: State, evaluation: PyTree, interrupted: Array | bool) -> First:
+    """Returns the model of a fit that `advance` has concluded, as yet without a second member."""
 
-    def of_member(last: State, evaluation: PyTree) -> Model:
+    def of_member(last: State, evaluation: PyTree) -> First:
         return ending.model(shared, last, evaluation, interrupted)
 
-    return _with_members(shared, _each_member(of_member, shared, last, evaluation))
+    return _each_member(of_member, shared, last, evaluation)
+
+
+def with_second_member(shared: Fit, first: First) -> Model:
+    """Returns the whole model, after fitting any second member."""
+    if shared.second is None:
+        return _with_members(shared, first.model)
+    setup, state = _begin_second(shared, first)
+    state, _ = _advance_second(shared, setup, state, shared.second.plan.schedule.steps)
+    return _finish_second(shared, first, setup, state)
+
+
+def _begin_second(shared: Fit, first: First) -> tuple[Setup, State]:
+    second = shared.second
+    assert second is not None
+    begin = functools.partial(second_member.begin, second.plan, shared.setup, shared.counting)
+    setup, state = _each_member(begin, shared, first, second.key, second.start)
+    return setup, trees.varying_like(state, (state, setup))
+
+
+def _advance_second(
+    shared: Fit, setup: Setup, state: State, until: Array | int
+) -> tuple[State, Report]:
+    def of_member(setup: Setup, state: State) -> tuple[State, Array]:
+        state, _ = loop.run(setup, state, until, limit=until, concludes=False)
+        return state, state.log.last(state.steps).log_evidence
+
+    state, log_evidence = _each_member(of_member, shared, setup, state)
+    return state, _report(state, log_evidence)
+
+
+def _finish_second(shared: Fit, first: First, setup: Setup, last: State) -> Model:
+    assert shared.second is not None
+    finish = functools.partial(second_member.finish, shared.counting)
+    models = _each_member(finish, shared, setup, last, first, shared.second.start)
+    return _with_members(shared, models)
+
+
+def _report(state: State, log_evidence: Array) -> Report:
+    return Report((state.status == Status.RUNNING).any(), state.steps.max(), log_evidence.mean())
 
 
 def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
-    """Runs one program, or three if the fit is watched or they are cached."""
+    """Runs one program, or three for each member if the fit is watched or they are cached."""
     is_cached = cache.is_enabled() and runner is _LOCAL and not compiling.traced(arguments)
     if not (progress or runner.sliced or is_cached):
         return runner.fetch(runner.call(compiled(fit), arguments))
@@ -124,13 +166,13 @@ def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
         settings = jax.device_put((np.int32(until), np.bool_(concludes)))
         return runner.call(advance_program, shared, state, *settings)
 
-    with host.listening(progress, limit) as stops:
+    with host.listening(progress, plan.most_epochs(arguments)) as stops:
         if is_cached:
             _compile_side_by_side(arguments, *programs)
-        shared, first = runner.call(begin_program, arguments)
+        shared, first_state = runner.call(begin_program, arguments)
         state, was_cut = host.in_slices(
             lambda state, until: advanced(state, until)[:2],
-            runner.resume(shared, first),
+            runner.resume(shared, first_state),
             limit,
             runner,
             stops,
@@ -140,10 +182,41 @@ def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
         if arguments.terms is not None:
             _, _, evaluation = advanced(state, 0, concludes=True)
         interrupted = jax.device_put(np.bool_(was_cut))
-        model = runner.call(finish_program, shared, state, evaluation, interrupted)
+        first = runner.call(finish_program, shared, state, evaluation, interrupted)
+        if arguments.second is None:
+            model = _with_members(shared, first.model)
+        else:
+            model = _run_second(shared, first, runner, stops, bool(progress))
         if arguments.of_ridge is not None:
             model = runner.call(compiled(_with_ridge_going_on), arguments, model)
         return jax.block_until_ready(runner.fetch(model))
+
+
+def _run_second(
+    shared: Fit, first: First, runner: Runner, stops: Callable[[Report], bool], is_watched: bool
+) -> Model:
+    """Fits the second member in slices, unless the first was interrupted.
+
+    No checkpoint holds its state, since it takes a fixed and small number of steps.
+    """
+    assert shared.second is not None
+    statuses, epochs = jax.device_get(runner.fetch((first.model.status, first.model.epochs)))
+    if np.any(statuses == Status.INTERRUPTED):
+        return _with_members(shared, first.model)
+
+    def advanced(state: State, until: int) -> tuple[State, Report]:
+        until_on_device = jax.device_put(np.int32(until))
+        return runner.call(compiled(_advance_second), shared, setup, state, until_on_device)
+
+    def stops_after_first(report: Report) -> bool:
+        return stops(report._replace(done=report.done + int(epochs.max())))
+
+    setup, state = runner.call(compiled(_begin_second), shared, first)
+    steps = shared.second.plan.schedule.steps
+    state, _ = host.in_slices(
+        advanced, state, steps, runner, stops_after_first, is_watched, saves=False
+    )
+    return runner.call(compiled(_finish_second), shared, first, setup, state)
 
 
 def _with_ridge_going_on(arguments: Arguments, model: Model) -> Model:
@@ -177,9 +250,17 @@ def _compile_side_by_side(
     if shapes is None:
         return
     advanced = advance_program.prepare(*shapes, np.int32(0), np.False_)
-    if advanced is not None:
-        _, _, evaluation = advanced
-        finish_program.prepare(*shapes, evaluation, np.False_)
+    if advanced is None:
+        return
+    _, _, evaluation = advanced
+    first = finish_program.prepare(*shapes, evaluation, np.False_)
+    if first is None or arguments.second is None:
+        return
+    shared, _ = shapes
+    second = compiled(_begin_second).prepare(shared, first)
+    if second is not None:
+        compiled(_advance_second).prepare(shared, *second, np.int32(0))
+        compiled(_finish_second).prepare(shared, first, *second)
 
 
 def _each_member(of_member: Callable[..., T], shared: Fit, *by_member: Any) -> T:

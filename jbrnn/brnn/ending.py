@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jbrnn import lm
 from jbrnn.auto import ridge_check
+from jbrnn.auto.second_member import First
 from jbrnn.brnn.start import Fit
 from jbrnn.core import cells, scaling, status, trees
 from jbrnn.core.rows import Rows
@@ -45,8 +46,8 @@ class _Figures(NamedTuple):
 
 def model(
     fit: Fit, last: State, evaluation: PyTree, interrupted: Array | bool, first: State | None = None
-) -> Model:
-    """Returns one member's model.
+) -> First:
+    """Returns one member's model, with what any second member needs of its fit.
 
     Args:
         evaluation: That of the loop's last round.
@@ -117,12 +118,17 @@ def model(
     ending = _status(
         training, fitted, figures, whole, training.noise_at(conclusion.point), interrupted
     )
-    return dataclasses.replace(
+    fitted = dataclasses.replace(
         fitted,
         status=jnp.where(is_final, last.status, ending),
         relevance=diagnostics.relevance(fitted, data) if diagnostics.ranks_inputs(fitted) else None,
         residual_correlation=diagnostics.residual_correlation(fitted, whole),
     )
+    if fit.second is None:
+        return First(fitted, None)
+    assert conclusion.left_out is not None
+    assert fit.counting is not None
+    return First(fitted, conclusion.left_out(fit.counting.observations(data.weights)).marginals)
 
 
 def _input_range(training: Training) -> Scaling | None:
@@ -166,7 +172,7 @@ def _status(
     stopped = fitted.status
     predicts_from = [fitted.params, fitted.thresholds, fitted.shift, fitted.calibration]
     if fitted.latent is not None:
-        predicts_from.append(fitted.latent.weights)
+        predicts_from += [fitted.latent.weights, fitted.latent.expansion()[1]]
     results = jax.tree.leaves((figures.log_evidence, figures.beta, figures.gamma, predicts_from))
     is_finite = jnp.isfinite(jnp.concatenate([leaf.ravel() for leaf in results])).all()
 

@@ -10,15 +10,17 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jbrnn import lm
 from jbrnn.auto.counting import Counting
 from jbrnn.auto.policy import Policy
 from jbrnn.brnn.request import Arguments, Spec, WarmStart
 from jbrnn.core import cells, numerics, rows, trees
 from jbrnn.core.rows import Rows
-from jbrnn.inference import loop, plateau, reml
+from jbrnn.inference import block_ascent, held_kernels, loop, plateau, reml
 from jbrnn.inference.accelerated_reml import AcceleratedREML
 from jbrnn.inference.average_information import Parametrization
+from jbrnn.inference.block_ascent import BlockAscent, Schedule
+from jbrnn.inference.factorized import Evaluation
+from jbrnn.inference.hyperpriors import FieldPriors
 from jbrnn.inference.log_variances import LogVariances
 from jbrnn.inference.loop import Referee, Setup
 from jbrnn.inference.mackay import MacKay
@@ -33,19 +35,17 @@ from jbrnn.kernels.base import Kernel
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.interface import Latent
+from jbrnn.latent.local import Local
 from jbrnn.likelihoods.noise import Noise
+from jbrnn.likelihoods.sites import Marginals
 from jbrnn.linalg import by_output
 from jbrnn.networks import fixed
+from jbrnn.networks.mean import Mean
+from jbrnn.runtime import device
 
 _WILD = 20.0  # In standard deviations.
 _MOST_ROUNDS_FOR_A_BULK = 200  # Where the kernels are learned before the fit itself.
-
-
-class _Never(lm.Stopping):
-    """The rule for a fit that ends only when its hyperparameters have settled."""
-
-    def should_stop(self, state: None, info: lm.Info) -> tuple[Array, None]:
-        return jnp.zeros((), bool), state
+_FRACTION_BEFORE_BLOCKS = 0.5  # Of the tolerance, for a sample whose kernels are only a start.
 
 
 class _Start(NamedTuple):
@@ -65,11 +65,28 @@ class _Start(NamedTuple):
     policy: Policy
 
 
+class _Learned(NamedTuple):
+    """The fit of the sample.
+
+    Attributes:
+        weights: V^-1 times the residuals of the first mean function, (n, q).
+        mean, evaluation: Its linear mean function, and its last round.
+    """
+
+    terms: Terms
+    noise: Noise
+    weights: Array
+    mean: Mean
+    evaluation: Evaluation
+
+
 def setup(
     arguments: Arguments, training: Training, raw: Rows, counting: Counting | None
 ) -> tuple[Setup, Array]:
     """Returns the setup, and whether the form leaves a level of a `Factor` without an effect."""
     form = arguments.form
+    if isinstance(form, Local):
+        return _on_local_blocks(arguments, training, form, raw, counting), jnp.zeros((), bool)
     start = _start(arguments, training, raw, counting)
     if isinstance(form, Inducing):
         training, variational = _with_inducing_rows(training, form, start, arguments.rules)
@@ -219,9 +236,9 @@ def _exact(form: Latent, start: _Start, rules: MacKay) -> tuple[Training, REML]:
         if start.model is None and terms.learns_fields:
             # Lengths can take many rounds, and independent outputs make each of them cheaper.
             # Any bulk is learned only here.
-            learned, noise, _ = _learned_alone(scheme, start, rules)
-            terms = dataclasses.replace(learned, rank=rank)
-            sample = dataclasses.replace(sample, noise=noise)
+            learned = _learned_alone(scheme, start, rules)
+            terms = dataclasses.replace(learned.terms, rank=rank)
+            sample = dataclasses.replace(sample, noise=learned.noise)
         correlation = None if start.model is None else start.model.noise_correlation
         parametrization = TraitCovariances.of(
             sample, terms, start.variance, log_variances, correlation
@@ -253,10 +270,11 @@ def _with_inducing_rows(
 ) -> tuple[Training, Variational]:
     """Learns the kernels on the sample, whose fit is then the first state of all rows'."""
     on_sample = _independent_outputs(form.with_independent_outputs(), start, _log_variances(start))
-    terms, noise, weights = _learned_alone(on_sample, start, rules)
-    training = dataclasses.replace(training, mean=start.sample.mean, noise=noise)
+    learned = _learned_alone(on_sample, start, rules)
+    terms = learned.terms
+    training = dataclasses.replace(training, mean=start.sample.mean, noise=learned.noise)
     form = form.prepared(terms, training.rows, start.raw)
-    at_inducing_rows = terms.weighted_sum(form.basis.z, start.sample.rows.x, weights.T)
+    at_inducing_rows = terms.weighted_sum(form.basis.z, start.sample.rows.x, learned.weights.T)
     scheme = Variational(
         form=form,
         first_v=by_output.each(jnp.matmul, form.basis.whitening, at_inducing_rows.T),
@@ -266,13 +284,72 @@ def _with_inducing_rows(
     return training, scheme
 
 
-def _learned_alone(scheme: REML, start: _Start, rules: MacKay) -> tuple[Terms, Noise, Array]:
+def _on_local_blocks(
+    arguments: Arguments, training: Training, form: Local, raw: Rows, counting: Counting | None
+) -> Setup:
+    """Learns the kernels on a sample, from which the steps on blocks go on."""
+    data = training.rows
+    observations = data.weights
+    if counting is not None:
+        data = data._replace(weights=counting.merged_weights(raw))
+        observations = counting.observations(data.weights)
+    training = training.on_rows(data)
+    weights = jnp.where(arguments.spec.policy.held_out(data.weights), 0, data.weights)
+    learned_from = training.on_rows(data._replace(weights=weights))
+    start = _start(arguments, learned_from, raw._replace(weights=weights), counting)
+    log_variances = _log_variances(start)
+    on_sample = _independent_outputs(form.with_independent_outputs(), start, log_variances)
+    on_sample = on_sample.replace(least_gain=_FRACTION_BEFORE_BLOCKS * _tolerance(start.sample))
+    learned = _learned_alone(on_sample, start, arguments.rules)
+    training = dataclasses.replace(training, mean=start.sample.mean, noise=learned.noise)
+
+    means = learned.mean.outputs(learned.evaluation.params, data.x)
+    sites = None
+    if not training.likelihood.has_normal_noise:
+        sites = held_kernels.site_state_for(training, _predicted(learned, start, data.x, means))
+    assert isinstance(on_sample.parametrization, LogVariances | Subspace)
+    information = on_sample.parametrization.information_on_logs(
+        learned.evaluation.score.information
+    )
+    schedule = Schedule(form.block, form.steps, form.batch)
+    key = jax.random.fold_in(arguments.key, 0)
+    scheme = BlockAscent(
+        form=form,
+        log_variances=log_variances,
+        bulk_priors=FieldPriors.of(start.terms, bulk=True),
+        first_terms=learned.terms,
+        first_sites=sites,
+        blocks=block_ascent.drawn_blocks(key, schedule, learned.terms, data.x, weights),
+        step_lengths=block_ascent.step_lengths(schedule, log_variances, information),
+        weights=weights,
+        means=means,
+        observations=observations,
+        least_gain=held_kernels.least_gain(training),
+        axis=form.axis,
+    )
+    training = dataclasses.replace(training, method=plateau.until_settled(data.x.dtype))
+    return Setup(training, arguments.rules, scheme)
+
+
+def _predicted(learned: _Learned, start: _Start, x: Array, means: Array) -> Marginals:
+    """Returns the sample's posterior at scaled rows that have these outputs of its mean."""
+    weights, correction = learned.evaluation.solved.projection
+    sample_x = start.sample.rows.x
+    factorization = learned.evaluation.factorization
+    latent = factorization.posterior(learned.terms, sample_x, weights, correction.left)
+
+    def at(part: Array) -> Marginals:
+        posterior = latent.at(part)
+        return Marginals(posterior.mean, jnp.diagonal(posterior.covariance, axis1=1, axis2=2))
+
+    mean, variance = rows.each(at, x, chunk=device.chunk_rows(4 * weights.size * x.dtype.itemsize))
+    return Marginals(means + mean, jnp.maximum(variance, jnp.finfo(x.dtype).eps))
+
+
+def _learned_alone(scheme: REML, start: _Start, rules: MacKay) -> _Learned:
     """Fits the sample without the network, until its kernels have settled.
 
     A model's own kernels are held, and so is its network.
-
-    Returns:
-        The terms, the noise, and V^-1 times the residuals of the first mean function, (n, q).
     """
     sample = start.sample
     is_warm = start.model is not None
@@ -283,7 +360,7 @@ def _learned_alone(scheme: REML, start: _Start, rules: MacKay) -> tuple[Terms, N
     alpha = sample.with_flat_priors(jnp.ones_like(sample.partition.totals(no_weights)))
     point = Point(params, Hyperparameters(alpha, sample.noise.beta, no_weights))
     linear, point = sample.linear_part(point, holds_network=is_warm)
-    method = lm.Method(lm.Primal(), stopping=_Never())
+    method = plateau.until_settled(params.dtype)
     linear = dataclasses.replace(linear, method=method, is_held=sample.is_held | is_warm)
     scheme = scheme.replace(form=scheme.form.prepared(start.terms, sample.rows, start.raw))
 
@@ -305,7 +382,8 @@ def _learned_alone(scheme: REML, start: _Start, rules: MacKay) -> tuple[Terms, N
     factorization = evaluation.factorization
     residuals = factorization.sites.targets - linear.mean.outputs(point.params, sample.rows.x)
     weights = factorization.solve(residuals[:, :, None])[:, :, 0]
-    return terms, linear.noise_at(state.point)._replace(beta=beta), weights
+    noise = linear.noise_at(state.point)._replace(beta=beta)
+    return _Learned(terms, noise, weights, linear.mean, evaluation)
 
 
 def _tolerance(training: Training) -> Array:

@@ -9,6 +9,7 @@ to be REML estimates. Whatever cannot be fitted as it was asked for is refused.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -16,13 +17,17 @@ import numpy as np
 from jax import Array
 
 from jbrnn import lm
+from jbrnn.auto import second_member
+from jbrnn.auto.automatic import AutomaticModel
 from jbrnn.auto.policy import Sizes
+from jbrnn.auto.terms import STEPS
 from jbrnn.brnn import distinct_rows
 from jbrnn.brnn.data import HostRows
 from jbrnn.brnn.request import Arguments, Spec
 from jbrnn.core import axes, checks, parts, rows
 from jbrnn.core.checks import Table, Values
 from jbrnn.core.rows import Rows
+from jbrnn.inference.block_ascent import Schedule
 from jbrnn.kernels.effects import Factor, Given, Linear
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent import Dense as DenseForm
@@ -30,26 +35,59 @@ from jbrnn.latent.absent import Absent
 from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.interface import Latent
 from jbrnn.latent.kronecker import Kronecker
+from jbrnn.latent.levels import Levels
+from jbrnn.latent.local import Local
 from jbrnn.latent.repeated import Repeated
 from jbrnn.latent.traits import Traits
+from jbrnn.likelihoods.classes import Bernoulli, Categorical
 from jbrnn.linalg.jacobian import Jacobian
 from jbrnn.lm import dual, iterative, primal
 from jbrnn.networks import fixed
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
+from jbrnn.priors.base import Broad
 from jbrnn.runtime import device
 
 _UNIT = 512  # Of rows. All default sizes are multiples of it.
 _MOST_TRAITS = 8  # Covariances between more traits than this have common factors,
 _FACTORS = 4  # and this many of them.
+_FEWEST_BLOCKS = 2  # In one step,
+_MOST_BLOCKS = 8  # and the most.
+_COPIES_OF_X = 12  # That a fit with blocks works with, its encodings included.
+_SHARE_OF_MEMORY = 0.8  # That a form may need, if a smaller one could serve.
+_FEWEST_ROWS_FOR_A_SECOND_MEMBER = 500  # A fifth of fewer cannot show whether it helps.
+_STEPS_ON_A_SMALL_TABLE = 30
+
+
+class _Budget(NamedTuple):
+    """What a kind of device can afford.
+
+    Attributes:
+        exact_rows: The most rows of one output whose mean is exact.
+        rows_per_block: Each step takes a block for so many rows.
+    """
+
+    exact_rows: int
+    rows_per_block: int
+
+
+_CPU = _Budget(exact_rows=12_288, rows_per_block=2560)
+_GPU = _Budget(exact_rows=45_056, rows_per_block=1)  # A larger matrix has over 2^31 entries.
 
 
 class Wishes(NamedTuple):
-    """The arguments of `fit` that bear on the latent term's form."""
+    """The arguments of `fit` that bear on the latent term's form.
+
+    Attributes:
+        may_use_blocks: Whether every device may hold all rows.
+        mentions_network: Whether the user has said anything of a network or of its prior.
+    """
 
     inducing: int | bool | str
     rank: int | str
     form: Latent | None
+    may_use_blocks: bool = True
+    mentions_network: bool = False
 
     def for_going_on(self, terms: Terms | None) -> "Wishes":
         """Returns the wishes of a fit that starts from a model with these terms."""
@@ -91,9 +129,22 @@ def plan(
         form, rank = _built_in_form(spec, terms, arguments.table, wishes, host, observed)
     else:
         form, rank = _users_form(arguments.table, wishes), None
+    if isinstance(form, Local) or (isinstance(form, Inducing) and wishes.inducing == "auto"):
+        arguments, form = _for_large_table(arguments, wishes, form)
     correlations = None if rank is None else terms.correlations
     terms = dataclasses.replace(terms, rank=rank, correlations=correlations)
-    return arguments._replace(terms=terms, form=form, method=_method(arguments, form))
+    arguments = arguments._replace(terms=terms, form=form, method=_method(arguments, form))
+    return arguments._replace(second=_second_member(arguments, wishes))
+
+
+def most_epochs(arguments: Arguments) -> int:
+    """Returns the most epochs that a watched fit reports, those of a second member included."""
+    epochs = arguments.spec.epochs
+    if isinstance(arguments.form, Local):
+        epochs = min(epochs, max(arguments.form.steps, 1))
+    if arguments.second is None:
+        return epochs
+    return epochs + arguments.second.schedule.steps
 
 
 def width(arguments: Arguments) -> int:
@@ -130,10 +181,111 @@ def affordable(arguments: Arguments, data: Rows, n: int | None = None) -> Cost:
     return _cost_with_terms(arguments, shapes, x)
 
 
-def _sizes(spec: Spec, terms: Terms) -> Sizes:
+def _unit(spec: Spec) -> int:
     """Each output factorizes a matrix of its own, so many outputs get fewer rows."""
-    unit = round(_UNIT * min(1, 8 / spec.mean_function.outputs) ** (1 / 3))
-    return spec.policy.sizes(unit, terms, spec.likelihood)
+    return round(_UNIT * min(1, 8 / spec.mean_function.outputs) ** (1 / 3))
+
+
+def _sizes(spec: Spec, terms: Terms) -> Sizes:
+    return spec.policy.sizes(_unit(spec), terms, spec.likelihood)
+
+
+def _for_large_table(
+    arguments: Arguments, wishes: Wishes, form: Inducing | Local
+) -> tuple[Arguments, Latent]:
+    """Returns local blocks in place of inducing rows, wherever they can serve.
+
+    Blocks have a linear mean, so the automatic model's network moves into its second member.
+    """
+    spec = arguments.spec
+    assert arguments.terms is not None
+    is_network_ours = spec.policy == AutomaticModel() and not wishes.mentions_network
+    if is_network_ours and arguments.start is None:
+        function = fixed.without_network(spec.mean_function)
+        spec = dataclasses.replace(spec, mean_function=function, prior=Broad())
+    obstacle = _obstacle_to_blocks(arguments._replace(spec=spec), wishes)
+    levels = spec.policy.levels(arguments.terms)
+    if isinstance(form, Local):
+        if obstacle is not None:
+            raise ValueError(
+                f"Local blocks cannot serve {obstacle}. Leave out form, or see inducing."
+            )
+        local: Local | None = form
+    else:
+        local = None if obstacle else _default_local(arguments, levels)
+    if local is None:
+        return arguments, form
+    return arguments._replace(spec=spec), local.replace(levels=levels, axis=arguments.table.axis)
+
+
+def _obstacle_to_blocks(arguments: Arguments, wishes: Wishes) -> str | None:
+    """Returns what local blocks cannot be used for in this fit, if there is anything."""
+    assert arguments.terms is not None
+    if not wishes.may_use_blocks:
+        return "a stream"
+    if fixed.has_network(arguments.spec.mean_function):
+        return "a network beside the kernel terms"
+    if arguments.validation is not None:
+        return "validation rows"
+    if arguments.terms.codes:
+        return "a Factor or a Given"
+    if all(isinstance(kernel, Linear) for kernel in arguments.terms.multiplicands):
+        return "Linear terms alone, which have no local detail"
+    return None
+
+
+def _default_local(arguments: Arguments, levels: Levels) -> Local | None:
+    """Returns the best local form that the device makes quick and can hold, if it can hold any."""
+    spec = arguments.spec
+    table = arguments.table
+    assert arguments.terms is not None
+    n = table.length
+    q = spec.mean_function.outputs
+    unit = _unit(spec)
+    budget = _CPU if device.on_cpu() else _GPU
+    blocks = Local(
+        block=unit,
+        inducing=unit,
+        batch=min(max(n // budget.rows_per_block, _FEWEST_BLOCKS), _MOST_BLOCKS),
+        sample=2 * unit if spec.policy.estimates_variances else unit,
+        levels=levels,
+    )
+    candidates = [blocks]
+    if q * n**3 <= budget.exact_rows**3:
+        candidates.insert(0, blocks.replace(exact=True))
+    for form in candidates:
+        working = form.footprint(n, q, len(arguments.terms.kernels)).working
+        needed = (working + _COPIES_OF_X * n * table.inputs) * table.dtype.itemsize
+        if needed <= _SHARE_OF_MEMORY * (device.memory() or math.inf):
+            return form
+    return None
+
+
+def _second_member(arguments: Arguments, wishes: Wishes) -> second_member.Plan | None:
+    """Returns the plan of the automatic model's second member, where it has one."""
+    spec = arguments.spec
+    table = arguments.table
+    form = arguments.form
+    assert arguments.terms is not None
+    likelihood = spec.likelihood
+    is_left_to_us = not wishes.mentions_network and arguments.validation is None
+    has_terms = spec.policy == AutomaticModel() and STEPS in arguments.terms.names
+    is_plain = table.noise is None and not fixed.columns_of(spec.mean_function)
+    has_likelihood = likelihood.has_additive_noise or isinstance(
+        likelihood, Bernoulli | Categorical
+    )
+    if not (is_left_to_us and has_terms and is_plain and has_likelihood):
+        return None
+    if isinstance(form, Local):
+        # `Modulated` takes the place of two terms, which come before those of the categories.
+        positions = tuple(position - 2 for position in form.levels.positions)
+        form = form.replace(levels=dataclasses.replace(form.levels, positions=positions))
+        steps = max(form.steps, 1) * (1 if likelihood.is_separable else 2)
+        return second_member.Plan(form, Schedule(form.block, steps, form.batch), form.axis)
+    if type(form) is not DenseForm or table.length < _FEWEST_ROWS_FOR_A_SECOND_MEMBER:
+        return None
+    block = _unit(spec) * (1 if likelihood.is_separable else 2)
+    return second_member.Plan(form, Schedule(block, _STEPS_ON_A_SMALL_TABLE, 1), None)
 
 
 def _refuse_without_terms(wishes: Wishes) -> None:
@@ -154,7 +306,7 @@ def _users_form(table: Table, wishes: Wishes) -> Latent:
             f"{type(form).__name__} follows from kernel, inducing and rank. Leave out form."
         )
     if wishes.inducing not in ("auto", False):
-        raise ValueError("A form of your own is exact. Leave out inducing, or form.")
+        raise ValueError("form says how the kernel is factorized. Leave out inducing, or form.")
     if table.outputs > 1 and wishes.rank != 0:
         raise ValueError("A form of your own has independent outputs. Pass rank=0 too.")
     if table.outputs == 1 and wishes.rank not in ("auto", 0):
@@ -349,7 +501,7 @@ def _cost_with_terms(arguments: Arguments, jacobian: Jacobian, x: jax.ShapeDtype
         )
     footprint = form.footprint(n, q, len(arguments.terms.kernels))
     centers = min(footprint.width, n) or n
-    whole_rows = max(form.sample_size(n), centers)
+    whole_rows = n if form.needs_all_rows else max(form.sample_size(n), centers)
     working = footprint.working + whole_rows * (4 * q * m + 3 * x.shape[1]) + 6 * min(m, n * q) ** 2
     kept = footprint.kept + q * centers * m
     needed = (working + (arguments.spec.members - 1) * kept) * x.dtype.itemsize

@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 from jbrnn import lm
+from jbrnn.auto import second_member
 from jbrnn.auto.policy import Policy
 from jbrnn.core.checks import Table
 from jbrnn.core.trees import PyTree, pytree, static
@@ -77,6 +78,7 @@ class WarmStart:
     occam: Array
     scalings: tuple[Units, Units]
     noise_correlation: Array | None = None
+    second: second_member.Start | None = None
     partition: Partition = static()
     has_ridge: bool = static(default=False)
 
@@ -97,6 +99,7 @@ class Arguments(NamedTuple):
         terms, form: Any kernel terms, and how they are factorized.
         trained: Weights that stay as they are.
         of_ridge: It is there unless the host knows that the start is a network in all members.
+        second: The plan of the automatic model's second member, if it has one.
     """
 
     key: Array
@@ -112,3 +115,4 @@ class Arguments(NamedTuple):
     form: Latent = Absent()
     trained: PyTree = None
     of_ridge: RidgeStart | None = None
+    second: second_member.Plan | None = None

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jbrnn import lm
+from jbrnn.auto import second_member
 from jbrnn.auto.counting import Counting
 from jbrnn.brnn import latent_start, plan, units
 from jbrnn.brnn.request import Arguments, Spec, WarmStart
@@ -31,6 +32,16 @@ from jbrnn.networks.mean import Mean
 from jbrnn.priors.base import Prior
 from jbrnn.priors.partition import FIXED
 
+_KEY_OF_SECOND_MEMBER = 2**16  # The kernels fold in their positions.
+
+
+class Second(NamedTuple):
+    """The plan of a second member, with its key and any start. An ensemble has those by member."""
+
+    plan: second_member.Plan
+    key: Array
+    start: second_member.Start | None
+
 
 @pytree
 class Fit:
@@ -46,6 +57,7 @@ class Fit:
     spec: Spec
     setup: Setup
     counting: Counting | None
+    second: Second | None
     checks_ridge: bool = static()
     has_ridge: bool = static()
     working_bytes: int = static()
@@ -136,11 +148,21 @@ def _fit(arguments: Arguments) -> tuple[Fit, Array]:
         spec=spec,
         setup=setup,
         counting=counting,
+        second=_second(arguments),
         checks_ridge=checks_ridge,
         has_ridge=checks_ridge or (arguments.start is not None and arguments.start.has_ridge),
         working_bytes=cost.working_bytes,
     )
     return fit, fault
+
+
+def _second(arguments: Arguments) -> Second | None:
+    if arguments.second is None:
+        return None
+    key = jax.random.fold_in(arguments.key, _KEY_OF_SECOND_MEMBER)
+    if arguments.spec.members > 1:
+        key = jax.random.split(key, arguments.spec.members)
+    return Second(arguments.second, key, arguments.start and arguments.start.second)
 
 
 def _fault(spec: Spec, raw: Rows) -> Array:

@@ -169,7 +169,7 @@ def _step(fit: Fit, state: LoopState) -> tuple[LoopState, History]:
 
 def _finish(fit: Fit, state: LoopState, history: History | None) -> Model:
     _, evaluation = loop.step(fit.setup, state, 0, 0, is_last=jnp.ones((), bool))
-    model = driver.finish(fit, state, evaluation, False)
+    model = driver.with_second_member(fit, driver.finish(fit, state, evaluation, False))
     return dataclasses.replace(model, history=history or trees.take(model.history, slice(0)))
 
 

@@ -107,6 +107,16 @@ def varying_like(tree: T, like: PyTree, axis: Axis | None) -> T:
     return trees.varying_like(tree, like, besides=names)
 
 
+def share(values: Array, axis: Axis | None, fill: int) -> Array:
+    """Returns this shard's equal part of values that all shards have, filled up at the end."""
+    if axis is None:
+        return values
+    shards = lax.axis_size(axis.name)
+    padding = [(0, -len(values) % shards), *[(0, 0)] * (values.ndim - 1)]
+    padded = jnp.pad(values, padding, constant_values=fill)
+    return padded.reshape(shards, -1, *values.shape[1:])[position(axis)]
+
+
 def batch(function: Callable[..., T], *arguments: Any, over: str | None, bytes_each: int = 0) -> T:
     """Deals `device.batch` out to the devices of an axis. Each has all arguments and results."""
     if over is None:

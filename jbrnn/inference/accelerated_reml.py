@@ -9,7 +9,8 @@ from jax import Array
 from jbrnn.core import trees
 from jbrnn.inference import anderson, newton
 from jbrnn.inference.anderson import Iterate
-from jbrnn.inference.reml import REML, Evaluation, REMLRound, REMLState
+from jbrnn.inference.factorized import Evaluation
+from jbrnn.inference.reml import REML, REMLRound, REMLState
 from jbrnn.inference.scheme import Update
 from jbrnn.inference.state import Hyperparameters, Point
 from jbrnn.inference.training import Training

@@ -25,7 +25,8 @@ from jbrnn.core import trees
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
 from jbrnn.inference import plateau
-from jbrnn.inference.reml import REML, Evaluation
+from jbrnn.inference.factorized import Evaluation
+from jbrnn.inference.reml import REML
 from jbrnn.inference.state import Hyperparameters, Point
 from jbrnn.inference.training import Training
 from jbrnn.linalg import conjugate_residuals

@@ -271,6 +271,13 @@ class LogVariances(Parametrization):
         errors = variances[None] * relative.reshape(len(relative), *variances.shape)
         return jnp.moveaxis(covariances.joined(errors, None), 0, 3)
 
+    def information_on_logs(self, information: Array) -> Array:
+        """Returns what a score's information, and any damping, say of each log by itself."""
+        diagonal = jnp.diagonal(information)[: len(self.start)]
+        if self.damping is None:
+            return diagonal
+        return diagonal + self.damping
+
     def effective(self, values: Array, last: newton.Step, information: Array) -> Array:
         if not self.can_reach_zero:
             return last.effective

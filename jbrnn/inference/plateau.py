@@ -1,7 +1,9 @@
 """The default stopping rule: the evidence has levelled off."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jbrnn import lm
 from jbrnn.core.trees import PyTree
@@ -47,3 +49,17 @@ def tolerance_of(stopping: lm.Stopping) -> Array | float:
     if isinstance(stopping, Plateau):
         return stopping.tolerance
     return _USUAL_TOLERANCE
+
+
+class _Never(lm.Stopping):
+    """The rule for a fit that ends only when its hyperparameters have settled."""
+
+    def should_stop(self, state: None, info: lm.Info) -> tuple[Array, None]:
+        return jnp.zeros((), bool), state
+
+
+def until_settled(dtype: DTypeLike) -> lm.Method:
+    """Returns the method for a linear mean beside kernels, which decide when the fit ends."""
+    return jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, dtype), lm.Method(lm.Primal(), stopping=_Never())
+    )

@@ -11,29 +11,24 @@ where a and the leverages are as in `average_information.py`.
 import dataclasses
 from typing import ClassVar, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.tree_util import Partial
 
-from jbrnn import linalg, lm
-from jbrnn.core import cells, numerics, trees
+from jbrnn import lm
+from jbrnn.core import cells, trees
 from jbrnn.core.trees import PyTree
-from jbrnn.inference import average_information, mackay, newton, scheme
-from jbrnn.inference.average_information import Parametrization, Projection, Score
-from jbrnn.inference.laplace import Laplace
-from jbrnn.inference.scheme import Conclusion, LeftOut, Round, Scheme, Update
+from jbrnn.inference import average_information, newton
+from jbrnn.inference.average_information import Parametrization, Projection
+from jbrnn.inference.factorized import Evaluation, FactorizedRound, Solved
+from jbrnn.inference.scheme import Conclusion, LeftOut, Scheme, Update
 from jbrnn.inference.state import Hyperparameters, Point
 from jbrnn.inference.training import Training
-from jbrnn.kernels.terms import Terms
-from jbrnn.latent.interface import Factorization, Latent
-from jbrnn.latent.least_squares import GeneralizedLeastSquares
+from jbrnn.latent.interface import Latent
 from jbrnn.likelihoods.noise import Noise
-from jbrnn.likelihoods.sites import Marginals, Sites
+from jbrnn.likelihoods.sites import Marginals
 from jbrnn.linalg import block_diagonal
 from jbrnn.linalg.low_rank import LowRank
-from jbrnn.networks.mean import Mean
 
 MOST_EARLY_ROUNDS = 20  # Before the network's first epoch.
 
@@ -54,53 +49,6 @@ class REMLState(NamedTuple):
     log_evidence: Array
     rounds: Array
     memory: PyTree = None
-
-
-class Solved(NamedTuple):
-    """The linearized mean function at its best weights."""
-
-    projection: Projection
-    inverse: lm.Inverse
-    log_evidence: Array
-
-
-class Evaluation(NamedTuple):
-    """A round's fit.
-
-    Attributes:
-        params: They have the best values for all weights with a flat prior.
-        fitted: The posterior mean of f at the rows, (n, q).
-        leverages: The diagonal blocks of the hat matrix.
-    """
-
-    params: Array
-    factorization: Factorization
-    solved: Solved
-    fitted: Array
-    leverages: Array
-    score: Score
-
-    @property
-    def marginals(self) -> Marginals:
-        """The posterior of f at each row, for independent outputs."""
-        variance = numerics.safe_divide(self.leverages, self.factorization.sites.precision)
-        return Marginals(self.fitted, jnp.maximum(variance, jnp.finfo(variance.dtype).eps ** 2))
-
-    def left_out(self, copies: Array) -> Marginals:
-        """Returns the posterior at each row without that row, or without one of its copies.
-
-        A row's whitened residuals e have the covariance I - H, for its block H of the hat matrix.
-        Left out, its errors are (I - H)^-1 e, and their covariance is (I - H)^-1.
-        """
-        sites = self.factorization.sites
-        if isinstance(sites, Sites):
-            return sites.cavity(self.marginals, copies)
-        identity = jnp.eye(self.fitted.shape[1], dtype=self.fitted.dtype)[None]
-        unwhitening = sites.sqrt_covariance
-        solved = linalg.solve_each(identity - self.leverages, unwhitening.mT)
-        errors = (solved.mT @ sites.whitened_residuals(self.fitted)[:, :, None])[:, :, 0]
-        variance = block_diagonal.diagonal(unwhitening @ (solved - unwhitening.mT))
-        return Marginals(sites.targets - errors, jnp.maximum(variance, 0))
 
 
 class REML(Scheme):
@@ -143,10 +91,7 @@ class REML(Scheme):
         terms = self.parametrization.terms_at(training, state.values)
         sites = self.parametrization.sites_at(training, state.values, state.sites, hyper.beta)
         factorization = self.form.factorize(terms, sites, training.rows)
-        leverages = factorization.leverages()
-        chex.assert_equal_shape([leverages, sites.sqrt_precision])
-        gamma = block_diagonal.diagonal(leverages).sum()
-        return REMLRound(training, self, terms, factorization, factorization.log_det(), gamma)
+        return REMLRound(**vars(FactorizedRound.of(training, terms, factorization)), scheme=self)
 
     def conclude(self, training: Training, point: Point, evaluation: Evaluation) -> Conclusion:
         point = point._replace(params=evaluation.params)
@@ -186,34 +131,10 @@ class REML(Scheme):
 
 
 @dataclasses.dataclass(frozen=True)
-class REMLRound(Round):
-    """A round, with the terms that were factorized."""
+class REMLRound(FactorizedRound):
+    """A round of this scheme."""
 
     scheme: REML
-    terms: Terms
-    factorization: Factorization
-    latent_log_det: Array
-    latent_gamma: Array
-
-    @property
-    def log_det(self) -> Array:
-        return self.latent_log_det
-
-    @property
-    def gamma(self) -> Array:
-        return self.latent_gamma
-
-    def problem(self, mean: Mean, beta: Array) -> GeneralizedLeastSquares:
-        errors_of = Partial(Training.errors, dataclasses.replace(self.training, mean=mean), beta)
-        return GeneralizedLeastSquares(self.training.rows, self.factorization, mean, errors_of)
-
-    def outputs(self, params: Array, x: Array) -> Array:
-        mean = self.training.mean
-        data = self.training.rows
-        residuals = self.factorization.sites.targets - mean.outputs(params, data.x)
-        solved = self.factorization.solve(residuals[:, :, None])
-        posterior = self.factorization.posterior(self.terms, data.x, solved[:, :, 0], solved)
-        return mean.outputs(params, x) + posterior.mean(x)
 
     def evaluate(
         self, point: Point, *, is_early: Array, is_last: Array
@@ -223,28 +144,21 @@ class REMLRound(Round):
         exact_step = None
         if training.mean.has_network:
             point = self.with_best_effects(point)
-            params = point.params
-            solved = self._beside_network(point, is_early, is_last)
-            fitted = self.factorization.fitted(solved.projection.weights)
+            evaluation = self.evaluation_of(
+                point.params, self._beside_network(point, is_early, is_last)
+            )
         else:
-            approximation = self.approximate(point)
-            step, fall = approximation.newton_step()
-            solved = self._solved(training, point, approximation, step, fall)
-            fitted = self.factorization.fitted(solved.projection.weights)
-            errors = training.errors(point.hyper.beta, point.params, fitted)
-            exact_step = approximation.exact_step(step, fall, errors)
-            params = exact_step.params
-        leverages = solved.projection.leverages(self.factorization)
+            evaluation, exact_step = self.with_best_linear_mean(point)
         score = average_information.score(
             training,
             self.scheme.parametrization,
             point.hyper.latent.values,
             self.factorization,
             self.scheme.form.derivatives(self.terms, training.rows),
-            solved.projection,
-            leverages,
+            evaluation.solved.projection,
+            evaluation.leverages,
         )
-        return Evaluation(params, self.factorization, solved, fitted, leverages, score), exact_step
+        return evaluation._replace(score=score), exact_step
 
     def update(
         self, evaluation: Evaluation, point: Point, *, is_early: Array, is_last: Array
@@ -272,34 +186,6 @@ class REMLRound(Round):
         hyper = point.hyper._replace(beta=beta, latent=state)
         return Update(Point(params, hyper), has_settled & ~waits_for_sites)
 
-    def next_likelihood(
-        self, evaluation: Evaluation, hyper: Hyperparameters, beta: Array
-    ) -> tuple[Array, Array, PyTree]:
-        """Returns the parameters with the next thresholds, the next beta and the sites' state."""
-        training = self.training
-        likelihood = training.likelihood
-        data = training.rows
-        params = evaluation.params
-        noise = training.noise_at(Point(params, hyper))
-        marginals = evaluation.marginals
-        if not likelihood.has_additive_noise:  # Otherwise beta has taken Newton's step.
-            errors = training.errors(beta, params, evaluation.fitted)
-            gamma = scheme.gamma_by_beta(beta, evaluation.leverages.sum(axis=0))
-            beta = mackay.next_beta(training, beta, errors, gamma)
-        if noise.thresholds.size:
-            cavities = evaluation.left_out(data.weights)
-            score = likelihood.threshold_score(cavities, data, noise, are_cavities=True)
-            params = scheme.next_thresholds(training, params, score)
-        sites = likelihood.next_site_state(hyper.latent.sites, marginals, data, noise)
-        if not training.mean.has_network:
-            weights = training.mean.weights(params)
-            f = training.mean.function.apply(weights, data.x)
-            intercept = training.mean.function.apply(weights, jnp.zeros_like(data.x[:1]))
-            m = training.mean.size
-            sites, thresholds = likelihood.recentered(sites, params[m:], f, intercept)
-            params = params.at[m:].set(thresholds)
-        return params, beta, sites
-
     def _beside_network(self, point: Point, is_early: Array, is_last: Array) -> Solved:
         """Linearizes the network. The final weights are taken as they are."""
 
@@ -308,7 +194,7 @@ class REMLRound(Round):
             approximation = self.approximate(point)
             step, fall = approximation.newton_step()
             step, fall = trees.where(is_last, (0 * step, 0 * fall), (step, fall))
-            return self._solved(self.training, point, approximation, step, fall)
+            return self.solved(self.training, point, approximation, step, fall)
 
         def without_network() -> Solved:
             zeros = trees.zeros_like_result(with_network)
@@ -330,7 +216,7 @@ class REMLRound(Round):
         effects = linear.mean.effects
         if effects:
             approximation = self.approximate(point, linear)
-            solved = self._solved(linear, point, approximation, *approximation.newton_step())
+            solved = self.solved(linear, point, approximation, *approximation.newton_step())
             weights, correction = solved.projection
             correction = correction.mapped(lambda factor: factor[:, :, -effects:])
             return Projection(weights, correction), solved.log_evidence
@@ -340,16 +226,3 @@ class REMLRound(Round):
         nothing = solved_columns[:, :, :0]
         projection = Projection(solved_columns[:, :, 0], LowRank(left=nothing, right=nothing))
         return projection, linear.log_normalizer(point.hyper) - loss - self.log_det / 2
-
-    def _solved(
-        self, training: Training, point: Point, approximation: Laplace, step: Array, fall: Array
-    ) -> Solved:
-        """Returns the linearization about a point, after a step that lowers F by `fall`."""
-        columns = self.problem(training.mean, point.hyper.beta).jacobian_and_residuals(point.params)
-        solved = self.factorization.solve(columns)
-        chex.assert_equal_shape([solved, columns])
-        left = solved[:, :, :-1]
-        right = jax.vmap(jax.vmap(approximation.inverse.covariance.matvec))(left)
-        projection = Projection(solved[:, :, -1] - left @ step, LowRank(left=left, right=right))
-        log_evidence = approximation.estimates.log_evidence + fall
-        return Solved(projection, approximation.inverse, log_evidence)

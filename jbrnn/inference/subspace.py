@@ -114,6 +114,10 @@ class Subspace(Parametrization):
     ) -> None:
         """The bulk's own uncertainty is not known, and errors without it would be too small."""
 
+    def information_on_logs(self, information: Array) -> Array:
+        """Returns that of `LogVariances`, from a score in the subspace and the logs."""
+        return self.others.information_on_logs(information[_SIZE:, _SIZE:])
+
     def effective(self, values: Array, last: newton.Step, information: Array) -> Array:
         return last.effective
 

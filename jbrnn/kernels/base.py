@@ -250,6 +250,17 @@ class Kernel(KernelFields):
         self._try_out(a)
         return jax.vmap(self.evaluate)(a, a).astype(a.dtype)
 
+    def coordinates(self, a: PyTree) -> Array:
+        """Returns a point for each row, (n, k), such that rows with a large covariance lie close.
+
+        They decide which rows share a local block. The default is the features themselves.
+        """
+        return jnp.hstack([leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(a)])
+
+    def noise_factors(self, a: PyTree) -> Array | None:
+        """Returns what multiplies each row's noise variance, (n,), if the kernel has learned it."""
+        return None
+
     def derivative_products(
         self, a: PyTree, pairs: PyTree, mask: Array | float, vectors: Array
     ) -> Array:
@@ -368,6 +379,9 @@ class Product(Kernel):
 
     def covariance_diagonal(self, a: PyTree) -> Array:
         return _multiplied([part.covariance_diagonal(a[i]) for i, part in enumerate(self.parts)])
+
+    def coordinates(self, a: PyTree) -> Array:
+        return jnp.hstack([part.coordinates(a[i]) for i, part in enumerate(self.parts)])
 
     def derivative_products(
         self, a: PyTree, pairs: PyTree, mask: Array | float, vectors: Array

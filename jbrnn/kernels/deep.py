@@ -212,6 +212,10 @@ class Deep(Kernel):
         kernel, features = self._inner(a)
         return kernel.covariance_diagonal(features)
 
+    def coordinates(self, a: Array) -> Array:
+        kernel, features = self._inner(a)
+        return kernel.coordinates(features)
+
     def derivative_products(
         self, a: Array, pairs: PyTree, mask: Array | float, vectors: Array
     ) -> Array:
@@ -247,10 +251,16 @@ class Deep(Kernel):
 
     def _with_all_lengths(self, x: Array, encoded: Array) -> Kernel:
         """Returns the inner kernel with a length for each feature, if it has one for each input."""
-        kernel = self.kernel
-        if not (self.keeps_inputs and isinstance(kernel, Stationary) and np.ndim(kernel.length)):
-            return kernel
-        checks.shaped("The length in a Deep kernel", kernel.length, (), x.shape[1:])
-        lengths = jnp.asarray(kernel.length, x.dtype)
-        of_features = jnp.full(encoded.shape[1] - x.shape[1], jnp.exp(jnp.log(lengths).mean()))
-        return kernel.replace(length=jnp.concatenate([lengths, of_features]))
+        if not self.keeps_inputs:
+            return self.kernel
+        return with_lengths_for_features(self.kernel, x, encoded.shape[1] - x.shape[1])
+
+
+def with_lengths_for_features(kernel: Kernel, x: Array, count: int) -> Kernel:
+    """Returns a kernel of the inputs x, (n, d), for those inputs and so many features."""
+    if not (isinstance(kernel, Stationary) and np.ndim(kernel.length)):
+        return kernel
+    checks.shaped("The length in a Deep kernel", kernel.length, (), x.shape[1:])
+    lengths = jnp.asarray(kernel.length, x.dtype)
+    of_features = jnp.full(count, jnp.exp(jnp.log(lengths).mean()))
+    return kernel.replace(length=jnp.concatenate([lengths, of_features]))

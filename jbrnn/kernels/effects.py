@@ -61,6 +61,10 @@ class Linear(Kernel):
             return pairs
         return a @ b.T
 
+    def coordinates(self, a: Array) -> Array:
+        """Any few rows show a plane, so it makes no rows neighbours."""
+        return a[:, :0]
+
     def draw_function(self, key: Array, a: Array, anchors: Array) -> Array:
         return a @ jax.random.normal(key, a.shape[1:], a.dtype)
 

@@ -24,6 +24,7 @@ from jbrnn.kernels.distances import squared_distances
 from jbrnn.kernels.fields import HELD, Declaration
 
 _FOURIER_FEATURES = 256  # In one draw.
+_SD_OF_LOG_FACTORS = 1.5  # That of the prior on a learned height of a piece.
 
 
 class Stationary(Kernel):
@@ -116,6 +117,9 @@ class Stationary(Kernel):
     def covariance_diagonal(self, a: Array) -> Array:
         return jnp.ones_like(a[:, 0, 0])
 
+    def coordinates(self, a: Array) -> Array:
+        return self._in_lengths(a).reshape(len(a), -1)
+
     def derivative_products(
         self, a: Array, pairs: PyTree, mask: Array | float, vectors: Array
     ) -> Array:
@@ -148,7 +152,7 @@ class Stationary(Kernel):
 
         Each draw has its own frequencies, so that the covariance over draws is exact.
         """
-        z = self._in_lengths(a).reshape(len(a), -1)
+        z = self.coordinates(a)
         normal_key, chi_key, phase_key = jax.random.split(key, 3)
         angles = z @ jax.random.normal(normal_key, (z.shape[1], _FOURIER_FEATURES), z.dtype)
         angles *= self._frequency_scales(chi_key, z.dtype)
@@ -272,15 +276,41 @@ class Piecewise(Gaussian):
 
     Attributes:
         pieces: How many each column is cut into, at quantiles of its distinct values.
+        learns_heights: Whether a fit learns a factor on each piece's height, and so finds the
+            thresholds that matter.
+        factors: Those factors, (columns, pieces), once a fit has started.
     """
 
     pieces: int = dataclasses.field(default=8, kw_only=True)
+    learns_heights: bool = dataclasses.field(default=False, kw_only=True, repr=False)
+    factors: Array | None = dataclasses.field(default=None, kw_only=True, repr=False)
     knots: Array | None = dataclasses.field(default=None, kw_only=True, repr=False, metadata=HELD)
     heights: Array | None = dataclasses.field(default=None, kw_only=True, repr=False, metadata=HELD)
 
     def check_fields(self) -> None:
         super().check_fields()
         checks.whole_number("pieces", self.pieces, most=256)
+        checks.switch("learns_heights", self.learns_heights)
+
+    def declaration(self, name: str) -> Declaration:
+        declaration = super().declaration(name)
+        if name == "factors":
+            return declaration._replace(in_bulk=True, prior_sd=_SD_OF_LOG_FACTORS)
+        return declaration
+
+    @property
+    def has_bulk(self) -> bool:
+        return (self.learns_heights and "factors" not in self.hold) or super().has_bulk
+
+    def with_learned_heights(self) -> Self:
+        """Returns a started kernel whose heights a fit goes on to learn."""
+        assert self.heights is not None
+        return self.replace(learns_heights=True, factors=jnp.ones_like(self.heights))
+
+    def reusable_pairs(self, a: Array) -> Array | None:
+        if self.factors is not None:
+            return None
+        return super().reusable_pairs(a)
 
     def started_on(self, x: Inputs, weights: Array) -> Self:
         values = rows.mask(self.columns_of(x), weights, jnp.inf).T
@@ -293,7 +323,12 @@ class Piecewise(Gaussian):
         knots = jnp.take_along_axis(ordered, positions, axis=1)
         balance = jnp.sign(knots[:, :, None] - values[:, None]) @ weights / weights.sum()
         heights = jnp.sqrt(jnp.maximum(jnp.diff(balance), 0))
-        return Stationary.started_on(self.replace(knots=knots, heights=heights), x, weights)
+        kernel = self.replace(knots=knots, heights=heights)
+        if self.learns_heights and self.factors is None:
+            kernel = kernel.with_learned_heights()
+        if kernel.factors is not None:
+            checks.shaped("Piecewise's factors", kernel.factors, heights.shape)
+        return Stationary.started_on(kernel, x, weights)
 
     def features_of(self, x: Inputs) -> Array:
         if x.secant is None:
@@ -309,3 +344,8 @@ class Piecewise(Gaussian):
         widths = numerics.positive_or_one(jnp.diff(self.knots))
         progress = (x[:, :, None] - self.knots[None, :, :-1]) / widths[None]
         return jnp.clip(progress, 0, 1) * self.heights[None]
+
+    def _in_lengths(self, a: Array) -> Array:
+        if self.factors is None:
+            return super()._in_lengths(a)
+        return super()._in_lengths(a * self.factors[None])

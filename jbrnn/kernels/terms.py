@@ -20,6 +20,7 @@ from jax import Array
 
 from jbrnn import linalg
 from jbrnn.core import checks, parts, rows, trees
+from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree, pytree, static
 from jbrnn.core.warping import Units, Warped
 from jbrnn.kernels import base, covariances
@@ -233,6 +234,29 @@ class Terms:
     def diagonals(self, a: PyTree) -> list[Array]:
         """Returns each k_t of each row with itself, (n,)."""
         return [kernel.covariance_diagonal(a[t]) for t, kernel in enumerate(self.kernels)]
+
+    def coordinates(self, x: Array) -> Array:
+        """Returns a point for each scaled row, (n, k), in which near rows have about K's metric.
+
+        That metric is the prior variance of the difference between two rows' values.
+        """
+        features = self.features(x)
+        deviations = jnp.sqrt(self.variances.mean(axis=1))
+        points = [deviations[t] * k.coordinates(features[t]) for t, k in enumerate(self.kernels)]
+        return jnp.hstack(points)
+
+    def noise_factors(self, x: Array) -> Array | None:
+        """Returns what multiplies each scaled row's noise variance, (n,), if a kernel says."""
+        features = self.features(x)
+        by_kernel = (kernel.noise_factors(features[t]) for t, kernel in enumerate(self.kernels))
+        return next((factors for factors in by_kernel if factors is not None), None)
+
+    def with_noise(self, data: Rows, beta: Array) -> Rows:
+        """Returns scaled rows with the variances of their noise, if those depend on the inputs."""
+        factors = self.noise_factors(data.x)
+        if factors is None or data.noise is not None:
+            return data
+        return data._replace(noise=factors[:, None] / (2 * beta.reshape(1, -1)))
 
     def total(self, by_term: list[Array]) -> Array:
         """Adds up an array for each term, weighted by each output's variances, as (c, ...)."""

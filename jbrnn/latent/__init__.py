@@ -8,6 +8,7 @@ from jbrnn.latent.dense import Dense
 from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.interface import Factorization, Latent
 from jbrnn.latent.kronecker import Kronecker
+from jbrnn.latent.local import Local
 from jbrnn.latent.repeated import Repeated
 from jbrnn.latent.traits import Traits
 
@@ -18,6 +19,7 @@ __all__ = [
     "Inducing",
     "Kronecker",
     "Latent",
+    "Local",
     "Repeated",
     "Traits",
 ]

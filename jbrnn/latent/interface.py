@@ -31,6 +31,7 @@ from jbrnn.core.trees import pytree
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent.posterior import LatentPosterior
 from jbrnn.latent.reduction import Reduction, SolvedReduction
+from jbrnn.likelihoods.sites import Marginals
 from jbrnn.linalg import block_diagonal
 from jbrnn.linalg.jacobian import stacked
 from jbrnn.linalg.low_rank import LowRank
@@ -76,6 +77,23 @@ class Footprint(NamedTuple):
     kept: int
     subject: str
     remedy: str
+
+
+class FinalPosterior(NamedTuple):
+    """The end of a fit whose kernels were held.
+
+    Attributes:
+        fitted: The mean of f at the rows, (n, q).
+        marginals: f's posterior at the rows, from which a row can be taken out.
+        is_checked: The rows at which that is the posterior that predicts, (n,).
+        log_evidence_gain: What that posterior's evidence has over the factorization's.
+    """
+
+    latent: LatentPosterior
+    fitted: Array
+    marginals: Marginals
+    is_checked: Array
+    log_evidence_gain: Array | float = 0.0
 
 
 @pytree
@@ -193,6 +211,19 @@ class Factorization(TracedPart):
             coupling=coupling.swapaxes(0, 1),
             reduction=self.reduction(),
         )
+
+    def final_posterior(
+        self, terms: Terms, x: Array, columns: Array, marginals: Marginals
+    ) -> FinalPosterior:
+        """Returns `posterior` with all that a form computes only once.
+
+        Args:
+            columns: The mean function's Jacobian and then the residuals z - m, (n, q, m + 1).
+            marginals: f's at the rows, under this factorization.
+        """
+        solved = self.solve(columns)
+        latent = self.posterior(terms, x, solved[:, :, -1], solved[:, :, :-1])
+        return FinalPosterior(latent, marginals.mean, marginals, jnp.ones_like(x[:, 0], bool))
 
     def reduction(self) -> Reduction:
         """Returns what a model keeps for its error bars. The default is this factorization."""

@@ -53,6 +53,28 @@ class LatentPosterior:
     coupling: Array
     reduction: Reduction
 
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether it holds all training rows with their sites, and so grows with more of them."""
+        return self.reduction.is_exact
+
+    @property
+    def rows_at_once(self) -> int:
+        """The fewest new rows that should be taken together, where those share any work."""
+        return 0
+
+    def describe(self) -> str:
+        """Returns what a summary calls the form."""
+        return self.reduction.describe()
+
+    def expansion(self) -> tuple[Array, Array]:
+        """Returns centres and weights, (q, M), whose sum of kernels is a smooth posterior mean."""
+        return self.x, self.weights
+
+    def in_one_form(self) -> Self:
+        """Returns a posterior whose mean and variance follow from one covariance."""
+        return self
+
     def mean(self, x: Array) -> Array:
         """Returns u's mean at any number of scaled rows, (n, q)."""
         return self.terms.weighted_sum(x, self.x, self.weights)

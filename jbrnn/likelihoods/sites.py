@@ -91,6 +91,11 @@ class Sites(NamedTuple):
         precision = add_up(self.precision)
         return Sites(precision, jnp.zeros_like(precision), jnp.zeros_like(precision[:, 0]))
 
+    def joined(self, cavity: Marginals) -> Marginals:
+        """Returns each row's marginal, if it has this one without its site."""
+        variance = cavity.variance / (1 + self.precision * cavity.variance)
+        return Marginals(cavity.mean + variance * self.score(cavity.mean), variance)
+
     def cavity(self, marginals: Marginals, copies: Array) -> Marginals:
         """Returns each row's marginal without its site, or without one of its copies, (n,)."""
         copies = jnp.maximum(copies, 1)[:, None]

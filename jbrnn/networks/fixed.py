@@ -128,3 +128,11 @@ def require_estimable(design: np.ndarray, function: MeanFunction, names: checks.
             f"{'the constant and ' * intercept}{', '.join(named[1:])}"
             f"{' and more' * (len(others) > 6)}. Leave one of them out."
         )
+
+
+def without_network(function: MeanFunction) -> MeanFunction:
+    """Returns the function of any fixed effects alone, beside which a fit's offset is final."""
+    intercept = Intercept(function.outputs, is_learned=False)
+    if isinstance(function, Fixed):
+        return dataclasses.replace(function, network=intercept)
+    return intercept

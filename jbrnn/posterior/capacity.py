@@ -19,9 +19,9 @@ _REMEDY = "Pass a larger capacity to condition."
 
 def grows(model: Model) -> bool:
     """Returns whether more rows make any of a model's arrays larger."""
-    has_exact_kernel = model.latent is not None and model.latent.reduction.is_exact
+    keeps_rows = model.latent is not None and model.latent.keeps_rows
     of_ridge = model.ridge is not None and model.ridge.covariance.grows_with_rows
-    return has_exact_kernel or of_ridge or model.covariance.grows_with_rows
+    return keeps_rows or of_ridge or model.covariance.grows_with_rows
 
 
 def require_room(model: Model, capacity: int | None, n: int) -> None:

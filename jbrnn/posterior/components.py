@@ -14,7 +14,7 @@ from jbrnn.latent.posterior import Conditional
 from jbrnn.likelihoods.noise import OutputPosterior
 from jbrnn.linalg.jacobian import Jacobian
 from jbrnn.networks import fixed
-from jbrnn.posterior import members, more_rows, outputs
+from jbrnn.posterior import members, more_rows, outputs, pooling
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling, device
 
@@ -85,6 +85,18 @@ def _components(model: Model, x: Array) -> dict[str, Component]:
 
 
 def _of_member(member: Model, x: Array) -> dict[str, Component]:
+    """A term that only one of the automatic model's members has is 0 in the other."""
+    if member.second is None:
+        return _of_one(member, x)
+    names = [*member.terms.by_name(), *member.second.model.terms.by_name()]
+    if fixed.has_network(member.mean_function):
+        names.append("network")
+    zeros = jnp.zeros_like(member.beta, shape=(len(x), member.outputs))
+    absent = dict.fromkeys(names, Component(zeros, zeros))
+    return pooling.of_both(lambda one: absent | _of_one(one, x), member)
+
+
+def _of_one(member: Model, x: Array) -> dict[str, Component]:
     z = outputs.scaled(member, x)
     parts = {}
     if member.latent is not None:

@@ -112,6 +112,12 @@ def _size_of_factor(model: Model, n: int) -> int:
 @compiling.program("has_gaps", "capacity")
 def _conditioned(model: Model, table: Table | None, has_gaps: bool, capacity: int | None) -> Model:
     def of_member(member: Model) -> Model:
+        second = member.second
+        if second is not None:
+            second = dataclasses.replace(second, model=of_member(second.model))
+        return dataclasses.replace(of_one(dataclasses.replace(member, second=None)), second=second)
+
+    def of_one(member: Model) -> Model:
         if capacity != member.capacity:
             assert capacity is not None
             member = capacities.enlarged(member, capacity)
@@ -158,17 +164,19 @@ def _with_rows(member: Model, observations: Observations, raw: Rows) -> Model:
         f = outputs.as_fitted(model, x).outputs
         return Marginals(f.mean, f.variance)
 
-    def with_sites_at(marginals: Marginals) -> Model:
-        return _with_sites(member, data, outputs.sites_of(member, data, marginals, noise))
+    def with_sites_at(model: Model, marginals: Marginals) -> Model:
+        return _with_sites(model, data, outputs.sites_of(model, data, marginals, noise))
 
     def improve(_: Array, old: Marginals) -> Marginals:
-        new = marginals_under(with_sites_at(old))
+        without_exact_mean = member.latent and member.latent.in_one_form()
+        cheaper = dataclasses.replace(member, latent=without_exact_mean)
+        new = marginals_under(with_sites_at(cheaper, old))
         return member.likelihood.next_marginals(old, new, data, noise)
 
     marginals = marginals_under(member)
     if not member.likelihood.has_normal_noise:
         marginals = lax.fori_loop(0, _ROUNDS, improve, marginals)
-    conditioned = with_sites_at(marginals)
+    conditioned = with_sites_at(member, marginals)
     is_sound = fault == Status.RUNNING
     assert conditioned.shift is not None
     return dataclasses.replace(

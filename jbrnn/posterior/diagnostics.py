@@ -65,11 +65,12 @@ def residual_correlation(member: Model, data: Rows) -> Array | None:
 def _gradients_of_latent(latent: LatentPosterior, x: Array) -> Array:
     """Returns those of its mean at each row, (n, q, p)."""
     terms = latent.terms
-    centers = terms.features(latent.x)
+    centers, weights = latent.expansion()
+    features = terms.features(centers)
 
     def total(x: Array, is_output: Array) -> Array:
-        crosses = terms.matrices(terms.features(x, _SECANT), centers)
-        return jnp.sum(terms.times(crosses, latent.weights) @ is_output)
+        crosses = terms.matrices(terms.features(x, _SECANT), features)
+        return jnp.sum(terms.times(crosses, weights) @ is_output)
 
     each_output = trees.varying_like(jnp.eye(len(latent.weights), dtype=x.dtype), x)
     gradients = lax.map(functools.partial(jax.grad(total), x), each_output)

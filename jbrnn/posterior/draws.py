@@ -95,7 +95,7 @@ def _weights(key: Array, model: Model, count: int) -> PyTree:
 def _functions(key: Array, model: Model, x: Array, count: int) -> Array:
     def of_member(member: Model, keys: Array) -> Array:
         z = outputs.scaled(member, x)
-        mean = member.sharpness * outputs.mean_at(member, z) + outputs.offsets(member, x)
+        mean = outputs.mean_at(member, z) + outputs.offsets(member, x)
         _, change_of_outputs = linearized.about(member.mean_function, member.params, z)
         draw_latent = None if member.latent is None else member.latent.sampler(z)
         widening, noise_factor = _calibration(member, x)
@@ -119,7 +119,7 @@ def _calibration(member: Model, x: Array) -> tuple[Array | float, Array | None]:
         return 1.0, None
     fitted = outputs.as_fitted(member, x)
     assert fitted.unexplained is not None
-    final = outputs.for_rows(member, x, outputs.calibrated(member, fitted))
+    final = outputs.at(member, x)
     tiny = jnp.finfo(final.mean.dtype).tiny
     before = jnp.maximum(fitted.outputs.variance + fitted.unexplained, tiny)
     return jnp.sqrt(jnp.maximum(final.variance, tiny) / before), final.noise_factor

@@ -20,7 +20,7 @@ from jbrnn.latent.reduction import PriorCovariances
 from jbrnn.networks import fixed
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
-from jbrnn.posterior import components, members
+from jbrnn.posterior import components, members, pooling
 from jbrnn.posterior.components import Component
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling, device
@@ -70,6 +70,10 @@ def _effects(model: Model) -> Effects:
 
 def _of_inputs(member: Model, index: Array) -> Component:
     """Returns the effects of the inputs at these positions."""
+    return pooling.of_both(lambda one: _of_one_member(one, index), member)
+
+
+def _of_one_member(member: Model, index: Array) -> Component:
     effect = _through_weights(member, index)
     if member.latent is not None:
         effect = trees.add(effect, _through_terms(member.latent, index))

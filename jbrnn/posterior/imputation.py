@@ -77,6 +77,7 @@ def _imputed(model: Model, x: Array, y: Array, is_observed: Array, weights: Arra
     y = y.astype(model.beta.dtype).reshape(is_observed.shape)
     weights = weights.astype(y.dtype)
     chunk = device.chunk_rows(outputs.numbers_per_row(model) * y.dtype.itemsize)
+    chunk = max(chunk, model.rows_at_once)
 
     def of_member(member: Model) -> tuple[Array, Array]:
         f = rows.each(functools.partial(outputs.at, member), x, chunk=chunk)

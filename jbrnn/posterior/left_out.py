@@ -26,7 +26,7 @@ from jbrnn.likelihoods.noise import OutputPosterior
 from jbrnn.likelihoods.predictive.base import Predictive
 from jbrnn.likelihoods.sites import AnySites, Marginals
 from jbrnn.linalg import block_diagonal
-from jbrnn.posterior import distribution, extrapolation, members, more_rows, outputs
+from jbrnn.posterior import distribution, extrapolation, members, more_rows, outputs, pooling
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling, device
 
@@ -75,6 +75,11 @@ def of_table(model: Model, table: Table) -> Predictive:
     observations = Observations(model.likelihood, has_gaps)
 
     def without_each_row(member: Model, part: Rows) -> OutputPosterior:
+        return pooling.of_outputs(lambda one: of_one(one, part), member)
+
+    def of_one(member: Model, part: Rows) -> OutputPosterior:
+        if member.latent is not None:
+            member = dataclasses.replace(member, latent=member.latent.in_one_form())
         part = part._replace(weights=part.weights * member.weight_scale)
         data = observations.scaled(part, member.x_scaling, member.y_scaling)
         fitted = outputs.as_fitted(member, part.x)
@@ -115,7 +120,8 @@ def _of_sites(
     marginals = Marginals(fitted.outputs.mean, fitted.outputs.variance + fitted.unexplained)
     noise = member.noise._replace(beta=member.fitted_beta)
     sites: AnySites
-    if latent.reduction.is_exact and member.noise_correlation is None:
+    if latent.keeps_rows and member.noise_correlation is None:
+        data = member.terms.with_noise(data, noise.beta)
         sites = member.likelihood.recovered_sites(marginals, data, noise)
     else:
         sites = outputs.sites_of(member, data, marginals, noise)

@@ -97,7 +97,7 @@ def each(function: Callable[..., T], model: Model, *by_member: Any) -> T:
 
 def each_by_rows(function: Callable[[Model, R], T], model: Model, data: R, numbers: int) -> T:
     """Returns `each` for a function of some rows, which works with so many numbers for each."""
-    chunk = device.chunk_rows(numbers * model.beta.dtype.itemsize)
+    chunk = max(device.chunk_rows(numbers * model.beta.dtype.itemsize), model.rows_at_once)
 
     def of_member(member: Model) -> T:
         return rows.each(functools.partial(function, member), data, chunk=chunk)

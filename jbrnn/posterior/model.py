@@ -55,6 +55,22 @@ class LinearAlternative:
 
 
 @pytree
+class SecondMember:
+    """The automatic model's second member, which has the network inside its kernel.
+
+    Attributes:
+        model: It has the first one's units and likelihood, and no second member of its own.
+        weight: Its part of the outputs' mean and of their variance, from 0 to 1.
+        held_out_errors: Those of the first member, the second and both together, (3,). They are
+            RMSEs for normal noise, and otherwise mean losses.
+    """
+
+    model: "Model"
+    weight: Array
+    held_out_errors: Array
+
+
+@pytree
 class Model:
     """A fitted network and its posterior, as a pytree. An ensemble's arrays have a leading axis.
 
@@ -105,6 +121,7 @@ class Model:
     noise_correlation: Array | None = None  # Between correlated outputs, (q, q).
     variance_error_factor: Array | None = None  # As in `Conclusion.variance_errors`.
     calibration: Calibration | None = None
+    second: SecondMember | None = None
     input_range: Scaling | None = None  # It maps the scaled training rows onto [-1, 1].
     residual_correlation: Array | None = None  # Between a plain network's neighbouring rows.
     dtype: np.dtype = static()  # It outlives a load without x64, which casts the arrays.
@@ -239,6 +256,11 @@ class Model:
     @property
     def weight_scale(self) -> Array | float:
         return 1.0 if self.calibration is None else self.calibration.weight_scale
+
+    @property
+    def rows_at_once(self) -> int:
+        """The fewest new rows that should be predicted together."""
+        return 0 if self.latent is None else self.latent.rows_at_once
 
     @property
     def fitted_beta(self) -> Array:

@@ -5,7 +5,8 @@ mean function and the latent term's mean,
 
     mean = m(x) + u(x),   covariance = j H^-1 j' + the latent term's covariance given the weights.
 
-Any calibration then applies, and last comes what each row has of its own.
+Any calibration applies next, and then what each row has of its own. Last, the automatic model pools
+the result with its second member's.
 """
 
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from jbrnn.latent.posterior import Conditional
 from jbrnn.likelihoods.noise import Noise, OutputPosterior
 from jbrnn.likelihoods.sites import AnySites, CorrelatedSites, Marginals
 from jbrnn.linalg.jacobian import Jacobian
-from jbrnn.posterior import extrapolation
+from jbrnn.posterior import extrapolation, pooling
 from jbrnn.posterior.model import Model
 
 
@@ -60,11 +61,15 @@ def unless_finite(x: Array, values: Array) -> Array:
 
 
 def mean_at(member: Model, z: Array) -> Array:
-    """Returns the outputs' mean at scaled rows, which costs far less than their covariance."""
-    mean = _mean_function_at(member, z)
-    if member.latent is None:
-        return mean
-    return mean + member.latent.mean(z)
+    """Returns the mean of `at` for scaled rows but for their offsets, at far less cost."""
+
+    def of_one(member: Model) -> Array:
+        mean = _mean_function_at(member, z)
+        if member.latent is not None:
+            mean += member.latent.mean(z)
+        return member.sharpness * mean
+
+    return pooling.of_both(of_one, member)
 
 
 def linearized_at(member: Model, z: Array) -> Linearized:
@@ -116,6 +121,9 @@ def for_rows(member: Model, x: Array, f: OutputPosterior) -> OutputPosterior:
             variance = jnp.maximum(f.variance, jnp.finfo(covariance.dtype).tiny)
             widening = jnp.sqrt(profile.of_function(factor, variance) / variance)
             covariance *= widening[:, :, None] * widening[:, None]
+        of_kernel = member.terms.noise_factors(scaled(member, x))
+        if of_kernel is not None:
+            factor = jnp.broadcast_to(of_kernel[:, None], f.mean.shape)
         beyond = extrapolation.variance(member, _as_rows(member, x), f.mean)
         covariance += linalg.diagonal_matrices(beyond)
     return OutputPosterior(f.mean + offsets(member, x), covariance, factor)
@@ -123,7 +131,11 @@ def for_rows(member: Model, x: Array, f: OutputPosterior) -> OutputPosterior:
 
 def at(member: Model, x: Array) -> OutputPosterior:
     """Returns the outputs' posterior at unscaled rows."""
-    return for_rows(member, x, calibrated(member, as_fitted(member, x)))
+
+    def of_one(member: Model) -> OutputPosterior:
+        return for_rows(member, x, calibrated(member, as_fitted(member, x)))
+
+    return pooling.of_outputs(of_one, member)
 
 
 def offsets(member: Model, x: Array) -> Array | float:
@@ -144,6 +156,7 @@ def sites_of(member: Model, data: Rows, marginals: Marginals, noise: Noise) -> A
     """Returns the sites of more scaled rows, whose outputs have these marginals."""
     if member.noise_correlation is not None and data.noise is None:
         return CorrelatedSites.of(member.noise_correlation, noise.beta, data)
+    data = member.terms.with_noise(data, noise.beta)
     return member.likelihood.local_sites(marginals, data, noise)
 
 

@@ -41,6 +41,8 @@ def summary(model: Model) -> str:
     lines = {
         "network": _network(model),
         "kernel terms": _terms(model),
+        "second member": _second_member(model),
+        "held-out rows": _held_out_errors(model),
         "outputs": _outputs(model),
         "members": _members(model),
         "likelihood": _likelihood(model),
@@ -95,6 +97,25 @@ def _terms(model: Model) -> str:
             variances = np.diagonal(variances, axis1=1, axis2=2)
         described.append(f"{name} {_figures(variances)}")
     return f"{'; '.join(described)} (variances)" * bool(described)
+
+
+def _second_member(model: Model) -> str:
+    if model.second is None:
+        return ""
+    weight = model.second.weight.mean()
+    if not weight:
+        return "a network inside the kernel, left out since it adds nothing"
+    return f"a network inside the kernel, with {weight:.0%} of each prediction"
+
+
+def _held_out_errors(model: Model) -> str:
+    if model.second is None:
+        return ""
+    first, second, both = model.second.held_out_errors.mean(axis=0)
+    measure = "RMSE" if model.likelihood.has_normal_noise else "loss"
+    return (
+        f"{measure} {first:.4g} by the first member, {second:.4g} by the second, {both:.4g} by both"
+    )
 
 
 def _outputs(model: Model) -> str:
@@ -154,7 +175,7 @@ def _constant_inputs(model: Model) -> str:
 def _solver(model: Model) -> str:
     if model.latent is None:
         return model.covariance.form_name
-    return f"{model.covariance.form_name}, with {model.latent.reduction.describe()}"
+    return f"{model.covariance.form_name}, with {model.latent.describe()}"
 
 
 def _alphas(model: Model) -> str:

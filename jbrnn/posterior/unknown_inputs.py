@@ -76,7 +76,7 @@ def _widened(
 
     def at(draw: Array) -> tuple[Array, Array | None]:
         z = outputs.scaled(member, jnp.where(is_gap, draw[None], x))
-        mean = member.sharpness * outputs.mean_at(member, z)
+        mean = outputs.mean_at(member, z)
         return mean, None if profile is None else profile(z, mean)
 
     means, noise_factors = lax.map(at, draws)

@@ -66,16 +66,19 @@ def in_slices(
     runner: Runner,
     stops: Callable[[Report], bool],
     is_watched: bool,
+    *,
+    saves: bool = True,
 ) -> tuple[T, bool]:
     """Advances a fit until it ends or `stops` says so, and says whether that was before its limit.
 
     `advance(state, until)` runs until a count of epochs or steps. If nobody needs to hear of it,
-    there is one slice.
+    there is one slice. The runner takes note of the states only if it `saves` them.
     """
 
     def decide() -> list[bool]:
         was_slow = time.monotonic() - began >= _SECONDS
-        runner.save(state, last=False)
+        if saves:
+            runner.save(state, last=False)
         return [was_slow, stops(report)]
 
     report = Report(True, 0, None)
@@ -88,7 +91,8 @@ def in_slices(
         was_slow, is_stopped = runner.anywhere(decide)
         if not was_slow:
             length *= 2
-    runner.save(state, last=True)
+    if saves:
+        runner.save(state, last=True)
     return state, report.done < limit
 
 

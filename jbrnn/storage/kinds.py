@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jbrnn import baselines, brnn, kernels, likelihoods, priors, upscale, xcm
 from jbrnn.core import labels, layout, row_format, scaling, warping
 from jbrnn.genetics import herds, markers
+from jbrnn.kernels import modulated
 from jbrnn.likelihoods import sites
 from jbrnn.likelihoods.predictive import compound, counted, exponentiated, mixture, probabilities
 from jbrnn.linalg import jacobian
@@ -63,7 +64,12 @@ TABLE: dict[str, tuple[Any, str]] = {
         + _READING,
     ),
     "LaplaceKernel": (kernels.Laplace, _LENGTHS),
-    "PiecewiseKernel": (kernels.Piecewise, f"{_LENGTHS} pieces knots heights"),
+    "PiecewiseKernel": (
+        kernels.Piecewise,
+        f"{_LENGTHS} pieces knots heights learns_heights? factors?",
+    ),
+    "ModulatedKernel": (modulated.Modulated, "columns variance? smooth steps weights has_noise"),
+    "ModulatedWeights": (modulated.Weights, "of_inputs of_pieces biases to_features to_logs"),
     "FactorKernel": (kernels.Factor, f"columns variance? {_READING}"),
     "GivenKernel": (kernels.Given, f"columns variance? matrix rate?=prior_rate {_READING}"),
     "SumKernel": (kernels.Sum, f"columns? variance? parts {_READING}"),

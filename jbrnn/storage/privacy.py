@@ -20,7 +20,7 @@ def training_data(result: Any) -> str | None:
         return training_data(result.model)
     if not isinstance(result, Model):
         return None
-    if result.latent is not None and not result.latent.reduction.is_exact:
+    if result.latent is not None and not result.latent.keeps_rows:
         return "some of the training rows"
     covariances = [result.covariance]
     if result.ridge is not None and np.any(members.choices_of_ridge(result)):

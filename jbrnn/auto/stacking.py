@@ -1,0 +1,105 @@
+"""How much of the automatic model's prediction is its second member's.
+
+Each held-out row is predicted from all other rows, by both members. The weight w of the mean
+(1 - w) first + w second is the one whose gain over the first member, less one standard error of
+that gain, is largest. So it is 0 unless those rows show a gain that is more than chance.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.auto import calibrating
+from jbrnn.core import cells, rows
+from jbrnn.core.rows import Rows
+from jbrnn.inference.training import Training
+from jbrnn.latent import exact_mean
+from jbrnn.likelihoods.sites import Marginals
+from jbrnn.posterior.model import Model, SecondMember
+
+_ONE_IN = 5  # At most one row in so many is held out.
+_WEIGHTS = np.linspace(0, 1, 21)
+
+
+class HeldOut(NamedTuple):
+    """The held-out rows, and each member's outputs there, from all other rows."""
+
+    data: Rows
+    first: Marginals
+    second: Marginals
+
+
+def held_out(weights: Array) -> Array:
+    """Returns which rows are held out, (n,). The exact mean checks all of them."""
+    n = len(weights)
+    every = -(-_ONE_IN * exact_mean.checked_count(n) // n)
+    return exact_mean.checked_rows(weights > 0, every)
+
+
+def sample(data: Rows, first: Marginals, second: Marginals) -> HeldOut:
+    """Returns the held-out ones of all rows, and perhaps some of weight 0."""
+    weights = jnp.where(held_out(data.weights), data.weights, 0)
+    all_rows = data._replace(x=(data.x, first, second), weights=weights)
+    chosen = rows.sample(all_rows, exact_mean.checked_count(len(weights)))
+    x, first, second = chosen.x
+    return HeldOut(chosen._replace(x=x), first, second)
+
+
+def weighed(training: Training, first: Model, second: Model, held: HeldOut) -> SecondMember:
+    """Returns the second member with its weight."""
+    data = held.data
+    first_means = _means(training, first, held.first)
+    second_means = _means(training, second, held.second)
+
+    def losses(weight: Array) -> Array:
+        # With a weight of 0, a second member that has failed plays no part.
+        change = jnp.where(weight > 0, weight * (second_means - first_means), 0)
+        return rows.mask(_losses(training, first, first_means + change, data), data.weights)
+
+    weights = jnp.asarray(_WEIGHTS, data.weights.dtype)
+    by_weight = jax.vmap(losses)(weights)
+    gains = by_weight[:1] - by_weight
+    mean_gains = gains.sum(axis=1, keepdims=True) / data.weights.sum()
+    errors = jnp.linalg.norm(gains - mean_gains * data.weights[None], axis=1)
+    lower_bounds = jnp.nan_to_num(gains.sum(axis=1) - errors, nan=-jnp.inf)
+    best = lower_bounds.argmax()
+
+    mean_losses = jnp.stack([by_weight[0], by_weight[-1], by_weight[best]]).sum(axis=1)
+    mean_losses /= data.weights.sum()
+    if training.likelihood.has_normal_noise:
+        mean_losses = jnp.sqrt(mean_losses / training.outputs)
+    return SecondMember(model=second, weight=weights[best], held_out_errors=mean_losses)
+
+
+def _means(training: Training, member: Model, left_out: Marginals) -> Array:
+    """Returns the outputs that stand for these marginals in a loss."""
+    if training.likelihood.is_separable:
+        return member.sharpness * calibrating.moderated(left_out)
+    return left_out.mean
+
+
+def _losses(training: Training, first: Model, f: Array, data: Rows) -> Array:
+    """Returns each row's weighted loss. With normal noise, that is the squared error in y itself.
+
+    Several outputs are each measured in their own standard deviation.
+    """
+    likelihood = training.likelihood
+    if likelihood.is_separable:
+        return likelihood.loss_by_row(f, data, first.noise)
+    if not likelihood.has_normal_noise:
+        without_gaps = data._replace(y=jnp.where(jnp.isnan(data.y), f, data.y))
+        return likelihood.loss_by_row(f, without_gaps, first.noise)
+    units = training.y_scaling
+    y = units.invert(data.y)
+    errors = cells.filled(units.invert(f) - y)
+    if training.outputs > 1:
+        errors /= cells.by_column(_deviation, data._replace(y=y))[None]
+    return data.weights * jnp.sum(errors**2, axis=1)
+
+
+def _deviation(column: Rows) -> Array:
+    _, variance = rows.moments(column.y, column.weights)
+    return jnp.where(variance > 0, jnp.sqrt(variance), 1)

@@ -1,0 +1,117 @@
+"""The posterior of all rows under kernels that have been learned, and are now held.
+
+With normal noise that takes one factorization. Other likelihoods first take a few in which only
+their sites and their own parameters move.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jbrnn.core import cells, rows, trees
+from jbrnn.core.trees import PyTree
+from jbrnn.inference import plateau
+from jbrnn.inference.factorized import Evaluation, FactorizedRound
+from jbrnn.inference.scheme import Conclusion, LeftOut
+from jbrnn.inference.state import Point
+from jbrnn.inference.training import Training
+from jbrnn.kernels.terms import Terms
+from jbrnn.latent.interface import Latent
+from jbrnn.likelihoods.sites import Marginals
+from jbrnn.runtime import device
+
+_MOST_ROUNDS = 8
+_FRACTION_OF_TOLERANCE = 0.2
+_STEPS_BY_ROW = 4  # That fit a site to a cavity.
+
+
+class _Progress(NamedTuple):
+    """The point, the log evidence of the last round, and by how much that moved."""
+
+    point: Point
+    log_evidence: Array
+    change: Array
+    rounds: Array
+
+
+def least_gain(training: Training) -> Array:
+    """Returns the change of the log evidence under which the sites have settled."""
+    return _FRACTION_OF_TOLERANCE * training.count * plateau.tolerance_of(training.method.stopping)
+
+
+def site_state_for(training: Training, cavities: Marginals) -> PyTree:
+    """Returns the likelihood's state of sites for rows of which others predict this much."""
+    likelihood = training.likelihood
+    noise = training.noise
+
+    def of_rows(part: tuple[rows.Rows, Marginals]) -> PyTree:
+        data, cavities = part
+
+        def improve(_: Array, state: PyTree) -> PyTree:
+            marginals = likelihood.sites_of_state(state, data, noise).joined(cavities)
+            return likelihood.next_site_state(state, marginals, data, noise)
+
+        first = likelihood.first_site_state(cavities, data, noise)
+        return lax.fori_loop(0, _STEPS_BY_ROW, improve, trees.varying_like(first, part))
+
+    numbers = 8 * max(likelihood.numbers_per_summary(training.outputs), 1)
+    return rows.each(of_rows, (training.rows, cavities), chunk=device.chunk_rows(numbers))
+
+
+def conclude(
+    training: Training, form: Latent, terms: Terms, point: Point, least_gain: Array
+) -> Conclusion:
+    """Returns the posterior. The point's state of the latent term has the `sites` to start from."""
+    data = training.rows
+    form = form.prepared(terms, data, data)
+
+    def evaluated(point: Point) -> tuple[FactorizedRound, Evaluation]:
+        noise = training.noise_at(point)
+        sites = training.likelihood.sites_of_state(
+            point.hyper.latent.sites, terms.with_noise(data, noise.beta), noise
+        )
+        current = FactorizedRound.of(training, terms, form.factorize(terms, sites, data))
+        return current, current.with_best_linear_mean(point)[0]
+
+    def goes_on(progress: _Progress) -> Array:
+        return (progress.rounds < _MOST_ROUNDS) & (abs(progress.change) > least_gain)
+
+    def improve(progress: _Progress) -> _Progress:
+        hyper = progress.point.hyper
+        current, evaluation = evaluated(progress.point)
+        params, beta, sites = current.next_likelihood(evaluation, hyper, hyper.beta)
+        hyper = hyper._replace(beta=beta, latent=hyper.latent._replace(sites=sites))
+        log_evidence = evaluation.solved.log_evidence
+        change = log_evidence - progress.log_evidence
+        return _Progress(Point(params, hyper), log_evidence, change, progress.rounds + 1)
+
+    if point.hyper.latent.sites is not None:
+        unknown = jnp.full_like(training.count, jnp.inf)
+        first = _Progress(point, unknown, unknown, jnp.zeros((), jnp.int32))
+        point = trees.loop(goes_on, improve, first).point
+
+    current, evaluation = evaluated(point)
+    point = point._replace(params=evaluation.params)
+    sites = current.factorization.sites
+    columns = current.problem(training.mean, point.hyper.beta).jacobian_and_residuals(point.params)
+    final = current.factorization.final_posterior(terms, data.x, columns, evaluation.marginals)
+
+    def left_out(copies: Array) -> LeftOut:
+        checked = data._replace(weights=jnp.where(final.is_checked, data.weights, 0))
+        hyperparameters = terms.variances.size + terms.parameter_count
+        effective = hyperparameters / cells.counts(data).sum()
+        return LeftOut(sites.cavity(final.marginals, copies), checked, effective)
+
+    noise = training.noise_at(point)
+    return Conclusion(
+        point=point,
+        inverse=evaluation.solved.inverse,
+        log_evidence=evaluation.solved.log_evidence + final.log_evidence_gain,
+        gamma=evaluation.leverages.sum(),
+        loss=training.observations.loss_with_errors_in_y(
+            final.fitted, data, noise, training.y_scaling
+        ),
+        latent=final.latent,
+        left_out=left_out,
+    )

@@ -1,0 +1,45 @@
+"""How the automatic model's two members make up one result.
+
+For the second member's weight w, the outputs' mean is (1 - w) first + w second, and so are their
+variance and the noise's. That is the variance of a mean of two errors that are alike, and more than
+enough for any others. A second member of weight 0 is not evaluated.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jbrnn.likelihoods.noise import OutputPosterior
+from jbrnn.posterior.model import Model
+
+T = TypeVar("T")
+
+
+def of_both(function: Callable[[Model], T], member: Model) -> T:
+    """Returns a function's weighted mean over a model and any second member of it."""
+    of_first = function(member)
+    second = member.second
+    if second is None:
+        return of_first
+
+    def pooled() -> T:
+        of_second = function(second.model)
+        return jax.tree.map(lambda a, b: a + second.weight * (b - a), of_first, of_second)
+
+    return lax.cond(second.weight > 0, pooled, lambda: of_first)
+
+
+def of_outputs(function: Callable[[Model], OutputPosterior], member: Model) -> OutputPosterior:
+    """Returns `of_both`, with the factor on the noise relative to the first member's noise."""
+    if member.second is None or not member.likelihood.has_additive_noise:
+        return of_both(function, member)
+
+    def of_one(one: Model) -> OutputPosterior:
+        f = function(one)
+        factor = jnp.ones_like(f.mean) if f.noise_factor is None else f.noise_factor
+        return f._replace(noise_factor=factor * (member.beta / one.beta).reshape(1, -1))
+
+    return of_both(of_one, member)
