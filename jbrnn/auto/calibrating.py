@@ -82,7 +82,7 @@ def of_second_member(
     if likelihood.is_separable:
         sharpness = _sharpness(training, left_out, data, noise)
         return Calibrated(dataclasses.replace(calibration, sharpness=sharpness), noise.beta)
-    variances = left_out.variance + terms.with_noise(data, noise.beta).noise
+    variances = left_out.variance + terms.noise_variances(data.x, noise.beta)
     squares = rows.mask(cells.filled(data.y - left_out.mean) ** 2, data.weights)
 
     def improve(_: Array, inflation: Array) -> Array:

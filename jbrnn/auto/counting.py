@@ -63,8 +63,8 @@ class Counting(NamedTuple):
     def merged_weights(self, data: Rows) -> Array:
         """Returns weights by which the first of any copies has that of all, and the rest 0.
 
-        The distinct rows' weights average 1, as they do in the table that these may be a sample of.
-        The rows must be unscaled, since a compiler may round two uses of a scaled value differently.
+        The distinct rows' weights average 1, as they do in any table that these are a sample of.
+        The rows must be unscaled, since a compiler may round two uses of a scaled value apart.
         """
         weights = jnp.zeros_like(data.weights).at[_first_equal_rows(data)].add(data.weights)
         weights *= jnp.maximum(jnp.sign(weights).sum(), 2) / weights.sum()

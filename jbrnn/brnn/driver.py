@@ -8,7 +8,7 @@ A watched fit needs no callback, which would keep its programs out of any cache.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,24 @@ _NO_DERIVATIVE_OF_HISTORY = (
 )
 
 
+class _Calls(NamedTuple):
+    """Calls a fit's programs, and in this process with the threads that suit their matrices."""
+
+    runner: Runner
+    widths: plan.Widths
+
+    def of_rounds(self, program: Program[T], *arguments: Any) -> T:
+        return self._call(program, arguments, self.widths.of_rounds)
+
+    def of_ending(self, program: Program[T], *arguments: Any) -> T:
+        return self._call(program, arguments, self.widths.of_ending)
+
+    def _call(self, program: Program[T], arguments: tuple[Any, ...], width: int) -> T:
+        if self.runner is not _LOCAL:
+            return self.runner.call(program, *arguments)
+        return blas.run(lambda: self.runner.call(program, *arguments), width)
+
+
 @functools.cache
 def compiled(part: Callable[..., T], tuned: tuning.Tuning = tuning.NETWORKS) -> Program[T]:
     """Returns a part of a fit as a program, of which there is one for each process."""
@@ -55,11 +73,7 @@ def run(arguments: Arguments, layout: Layout, progress: Progress, runner: Runner
     """Runs a fit, and returns its model in the caller's layout."""
     host.check(progress)
     arguments = differentiation.of_whole_fit(arguments)
-    if runner is _LOCAL:
-        model = blas.run(lambda: _run(arguments, progress, runner), plan.width(arguments))
-    else:
-        model = _run(arguments, progress, runner)
-    return for_the_caller(model, layout)
+    return for_the_caller(_run(arguments, progress, runner), layout)
 
 
 def for_the_caller(model: Model, layout: Layout) -> Model:
@@ -122,6 +136,7 @@ def with_second_member(shared: Fit, first: First) -> Model:
 def _begin_second(shared: Fit, first: First) -> tuple[Setup, State]:
     second = shared.second
     assert second is not None
+    assert shared.counting is not None
     begin = functools.partial(second_member.begin, second.plan, shared.setup, shared.counting)
     setup, state = _each_member(begin, shared, first, second.key, second.start)
     return setup, trees.varying_like(state, (state, setup))
@@ -140,6 +155,7 @@ def _advance_second(
 
 def _finish_second(shared: Fit, first: First, setup: Setup, last: State) -> Model:
     assert shared.second is not None
+    assert shared.counting is not None
     finish = functools.partial(second_member.finish, shared.counting)
     models = _each_member(finish, shared, setup, last, first, shared.second.start)
     return _with_members(shared, models)
@@ -152,8 +168,9 @@ def _report(state: State, log_evidence: Array) -> Report:
 def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
     """Runs one program, or three for each member if the fit is watched or they are cached."""
     is_cached = cache.is_enabled() and runner is _LOCAL and not compiling.traced(arguments)
+    calls = _Calls(runner, plan.widths(arguments))
     if not (progress or runner.sliced or is_cached):
-        return runner.fetch(runner.call(compiled(fit), arguments))
+        return runner.fetch(calls.of_rounds(compiled(fit), arguments))
     host.require_untraced(arguments)
     of_ends: tuning.Tuning = tuning.NETWORKS
     if is_cached and arguments.terms is None and arguments.table.x.size <= _SMALL:
@@ -164,12 +181,12 @@ def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
 
     def advanced(state: State, until: int, concludes: bool = False) -> tuple[State, Report, PyTree]:
         settings = jax.device_put((np.int32(until), np.bool_(concludes)))
-        return runner.call(advance_program, shared, state, *settings)
+        return calls.of_rounds(advance_program, shared, state, *settings)
 
     with host.listening(progress, plan.most_epochs(arguments)) as stops:
         if is_cached:
             _compile_side_by_side(arguments, *programs)
-        shared, first_state = runner.call(begin_program, arguments)
+        shared, first_state = calls.of_rounds(begin_program, arguments)
         state, was_cut = host.in_slices(
             lambda state, until: advanced(state, until)[:2],
             runner.resume(shared, first_state),
@@ -182,41 +199,42 @@ def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
         if arguments.terms is not None:
             _, _, evaluation = advanced(state, 0, concludes=True)
         interrupted = jax.device_put(np.bool_(was_cut))
-        first = runner.call(finish_program, shared, state, evaluation, interrupted)
+        first = calls.of_ending(finish_program, shared, state, evaluation, interrupted)
         if arguments.second is None:
             model = _with_members(shared, first.model)
         else:
-            model = _run_second(shared, first, runner, stops, bool(progress))
+            model = _run_second(shared, first, calls, stops, bool(progress))
         if arguments.of_ridge is not None:
-            model = runner.call(compiled(_with_ridge_going_on), arguments, model)
+            model = calls.of_rounds(compiled(_with_ridge_going_on), arguments, model)
         return jax.block_until_ready(runner.fetch(model))
 
 
 def _run_second(
-    shared: Fit, first: First, runner: Runner, stops: Callable[[Report], bool], is_watched: bool
+    shared: Fit, first: First, calls: _Calls, stops: Callable[[Report], bool], is_watched: bool
 ) -> Model:
     """Fits the second member in slices, unless the first was interrupted.
 
     No checkpoint holds its state, since it takes a fixed and small number of steps.
     """
     assert shared.second is not None
+    runner = calls.runner
     statuses, epochs = jax.device_get(runner.fetch((first.model.status, first.model.epochs)))
     if np.any(statuses == Status.INTERRUPTED):
         return _with_members(shared, first.model)
 
     def advanced(state: State, until: int) -> tuple[State, Report]:
         until_on_device = jax.device_put(np.int32(until))
-        return runner.call(compiled(_advance_second), shared, setup, state, until_on_device)
+        return calls.of_rounds(compiled(_advance_second), shared, setup, state, until_on_device)
 
     def stops_after_first(report: Report) -> bool:
         return stops(report._replace(done=report.done + int(epochs.max())))
 
-    setup, state = runner.call(compiled(_begin_second), shared, first)
+    setup, state = calls.of_rounds(compiled(_begin_second), shared, first)
     steps = shared.second.plan.schedule.steps
     state, _ = host.in_slices(
         advanced, state, steps, runner, stops_after_first, is_watched, saves=False
     )
-    return runner.call(compiled(_finish_second), shared, first, setup, state)
+    return calls.of_ending(compiled(_finish_second), shared, first, setup, state)
 
 
 def _with_ridge_going_on(arguments: Arguments, model: Model) -> Model:

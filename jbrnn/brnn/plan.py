@@ -100,6 +100,13 @@ class Wishes(NamedTuple):
         return self._replace(rank=terms.rank)
 
 
+class Widths(NamedTuple):
+    """That of the largest matrix in a fit's rounds, and that of the largest in its ending."""
+
+    of_rounds: int
+    of_ending: int
+
+
 class Cost(NamedTuple):
     """The solver of a fit, whether every shard needs all rows, and one member's working memory."""
 
@@ -137,6 +144,16 @@ def plan(
     return arguments._replace(second=_second_member(arguments, wishes))
 
 
+def on_one_device(arguments: Arguments) -> Arguments:
+    """Returns planned arguments in which no shards share the work of local blocks."""
+    if not isinstance(arguments.form, Local):
+        return arguments
+    second = arguments.second
+    if second is not None:
+        second = second._replace(form=second.form.replace(axis=None), axis=None)
+    return arguments._replace(form=arguments.form.replace(axis=None), second=second)
+
+
 def most_epochs(arguments: Arguments) -> int:
     """Returns the most epochs that a watched fit reports, those of a second member included."""
     epochs = arguments.spec.epochs
@@ -145,6 +162,14 @@ def most_epochs(arguments: Arguments) -> int:
     if arguments.second is None:
         return epochs
     return epochs + arguments.second.schedule.steps
+
+
+def widths(arguments: Arguments) -> Widths:
+    """Returns about the widths of the matrices to factorize, without a trace."""
+    largest = width(arguments)
+    if isinstance(arguments.form, Local):
+        return Widths(arguments.form.block, largest)
+    return Widths(largest, largest)
 
 
 def width(arguments: Arguments) -> int:

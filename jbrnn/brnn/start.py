@@ -162,7 +162,8 @@ def _second(arguments: Arguments) -> Second | None:
     key = jax.random.fold_in(arguments.key, _KEY_OF_SECOND_MEMBER)
     if arguments.spec.members > 1:
         key = jax.random.split(key, arguments.spec.members)
-    return Second(arguments.second, key, arguments.start and arguments.start.second)
+    start = None if arguments.start is None else arguments.start.second
+    return Second(arguments.second, key, start)
 
 
 def _fault(spec: Spec, raw: Rows) -> Array:

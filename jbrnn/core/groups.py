@@ -65,4 +65,4 @@ def _slots(groups: Array, count: int, size: int) -> tuple[Array, Array]:
     unused = tiles * size - sizes
     unused_before = jnp.cumsum(unused, dtype=jnp.int32) - unused
     slots = jnp.zeros_like(order).at[order].set(positions + unused_before[sorted_groups])
-    return slots, tiles.sum()
+    return slots, tiles.sum(dtype=jnp.int32)

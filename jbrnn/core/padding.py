@@ -67,14 +67,20 @@ def real_inputs(names: Names, count: int) -> np.ndarray:
     return np.flatnonzero([not _SPARE.search(name) for name in names])
 
 
-def in_blocks(function: Callable[[Any], T], rows: Any, width: int) -> T:
+def in_blocks(function: Callable[[Any], T], rows: Any, width: int, *, at_once: int = 0) -> T:
     """Returns `function(rows)` as NumPy arrays, by one program for any number of rows.
 
     It maps a pytree of arrays by row to another, and works with `width` numbers for each row.
+
+    Args:
+        at_once: Up to so many rows share some work. Many rows then get one of two more programs.
     """
     n = len(jax.tree.leaves(rows)[0])
     block = _power_of_two(2**21 // width, 128, 4096)
     block = min(block * (1 if device.on_cpu() else 16), _power_of_two(2**27 // width, 1, 2**16))
+    for larger in (at_once // 16, at_once):
+        if 4 * n > larger:
+            block = max(block, larger)
 
     def at(start: int) -> T:
         return function(jax.tree.map(lambda a: padded(a[start : start + block], block), rows))

@@ -45,6 +45,17 @@ class Checkpoint:
         if self.processes.rank == 0 and not writable:
             raise ValueError(f"checkpoint must name a file in a folder that can be written: {path}")
 
+    def saved_identity(self) -> dict[str, Any]:
+        """Returns that of the fit in the file, which is empty if there is no such fit."""
+
+        def on_first_host() -> dict[str, Any]:
+            if self.path is None or self.processes.rank or not os.path.exists(self.path):
+                return {}
+            with archive.reading(self.path) as file:
+                return dict(file.manifest.get("checkpoint", {}))
+
+        return self.processes.ask(on_first_host)[0] if self.path is not None else {}
+
     def read(self, keys: T, defaults: Mapping[str, Any] | None = None) -> T | None:
         """Returns the arrays under a tree of keys, if there is a file and it is this fit's.
 

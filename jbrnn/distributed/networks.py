@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn import arguments, driver
+from jbrnn.brnn import arguments, driver, plan
 from jbrnn.brnn import cross_validation as folding
 from jbrnn.brnn.cross_validation import CrossValidation
 from jbrnn.brnn.request import Arguments
@@ -20,7 +20,7 @@ from jbrnn.core.layout import Layout
 from jbrnn.distributed import checkpoints, inspection
 from jbrnn.distributed.processes import AXIS, Devices, Processes, explaining_lost_processes
 from jbrnn.distributed.reading import Reader
-from jbrnn.distributed.resuming import NetworkRunner, identity
+from jbrnn.distributed.resuming import NetworkRunner, has_inducing_rows, identity
 from jbrnn.distributed.runner import require_host
 from jbrnn.distributed.shards import Copies
 from jbrnn.distributed.sources import Piece, Source, Stream
@@ -70,6 +70,9 @@ def fit(
     checked, marked = processes.attempt(lambda: _pieces(Piece(x, y, weights), observed))
     runner = NetworkRunner(processes, checked, over, "members", checkpoint, checkpoint_seconds)
     sample, axis = runner.read(*processes.attempt(lambda: _expected(settings, progress)))
+    # A fit goes on in the form that its checkpoint has.
+    had_inducing_rows = has_inducing_rows(runner.checkpoint.saved_identity())
+    settings["may_use_blocks"] = not (runner.source.streamed or had_inducing_rows)
     parsed, layout = processes.attempt(
         lambda: _parse(key, sample, axis, runner.workers, settings, marked is not None)
     )
@@ -181,6 +184,8 @@ def _parse(
         raise ValueError('over="members" needs an ensemble. Pass members too.')
     held_out = parsed.validation and parsed.validation._replace(axis=None)
     spec = dataclasses.replace(parsed.spec, workers=workers)
+    if workers:  # Each device has all rows for its own members, and so shares no blocks.
+        parsed = plan.on_one_device(parsed)
     return parsed._replace(validation=held_out, spec=spec), layout
 
 

@@ -19,9 +19,10 @@ from jbrnn.inference.no_latent import WholeFit
 from jbrnn.inference.plateau import Plateau
 from jbrnn.inference.state import State
 from jbrnn.latent.inducing import Inducing
+from jbrnn.latent.local import Local
 from jbrnn.priors.base import BY_NAME
 from jbrnn.runtime.precision import full_precision
-from jbrnn.storage import code, models
+from jbrnn.storage import code, processes
 
 
 def identity(arguments: Arguments) -> dict[str, Any]:
@@ -96,16 +97,26 @@ class NetworkRunner(DistributedRunner):
 
 
 def _latent_identity(arguments: Arguments) -> list[Any] | None:
-    """Returns a hash of any terms, the rows that they are learned on and the inducing rows."""
+    """Returns a hash of any terms, the rows that they are learned on and the inducing rows.
+
+    Local blocks add their settings.
+    """
     if arguments.terms is None:
         return None
     form = arguments.form
     terms = jax.tree.map(digest, dataclasses.replace(arguments.terms, x_scaling=None))
     return [
-        describe(models.terms_record(terms, arguments.spec.policy)),
+        describe(processes.terms_record(terms, arguments.spec.policy)),
         form.sample_size(arguments.table.length),
         form.size if isinstance(form, Inducing) else 0,
+        *([repr(form)] if isinstance(form, Local) else []),
     ]
+
+
+def has_inducing_rows(identity: dict[str, Any]) -> bool:
+    """Returns whether a checkpoint's identity is that of a fit with inducing rows."""
+    kernel = identity.get("kernel")
+    return isinstance(kernel, list) and len(kernel) > 2 and bool(kernel[2])
 
 
 @full_precision

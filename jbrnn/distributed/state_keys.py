@@ -16,6 +16,7 @@ from jbrnn import lm
 from jbrnn.auto.network_trial import Baseline, Notes
 from jbrnn.core.trees import PyTree
 from jbrnn.inference import newton
+from jbrnn.inference.block_ascent import BlockState
 from jbrnn.inference.reml import REMLState
 from jbrnn.inference.state import Best, Hyperparameters, Point, State
 from jbrnn.inference.variational import VariationalState
@@ -112,6 +113,9 @@ def _point_keys(prefix: str, latent: PyTree, notes: Notes | None) -> tuple[Point
     elif isinstance(latent, REMLState):
         latent_keys, score, round_end = _reml_keys(numbers, latent)
         latent_keys = latent_keys._replace(memory=_Numbers(f"{prefix}/memory").of(latent.memory))
+    elif isinstance(latent, BlockState):
+        latent_keys = _Numbers(f"{prefix}/blocks").of(latent)
+        round_end = f"{prefix}/round_end"
     if notes is not None:
         baseline, baseline_score, _ = _reml_keys(numbers, latent)
         beta = numbers.next()

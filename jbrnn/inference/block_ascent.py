@@ -194,7 +194,7 @@ class BlockRound(Round):
         old = point.hyper.latent
         sums = evaluation.sums
         of_logs, of_bulk = jnp.split(
-            sums.gradient * scheme.weights.sum() / sums.count, [len(scheme.log_variances.start)]
+            sums.gradient * scheme.weights.sum() / sums.weight, [len(scheme.log_variances.start)]
         )
         model = scheme.log_variances.quadratic_model(
             training, old.values, point.hyper.beta, of_logs
@@ -258,15 +258,15 @@ class BlockRound(Round):
     def _record(self, point: Point, sums: Sums) -> lm.Info:
         """Returns what the history keeps of a round: the blocks' figures, scaled to all rows."""
         training = self.training
-        log_evidence = sums.log_evidence * training.count / sums.count
+        log_evidence = sums.log_evidence * training.count / sums.weight
         estimates = Estimates(
             log_evidence=log_evidence
             + training.likelihood.log_normalizer(point.hyper.beta, training.counts),
-            gamma=sums.gamma * training.count / sums.count,
+            gamma=sums.gamma * training.count / sums.weight,
             n=training.count,
             variance=training.y_moments.scale**2,
         )
-        loss = jax.tree.map(lambda total: total * training.count / sums.whole_count, sums.loss)
+        loss = jax.tree.map(lambda total: total * training.count / sums.whole_weight, sums.loss)
         zeros = jnp.zeros_like(point.params)
         return lm.Info(
             steps=point.hyper.latent.rounds,

@@ -19,6 +19,7 @@ from jbrnn.inference.training import Training
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent.interface import Latent
 from jbrnn.likelihoods.sites import Marginals
+from jbrnn.networks import fixed
 from jbrnn.runtime import device
 
 _MOST_ROUNDS = 8
@@ -95,7 +96,10 @@ def conclude(
     point = point._replace(params=evaluation.params)
     sites = current.factorization.sites
     columns = current.problem(training.mean, point.hyper.beta).jacobian_and_residuals(point.params)
-    final = current.factorization.final_posterior(terms, data.x, columns, evaluation.marginals)
+    idle = 0 if fixed.learns_intercept(training.mean.function) else training.outputs
+    final = current.factorization.final_posterior(
+        terms, data.x, columns, evaluation.marginals, idle
+    )
 
     def left_out(copies: Array) -> LeftOut:
         checked = data._replace(weights=jnp.where(final.is_checked, data.weights, 0))

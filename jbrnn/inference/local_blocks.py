@@ -31,6 +31,7 @@ from jbrnn.likelihoods.noise import Noise
 from jbrnn.likelihoods.sites import Marginals, Sites
 from jbrnn.linalg import by_output
 
+_FARTHEST = 1e38  # A squared distance that float32 holds.
 _RANDOM_FRACTION = 1 / 4
 _OUTER_FRACTION = 1 / 2  # How much a row of the outer half counts.
 
@@ -44,14 +45,14 @@ def drawn(key: Array, points: Array, is_counted: Array, size: int, count: int) -
     picks = jax.random.randint(
         key, (count, 1 + random_rows), 0, jnp.maximum(is_counted.sum(dtype=jnp.int32), 1), jnp.int32
     )
-    points = rows.mask(points, is_counted)
+    points = jnp.where(is_counted[:, None], points, 0)
     norms = jnp.sum(points**2, axis=1)
 
     def of_picks(picks: Array) -> Array:
         """The first pick is the centre. A row that is picked twice still comes only once."""
         centers = picks[:, 0]
         squares = norms[None] - 2 * points[centers] @ points.T + norms[centers, None]
-        squares = jnp.minimum(jnp.nan_to_num(squares), jnp.finfo(jnp.float32).max / 2)
+        squares = jnp.minimum(jnp.nan_to_num(squares), _FARTHEST)
         nearness = jnp.where(is_counted[None], -squares.astype(jnp.float32), -jnp.inf)
         nearness = nearness.at[jnp.arange(len(picks))[:, None], picks[:, 1:]].set(jnp.inf)
         _, chosen = lax.top_k(nearness, size)
@@ -84,15 +85,15 @@ class Sums(NamedTuple):
         gradient: That of the objective in the flat hyperparameters.
         log_evidence: Without the likelihood's normalizer.
         gamma: The effective number of parameters.
-        count, whole_count: The rows' total weight, and that without the fractions.
+        weight, whole_weight: The rows' total weight, and that without the fractions.
     """
 
     gradient: Array
     log_evidence: Array
     gamma: Array
-    count: Array
+    weight: Array
     loss: lm.Loss
-    whole_count: Array
+    whole_weight: Array
 
 
 class _Factorized(NamedTuple):
@@ -124,10 +125,7 @@ def evaluate(
         features = terms.features(data.x)
         log_noise = jnp.zeros_like(block.means)
         if likelihood.has_additive_noise and data.noise is None:
-            variances = terms.with_noise(data, noise.beta).noise
-            if variances is None:
-                variances = likelihood.noise_on_outputs(noise.beta)[None]
-            log_noise += jnp.log(variances)
+            log_noise += jnp.log(terms.noise_variances(data.x, noise.beta))
         return terms.total(terms.matrices(features, features)), log_noise
 
     def factorized_at(state: PyTree) -> _Factorized:
@@ -169,9 +167,9 @@ def evaluate(
         gradient=gradient,
         log_evidence=fractions @ (log_densities.sum(axis=0) - sites.constant),
         gamma=fractions @ (1 - factorized.diagonals).sum(axis=0),
-        count=fractions @ data.weights,
+        weight=fractions @ data.weights,
         loss=training.observations.loss_with_errors_in_y(fitted, data, noise, training.y_scaling),
-        whole_count=data.weights.sum(),
+        whole_weight=data.weights.sum(),
     )
     return sums, next_state(state, factorized)
 

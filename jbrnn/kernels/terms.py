@@ -251,12 +251,19 @@ class Terms:
         by_kernel = (kernel.noise_factors(features[t]) for t, kernel in enumerate(self.kernels))
         return next((factors for factors in by_kernel if factors is not None), None)
 
+    def noise_variances(self, x: Array, beta: Array) -> Array:
+        """Returns those of additive noise at scaled rows, (n, q) or one row for all."""
+        variances = 1 / (2 * beta.reshape(1, -1))
+        factors = self.noise_factors(x)
+        if factors is None:
+            return variances
+        return factors[:, None] * variances
+
     def with_noise(self, data: Rows, beta: Array) -> Rows:
         """Returns scaled rows with the variances of their noise, if those depend on the inputs."""
-        factors = self.noise_factors(data.x)
-        if factors is None or data.noise is not None:
+        if data.noise is not None or self.noise_factors(data.x[:1]) is None:
             return data
-        return data._replace(noise=factors[:, None] / (2 * beta.reshape(1, -1)))
+        return data._replace(noise=self.noise_variances(data.x, beta))
 
     def total(self, by_term: list[Array]) -> Array:
         """Adds up an array for each term, weighted by each output's variances, as (c, ...)."""

@@ -44,13 +44,14 @@ class BlockTree(NamedTuple):
         is_counted = jnp.pad(is_counted, (0, places - n))
         positions = jnp.arange(places, dtype=jnp.int32)
         most_nodes = jnp.arange(blocks // 2, dtype=jnp.int32)
+        fractions = (jnp.arange(_SAMPLE, dtype=jnp.float32) + 0.5) / _SAMPLE
 
         def cut_level(level: Array, tree: "BlockTree") -> "BlockTree":
             order = tree.members
             nodes = 1 << level
             size = places >> level
             starts = jnp.minimum(most_nodes, nodes - 1) * size
-            within = (2 * jnp.arange(_SAMPLE, dtype=jnp.int32) + 1) * (size / (2 * _SAMPLE))
+            within = fractions * size.astype(fractions.dtype)
             sampled = order[starts[:, None] + within.astype(jnp.int32)[None]]
             directions = _leading_directions(
                 points[jnp.minimum(sampled, n - 1)], is_counted[sampled]

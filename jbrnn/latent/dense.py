@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jbrnn import linalg
+from jbrnn.core import numerics
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree, pytree
 from jbrnn.kernels.terms import Terms
@@ -174,3 +175,11 @@ class Cholesky(Factorization):
     def reduction(self) -> Reduction:
         factors = self.inverse_factors * self.sites.sqrt_precision.T[:, None]
         return CholeskyReduction(factors, self.sites.sqrt_covariance.T)
+
+
+def reduction_of(terms: Terms, x: Array, noise_stds: Array) -> Reduction:
+    """Computes a reduction again, from its scaled centres and its sites' deviations, (q, M)."""
+    precision = numerics.safe_divide(1, noise_stds.T**2)
+    sites = Sites(precision, jnp.zeros_like(precision), jnp.zeros_like(precision[:, 0]))
+    data = Rows(x, precision, jnp.ones_like(sites.constant))
+    return Dense().prepared(terms, data, data).factorize(terms, sites, data).reduction()

@@ -213,13 +213,14 @@ class Factorization(TracedPart):
         )
 
     def final_posterior(
-        self, terms: Terms, x: Array, columns: Array, marginals: Marginals
+        self, terms: Terms, x: Array, columns: Array, marginals: Marginals, idle: int
     ) -> FinalPosterior:
         """Returns `posterior` with all that a form computes only once.
 
         Args:
             columns: The mean function's Jacobian and then the residuals z - m, (n, q, m + 1).
             marginals: f's at the rows, under this factorization.
+            idle: So many of the first columns are 0, since their weights move nothing.
         """
         solved = self.solve(columns)
         latent = self.posterior(terms, x, solved[:, :, -1], solved[:, :, :-1])

@@ -114,18 +114,19 @@ class LocalFactorization(Factorization):
         return self.algebra.leverages()
 
     def final_posterior(
-        self, terms: Terms, x: Array, columns: Array, marginals: Marginals
+        self, terms: Terms, x: Array, columns: Array, marginals: Marginals, idle: int
     ) -> FinalPosterior:
         """Only the checked rows' marginals are trusted, since only those can be made exact."""
         precision = self.sites.precision
         is_checked = exact_mean.checked_rows(jnp.any(precision > 0, axis=1))
+        columns = columns[:, :, idle:]
         if not self.exact:
-            latent = LocalPosterior.of(self.algebra, x, columns, self.block, None)
+            latent = LocalPosterior.of(self.algebra, x, columns, None, block=self.block, idle=idle)
             return FinalPosterior(latent, marginals.mean, marginals, is_checked)
 
         exact = exact_mean.solve(terms, x, precision, columns)
         mean = ExactMean.of(exact, precision * marginals.variance, precision)
-        latent = LocalPosterior.of(self.algebra, x, columns, self.block, mean)
+        latent = LocalPosterior.of(self.algebra, x, columns, mean, block=self.block, idle=idle)
         fitted = self.fitted(exact.solved[:, :, -1])
         is_exact = exact.leverages > 0
         marginals = Marginals(
@@ -135,7 +136,7 @@ class LocalFactorization(Factorization):
             ),
         )
         residuals = columns[:, :, -1]
-        of_blocks = self.solve(columns[:, :, -1:])[:, :, 0]
+        of_blocks = latent.block_weights.of_rows[:, :, -1]
         change_of_squares = jnp.vdot(residuals, exact.solved[:, :, -1] - of_blocks)
         gain = -(change_of_squares + exact.log_det - self.log_det()) / 2
         return FinalPosterior(latent, fitted, marginals, is_checked, gain)

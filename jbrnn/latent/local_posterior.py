@@ -115,7 +115,8 @@ class LocalPosterior(LatentPosterior):
 
     Attributes:
         training_x, precision: The scaled training rows, (n, p), and their sites', (n, q).
-        columns: The mean function's Jacobian and then the residuals z - m, (n, q, m + 1).
+        columns: The mean function's Jacobian and then the residuals z - m, (n, q, k). The
+            Jacobian lacks the `idle` first columns, which are known to be 0.
         weight_factors: Each output's C, (q, M, M).
         all_terms: Those that were fitted, if `terms` is only some of them.
         block: About how many rows a block has.
@@ -130,6 +131,7 @@ class LocalPosterior(LatentPosterior):
     exact: ExactMean | None = None
     all_terms: Terms | None = None
     block: int = static()
+    idle: int = static()
 
     @classmethod
     def of(
@@ -137,8 +139,10 @@ class LocalPosterior(LatentPosterior):
         factorization: PartiallyIndependent,
         x: Array,
         columns: Array,
-        block: int,
         exact: ExactMean | None,
+        *,
+        block: int,
+        idle: int,
     ) -> Self:
         """Returns the posterior of the scaled rows that were factorized."""
         basis = factorization.basis
@@ -152,7 +156,7 @@ class LocalPosterior(LatentPosterior):
             terms=basis.terms,
             x=basis.z,
             weights=weights[:, :, -1],
-            coupling=weights[:, :, :-1],
+            coupling=trees.pad_front(weights[:, :, :-1], 0, 0, idle),
             reduction=InducingReduction(basis.whitening, factors, absorbed),
             training_x=x,
             precision=factorization.scales**2,
@@ -162,11 +166,18 @@ class LocalPosterior(LatentPosterior):
             block_weights=BlockWeights.of(factorization, solved, x),
             exact=exact,
             block=block,
+            idle=idle,
         )
 
     @property
     def keeps_rows(self) -> bool:
         return True
+
+    @property
+    def center_count(self) -> int:
+        if self.exact is None:
+            return self.x.shape[-2] + self.tree.members.shape[-1]
+        return self.training_x.shape[-2]
 
     @property
     def rows_at_once(self) -> int:
@@ -194,7 +205,7 @@ class LocalPosterior(LatentPosterior):
             mean=means[:, :, -1],
             covariance=linalg.diagonal_matrices(variances),
             unexplained=jnp.zeros_like(variances),
-            jacobian=-means[:, :, :-1],
+            jacobian=trees.pad_front(-means[:, :, :-1], 0, 0, self.idle),
         )
 
     def only(self, *names: str) -> Self:
@@ -225,18 +236,19 @@ class LocalPosterior(LatentPosterior):
             data = from_prior[:n] + numerics.safe_divide(normals, factorization.scales)
             solved = factorization.solve(data[:, :, None])
             weights = BlockWeights.of(factorization, solved, self.training_x)
-            return from_prior[n:] - self._means_in_blocks(weights, x)[:, :, 0] - coupling @ change
+            fitted = self._means_in_blocks(weights, x)[:, :, 0]
+            return from_prior[n:] - fitted - coupling @ change[self.idle :]
 
         return draw
 
     def with_rows(self, x: Array, sites: AnySites, columns: Array) -> tuple[Self, Array]:
         """The new rows join the old ones, and all are cut into blocks afresh."""
-        chex.assert_shape(columns, (len(x), *self.columns.shape[1:]))
+        chex.assert_shape(columns, (len(x), len(self.weights), self.coupling.shape[2] + 1))
         covariances = self._covariances(x)
         whitening = JointPrior(covariances, covariances).whitening(covariances, sites)
         whitened = whitening @ columns.swapaxes(0, 1)
         # The given columns lack what the latent term's mean already explains of them.
-        whole_columns = columns + self._means(x, slice(None))
+        whole_columns = columns[:, :, self.idle :] + self._means(x, slice(None))
         posterior = self._of_rows(
             jnp.concatenate([self.training_x, x]),
             jnp.concatenate([self.precision, sites.sqrt_precision**2]),
@@ -251,7 +263,7 @@ class LocalPosterior(LatentPosterior):
 
     def after_step(self, change: Array) -> Self:
         def moved(columns: Array) -> Array:
-            return columns.at[..., -1].add(-columns[..., :-1] @ change)
+            return columns.at[..., -1].add(-columns[..., :-1] @ change[self.idle :])
 
         exact = None
         if self.exact is not None:
@@ -279,13 +291,15 @@ class LocalPosterior(LatentPosterior):
             exact = exact._replace(
                 weights=exact_mean.solve(self.terms, x, precision, columns).solved
             )
-        return self.of(factorization, x, columns, self.block, exact)
+        return self.of(factorization, x, columns, exact, block=self.block, idle=self.idle)
 
     def _blocks_of(self, x: Array) -> Array:
         return self.tree.block_of(lax.stop_gradient(self._basis.terms.coordinates(x)))
 
     def _means(self, x: Array, columns: slice) -> Array:
         """Returns the posterior means of some of the columns, (n, q, k)."""
+        if not self.columns[:, :, columns].size:
+            return jnp.zeros_like(x, shape=(len(x), len(self.weights), 0))
         if self.exact is not None:
             weights = self.exact.weights[:, :, columns].swapaxes(0, 1)
             return self.terms.weighted_sum(x, self.training_x, weights)

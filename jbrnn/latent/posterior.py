@@ -59,6 +59,11 @@ class LatentPosterior:
         return self.reduction.is_exact
 
     @property
+    def center_count(self) -> int:
+        """How many centres a new row's mean has covariances with."""
+        return self.x.shape[-2]
+
+    @property
     def rows_at_once(self) -> int:
         """The fewest new rows that should be taken together, where those share any work."""
         return 0

@@ -69,8 +69,9 @@ def solve(
             tile = tile_at(row, column) + jnp.where(is_diagonal, on_diagonal, 0)
             return lax.dynamic_update_slice(transposed, tile, (row, column)), None
 
-        empty = jnp.zeros_like(added, shape=(n, n))
-        transposed, _ = lax.scan(fill_in, empty, corners)
+        # The other triangle is never read. XLA would share zeros with a matrix of another layout.
+        unread = jnp.ones_like(added, shape=(n, n))
+        transposed, _ = lax.scan(fill_in, unread, corners)
         return unbatched_on_cpu(lambda matrix, rhs: _solved(matrix.T, rhs, last))(transposed, rhs)
 
     def must_retry(attempt: tuple[Solution, Array]) -> Array:

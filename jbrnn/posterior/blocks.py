@@ -56,7 +56,10 @@ def _in_blocks(
     x = np.asarray(more_rows.checked_inputs(model, x), model.beta.dtype)
     width = copies * (outputs.numbers_per_row(model) + model.inputs)
     width += model.likelihood.numbers_per_summary(model.outputs)
+    at_once = model.rows_at_once // copies
     # Names play no part, so models of other tables share the program.
     layout = Layout(y_is_column=model.layout.y_is_column)
     placed = jax.device_put(dataclasses.replace(model, layout=layout))
-    return padding.in_blocks(lambda part: function(placed, *part), (x, *by_row), width)
+    return padding.in_blocks(
+        lambda part: function(placed, *part), (x, *by_row), width, at_once=at_once
+    )

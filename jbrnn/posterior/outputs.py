@@ -147,7 +147,7 @@ def numbers_per_row(model: Model) -> int:
     """Returns about how many numbers `at` works with for each row."""
     per_output = model.covariance.numbers_per_output(model.size) + model.outputs
     if model.latent is not None:
-        centers = model.latent.x.shape[-2]
+        centers = model.latent.center_count
         per_output += model.latent.reduction.numbers_per_output(model.terms, centers)
     return model.outputs * per_output
 

@@ -100,9 +100,10 @@ def _with_deep_params(model: Fitted, params_of: Callable[[Deep], PyTree]) -> Fit
     return dataclasses.replace(model, latent=dataclasses.replace(model.latent, terms=terms))
 
 
-def _has_users_code(kernel: Kernel) -> bool:
+def has_users_code(kernel: Kernel) -> bool:
+    """Returns whether a kernel can be evaluated only with code that no file holds."""
     if isinstance(kernel, Deep):
-        return kernel.network is not None or _has_users_code(kernel.kernel)
+        return kernel.network is not None or has_users_code(kernel.kernel)
     return not type(kernel).__module__.startswith("jbrnn.")
 
 
@@ -152,7 +153,7 @@ def probe_kernels(model: Any) -> np.ndarray | None:
     """The user's own kernels, for a few of the first member's rows."""
     if not isinstance(model, Model) or model.latent is None:
         return None
-    kernels = list(filter(_has_users_code, model.terms.multiplicands))
+    kernels = list(filter(has_users_code, model.terms.multiplicands))
     if not kernels:
         return None
     kernels, x = jax.device_get((kernels, model.latent.x[..., :4, :]))

@@ -11,6 +11,7 @@ from jbrnn import baselines, brnn, kernels, likelihoods, priors, upscale, xcm
 from jbrnn.core import labels, layout, row_format, scaling, warping
 from jbrnn.genetics import herds, markers
 from jbrnn.kernels import modulated
+from jbrnn.latent import block_tree, local_posterior
 from jbrnn.likelihoods import sites
 from jbrnn.likelihoods.predictive import compound, counted, exponentiated, mixture, probabilities
 from jbrnn.linalg import jacobian
@@ -48,6 +49,10 @@ TABLE: dict[str, tuple[Any, str]] = {
         model.LinearAlternative,
         "choice params alpha pull=occam shift covariance prior=partition",
     ),
+    "SecondMember": (model.SecondMember, "model weight held_out_errors"),
+    "BlockTree": (block_tree.BlockTree, "directions medians members"),
+    "BlockWeights": (local_posterior.BlockWeights, "of_rows of_inducing_rows"),
+    "ExactMean": (local_posterior.ExactMean, "weights narrowing usual"),
     "Sites": (sites.Sites, "precision shift constant"),
     "LinearKernel": (
         kernels.Linear,
@@ -231,3 +236,8 @@ def _is_default(cls: Any, field: str, content: Any) -> bool:
     if default is None:
         return content is None
     return content == default
+
+
+def present(**optional: Any) -> dict[str, Any]:
+    """Returns those of a record's optional entries that are not None."""
+    return {key: value for key, value in optional.items() if value is not None}

@@ -9,7 +9,7 @@ import numpy as np
 
 from jbrnn.core.parts import Part
 from jbrnn.posterior.model import Model
-from jbrnn.storage import kinds, models
+from jbrnn.storage import kinds, models, processes
 from jbrnn.storage.archive import Refusal, users_code
 from jbrnn.storage.kinds import Record
 
@@ -113,7 +113,7 @@ def decode(encoded: Any, outside: Callable[[str, Any], Any]) -> Any:
             return kinds.value_of(Record(kind, _decoded_entries(encoded, outside)))
         case kind if kind in models.MODELS:
             return models.model_of(Record(kind, _decoded_entries(encoded, outside)))
-        case kind if kind in models.PARTS:
+        case kind if kind in processes.KINDS:
             return Record(kind, _decoded_entries(encoded, outside))
     raise Refusal("it is damaged, or holds a kind of result from a newer release.")
 

@@ -3,6 +3,7 @@
 A released sample is never written again. Each has what it predicted among its notes.
 """
 
+import dataclasses
 import pathlib
 
 import jax
@@ -134,6 +135,13 @@ def results():
     model = fit(X, Y, kernel=terms, intercept=False)
     yield "fields", jbrnn.condition(model, X[:1] / 3, Y[:1], capacity=3)
     yield "cubes", jbrnn.laplace(CODE["network"], params, CUBES, Y)
+    x, y = sample(rows=24, noise=0.02, function=lambda x: np.tanh(4 * x.sum(axis=1)))
+    form = jbrnn.latent.Local(block=12, inducing=4, exact=True, steps=4, batch=1, sample=16)
+    model = jbrnn.fit(key, x, y, kernel="auto", form=form)
+    second = dataclasses.replace(model.second, weight=jnp.asarray(0.5))
+    yield "local", dataclasses.replace(model, second=second)
+    x, y = sample(rows=513, inputs=1, function=lambda x: np.sin(3 * x[:, 0]))
+    yield "bare", fit(x, y, kernel=kernels.Laplace())
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "directions", jbrnn.xcm.fit(key, X, 3, metric="cosine", options=jbrnn.xcm.Options.quick())
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)

@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jbrnn
-from jbrnn.storage import archive, kinds, models, records, results
+from jbrnn.storage import archive, kinds, models, processes, records, results
 from tests.cases import NEW, X, fit
 from tests.parts import Gamma, Poisson
 from tests.storage.samples import CODE, FOLDER, answers
@@ -75,7 +75,7 @@ def test_the_current_formats_samples_have_every_kind_and_are_written_alike():
         old, new = (zipfile.ZipFile(f).read("jbrnn.json") for f in (path, io.BytesIO(again)))
         assert json.loads(new) == json.loads(old)
         text += old.decode()
-    listed = [*kinds.TABLE, *models.MODELS, *models.PARTS, "zeros"]
+    listed = [*kinds.TABLE, *models.MODELS, *processes.KINDS, "zeros"]
     assert [kind for kind in listed if f'"kind":"{kind}"' not in text] == []
 
 

@@ -1,0 +1,244 @@
+"""The writer and the reader of a model's latent term. docs/format.md says what each key holds.
+
+A file leaves out a large factor that follows from the rows, and the reader computes it again.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jbrnn.auto import automatic
+from jbrnn.auto.automatic import AutomaticModel, BesideEffects
+from jbrnn.auto.policy import Policy
+from jbrnn.kernels.terms import Terms
+from jbrnn.latent import dense
+from jbrnn.latent.inducing_reduction import InducingReduction
+from jbrnn.latent.kronecker import KroneckerReduction
+from jbrnn.latent.local_posterior import LocalPosterior
+from jbrnn.latent.posterior import LatentPosterior
+from jbrnn.latent.reduction import CholeskyReduction, Reduction, SolvedReduction
+from jbrnn.latent.traits import TraitsReduction
+from jbrnn.likelihoods.base import Likelihood
+from jbrnn.networks import fixed
+from jbrnn.networks.intercept import Intercept
+from jbrnn.networks.network import MeanFunction
+from jbrnn.posterior.calibration import Calibration
+from jbrnn.posterior.model import Model
+from jbrnn.runtime import compiling, device
+from jbrnn.storage import code
+from jbrnn.storage.kinds import Record, present
+
+KINDS = ("Process", "BareProcess", "LocalProcess", "CoupledProcess", "SolvedProcess", "Terms")
+
+_MOST_CENTERS = 512  # Of a factor that is kept, since computing it would take longer than reading.
+
+
+def terms_record(terms: Terms, policy: Policy) -> Record:
+    """Returns the record of some terms, which also says who chose them."""
+    entries = {
+        "kernels": terms.kernels,
+        "variances": terms.variances,
+        **present(correlations=terms.correlations),
+        "names": terms.names,
+        "automatic": policy == AutomaticModel(),
+        **present(beside_effects=policy == BesideEffects() or None, rank=terms.rank),
+    }
+    return Record("Terms", entries)
+
+
+def record_of(model: Model, latent: LatentPosterior) -> Record:
+    """Returns the record of a model's latent term.
+
+    A likelihood has either an inflation or a sharpness, so one key holds whichever it has.
+    """
+    calibration = jax.device_get(model.calibration)
+    if isinstance(latent, LocalPosterior):
+        kind, of_reduction = "LocalProcess", _local_entries(latent)
+    elif isinstance(latent.reduction, CholeskyReduction) and _is_left_out(latent):
+        kind, of_reduction = "BareProcess", {"noise": latent.reduction.noise_stds}
+    else:
+        kind, of_reduction = _reduction_entries(latent.reduction, model.noise_correlation)
+    entries = {
+        "terms": terms_record(latent.terms, automatic.of_model(model)),
+        "x": latent.x,
+        "weights": latent.weights,
+        "coupling": latent.coupling,
+        "offset": model.offset,
+        "calibration": np.ones(model.beta.shape, model.beta.dtype),
+        "beta": model.fitted_beta,
+        "share": np.ones(model.count.shape, model.count.dtype),
+        **of_reduction,
+        **present(errors=model.variance_error_factor),
+    }
+    if calibration is not None:
+        entries["calibration"] = np.asarray(calibration.inflation * calibration.sharpness)
+        entries["share"] = calibration.weight_scale
+        entries |= present(profile=calibration.profile)
+    return Record(kind, entries)
+
+
+def _is_left_out(latent: LatentPosterior) -> bool:
+    """Returns whether a factor is large, and follows from what the file holds besides."""
+    needs_more = latent.terms.codes or any(map(code.has_users_code, latent.terms.multiplicands))
+    return latent.x.shape[-2] > _MOST_CENTERS and not needs_more
+
+
+def _local_entries(latent: LocalPosterior) -> dict[str, Any]:
+    assert isinstance(latent.reduction, InducingReduction)
+    return {
+        "rows": latent.training_x,
+        "precision": latent.precision,
+        "columns": latent.columns,
+        "tree": latent.tree,
+        "whitening": latent.reduction.prior_factors,
+        "weight_factors": latent.weight_factors,
+        "block_weights": latent.block_weights,
+        "exact": latent.exact,
+        "block": latent.block,
+    }
+
+
+def _local_posterior(terms: Terms, entries: dict[str, Any]) -> LocalPosterior:
+    weight_factors, whitening = jax.device_get((entries["weight_factors"], entries["whitening"]))
+    absorbed = np.zeros(whitening.shape[:-2], whitening.dtype)
+    factors, absorbed = jax.device_put((weight_factors @ whitening, absorbed))
+    return LocalPosterior(
+        terms=terms,
+        x=entries["x"],
+        weights=entries["weights"],
+        coupling=entries["coupling"],
+        reduction=InducingReduction(entries["whitening"], factors, absorbed),
+        training_x=entries["rows"],
+        precision=entries["precision"],
+        columns=entries["columns"],
+        tree=entries["tree"],
+        weight_factors=entries["weight_factors"],
+        block_weights=entries["block_weights"],
+        exact=entries["exact"],
+        block=entries["block"],
+        idle=entries["coupling"].shape[-1] + 1 - entries["columns"].shape[-1],
+    )
+
+
+def _factorized_again(terms: Terms, x: Array, noise_stds: Array) -> Reduction:
+    n = x.shape[-2]
+    footprint = dense.Dense().footprint(n, noise_stds.size // n, len(terms.kernels))
+    subject = f"This model's kernel on {n:,} rows"
+    device.require_memory(footprint.working * x.dtype.itemsize, subject, "Load it elsewhere.")
+    return _reduction_of_each_member(terms, x, noise_stds)
+
+
+@compiling.program()
+def _reduction_of_each_member(terms: Terms, x: Array, noise_stds: Array) -> Reduction:
+    if x.ndim > 2:
+        return jax.lax.map(lambda member: dense.reduction_of(*member), (terms, x, noise_stds))
+    return dense.reduction_of(terms, x, noise_stds)
+
+
+def _reduction_entries(
+    reduction: Reduction, correlation: Array | None
+) -> tuple[str, dict[str, Any]]:
+    """Returns the kind of a process, and the keys that depend on its form."""
+    unused = dict.fromkeys(("noise", "spread", "missed"))
+    coupled = unused | {"correlation": correlation, "mixing": None, "gains": None}
+    match reduction:
+        case CholeskyReduction(factors, noise_stds):
+            return "Process", unused | {"root": factors, "noise": noise_stds}
+        case InducingReduction(prior_factors, factors, absorbed):
+            return "Process", unused | {
+                "root": prior_factors,
+                "spread": factors,
+                "missed": absorbed,
+            }
+        case TraitsReduction(factor, noise_factors):
+            return "CoupledProcess", coupled | {"root": factor, "noise": noise_factors}
+        case KroneckerReduction(row_factor, mixing, gains, noise_factors):
+            root = np.expand_dims(jax.device_get(row_factor), -3)
+            entries = {"root": root, "noise": noise_factors, "mixing": mixing, "gains": gains}
+            return "CoupledProcess", coupled | entries
+        case SolvedReduction(factorization):
+            return "SolvedProcess", {"factorization": factorization}
+    raise ValueError(f"A model with a {type(reduction).__name__} cannot be saved.")
+
+
+def with_process(model: Model, process: Record) -> Model:
+    """Returns the model with the latent term of a `record_of`."""
+    entries = process.entries
+    of_terms = entries["terms"].entries
+    terms = Terms(
+        kernels=of_terms["kernels"],
+        variances=of_terms["variances"],
+        correlations=of_terms.get("correlations"),
+        names=of_terms["names"],
+        rank=of_terms.get("rank"),
+    )
+    terms = terms.for_rows_in(model.x_scaling)
+    latent: LatentPosterior
+    if process.kind == "LocalProcess":
+        latent = _local_posterior(terms, entries)
+    else:
+        latent = LatentPosterior(
+            terms=terms,
+            x=entries["x"],
+            weights=entries["weights"],
+            coupling=entries["coupling"],
+            reduction=_reduction_of(terms, process),
+        )
+    model = dataclasses.replace(
+        model,
+        latent=latent,
+        offset=entries["offset"],
+        noise_correlation=entries["correlation"] if process.kind == "CoupledProcess" else None,
+        variance_error_factor=entries.get("errors"),
+    )
+    beside_effects = of_terms.get("beside_effects", False)
+    if of_terms["automatic"]:
+        model = dataclasses.replace(model, mean_function=_with_final_offset(model.mean_function))
+    if of_terms["automatic"] or beside_effects:
+        calibration = _calibration_of(entries, model.likelihood, beside_effects)
+        model = dataclasses.replace(model, calibration=calibration)
+    return model
+
+
+def _reduction_of(terms: Terms, process: Record) -> Reduction:
+    entries = process.entries
+    if process.kind == "BareProcess":
+        return _factorized_again(terms, entries["x"], entries["noise"])
+    if process.kind == "SolvedProcess":
+        return SolvedReduction(entries["factorization"])
+    root = entries["root"]
+    if process.kind == "Process" and entries["spread"] is None:
+        return CholeskyReduction(root, entries["noise"])
+    if process.kind == "Process":
+        return InducingReduction(root, entries["spread"], entries["missed"])
+    if entries["mixing"] is None:
+        return TraitsReduction(root, entries["noise"])
+    row_factor = jax.device_put(np.squeeze(jax.device_get(root), -3))
+    return KroneckerReduction(row_factor, entries["mixing"], entries["gains"], entries["noise"])
+
+
+def _calibration_of(
+    entries: dict[str, Any], likelihood: Likelihood, beside_effects: bool
+) -> Calibration:
+    factor = entries["calibration"]
+    ones = jax.device_put(np.ones(factor.shape, factor.dtype))
+    return Calibration(
+        inflation=factor if likelihood.has_additive_noise else ones,
+        sharpness=ones if likelihood.has_additive_noise else factor,
+        fitted_beta=entries["beta"],
+        weight_scale=entries["share"],
+        profile=entries.get("profile"),
+        beside_effects=beside_effects,
+    )
+
+
+def _with_final_offset(function: MeanFunction) -> MeanFunction:
+    """Returns the automatic model's mean function, which never learns an intercept."""
+    if isinstance(function, fixed.Fixed):
+        return dataclasses.replace(function, network=_with_final_offset(function.network))
+    if isinstance(function, Intercept):
+        return dataclasses.replace(function, is_learned=False)
+    return function
