@@ -16,7 +16,7 @@ from jax import Array
 from jbrnn.auto import calibrating, stacking
 from jbrnn.auto.counting import Counting
 from jbrnn.auto.terms import DEEP, SMOOTH, STEPS
-from jbrnn.core import trees
+from jbrnn.core import rows, trees
 from jbrnn.core.axes import Axis
 from jbrnn.core.status import Status
 from jbrnn.inference import block_ascent, held_kernels, loop, plateau
@@ -26,6 +26,7 @@ from jbrnn.inference.log_variances import Limits, LogVariances
 from jbrnn.inference.loop import Setup
 from jbrnn.inference.state import Hyperparameters, Point, State
 from jbrnn.inference.training import Training
+from jbrnn.kernels.base import Kernel
 from jbrnn.kernels.modulated import Modulated
 from jbrnn.kernels.stationary import Piecewise
 from jbrnn.kernels.terms import Terms
@@ -34,6 +35,10 @@ from jbrnn.likelihoods.sites import Marginals
 from jbrnn.posterior.model import Model, SecondMember
 
 _LEAST_FRACTION = 0.01  # Of the variance beyond the linear terms, that either kernel starts with.
+_FEATURES = 128  # Of the piecewise encoding, for all columns.
+_FEATURES_FOR_CLASSES = 768  # Their blocks cost more anyway, and thresholds often decide.
+_MOST_PIECES = 32
+_ROWS_FOR_KNOTS = 2048
 _HYPERPRIOR = Hyperprior(variances=0.1, common_lengths=1.0)
 
 
@@ -179,8 +184,7 @@ def _first_terms(key: Array, training: Training, first: Model) -> Terms:
     least = _LEAST_FRACTION * (terms.variances[smooth] + terms.variances[steps] + noise)
     variances = jnp.maximum(terms.variances[smooth], least)
     ratio = jnp.exp(jnp.log(jnp.maximum(terms.variances[steps], least) / variances).mean())
-    piecewise = terms.kernels[steps].replace(variance=ratio)
-    assert isinstance(piecewise, Piecewise)
+    piecewise = _with_finer_pieces(training, terms, terms.kernels[steps].replace(variance=ratio))
     has_noise = training.likelihood.has_additive_noise
     kernel = Modulated.of(key, terms.kernels[smooth], piecewise, has_noise=has_noise)
     linear = terms.only(*(name for name in terms.names if name not in (SMOOTH, STEPS)))
@@ -190,3 +194,12 @@ def _first_terms(key: Array, training: Training, first: Model) -> Terms:
         variances=jnp.vstack([linear.variances, variances]),
         names=(*linear.names, DEEP),
     )
+
+
+def _with_finer_pieces(training: Training, terms: Terms, kernel: Kernel) -> Piecewise:
+    """Cuts the columns afresh. A learned height can place a threshold no better than its piece."""
+    assert isinstance(kernel, Piecewise)
+    features = _FEATURES_FOR_CLASSES if training.likelihood.is_separable else _FEATURES
+    pieces = max(kernel.pieces, min(_MOST_PIECES, features // len(kernel.length)))
+    sample = rows.sample(training.rows, _ROWS_FOR_KNOTS)
+    return kernel.replace(pieces=pieces).started_on(terms.inputs(sample.x), sample.weights)

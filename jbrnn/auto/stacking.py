@@ -1,8 +1,9 @@
 """How much of the automatic model's prediction is its second member's.
 
 Each held-out row is predicted from all other rows, by both members. The weight w of the mean
-(1 - w) first + w second is the one whose gain over the first member, less one standard error of
-that gain, is largest. So it is 0 unless those rows show a gain that is more than chance.
+(1 - w) first + w second is the one whose gain over the first member, less half a standard error
+of that gain, is largest. A second member that is no help then gets the weight 0 two times in three,
+and on average costs a fifth of one held-out row's squared error.
 """
 
 from typing import NamedTuple
@@ -64,7 +65,7 @@ def weighed(training: Training, first: Model, second: Model, held: HeldOut) -> S
     gains = by_weight[:1] - by_weight
     mean_gains = gains.sum(axis=1, keepdims=True) / data.weights.sum()
     errors = jnp.linalg.norm(gains - mean_gains * data.weights[None], axis=1)
-    lower_bounds = jnp.nan_to_num(gains.sum(axis=1) - errors, nan=-jnp.inf)
+    lower_bounds = jnp.nan_to_num(gains.sum(axis=1) - errors / 2, nan=-jnp.inf)
     best = lower_bounds.argmax()
 
     mean_losses = jnp.stack([by_weight[0], by_weight[-1], by_weight[best]]).sum(axis=1)

@@ -51,8 +51,7 @@ from jbrnn.runtime import device
 _UNIT = 512  # Of rows. All default sizes are multiples of it.
 _MOST_TRAITS = 8  # Covariances between more traits than this have common factors,
 _FACTORS = 4  # and this many of them.
-_FEWEST_BLOCKS = 2  # In one step,
-_MOST_BLOCKS = 8  # and the most.
+_MOST_BLOCKS = 8  # In one step.
 _COPIES_OF_X = 12  # That a fit with blocks works with, its encodings included.
 _SHARE_OF_MEMORY = 0.8  # That a form may need, if a smaller one could serve.
 _FEWEST_ROWS_FOR_A_SECOND_MEMBER = 500  # A fifth of fewer cannot show whether it helps.
@@ -64,14 +63,14 @@ class _Budget(NamedTuple):
 
     Attributes:
         exact_rows: The most rows of one output whose mean is exact.
-        rows_per_block: Each step takes a block for so many rows.
+        rows_per_block: Each step takes a block for so many rows of one output.
     """
 
     exact_rows: int
     rows_per_block: int
 
 
-_CPU = _Budget(exact_rows=12_288, rows_per_block=2560)
+_CPU = _Budget(exact_rows=12_288, rows_per_block=2816)
 _GPU = _Budget(exact_rows=45_056, rows_per_block=1)  # A larger matrix has over 2^31 entries.
 
 
@@ -271,7 +270,7 @@ def _default_local(arguments: Arguments, levels: Levels) -> Local | None:
     blocks = Local(
         block=unit,
         inducing=unit,
-        batch=min(max(n // budget.rows_per_block, _FEWEST_BLOCKS), _MOST_BLOCKS),
+        batch=min(-(-n // (q * budget.rows_per_block)), _MOST_BLOCKS),
         sample=2 * unit if spec.policy.estimates_variances else unit,
         levels=levels,
     )

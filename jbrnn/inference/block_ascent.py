@@ -115,7 +115,9 @@ class BlockAscent(Scheme):
     def conclude(self, training: Training, point: Point, evaluation: PyTree) -> Conclusion:
         state = point.hyper.latent
         terms = self.terms_at(training, state.values, state.bulk)
-        return held_kernels.conclude(training, self.form, terms, point, self.least_gain)
+        return held_kernels.conclude(
+            training, self.form, terms, point, self.observations, self.least_gain
+        )
 
     def terms_at(self, training: Training, values: Array, bulk: Array) -> Terms:
         return self.log_variances.terms_at(training, values).with_parameters(bulk, bulk=True)

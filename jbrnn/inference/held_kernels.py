@@ -1,7 +1,8 @@
 """The posterior of all rows under kernels that have been learned, and are now held.
 
 With normal noise that takes one factorization. Other likelihoods first take a few in which only
-their sites and their own parameters move.
+their sites and their own parameters move. Parallel updates of the sites of many classes can swing.
+So they end early, at the last sound round, if the rows that are left out are predicted much worse.
 """
 
 from typing import NamedTuple
@@ -22,18 +23,27 @@ from jbrnn.likelihoods.sites import Marginals
 from jbrnn.networks import fixed
 from jbrnn.runtime import device
 
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 6
+_SWING = 1.2  # A left-out loss of so many times the least shows that the sites swing.
 _FRACTION_OF_TOLERANCE = 0.2
 _STEPS_BY_ROW = 4  # That fit a site to a cavity.
 
 
 class _Progress(NamedTuple):
-    """The point, the log evidence of the last round, and by how much that moved."""
+    """How the sites' rounds stand.
+
+    Attributes:
+        point, kept: The next point, and the one to end at.
+        log_evidence: That of the last round.
+        least_loss: The least that the rows have had when left out.
+    """
 
     point: Point
+    kept: Point
     log_evidence: Array
-    change: Array
+    least_loss: Array
     rounds: Array
+    goes_on: Array
 
 
 def least_gain(training: Training) -> Array:
@@ -61,9 +71,20 @@ def site_state_for(training: Training, cavities: Marginals) -> PyTree:
 
 
 def conclude(
-    training: Training, form: Latent, terms: Terms, point: Point, least_gain: Array
+    training: Training,
+    form: Latent,
+    terms: Terms,
+    point: Point,
+    observations: Array,
+    least_gain: Array,
 ) -> Conclusion:
-    """Returns the posterior. The point's state of the latent term has the `sites` to start from."""
+    """Returns the posterior.
+
+    Args:
+        point: Its state of the latent term has the `sites` to start from.
+        observations: How many each row stands for, (n,).
+        least_gain: The sites have settled once a round gains less.
+    """
     data = training.rows
     form = form.prepared(terms, data, data)
 
@@ -75,22 +96,32 @@ def conclude(
         current = FactorizedRound.of(training, terms, form.factorize(terms, sites, data))
         return current, current.with_best_linear_mean(point)[0]
 
-    def goes_on(progress: _Progress) -> Array:
-        return (progress.rounds < _MOST_ROUNDS) & (abs(progress.change) > least_gain)
-
-    def improve(progress: _Progress) -> _Progress:
-        hyper = progress.point.hyper
-        current, evaluation = evaluated(progress.point)
-        params, beta, sites = current.next_likelihood(evaluation, hyper, hyper.beta)
-        hyper = hyper._replace(beta=beta, latent=hyper.latent._replace(sites=sites))
+    def improve(last: _Progress) -> _Progress:
+        point = last.point
+        current, evaluation = evaluated(point)
+        params, beta, sites = current.next_likelihood(evaluation, point.hyper, point.hyper.beta)
+        hyper = point.hyper._replace(beta=beta, latent=point.hyper.latent._replace(sites=sites))
+        moved = Point(params, hyper)
         log_evidence = evaluation.solved.log_evidence
-        change = log_evidence - progress.log_evidence
-        return _Progress(Point(params, hyper), log_evidence, change, progress.rounds + 1)
+        rounds = last.rounds + 1
+        goes_on = (abs(log_evidence - last.log_evidence) > least_gain) & (rounds < _MOST_ROUNDS)
+        if not training.likelihood.is_separable:
+            return _Progress(moved, moved, log_evidence, last.least_loss, rounds, goes_on)
+
+        left_out = evaluation.left_out(observations)
+        log_likelihood = training.likelihood.log_predictive(
+            left_out, data, training.noise_at(point)
+        )
+        assert log_likelihood is not None
+        is_sound = -log_likelihood < _SWING * last.least_loss
+        kept = trees.where(is_sound, point, last.kept)
+        least_loss = jnp.fmin(-log_likelihood, last.least_loss)
+        return _Progress(moved, kept, log_evidence, least_loss, rounds, goes_on & is_sound)
 
     if point.hyper.latent.sites is not None:
-        unknown = jnp.full_like(training.count, jnp.inf)
-        first = _Progress(point, unknown, unknown, jnp.zeros((), jnp.int32))
-        point = trees.loop(goes_on, improve, first).point
+        infinity = jnp.full_like(training.count, jnp.inf)
+        first = _Progress(point, point, infinity, infinity, jnp.int32(0), jnp.ones((), bool))
+        point = trees.loop(lambda progress: progress.goes_on, improve, first).kept
 
     current, evaluation = evaluated(point)
     point = point._replace(params=evaluation.params)

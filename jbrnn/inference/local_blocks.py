@@ -5,13 +5,14 @@ that many rows reveal. So a block is a quarter random rows, and otherwise the ro
 random one. They are ordered from the outside in.
 
 For S = I + R K R = L L', W = L^-1 and the whitened residuals u = W R (z - m), each row of W belongs
-to one row's density given the earlier ones. The outer half counts half as much, since a new row has
-neighbours on all sides. With M as the diagonal of these fractions, and a = W'u,
+to one row's density given the earlier ones. A new row has neighbours on all sides, as only the
+inner half of a block has. So a row of the outer half counts for a fraction e of one. With M as the
+diagonal of those fractions, a = W'u, and o as the outer half's own a,
 
-    d(-log evidence) / dS = (W' M W - a a' + a_outer a_outer' / 2) / 2.
+    d(-log evidence) / dS = (W' M W - a a' + (1 - e) o o') / 2.
 
-The sites of classes lag behind the steps, and the evidence then favours too small a variance. Their
-blocks lower the loss of each row when it is left out, which bears that lag.
+The sites of classes lag behind the steps. The evidence then favours too small a variance, and the
+likelihood of each row when it is left out favours too large a one. Their blocks take the mean.
 """
 
 from collections.abc import Callable
@@ -33,7 +34,7 @@ from jbrnn.linalg import by_output
 
 _FARTHEST = 1e38  # A squared distance that float32 holds.
 _RANDOM_FRACTION = 1 / 4
-_OUTER_FRACTION = 1 / 2  # How much a row of the outer half counts.
+_OUTER_FRACTION = 0.1  # How much a row of the outer half counts.
 
 
 def drawn(key: Array, points: Array, is_counted: Array, size: int, count: int) -> Array:
@@ -147,9 +148,12 @@ def evaluate(
 
     fractions = jnp.ones_like(data.weights)
     if likelihood.is_separable:
-        of_signals = _gradient_of_left_out_loss(training, noise, block, factorized)
+        of_signals = _gradient_for_classes(training, noise, block, factorized)
     else:
-        fractions = fractions.at[: len(fractions) // 2].set(_OUTER_FRACTION)
+        if 2 * len(fractions) < len(
+            training.rows.x
+        ):  # Otherwise a block has no inside to speak of.
+            fractions = fractions.at[: len(fractions) // 2].set(_OUTER_FRACTION)
         of_signals = _gradient_of_evidence(factorized, fractions)
     scales = sites.sqrt_precision.T
     of_covariances = scales[:, :, None] * of_signals * scales[:, None]
@@ -211,10 +215,13 @@ def _gradient_of_evidence(factorized: _Factorized, fractions: Array) -> Array:
     return by_output.each(of_output, factorized.factors, factorized.whitened, factorized.solved)
 
 
-def _gradient_of_left_out_loss(
+def _gradient_for_classes(
     training: Training, noise: Noise, block: Block, factorized: _Factorized
 ) -> Array:
-    """Returns that in each output's S, by way of a and the diagonal of S^-1. The sites are held."""
+    """Returns the mean of both objectives' gradients in each output's S, with the sites held.
+
+    The left-out rows' loss depends on S by way of a and the diagonal of S^-1.
+    """
     sites = factorized.sites
 
     def loss(solved: Array, diagonals: Array) -> Array:
@@ -225,7 +232,11 @@ def _gradient_of_left_out_loss(
 
     def of_output(factor: Array, solved: Array, of_solved: Array, of_diagonal: Array) -> Array:
         inverse = linalg.symmetrized(linalg.folded_gram(factor, triangular=True))
-        return -jnp.outer(inverse @ of_solved, solved) - (inverse * of_diagonal[None]) @ inverse
+        of_left_out = (
+            -jnp.outer(inverse @ of_solved, solved) - (inverse * of_diagonal[None]) @ inverse
+        )
+        of_evidence = (inverse - jnp.outer(solved, solved)) / 2
+        return (of_left_out + of_evidence) / 2
 
     gradients = jax.grad(loss, (0, 1))(factorized.solved, factorized.diagonals)
     return by_output.each(of_output, factorized.factors, factorized.solved, *gradients)

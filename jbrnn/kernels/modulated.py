@@ -67,7 +67,7 @@ class Modulated(Kernel):
 
     smooth: Any
     steps: Any = field(prior_sd=1.5)
-    weights: Any = field(positive=False, prior_sd=0.7)
+    weights: Any = field(positive=False, prior_sd=1.0)
     has_noise: bool = True
 
     @classmethod

@@ -24,7 +24,7 @@ from jbrnn.kernels.distances import squared_distances
 from jbrnn.kernels.fields import HELD, Declaration
 
 _FOURIER_FEATURES = 256  # In one draw.
-_SD_OF_LOG_FACTORS = 1.5  # That of the prior on a learned height of a piece.
+_SD_OF_LOG_FACTORS = 2.0  # That of the prior on a learned height of a piece.
 
 
 class Stationary(Kernel):

@@ -164,6 +164,7 @@ class Classes(Likelihood):
         nodes, weights = quadrature.about(f.mean, linalg.cholesky_each(f.covariance), NODES)
         log_probs = jax.vmap(self._log_probs_under(noise))(nodes)
         log_means = special.logsumexp(log_probs + jnp.log(weights)[:, None, None], axis=0)
+        log_means = jnp.minimum(log_means, 0)  # The weights add up to 1 only within rounding.
         deviations = jnp.exp(log_probs) - jnp.exp(log_means)[None]
         return log_means, jnp.tensordot(weights, deviations**2, 1)
 

@@ -18,7 +18,7 @@ from jbrnn.runtime import device
 from tests.cases import rmse
 
 KEY = jax.random.key(0)
-SMALL = Local(block=64, inducing=16, steps=30, batch=2, sample=32)
+SMALL = Local(block=64, inducing=16, steps=60, batch=2, sample=32)
 
 
 def waves(x):
@@ -44,7 +44,7 @@ def fitted():
 def test_blocks_find_the_detail_that_a_sample_misses_and_their_intervals_hold():
     model = fitted()
     predicted = jbrnn.predictive(model, NEW)
-    assert (model.status, model.epochs) == (Status.CONVERGED, 30)
+    assert (model.status, model.epochs) == (Status.CONVERGED, 60)
     assert rmse(predicted.mean, waves(NEW)) < 0.15  # The waves' own deviation is 0.5.
     assert np.sqrt(model.variances["noise"]) == pytest.approx(0.1, rel=0.25)
     assert 0.91 < np.mean(abs(NEW_Y - predicted.mean) < 1.96 * predicted.std) < 0.99
