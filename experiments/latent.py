@@ -45,7 +45,7 @@ def cases(rng: np.random.Generator, scale: int):
     yield "Two traits, one term", x, both, {"kernel": kernels.Linear()}
 
     yield "The automatic model", *table(rng, 1000), {"kernel": "auto"}
-    yield "With inducing rows", *table(rng, 10_000 * scale**2), {"kernel": "auto"}
+    yield "With inducing rows", *table(rng, 10_000 * scale**2), {"kernel": "auto", "inducing": 1536}
     yield "A network alone", *table(rng, 2000 * scale**2), {"neurons": 16}
 
 

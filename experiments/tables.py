@@ -1,7 +1,7 @@
 """The estimators' default on 48 small tables, beside CatBoost's where that is installed.
 
-"network" and "kernel" are the default's two halves: the plain network, and the automatic terms with
-only a linear model beside them. A ratio is a score or a time over CatBoost's.
+"network" and "kernel" are parts of the default: the plain network, and the first member's terms
+with only a linear model beside them. A ratio is a score or a time over CatBoost's.
 """
 
 import argparse
@@ -28,7 +28,7 @@ class _KernelAlone:
         return dataclasses.replace(super()._recipe(), neurons=())
 
 
-def estimator(learner: str, task: suite.Task, seed: int, inducing: Any) -> Any:
+def estimator(learner: str, task: suite.Task, seed: int) -> Any:
     if learner == "CatBoost":
         import catboost
 
@@ -38,26 +38,39 @@ def estimator(learner: str, task: suite.Task, seed: int, inducing: Any) -> Any:
     if learner == "network":
         return kind(kernel=None, random_state=seed)
     kind = type("Kernel", (_KernelAlone, kind), {}) if learner == "kernel" else kind
-    return kind(random_state=seed, inducing=inducing)
+    return kind(random_state=seed)
+
+
+def for_learner(learner: str, x: pd.DataFrame) -> pd.DataFrame:
+    """CatBoost takes no gap in a column of categories."""
+    if learner != "CatBoost":
+        return x
+    categories = _categories(x)
+    return x.astype(dict.fromkeys(categories, object)).fillna(dict.fromkeys(categories, "?"))
+
+
+def predictions(model: Any, task: suite.Task, x: pd.DataFrame) -> np.ndarray:
+    """The means, or the probabilities of all classes."""
+    if not task.is_classes:
+        return model.predict(x)
+    probabilities = np.zeros((len(x), task.y.max() + 1))
+    probabilities[:, model.classes_] = model.predict_proba(x)
+    return probabilities
 
 
 def flags(parser: argparse.ArgumentParser) -> None:
     harness.choose(parser, "--tables", suite.NAMES)
     harness.choose(parser, "--learners", LEARNERS)
-    parser.add_argument("--large", action="store_true", help="trains on 4/5 of the largest tables")
-    parser.add_argument("--exact", action="store_true", help="without inducing rows")
 
 
 def measure(run: harness.Run) -> None:
     has_peer = importlib.util.find_spec("catboost") and not run.quick
     learners = [name for name in run.flags.learners if has_peer or name != "CatBoost"]
-    for name in run.some(n for n in run.flags.tables if n in suite.LARGE or not run.flags.large):
+    for name in run.some(run.flags.tables):
         task = suite.stand_in() if run.quick else suite.load(name)
         for learner in run.some(learners):
             row = {"Table": name, "Kind": "classes" if task.is_classes else "regression"}
-            row["Learner"] = learner + ", exact" * (run.flags.exact and learner != "CatBoost")
-            title = "Large tables" if run.flags.large else "Small tables"
-            run.record(title, row | _figures(run, learner, task))
+            run.record("Small tables", row | {"Learner": learner} | _figures(run, learner, task))
 
 
 def draw(tables: Tables, folder: pathlib.Path) -> None:
@@ -92,27 +105,16 @@ def _with_ratios(rows: list[Row]) -> list[Row]:
 
 def _figures(run: harness.Run, learner: str, task: suite.Task) -> Row:
     """The time is the median fit's. Ours are warm: each is fitted again if it had to compile."""
-    x, losses, inside, seconds, shapes = task.x, [], [], [], set()
-    if learner == "CatBoost":
-        x = x.astype(dict.fromkeys(_categories(x), object)).fillna(
-            dict.fromkeys(_categories(x), "?")
-        )
-    for train, test in task.splits(large=run.flags.large):
-        model = estimator(
-            learner, task, 1000 * run.flags.seed, False if run.flags.exact else "auto"
-        )
+    x, losses, inside, seconds, shapes = for_learner(learner, task.x), [], [], [], set()
+    for train, test in task.splits():
+        model = estimator(learner, task, 1000 * run.flags.seed)
         with warnings.catch_warnings(action="ignore"):
             took = timing.once(model.fit, x.iloc[train], task.y[train])[1]
             if learner != "CatBoost" and (shape := _shape(model)) not in shapes:
                 shapes.add(shape)
                 took = timing.once(model.fit, x.iloc[train], task.y[train])[1]
             seconds.append(took)
-            if task.is_classes:
-                predicted = np.zeros((len(test), task.y.max() + 1))
-                predicted[:, model.classes_] = model.predict_proba(x.iloc[test])
-            else:
-                predicted = model.predict(x.iloc[test])
-            losses.append(task.losses(predicted, test))
+            losses.append(task.losses(predictions(model, task, x.iloc[test]), test))
             if hasattr(model, "predict_interval"):
                 low, high = model.predict_interval(x.iloc[test])
                 inside.append((low <= task.y[test]) & (task.y[test] <= high))

@@ -74,11 +74,12 @@ def fit(
             both the terms and the network.
         inducing: How many rows stand for all in the kernel, or False for the exact kernel. "auto"
             is exact for up to 5,120 distinct rows, 40,000 with thousands of markers or subjects,
-            or 1,536 with `kernel="auto"`.
+            or 1,536 with `kernel="auto"`, and beyond that takes local blocks where they can serve.
         rank: How many common factors the covariances between several outputs have, beside a
             variance for each. 0 makes the outputs independent. "auto" leaves the covariances free
             for up to 8 outputs, and else takes 4.
-        form: A `jbrnn.latent.Latent` of your own, which factorizes the kernels' covariance.
+        form: What factorizes the kernels' covariance: `jbrnn.latent.Local()` for local blocks, or
+            a `jbrnn.latent.Latent` of your own.
         fixed: Columns of x with a linear effect and no penalty: positions, names, a slice or a
             mask. By default the kernels and the built-in network leave them out.
         intercept: With False, kernel terms and fixed effects have no constant beside them, so

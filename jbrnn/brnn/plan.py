@@ -395,8 +395,8 @@ def _inducing_rows(
             raise ValueError(
                 f"Beyond {sizes.exact:,} rows the form of these kernel terms depends on how many "
                 "rows differ, which cannot be counted under a transform or on split rows. Pass "
-                f"inducing=False for the exact kernel, or inducing={sizes.inducing} to "
-                "approximate it."
+                "inducing=False for the exact kernel. To approximate it, pass "
+                f"form=jbrnn.latent.Local() or inducing={sizes.inducing}."
             )
         if _is_mixed(spec, terms):
             return None

@@ -74,13 +74,17 @@ def _title(model: Model) -> str:
         return "Ridge regression"
     has_own_terms = model.latent is not None and not model.is_automatic
     if has_own_terms and not fixed.has_network(model.mean_function):
-        return "Mixed model"
+        has_lengths = model.terms.parameter_count > 0 or model.terms.has_bulk
+        has_effects = model.terms.codes or fixed.columns_of(model.mean_function)
+        return "Gaussian process" if has_lengths and not has_effects else "Mixed model"
     return "Bayesian regularized network"
 
 
 def _network(model: Model) -> str:
     if fixed.is_zero(model.mean_function):
         return str(model.mean_function)
+    if model.second is not None and not fixed.has_network(model.mean_function):
+        return "in the second member alone"
     text = f"{model.mean_function}, {_many(model.size, 'parameter')}"
     if model.beaten_network is not None:
         return f"{text}, since ridge regression found a signal that {model.beaten_network} missed"

@@ -106,8 +106,13 @@ def planned(rows, *, outputs=1, **settings):
 
 @pytest.mark.parametrize(
     ("on_cpu", "rows", "outputs", "is_exact"),
-    [(True, 12_000, 1, True), (True, 12_000, 2, False), (True, 36_000, 1, False)]
-    + [(False, 36_000, 1, True), (False, 50_000, 1, False)],
+    [
+        (True, 12_000, 1, True),
+        (True, 12_000, 2, False),
+        (True, 36_000, 1, False),
+        (False, 36_000, 1, True),
+        (False, 50_000, 1, False),
+    ],
 )
 def test_the_mean_is_exact_as_far_as_the_device_makes_it_quick(
     monkeypatch, on_cpu, rows, outputs, is_exact
@@ -122,7 +127,7 @@ def test_less_memory_gives_up_the_exact_mean_and_then_the_blocks(monkeypatch):
     monkeypatch.setattr(device, "memory", lambda: 10**9)
     assert not planned(10_000).form.exact
     assert isinstance(planned(100_000).form, Inducing)
-    with pytest.raises(ValueError, match="The exact mean of 30,000 rows.* needs about"):
+    with pytest.raises(ValueError, match=r"The exact mean of 30,000 rows.* needs about"):
         jbrnn.fit(KEY, *table(0, 30_000), kernel="auto", form=Local(exact=True))
 
 

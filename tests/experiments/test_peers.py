@@ -27,7 +27,7 @@ def test_ridge_is_scikit_learns_bayesian_ridge():
 
 
 def test_the_kernel_alone_has_no_hidden_layer():
-    recipe = tables.estimator("kernel", suite.stand_in(), 0, "auto")._recipe()
+    recipe = tables.estimator("kernel", suite.stand_in(), 0)._recipe()
     assert (recipe.kernel, recipe.neurons) == ("auto", ())
 
 
