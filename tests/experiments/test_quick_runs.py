@@ -12,6 +12,7 @@ from tests.cases import ROOT
 
 PLOTS = {
     "levenberg": ["levenberg"],
+    "large_tables": ["large-tables"],
     **{f"ablations.{a}": [a] for a in ("evidence", "priors", "starts", "optimizers", "forms")},
     **{f"ablations.{a}": [f"{a}-times"] for a in ("jacobians", "loops")},
     "ablations.precision": ["precision", "precision-times"],
