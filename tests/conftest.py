@@ -1,5 +1,6 @@
 """Tests run in float64 unless they say otherwise, and forbid silent promotion."""
 
+import gc
 import json
 import os
 import signal
@@ -22,6 +23,10 @@ if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
     if jax.__version_info__ < (0, 11):  # A flag that XLA does not know is fatal.
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", flags)
+
+# Tracing makes millions of objects that last, which Python would otherwise search again and again.
+gc.set_threshold(200_000, 50, 100)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -52,11 +52,11 @@ def is_sound(model):
         ({"neurons": 16}, 512, 250, "primal"),
         pytest.param({"neurons": 52}, 512, 250, "dual", marks=pytest.mark.slow),
         ({}, 96, 250, "the exact kernel"),
-        ({}, 96, 380, "288 inducing rows"),
+        ({}, 96, 380, "4 local blocks"),
         (OWN, 30, 250, "the exact kernel"),
-        pytest.param(OWN, 30, 380, "120 inducing rows", marks=pytest.mark.slow),
+        pytest.param(OWN, 30, 380, "local blocks", marks=pytest.mark.slow),
     ],
-    ids=["primal", "dual", "automatic", "automatic, inducing", "own", "own, inducing"],
+    ids=["primal", "dual", "automatic", "automatic, blocks", "own", "own, blocks"],
 )
 def test_intervals_cover(monkeypatch, settings, unit, rows, form):
     monkeypatch.setattr(plan, "_UNIT", unit)
@@ -72,7 +72,7 @@ def test_intervals_cover(monkeypatch, settings, unit, rows, form):
         assert np.mean((high - low)[: NEW_ROWS // 2]) < 1.2, name
 
 
-@pytest.mark.parametrize(("rows", "form"), [(250, "the exact kernel"), (380, "192 inducing rows")])
+@pytest.mark.parametrize(("rows", "form"), [(250, "the exact kernel"), (380, "4 local blocks")])
 def test_probabilities_are_calibrated(monkeypatch, rows, form):
     monkeypatch.setattr(plan, "_UNIT", 96)
     for name, rng, x, f, noise, weights in tables(rows):

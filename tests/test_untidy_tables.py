@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from scipy import special
 from sklearn import metrics
+from sklearn.exceptions import ConvergenceWarning
 
 import jbrnn
 from experiments import suite
@@ -277,3 +278,13 @@ def test_a_real_table_keeps_all_of_its_distinct_rows():
     train, test = task.splits()[0]
     model = regressor(task.x.iloc[train], task.y[train])
     assert rmse(model.predict(task.x.iloc[test]), task.y[test]) < 0.15 * task.y.std()
+
+
+def test_intervals_hold_where_no_input_tells_the_rows_apart():
+    """A left-out prediction is then a multiple of the row's own error."""
+    y = np.random.default_rng(0).standard_normal(4000)
+    x = table(0)[0]
+    x[:, 1:], x[:, 0] = 0, np.arange(4000) == 0
+    with pytest.warns(ConvergenceWarning, match="NO_SIGNAL"):
+        model = regressor(x[TRAIN], y[TRAIN])
+    assert 0.92 < intervals(model, x[NEW], y[NEW])[0] < 0.98

@@ -5,7 +5,8 @@ noise's. With o as the optimism,
 
     inflation = (1 + o) max(1, mean of e^2 / (v + N)),   noise = inflation N + o (mean of e^2).
 
-For unordered classes, the outputs' means are multiplied by the factor that predicts best.
+A fit on local blocks has errors enough to narrow its variances too, so there the 1 is a half. For
+unordered classes, the outputs' means are multiplied by the factor that predicts best.
 """
 
 import dataclasses
@@ -28,7 +29,7 @@ from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.noise import Noise
 from jbrnn.likelihoods.sites import Marginals
 from jbrnn.linalg.jacobian import Jacobian
-from jbrnn.posterior.calibration import Calibration
+from jbrnn.posterior.calibration import Calibration, VarianceProfile
 
 # A row that is left out has still helped to choose the kernel. Each effective parameter of that
 # flatters the squared errors by about this much over n.
@@ -39,6 +40,7 @@ _ROWS = 2048  # That are left out of a fit with inducing rows.
 _FEWEST_OTHERS = 256
 _MOST_ROWS = 4096  # Of any other fit.
 _SCALE_STEPS = 6
+_USUAL_SQUARE = 9.0  # Of a standardised error, which always counts in full.
 _LEAST_INFLATION = 0.8  # Of the second member, whose held-out rows may be few.
 
 
@@ -68,11 +70,16 @@ def of_second_member(
     noise: Noise,
     data: Rows,
     left_out: Marginals,
+    all_left_out: LeftOut,
     counting: Counting,
 ) -> Calibrated:
-    """Returns one factor for each output, from held-out rows. Its kernel already varies the rest.
+    """Returns the calibration from held-out rows, whose errors need no allowance for optimism.
 
-    For numbers, the steps are expectation maximisation of the errors' scale.
+    For numbers, the steps are expectation maximisation of the errors' scale. Those rows may be few,
+    so none of them may add more than a tenth to it. How the errors vary is learned from all rows.
+
+    Args:
+        data, left_out: The held-out rows, and the outputs at each when it is left out.
     """
     likelihood = training.likelihood
     calibration = _none(noise, counting)
@@ -84,17 +91,24 @@ def of_second_member(
         return Calibrated(dataclasses.replace(calibration, sharpness=sharpness), noise.beta)
     variances = left_out.variance + terms.noise_variances(data.x, noise.beta)
     squares = rows.mask(cells.filled(data.y - left_out.mean) ** 2, data.weights)
+    largest_square = jnp.maximum(_USUAL_SQUARE, data.weights.sum() / 10)
 
     def improve(_: Array, inflation: Array) -> Array:
         widened = data._replace(noise=inflation[None] * variances)
         precision = likelihood.local_sites(Marginals.at(left_out.mean), widened, noise).precision
-        weighted_squares = rows.mask(precision * squares, data.weights)
+        weighted_squares = jnp.minimum(rows.mask(precision * squares, data.weights), largest_square)
         return inflation * weighted_squares.sum(axis=0) / cells.counts(data)
 
     inflation = lax.fori_loop(0, _SCALE_STEPS, improve, jnp.ones_like(variances[0]))
     inflation = jnp.where(training.is_held, 1, jnp.fmax(inflation, _LEAST_INFLATION))
-    inflation = inflation.reshape(noise.beta.shape)
-    return Calibrated(dataclasses.replace(calibration, inflation=inflation), noise.beta / inflation)
+    calibration = dataclasses.replace(calibration, inflation=inflation.reshape(noise.beta.shape))
+    beta = noise.beta / calibration.inflation
+    if likelihood.has_normal_noise:
+        marginals, all_data, *_ = _sampled(all_left_out)
+        widened = marginals._replace(variance=inflation[None] * marginals.variance)
+        profile = _profile(training, terms, widened, all_data, beta)
+        calibration = dataclasses.replace(calibration, profile=profile)
+    return Calibrated(calibration, beta)
 
 
 def moderated(marginals: Marginals) -> Array:
@@ -115,15 +129,20 @@ def _left_out(training: Training, conclusion: Conclusion, counting: Counting) ->
     if conclusion.left_out is None:
         left_out = _sample_left_out(training, conclusion, counting)
     else:
-        left_out = conclusion.left_out(counting.observations(training.rows.weights))
-        both = left_out.data._replace(x=(left_out.data.x, left_out.marginals))
-        sample = rows.sample(both, _MOST_ROWS)
-        left_out = left_out._replace(marginals=sample.x[1], data=sample._replace(x=sample.x[0]))
+        left_out = _sampled(conclusion.left_out(counting.observations(training.rows.weights)))
     data = left_out.data
     if training.likelihood.has_normal_noise and training.mean.effects:
         data = _without_undetermined_cells(left_out.marginals, data)
     weights = jnp.where(counting.are_copies, _capped(data.weights), data.weights)
     return left_out._replace(data=data._replace(weights=weights))
+
+
+def _sampled(left_out: LeftOut) -> LeftOut:
+    """Returns no more of the rows than a calibration needs."""
+    both = left_out.data._replace(x=(left_out.data.x, left_out.marginals))
+    sample = rows.sample(both, _MOST_ROWS)
+    x, marginals = sample.x
+    return left_out._replace(marginals=marginals, data=sample._replace(x=x))
 
 
 def _sample_left_out(training: Training, conclusion: Conclusion, counting: Counting) -> LeftOut:
@@ -156,7 +175,7 @@ def _sample_left_out(training: Training, conclusion: Conclusion, counting: Count
 def _for_normal_noise(
     training: Training, terms: Terms, calibration: Calibration, left_out: LeftOut
 ) -> Calibrated:
-    marginals, data, effective = left_out
+    marginals, data, effective, least_inflation = left_out
     fitted_beta = calibration.fitted_beta
     fitted_noise = 1 / (2 * fitted_beta.reshape(1, -1))
     counts = cells.counts(data)
@@ -168,14 +187,15 @@ def _for_normal_noise(
 
     squares = (data.y - marginals.mean) ** 2
     optimism = _OPTIMISM * effective
-    inflation = jnp.maximum(mean(squares / (marginals.variance + fitted_noise)), 1) * (1 + optimism)
+    inflation = jnp.maximum(mean(squares / (marginals.variance + fitted_noise)), least_inflation)
+    inflation *= 1 + optimism
     # An error in the lengths also reaches the rows that the kernel is sure of.
     noise = inflation / (2 * fitted_beta) + optimism * mean(squares)
     inflation = jnp.where(training.is_held, 1, inflation)
     beta = jnp.where(training.is_held, fitted_beta, 1 / (2 * noise))
 
     widened = marginals._replace(variance=inflation.reshape(1, -1) * marginals.variance)
-    profile = variance_profile.fit(terms, widened, data, beta, is_held=training.is_held)
+    profile = _profile(training, terms, widened, data, beta)
     if not calibration.beside_effects:
         calibration = dataclasses.replace(calibration, inflation=inflation, profile=profile)
         return Calibrated(calibration, beta)
@@ -188,6 +208,13 @@ def _for_normal_noise(
         known=profile.known / inflation.ravel(),
     )
     return Calibrated(dataclasses.replace(calibration, profile=profile), fitted_beta)
+
+
+def _profile(
+    training: Training, terms: Terms, left_out: Marginals, data: Rows, beta: Array
+) -> VarianceProfile:
+    noise = terms.noise_variances(data.x, beta)
+    return variance_profile.fit(terms, left_out, data, noise, is_held=training.is_held)
 
 
 def _sharpness(training: Training, left_out: Marginals, data: Rows, noise: Noise) -> Array:

@@ -131,12 +131,12 @@ def finish(
     assert conclusion.left_out is not None
     assert conclusion.latent is not None
     data = training.rows
-    left_out = conclusion.left_out(counting.observations(data.weights)).marginals
-    held_out = stacking.sample(data, first.left_out, left_out)
+    left_out = conclusion.left_out(counting.observations(data.weights))
+    held_out = stacking.sample(data, first.left_out, left_out.marginals)
     params, hyper = conclusion.point
     noise = training.noise_at(conclusion.point)
     calibration, beta = calibrating.of_second_member(
-        training, conclusion.latent.terms, noise, held_out.data, held_out.second, counting
+        training, conclusion.latent.terms, noise, held_out.data, held_out.second, left_out, counting
     )
     second = dataclasses.replace(
         first.model,

@@ -2,8 +2,7 @@
 
 Each held-out row is predicted from all other rows, by both members. The weight w of the mean
 (1 - w) first + w second is the one whose gain over the first member, less half a standard error
-of that gain, is largest. A second member that is no help then gets the weight 0 two times in three,
-and on average costs a fifth of one held-out row's squared error.
+of that gain and a small price, is largest. So it is 0 unless those rows show a gain.
 """
 
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from jbrnn.likelihoods.sites import Marginals
 from jbrnn.posterior.model import Model, SecondMember
 
 _ONE_IN = 5  # At most one row in so many is held out.
+_LEAST_GAIN = 0.003  # The fraction of the loss that is worth predicting twice.
 _WEIGHTS = np.linspace(0, 1, 21)
 
 
@@ -65,7 +65,8 @@ def weighed(training: Training, first: Model, second: Model, held: HeldOut) -> S
     gains = by_weight[:1] - by_weight
     mean_gains = gains.sum(axis=1, keepdims=True) / data.weights.sum()
     errors = jnp.linalg.norm(gains - mean_gains * data.weights[None], axis=1)
-    lower_bounds = jnp.nan_to_num(gains.sum(axis=1) - errors / 2, nan=-jnp.inf)
+    price = _LEAST_GAIN * weights * by_weight[0].sum()
+    lower_bounds = jnp.nan_to_num(gains.sum(axis=1) - errors / 2 - price, nan=-jnp.inf)
     best = lower_bounds.argmax()
 
     mean_losses = jnp.stack([by_weight[0], by_weight[-1], by_weight[best]]).sum(axis=1)

@@ -31,6 +31,7 @@ _MOST_INPUTS = 1024
 _MOST_MOVES = 60
 _WORTH_A_MOVE = 0.1  # The score test's statistic, for a step that has been admitted.
 _LARGEST_SQUARE = 9.0  # Of a standardised error. One outlier must not pass for a noisy group.
+_LEAST_SPREAD = 0.25  # Of the predictions, as a fraction of their errors' deviation.
 _PRIOR_PRECISION = 1 / 9  # Of a step's height.
 
 
@@ -41,7 +42,7 @@ class _Search(NamedTuple):
 
 
 def fit(
-    terms: Terms, left_out: Marginals, data: Rows, beta: Array, *, is_held: Array
+    terms: Terms, left_out: Marginals, data: Rows, noise: Array, *, is_held: Array
 ) -> VarianceProfile:
     """Returns the profile of some scaled rows.
 
@@ -49,16 +50,20 @@ def fit(
         terms: The automatic model's.
         left_out: The function's mean and variance at each row without that row, (n, q).
         data: The rows, with NaN in any empty cells of y.
-        beta: That of the calibrated noise.
+        noise: The calibrated noise's variances, (n, q) or one row for all.
         is_held: Whether the variances are to stay as they are.
     """
     mean, variance = left_out
     chosen = _columns(terms, data.x.shape[1])
     is_seen = ~jnp.isnan(data.y) & (data.weights > 0)[:, None]
     zeros = jnp.zeros_like(mean[0])
+    # Where no input tells rows apart, a left-out prediction varies only with the row's own error.
+    means = scaling.standard(mean, data.weights)
+    errors = scaling.standard(jnp.where(is_seen, data.y - mean, 0), data.weights)
+    means = means._replace(scale=jnp.maximum(means.scale, _LEAST_SPREAD * errors.scale))
     profile = VarianceProfile(
         inputs=scaling.standard(data.x[:, np.array(chosen, int)], data.weights),
-        means=scaling.standard(mean, data.weights),
+        means=means,
         heights=zeros,
         constant=zeros,
         known=jnp.where(is_seen, variance, 0).max(axis=0),
@@ -66,8 +71,7 @@ def fit(
     )
     # An error is one observation, however much its row weighs in the fit.
     weights = jnp.where(is_seen, jnp.minimum(data.weights, 1)[:, None], 0)
-    total = variance + 1 / (2 * beta.reshape(1, -1))
-    squares = jnp.where(is_seen, (data.y - mean) ** 2 / total, 0)
+    squares = jnp.where(is_seen, (data.y - mean) ** 2 / (variance + noise), 0)
     heights, constant = jax.vmap(_selected, (0, 1, 1, None))(
         profile.steps(data.x, mean), squares, weights, is_held
     )

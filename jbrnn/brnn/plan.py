@@ -134,7 +134,7 @@ def plan(
     if wishes.form is None:
         form, rank = _built_in_form(spec, terms, arguments.table, wishes, host, observed)
     else:
-        form, rank = _users_form(arguments.table, wishes), None
+        form, rank = _users_form(spec, arguments.table, wishes), None
     if isinstance(form, Local) or (isinstance(form, Inducing) and wishes.inducing == "auto"):
         arguments, form = _for_large_table(arguments, wishes, form)
     correlations = None if rank is None else terms.correlations
@@ -321,7 +321,7 @@ def _refuse_without_terms(wishes: Wishes) -> None:
         raise ValueError("form is that of kernel terms. Pass a kernel, or leave out form.")
 
 
-def _users_form(table: Table, wishes: Wishes) -> Latent:
+def _users_form(spec: Spec, table: Table, wishes: Wishes) -> Latent:
     form = wishes.form
     parts.require("form", form, Latent, "a subclass of jbrnn.latent.Latent")
     assert form is not None
@@ -331,7 +331,8 @@ def _users_form(table: Table, wishes: Wishes) -> Latent:
         )
     if wishes.inducing not in ("auto", False):
         raise ValueError("form says how the kernel is factorized. Leave out inducing, or form.")
-    if table.outputs > 1 and wishes.rank != 0:
+    is_independent = wishes.rank == "auto" and not spec.policy.estimates_variances
+    if table.outputs > 1 and wishes.rank != 0 and not is_independent:
         raise ValueError("A form of your own has independent outputs. Pass rank=0 too.")
     if table.outputs == 1 and wishes.rank not in ("auto", 0):
         raise ValueError("Covariances between outputs need several columns in y. Leave out rank.")

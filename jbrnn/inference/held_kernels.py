@@ -26,6 +26,7 @@ from jbrnn.runtime import device
 _MOST_ROUNDS = 6
 _SWING = 1.2  # A left-out loss of so many times the least shows that the sites swing.
 _FRACTION_OF_TOLERANCE = 0.2
+_LEAST_INFLATION = 0.5  # A block shows a row fewer neighbours than the posterior does.
 _STEPS_BY_ROW = 4  # That fit a site to a cavity.
 
 
@@ -136,17 +137,18 @@ def conclude(
         checked = data._replace(weights=jnp.where(final.is_checked, data.weights, 0))
         hyperparameters = terms.variances.size + terms.parameter_count
         effective = hyperparameters / cells.counts(data).sum()
-        return LeftOut(sites.cavity(final.marginals, copies), checked, effective)
+        return LeftOut(sites.cavity(final.marginals, copies), checked, effective, _LEAST_INFLATION)
 
+    fitted = final.fitted
+    if fitted.dtype == jnp.float32:  # The factor's jitter can exceed the noise, which that omits.
+        fitted = training.mean.outputs(point.params, data.x) + final.latent.mean(data.x)
     noise = training.noise_at(point)
     return Conclusion(
         point=point,
         inverse=evaluation.solved.inverse,
         log_evidence=evaluation.solved.log_evidence + final.log_evidence_gain,
         gamma=evaluation.leverages.sum(),
-        loss=training.observations.loss_with_errors_in_y(
-            final.fitted, data, noise, training.y_scaling
-        ),
+        loss=training.observations.loss_with_errors_in_y(fitted, data, noise, training.y_scaling),
         latent=final.latent,
         left_out=left_out,
     )

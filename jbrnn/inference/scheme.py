@@ -47,11 +47,13 @@ class LeftOut(NamedTuple):
         marginals: The outputs' distribution at each row, given the other rows.
         data: Those rows.
         effective: The number of the kernels' effective hyperparameters for each target.
+        least_inflation: The least that these errors may multiply the fit's variances by.
     """
 
     marginals: Marginals
     data: Rows
     effective: Array
+    least_inflation: float = 1.0
 
 
 class Conclusion(NamedTuple):

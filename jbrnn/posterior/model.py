@@ -62,7 +62,8 @@ class SecondMember:
         model: It has the first one's units and likelihood, and no second member of its own.
         weight: Its part of the outputs' mean and of their variance, from 0 to 1.
         held_out_errors: Those of the first member, the second and both together, (3,). They are
-            RMSEs for normal noise, and otherwise mean losses.
+            RMSEs for normal noise, in standard deviations if y has several columns, and otherwise
+            mean losses.
     """
 
     model: "Model"

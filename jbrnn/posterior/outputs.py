@@ -9,6 +9,7 @@ Any calibration applies next, and then what each row has of its own. Last, the a
 the result with its second member's.
 """
 
+import functools
 from typing import NamedTuple
 
 import chex
@@ -115,18 +116,29 @@ def for_rows(member: Model, x: Array, f: OutputPosterior) -> OutputPosterior:
     covariance = f.covariance
     factor = None
     if member.calibration is not None:
+        z = scaled(member, x)
+        factor = noise_factors(member, z, f.mean)
         profile = member.calibration.profile
         if profile is not None:
-            factor = profile(scaled(member, x), f.mean)
             variance = jnp.maximum(f.variance, jnp.finfo(covariance.dtype).tiny)
-            widening = jnp.sqrt(profile.of_function(factor, variance) / variance)
+            widening = jnp.sqrt(profile.of_function(profile(z, f.mean), variance) / variance)
             covariance *= widening[:, :, None] * widening[:, None]
-        of_kernel = member.terms.noise_factors(scaled(member, x))
-        if of_kernel is not None:
-            factor = jnp.broadcast_to(of_kernel[:, None], f.mean.shape)
         beyond = extrapolation.variance(member, _as_rows(member, x), f.mean)
         covariance += linalg.diagonal_matrices(beyond)
     return OutputPosterior(f.mean + offsets(member, x), covariance, factor)
+
+
+def noise_factors(member: Model, z: Array, mean: Array) -> Array | None:
+    """Returns what multiplies the noise's variance at scaled rows of this mean, if that varies."""
+    factors = []
+    if member.calibration is not None and member.calibration.profile is not None:
+        factors.append(member.calibration.profile(z, mean))
+    of_kernel = member.terms.noise_factors(z)
+    if of_kernel is not None:
+        factors.append(jnp.broadcast_to(of_kernel[:, None], mean.shape))
+    if not factors:
+        return None
+    return functools.reduce(jnp.multiply, factors)
 
 
 def at(member: Model, x: Array) -> OutputPosterior:

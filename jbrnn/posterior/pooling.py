@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jbrnn.likelihoods.noise import OutputPosterior
 from jbrnn.posterior.model import Model
@@ -39,7 +39,21 @@ def of_outputs(function: Callable[[Model], OutputPosterior], member: Model) -> O
 
     def of_one(one: Model) -> OutputPosterior:
         f = function(one)
-        factor = jnp.ones_like(f.mean) if f.noise_factor is None else f.noise_factor
-        return f._replace(noise_factor=factor * (member.beta / one.beta).reshape(1, -1))
+        return f._replace(noise_factor=_relative(f.noise_factor, one, member, f.mean))
 
     return of_both(of_one, member)
+
+
+def of_noise_factors(
+    function: Callable[[Model], Array | None], member: Model, like: Array
+) -> Array | None:
+    """Returns the same for those factors alone, which have the shape of `like`."""
+    if member.second is None or not member.likelihood.has_additive_noise:
+        return function(member)
+    return of_both(lambda one: _relative(function(one), one, member, like), member)
+
+
+def _relative(factors: Array | None, one: Model, first: Model, like: Array) -> Array:
+    if factors is None:
+        factors = jnp.ones_like(like)
+    return factors * (first.beta / one.beta).reshape(1, -1)

@@ -116,7 +116,9 @@ def _held_out_errors(model: Model) -> str:
     if model.second is None:
         return ""
     first, second, both = model.second.held_out_errors.mean(axis=0)
-    measure = "RMSE" if model.likelihood.has_normal_noise else "loss"
+    measure = "loss"
+    if model.likelihood.has_normal_noise:
+        measure = "RMSE" if model.targets == 1 else "RMSE in standard deviations"
     return (
         f"{measure} {first:.4g} by the first member, {second:.4g} by the second, {both:.4g} by both"
     )

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jbrnn import linalg
 from jbrnn.likelihoods.noise import OutputPosterior
 from jbrnn.likelihoods.predictive.base import Predictive
-from jbrnn.posterior import distribution, extrapolation, outputs
+from jbrnn.posterior import distribution, extrapolation, outputs, pooling
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling
 
@@ -72,12 +72,14 @@ def _widened(
     That takes only the function's mean at each draw, which costs far less than its variance. Where
     the model has learned that such rows are noisier, only what this leaves out is added.
     """
-    profile = None if member.calibration is None else member.calibration.profile
 
     def at(draw: Array) -> tuple[Array, Array | None]:
         z = outputs.scaled(member, jnp.where(is_gap, draw[None], x))
         mean = outputs.mean_at(member, z)
-        return mean, None if profile is None else profile(z, mean)
+        factors = pooling.of_noise_factors(
+            lambda one: outputs.noise_factors(one, z, mean), member, mean
+        )
+        return mean, factors
 
     means, noise_factors = lax.map(at, draws)
     added = means.var(axis=0)

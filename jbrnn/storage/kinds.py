@@ -73,7 +73,10 @@ TABLE: dict[str, tuple[Any, str]] = {
         kernels.Piecewise,
         f"{_LENGTHS} pieces knots heights learns_heights? factors?",
     ),
-    "ModulatedKernel": (modulated.Modulated, "columns variance? smooth steps weights has_noise"),
+    "ModulatedKernel": (
+        modulated.Modulated,
+        f"columns variance? smooth steps weights has_noise {_READING}",
+    ),
     "ModulatedWeights": (modulated.Weights, "of_inputs of_pieces biases to_features to_logs"),
     "FactorKernel": (kernels.Factor, f"columns variance? {_READING}"),
     "GivenKernel": (kernels.Given, f"columns variance? matrix rate?=prior_rate {_READING}"),

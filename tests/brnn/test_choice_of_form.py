@@ -49,7 +49,7 @@ def test_beyond_the_size_for_inducing_rows_the_variances_are_still_remls(kind):
     ids=["traced", "split"],
 )
 def test_where_the_distinct_rows_cannot_be_counted_the_user_chooses(fit):
-    with pytest.raises(ValueError, match="inducing=False for the exact kernel, or inducing=32"):
+    with pytest.raises(ValueError, match=r"inducing=False for the exact .*Local.* or inducing=32"):
         fit(CODES, traits())
 
 

@@ -191,3 +191,15 @@ def test_counts_and_ordered_classes_are_learned_on_blocks(dtype):
     grades = np.digitize(2 * f + rng.standard_normal(len(f)), [-1, 1])
     model = jbrnn.fit(KEY, x, grades, likelihood=likelihoods.Ordinal(), **settings)
     assert rmse(jbrnn.predictive(model, new).probs[:, 0], special.ndtr(-1 - 2 * truth)) < 0.06
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimized")
+def test_in_float32_the_training_error_is_that_of_the_predictions():
+    """Equal rows need a jitter that is larger than the noise."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 3)).astype("f4")
+    x[:1500] = 0
+    y = (np.sin(x[:, 0]) + x[:, 1] + 0.1 * rng.standard_normal(2000)).astype("f4")
+    model = jbrnn.fit(KEY, x, y, kernel=kernels.Matern52(), form=Local(exact=True, batch=1))
+    assert model.rmse == pytest.approx(rmse(jbrnn.predict(model, x), y), rel=1e-3)
