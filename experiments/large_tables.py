@@ -10,6 +10,7 @@ import dataclasses
 import importlib.util
 import io
 import pathlib
+import resource
 import warnings
 from typing import Any
 
@@ -118,8 +119,7 @@ def _figures(
         whole = model.model_
         with jax.enable_x64():
             jbrnn.save(file := io.BytesIO(), whole)
-        peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-        row |= {"File, MB": file.tell() / 1e6, "Device's peak, GB": peak and peak / 1e9}
+        row |= {"File, MB": file.tell() / 1e6, "Peak so far, GB": _peak_bytes() / 1e9}
         if whole.second is not None:
             row["Weight"] = whole.second.weight
             for weight, column in enumerate(("First alone", "Second alone")):
@@ -140,6 +140,12 @@ def _of_form(
         models["First alone"] = _with_weight(model, 0)
     predictions = {name: np.array(jbrnn.predict(each, x[test])) for name, each in models.items()}
     return {name: task.score(task.losses(each, test)) for name, each in predictions.items()}
+
+
+def _peak_bytes() -> int:
+    """Returns the most memory that the GPU has held, or on a CPU the process."""
+    of_process = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", of_process)
 
 
 def _with_weight(model: jbrnn.Model, weight: float) -> jbrnn.Model:

@@ -51,7 +51,8 @@ from jbrnn.runtime import device
 _UNIT = 512  # Of rows. All default sizes are multiples of it.
 _MOST_TRAITS = 8  # Covariances between more traits than this have common factors,
 _FACTORS = 4  # and this many of them.
-_MOST_BLOCKS = 8  # In one step.
+_FEWEST_BLOCKS = 2  # In one step, for one output,
+_MOST_BLOCKS = 8  # and the most for any.
 _COPIES_OF_X = 12  # That a fit with blocks works with, its encodings included.
 _SHARE_OF_MEMORY = 0.8  # That a form may need, if a smaller one could serve.
 _FEWEST_ROWS_FOR_A_SECOND_MEMBER = 500  # A fifth of fewer cannot show whether it helps.
@@ -70,7 +71,7 @@ class _Budget(NamedTuple):
     rows_per_block: int
 
 
-_CPU = _Budget(exact_rows=12_288, rows_per_block=2816)
+_CPU = _Budget(exact_rows=12_288, rows_per_block=4096)
 _GPU = _Budget(exact_rows=45_056, rows_per_block=1)  # A larger matrix has over 2^31 entries.
 
 
@@ -267,10 +268,11 @@ def _default_local(arguments: Arguments, levels: Levels) -> Local | None:
     q = spec.mean_function.outputs
     unit = _unit(spec)
     budget = _CPU if device.on_cpu() else _GPU
+    blocks_for_one_output = max(n / budget.rows_per_block, _FEWEST_BLOCKS)
     blocks = Local(
         block=unit,
         inducing=unit,
-        batch=min(-(-n // (q * budget.rows_per_block)), _MOST_BLOCKS),
+        batch=min(math.ceil(blocks_for_one_output / q), _MOST_BLOCKS),
         sample=2 * unit if spec.policy.estimates_variances else unit,
         levels=levels,
     )

@@ -23,11 +23,13 @@ class Exact(NamedTuple):
     Attributes:
         solved: V^-1 times the columns, (n, q, k).
         leverages: Those of the checked rows, and 0 in the others, (n, q).
+        residuals: What the fit leaves of the last column in those rows, (n, q).
         log_det: log|I + T K|.
     """
 
     solved: Array
     leverages: Array
+    residuals: Array
     log_det: Array
 
 
@@ -79,6 +81,18 @@ def solve(terms: Terms, x: Array, precision: Array, columns: Array) -> Exact:
     scales = numerics.safe_sqrt(precision[order]).T
     solutions = lax.map(of_output, (variances, scales, columns[order].swapaxes(0, 1)))
     solved = jnp.zeros_like(columns).at[order].set(solutions.solved.swapaxes(0, 1))
-    leverages = jnp.zeros_like(precision).at[order[-last:]].set(1 - solutions.last_diagonal.T)
-    leverages = jnp.where(is_checked[:, None] & (precision > 0), jnp.clip(leverages, 0, 1), 0)
-    return Exact(solved, leverages, solutions.log_det.sum())
+
+    # Left out, a row's whitened error has the variance 1 / diagonal. Of that, 1 is the noise's, and
+    # the jitter's part must not pass for the function's.
+    signals = jnp.maximum(1 / solutions.last_diagonal - 1 - solutions.jitter[:, -last:], 0)
+    errors = numerics.safe_divide(
+        solutions.solved[:, -last:, -1], scales[:, -last:] ** 2 * solutions.last_diagonal
+    )
+
+    def by_row(values: Array) -> Array:
+        placed = jnp.zeros_like(precision).at[order[-last:]].set(values.T)
+        return jnp.where(is_checked[:, None] & (precision > 0), placed, 0)
+
+    leverages = jnp.maximum(signals / (1 + signals), jnp.finfo(x.dtype).eps)
+    residuals = errors / (1 + signals)
+    return Exact(solved, by_row(leverages), by_row(residuals), solutions.log_det.sum())

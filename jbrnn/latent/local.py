@@ -130,7 +130,7 @@ class LocalFactorization(Factorization):
         fitted = self.fitted(exact.solved[:, :, -1])
         is_exact = exact.leverages > 0
         marginals = Marginals(
-            jnp.where(is_exact, fitted, marginals.mean),
+            jnp.where(is_exact, self.sites.targets - exact.residuals, marginals.mean),
             jnp.where(
                 is_exact, numerics.safe_divide(exact.leverages, precision), marginals.variance
             ),

@@ -28,11 +28,13 @@ class Solution(NamedTuple):
         solved: (I + M)^-1 times the right-hand sides, (n, k).
         last_diagonal: The last entries of the diagonal of (I + M)^-1.
         log_det: log|I + M|.
+        jitter: What M's diagonal has gained in all of these, (n,).
     """
 
     solved: Array
     last_diagonal: Array
     log_det: Array
+    jitter: Array
 
 
 def tile_size(n: int) -> int:
@@ -58,7 +60,8 @@ def solve(
     corners = jnp.asarray(starts[np.array(np.tril_indices(len(starts)))].T)
 
     def with_jitter(multiple: Array) -> Solution:
-        added = 1 + multiple * cholesky.jitter_beside_identity(diagonal)
+        jitter = multiple * cholesky.jitter_beside_identity(diagonal)
+        added = 1 + jitter
 
         def fill_in(transposed: Array, corner: Array) -> tuple[Array, None]:
             # LAPACK is column-major, so it gets the transpose without a copy.
@@ -72,7 +75,10 @@ def solve(
         # The other triangle is never read. XLA would share zeros with a matrix of another layout.
         unread = jnp.ones_like(added, shape=(n, n))
         transposed, _ = lax.scan(fill_in, unread, corners)
-        return unbatched_on_cpu(lambda matrix, rhs: _solved(matrix.T, rhs, last))(transposed, rhs)
+        results = unbatched_on_cpu(lambda matrix, rhs: _solved(matrix.T, rhs, last))(
+            transposed, rhs
+        )
+        return Solution(*results, jitter)
 
     def must_retry(attempt: tuple[Solution, Array]) -> Array:
         solution, multiple = attempt
@@ -83,17 +89,19 @@ def solve(
         return with_jitter(multiple), 16 * multiple
 
     one = jnp.ones_like(diagonal, shape=())
-    untried = Solution(jnp.zeros_like(rhs), jnp.zeros_like(diagonal[:last]), jnp.nan * one)
+    untried = Solution(
+        jnp.zeros_like(rhs), jnp.zeros_like(diagonal[:last]), jnp.nan * one, diagonal
+    )
     solution, _ = trees.loop(must_retry, retry, (untried, one))
     return solution
 
 
-def _solved(lower: Array, rhs: Array, last: int) -> Solution:
-    """Returns the results for a matrix of which only the lower triangle is given."""
+def _solved(lower: Array, rhs: Array, last: int) -> tuple[Array, Array, Array]:
+    """Returns a `Solution`'s first three fields, from the matrix's lower triangle."""
     factor = lax.linalg.cholesky(lower, symmetrize_input=False)
     whitened = solve_triangular(factor, rhs, lower=True)
     solved = solve_triangular(factor, whitened, lower=True, trans=1)
     identity = jnp.eye(last, dtype=factor.dtype)
     last_inverse = solve_triangular(factor[-last:, -last:], identity, lower=True)
     log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
-    return Solution(solved, jnp.sum(last_inverse**2, axis=0), log_det)
+    return solved, jnp.sum(last_inverse**2, axis=0), log_det

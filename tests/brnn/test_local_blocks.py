@@ -195,11 +195,13 @@ def test_counts_and_ordered_classes_are_learned_on_blocks(dtype):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimized")
-def test_in_float32_the_training_error_is_that_of_the_predictions():
+def test_in_float32_the_jitter_is_in_neither_the_training_error_nor_the_calibration():
     """Equal rows need a jitter that is larger than the noise."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2000, 3)).astype("f4")
     x[:1500] = 0
     y = (np.sin(x[:, 0]) + x[:, 1] + 0.1 * rng.standard_normal(2000)).astype("f4")
-    model = jbrnn.fit(KEY, x, y, kernel=kernels.Matern52(), form=Local(exact=True, batch=1))
-    assert model.rmse == pytest.approx(rmse(jbrnn.predict(model, x), y), rel=1e-3)
+    model = jbrnn.fit(KEY, x, y, kernel="auto")
+    predicted = jbrnn.predictive(model, x)
+    assert model.rmse == pytest.approx(rmse(predicted.mean, y), rel=0.05)
+    assert predicted.std[0] == pytest.approx(0.1, rel=0.05)

@@ -108,6 +108,7 @@ def test_the_exact_mean_has_the_exact_kernels_mean_evidence_and_marginals():
         variances = np.diag(covariance - covariance @ of_v @ covariance)
         counts = PRECISION[:, j] > 0
         np.testing.assert_allclose(final.marginals.variance[counts, j], variances[counts], 1e-8)
+        np.testing.assert_allclose(final.marginals.mean[counts, j], (covariance @ weights)[counts])
     of_blocks = np.vdot(COLUMNS[:, :, 1], solved[:, :, 1]) + log_det
     np.testing.assert_allclose(final.log_evidence_gain, (of_blocks - twice_the_loss) / 2, 1e-8)
 
