@@ -32,7 +32,7 @@ from jbrnn.kernels.stationary import Piecewise
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent.interface import Latent
 from jbrnn.likelihoods.sites import Marginals
-from jbrnn.posterior.model import Model, SecondMember
+from jbrnn.posterior.model import Model
 
 _LEAST_FRACTION = 0.01  # Of the variance beyond the linear terms, that either kernel starts with.
 _FEATURES = 128  # Of the piecewise encoding, for all columns.
@@ -56,13 +56,14 @@ class Start(NamedTuple):
     terms: Terms
     beta: Array
     weight: Array
+    narrowing: Array
 
     @classmethod
     def of(cls, model: Model) -> "Start | None":
         if model.second is None:
             return None
         second = model.second.model
-        return cls(second.terms, second.fitted_beta, model.second.weight)
+        return cls(second.terms, second.fitted_beta, model.second.weight, model.second.narrowing)
 
 
 class First(NamedTuple):
@@ -156,13 +157,13 @@ def finish(
         partition=training.partition,
     )
     member = stacking.weighed(training, first.model, second, held_out)
-    kept = 0 if start is None else start.weight
-    weight = jnp.where(training.is_held, kept, member.weight)
+    kept = (0, 1) if start is None else (start.weight, start.narrowing)
+    weight, narrowing = trees.where(training.is_held, kept, (member.weight, member.narrowing))
     is_cut_short = (last.status == Status.RUNNING) & (first.model.status == Status.CONVERGED)
     return dataclasses.replace(
         first.model,
         status=jnp.where(is_cut_short, jnp.int32(Status.INTERRUPTED), first.model.status),
-        second=SecondMember(model=second, weight=weight, held_out_errors=member.held_out_errors),
+        second=dataclasses.replace(member, weight=weight, narrowing=narrowing),
     )
 
 

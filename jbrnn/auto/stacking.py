@@ -22,6 +22,7 @@ from jbrnn.posterior.model import Model, SecondMember
 
 _ONE_IN = 5  # At most one row in so many is held out.
 _LEAST_GAIN = 0.003  # The fraction of the loss that is worth predicting twice.
+_LEAST_NARROWING = 0.5
 _WEIGHTS = np.linspace(0, 1, 21)
 
 
@@ -73,7 +74,27 @@ def weighed(training: Training, first: Model, second: Model, held: HeldOut) -> S
     mean_losses /= data.weights.sum()
     if training.likelihood.has_normal_noise:
         mean_losses = jnp.sqrt(mean_losses / training.outputs)
-    return SecondMember(model=second, weight=weights[best], held_out_errors=mean_losses)
+    return SecondMember(
+        model=second,
+        weight=weights[best],
+        narrowing=_narrowing(training, held, weights[best]),
+        held_out_errors=mean_losses,
+    )
+
+
+def _narrowing(training: Training, held: HeldOut, weight: Array) -> Array:
+    """Returns the squared error of the pooled mean, over the pooled squared errors."""
+    if not training.likelihood.has_additive_noise:
+        return jnp.ones_like(weight)
+    data = held.data
+    first, second = (
+        rows.mask(cells.filled(data.y - member.mean), data.weights)
+        for member in (held.first, held.second)
+    )
+    of_pooled = rows.sums(((1 - weight) * first + weight * second) ** 2, data.weights)
+    pooled = rows.sums((1 - weight) * first**2 + weight * second**2, data.weights)
+    ratio = jnp.where(pooled > 0, of_pooled / pooled, 1).mean()
+    return jnp.maximum(ratio, _LEAST_NARROWING)
 
 
 def _means(training: Training, member: Model, left_out: Marginals) -> Array:

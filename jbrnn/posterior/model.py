@@ -61,6 +61,7 @@ class SecondMember:
     Attributes:
         model: It has the first one's units and likelihood, and no second member of its own.
         weight: Its part of the outputs' mean and of their variance, from 0 to 1.
+        narrowing: What multiplies the variances of numbers, since two errors partly cancel.
         held_out_errors: Those of the first member, the second and both together, (3,). They are
             RMSEs for normal noise, in standard deviations if y has several columns, and otherwise
             mean losses.
@@ -68,6 +69,7 @@ class SecondMember:
 
     model: "Model"
     weight: Array
+    narrowing: Array
     held_out_errors: Array
 
 

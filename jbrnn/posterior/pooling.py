@@ -1,8 +1,8 @@
 """How the automatic model's two members make up one result.
 
 For the second member's weight w, the outputs' mean is (1 - w) first + w second, and so are their
-variance and the noise's. That is the variance of a mean of two errors that are alike, and more than
-enough for any others. A second member of weight 0 is not evaluated.
+variance and the noise's. Those would hold if the two members' errors were alike, and are narrowed
+by as much as the errors have cancelled. A second member of weight 0 is not evaluated.
 """
 
 from collections.abc import Callable
@@ -41,7 +41,10 @@ def of_outputs(function: Callable[[Model], OutputPosterior], member: Model) -> O
         f = function(one)
         return f._replace(noise_factor=_relative(f.noise_factor, one, member, f.mean))
 
-    return of_both(of_one, member)
+    mean, covariance, factor = of_both(of_one, member)
+    assert factor is not None
+    narrowing = member.second.narrowing
+    return OutputPosterior(mean, narrowing * covariance, narrowing * factor)
 
 
 def of_noise_factors(
@@ -50,7 +53,8 @@ def of_noise_factors(
     """Returns the same for those factors alone, which have the shape of `like`."""
     if member.second is None or not member.likelihood.has_additive_noise:
         return function(member)
-    return of_both(lambda one: _relative(function(one), one, member, like), member)
+    pooled = of_both(lambda one: _relative(function(one), one, member, like), member)
+    return member.second.narrowing * pooled
 
 
 def _relative(factors: Array | None, one: Model, first: Model, like: Array) -> Array:

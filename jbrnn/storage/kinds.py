@@ -49,7 +49,7 @@ TABLE: dict[str, tuple[Any, str]] = {
         model.LinearAlternative,
         "choice params alpha pull=occam shift covariance prior=partition",
     ),
-    "SecondMember": (model.SecondMember, "model weight held_out_errors"),
+    "SecondMember": (model.SecondMember, "model weight narrowing held_out_errors"),
     "BlockTree": (block_tree.BlockTree, "directions medians members"),
     "BlockWeights": (local_posterior.BlockWeights, "of_rows of_inducing_rows"),
     "ExactMean": (local_posterior.ExactMean, "weights narrowing usual"),

@@ -58,6 +58,7 @@ def test_the_second_member_learns_a_direction_and_a_noise_that_the_first_cannot(
     assert rmse(both.mean, ridge(NEW)) < 0.7 * rmse(first.mean, ridge(NEW))
     is_inside, is_noisy = abs(NEW_Y - both.mean) < 1.96 * both.std, NEW[:, 0] > 0
     assert min(is_inside[is_noisy].mean(), is_inside[~is_noisy].mean()) > 0.88
+    assert is_inside.mean() < 0.98
     assert both.std[is_noisy].mean() > 1.4 * both.std[~is_noisy].mean()
     assert f"with {model.second.weight:.0%} of each prediction" in jbrnn.summary(model)
 
