@@ -66,7 +66,7 @@ def measure(run: harness.Run) -> None:
             for learner in learners:
                 run.record("Growth", _figures(run, learner, task, train[:rows], test))
     if "huge" in run.flags.parts:
-        for rows in run.size([115_929, 463_715], [48]):
+        for rows in run.size([463_715, 115_929], [48]):
             x, y, *_ = data.made_up(rows + run.size(20_000, 12), run.size(90, 2))
             task = suite.Task(pd.DataFrame(x).rename(columns=str), y, False)
             run.record("Huge", _figures(run, "jbrnn", task, *np.split(np.arange(len(y)), [rows])))

@@ -272,6 +272,7 @@ def test_a_masked_input_is_a_gap_and_any_other_masked_value_an_error():
 
 @pytest.mark.usefixtures("optimized")
 @pytest.mark.skipif("JBRNN_DATA" not in os.environ, reason="The table is in JBRNN_DATA.")
+@pytest.mark.slow
 def test_a_real_table_keeps_all_of_its_distinct_rows():
     """On this table, XLA rounds two uses of a scaled value differently."""
     task = suite.load("cpu.act")

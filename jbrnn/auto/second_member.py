@@ -157,7 +157,9 @@ def finish(
         partition=training.partition,
     )
     member = stacking.weighed(training, first.model, second, held_out)
-    kept = (0, 1) if start is None else (start.weight, start.narrowing)
+    kept = jnp.zeros_like(member.weight), jnp.ones_like(member.narrowing)
+    if start is not None:
+        kept = start.weight, start.narrowing
     weight, narrowing = trees.where(training.is_held, kept, (member.weight, member.narrowing))
     is_cut_short = (last.status == Status.RUNNING) & (first.model.status == Status.CONVERGED)
     return dataclasses.replace(

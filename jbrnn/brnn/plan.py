@@ -71,7 +71,7 @@ class _Budget(NamedTuple):
     rows_per_block: int
 
 
-_CPU = _Budget(exact_rows=12_288, rows_per_block=4096)
+_CPU = _Budget(exact_rows=15_360, rows_per_block=4096)
 _GPU = _Budget(exact_rows=45_056, rows_per_block=1)  # A larger matrix has over 2^31 entries.
 
 

@@ -55,6 +55,7 @@ def test_intervals_cover_although_the_steps_solves_are_cut_short():
 
 
 @pytest.mark.usefixtures("optimized")
+@pytest.mark.slow
 def test_auto_takes_it_where_neither_matrix_fits(monkeypatch):
     x = sample(rows=200)[0].astype("f4")
     loadings = np.linspace(0.5, 2, 50)

@@ -209,6 +209,7 @@ def test_ordered_classes_find_their_thresholds():
     np.testing.assert_allclose(np.diff(model.thresholds), [2, 0.5], 0.25)
 
 
+@pytest.mark.slow
 def test_ordered_classes_that_are_nearly_separable_are_stable_on_few_inducing_rows():
     for seed in range(3):
         x, latent = sample(seed, noise=0.03)

@@ -107,8 +107,8 @@ def planned(rows, *, outputs=1, **settings):
 @pytest.mark.parametrize(
     ("on_cpu", "rows", "outputs", "is_exact"),
     [
-        (True, 12_000, 1, True),
-        (True, 12_000, 2, False),
+        (True, 15_000, 1, True),
+        (True, 15_000, 2, False),
         (True, 36_000, 1, False),
         (False, 36_000, 1, True),
         (False, 50_000, 1, False),
