@@ -40,6 +40,7 @@ _ROWS = 2048  # That are left out of a fit with inducing rows.
 _FEWEST_OTHERS = 256
 _MOST_ROWS = 4096  # Of any other fit.
 _SCALE_STEPS = 6
+_ALLOWANCE = 2.0  # Over the root of the rows, the relative error of a variance with long tails.
 _USUAL_SQUARE = 9.0  # Of a standardised error, which always counts in full.
 _LEAST_INFLATION = 0.8  # Of the second member, whose held-out rows may be few.
 
@@ -76,7 +77,8 @@ def of_second_member(
     """Returns the calibration from held-out rows, whose errors need no allowance for optimism.
 
     For numbers, the steps are expectation maximisation of the errors' scale. Those rows may be few,
-    so none of them may add more than a tenth to it. How the errors vary is learned from all rows.
+    so none of them may add more than a tenth to it, and it gains about its own standard error. How
+    the errors vary is learned from all rows.
 
     Args:
         data, left_out: The held-out rows, and the outputs at each when it is left out.
@@ -90,6 +92,11 @@ def of_second_member(
         sharpness = _sharpness(training, left_out, data, noise)
         return Calibrated(dataclasses.replace(calibration, sharpness=sharpness), noise.beta)
     variances = left_out.variance + terms.noise_variances(data.x, noise.beta)
+    profile = None
+    if likelihood.has_normal_noise:
+        marginals, all_data, *_ = _sampled(all_left_out)
+        profile = _profile(training, terms, marginals, all_data, noise.beta)
+        variances *= profile(data.x, left_out.mean)
     squares = rows.mask(cells.filled(data.y - left_out.mean) ** 2, data.weights)
     largest_square = jnp.maximum(_USUAL_SQUARE, data.weights.sum() / 10)
 
@@ -100,15 +107,13 @@ def of_second_member(
         return inflation * weighted_squares.sum(axis=0) / cells.counts(data)
 
     inflation = lax.fori_loop(0, _SCALE_STEPS, improve, jnp.ones_like(variances[0]))
-    inflation = jnp.where(training.is_held, 1, jnp.fmax(inflation, _LEAST_INFLATION))
-    calibration = dataclasses.replace(calibration, inflation=inflation.reshape(noise.beta.shape))
-    beta = noise.beta / calibration.inflation
-    if likelihood.has_normal_noise:
-        marginals, all_data, *_ = _sampled(all_left_out)
-        widened = marginals._replace(variance=inflation[None] * marginals.variance)
-        profile = _profile(training, terms, widened, all_data, beta)
-        calibration = dataclasses.replace(calibration, profile=profile)
-    return Calibrated(calibration, beta)
+    allowance = 1 + _ALLOWANCE * lax.rsqrt(cells.counts(data))
+    inflation = jnp.where(training.is_held, 1, allowance * jnp.fmax(inflation, _LEAST_INFLATION))
+    if profile is not None:
+        profile = dataclasses.replace(profile, known=inflation * profile.known)
+    inflation = inflation.reshape(noise.beta.shape)
+    calibration = dataclasses.replace(calibration, inflation=inflation, profile=profile)
+    return Calibrated(calibration, noise.beta / inflation)
 
 
 def moderated(marginals: Marginals) -> Array:

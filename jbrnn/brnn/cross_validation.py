@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn import arguments, differentiation, driver, plan
+from jbrnn.brnn import arguments, costs, differentiation, driver
 from jbrnn.brnn.request import Arguments
 from jbrnn.core import axes, checks, labels, trees
 from jbrnn.core.checks import Data, Table, Values
@@ -102,7 +102,7 @@ def cross_validate(
     if progress not in (True, False):
         raise ValueError(f"Here progress must be True or False, not {progress!r}.")
     program = _watched if progress else driver.compiled(run)
-    return named(blas.run(lambda: program(parsed, division), plan.width(parsed)), layout, names)
+    return named(blas.run(lambda: program(parsed, division), costs.width(parsed)), layout, names)
 
 
 def checked(parsed: Arguments, folds: int | Data) -> tuple[Folds, tuple[Any, ...]]:
@@ -132,7 +132,7 @@ def checked(parsed: Arguments, folds: int | Data) -> tuple[Folds, tuple[Any, ...
 def run(parsed: Arguments, folds: Folds) -> CrossValidation:
     """Returns the result for all folds, without its labels."""
     folds = _dealt(parsed, folds)
-    working_bytes = plan.affordable(parsed, parsed.table.rows(), folds.train).working_bytes
+    working_bytes = costs.affordable(parsed, parsed.table.rows(), folds.train).working_bytes
     by_fold = axes.batch(
         functools.partial(_fold, parsed, folds),
         jnp.arange(folds.count, dtype=jnp.int32),

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jbrnn import lm
 from jbrnn.auto import ridge_check, second_member
 from jbrnn.auto.second_member import First
-from jbrnn.brnn import differentiation, ending, plan
+from jbrnn.brnn import costs, differentiation, ending
 from jbrnn.brnn.request import Arguments
 from jbrnn.brnn.start import Fit, begin
 from jbrnn.core import axes, derivatives, trees
@@ -49,7 +49,7 @@ class _Calls(NamedTuple):
     """Calls a fit's programs, and in this process with the threads that suit their matrices."""
 
     runner: Runner
-    widths: plan.Widths
+    widths: costs.Widths
 
     def of_rounds(self, program: Program[T], *arguments: Any) -> T:
         return self._call(program, arguments, self.widths.of_rounds)
@@ -168,7 +168,7 @@ def _report(state: State, log_evidence: Array) -> Report:
 def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
     """Runs one program, or three for each member if the fit is watched or they are cached."""
     is_cached = cache.is_enabled() and runner is _LOCAL and not compiling.traced(arguments)
-    calls = _Calls(runner, plan.widths(arguments))
+    calls = _Calls(runner, costs.widths(arguments))
     if not (progress or runner.sliced or is_cached):
         return runner.fetch(calls.of_rounds(compiled(fit), arguments))
     host.require_untraced(arguments)
@@ -183,7 +183,7 @@ def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
         settings = jax.device_put((np.int32(until), np.bool_(concludes)))
         return calls.of_rounds(advance_program, shared, state, *settings)
 
-    with host.listening(progress, plan.most_epochs(arguments)) as stops:
+    with host.listening(progress, costs.most_epochs(arguments)) as stops:
         if is_cached:
             _compile_side_by_side(arguments, *programs)
         shared, first_state = calls.of_rounds(begin_program, arguments)

@@ -1,8 +1,6 @@
-"""The one place that picks or refuses the forms of a fit.
+"""The one place that picks or refuses the latent term's form, and any second member.
 
-`plan` picks the latent term's form on the host, from the arguments and the shapes. `affordable`
-picks the solver's while the fit is traced, when the parameters can be counted, and refuses what the
-device cannot hold.
+It works on the host, from the arguments and the shapes. `costs.py` says what the result costs.
 
 A mixed model is always exact unless the user asks for inducing rows, since its variances are meant
 to be REML estimates. Whatever cannot be fitted as it was asked for is refused.
@@ -14,7 +12,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from jbrnn import lm
 from jbrnn.auto import second_member
@@ -24,7 +21,7 @@ from jbrnn.auto.terms import STEPS
 from jbrnn.brnn import distinct_rows
 from jbrnn.brnn.data import HostRows
 from jbrnn.brnn.request import Arguments, Spec
-from jbrnn.core import axes, checks, parts, rows
+from jbrnn.core import checks, parts, rows
 from jbrnn.core.checks import Table, Values
 from jbrnn.core.rows import Rows
 from jbrnn.inference.block_ascent import Schedule
@@ -40,11 +37,7 @@ from jbrnn.latent.local import Local
 from jbrnn.latent.repeated import Repeated
 from jbrnn.latent.traits import Traits
 from jbrnn.likelihoods.classes import Bernoulli, Categorical
-from jbrnn.linalg.jacobian import Jacobian
-from jbrnn.lm import dual, iterative, primal
 from jbrnn.networks import fixed
-from jbrnn.networks.additive import Additive
-from jbrnn.networks.dense import Dense
 from jbrnn.priors.base import Broad
 from jbrnn.runtime import device
 
@@ -100,21 +93,6 @@ class Wishes(NamedTuple):
         return self._replace(rank=terms.rank)
 
 
-class Widths(NamedTuple):
-    """That of the largest matrix in a fit's rounds, and that of the largest in its ending."""
-
-    of_rounds: int
-    of_ending: int
-
-
-class Cost(NamedTuple):
-    """The solver of a fit, whether every shard needs all rows, and one member's working memory."""
-
-    solver: lm.Solver
-    needs_all_rows: bool
-    working_bytes: int
-
-
 def needs_distinct_rows(arguments: Arguments, wishes: Wishes) -> bool:
     """Returns whether the form depends on how many of the rows differ, which the host counts."""
     if arguments.terms is None or wishes.form is not None:
@@ -152,58 +130,6 @@ def on_one_device(arguments: Arguments) -> Arguments:
     if second is not None:
         second = second._replace(form=second.form.replace(axis=None), axis=None)
     return arguments._replace(form=arguments.form.replace(axis=None), second=second)
-
-
-def most_epochs(arguments: Arguments) -> int:
-    """Returns the most epochs that a watched fit reports, those of a second member included."""
-    epochs = arguments.spec.epochs
-    if isinstance(arguments.form, Local):
-        epochs = min(epochs, max(arguments.form.steps, 1))
-    if arguments.second is None:
-        return epochs
-    return epochs + arguments.second.schedule.steps
-
-
-def widths(arguments: Arguments) -> Widths:
-    """Returns about the widths of the matrices to factorize, without a trace."""
-    largest = width(arguments)
-    if isinstance(arguments.form, Local):
-        return Widths(arguments.form.block, largest)
-    return Widths(largest, largest)
-
-
-def width(arguments: Arguments) -> int:
-    """Returns about the width of the largest matrix to factorize, without a trace."""
-    table = arguments.table
-    function = arguments.spec.mean_function
-    if arguments.terms is not None:
-        return arguments.form.footprint(table.length, function.outputs, 1).width
-    network = fixed.bare(function)
-    residuals = table.length * function.outputs
-    if isinstance(network, Additive):
-        return min(residuals, sum(part.network.size(len(part.columns)) for part in network.parts))
-    if isinstance(network, Dense):
-        return min(residuals, network.size(table.inputs))
-    return residuals
-
-
-def affordable(arguments: Arguments, data: Rows, n: int | None = None) -> Cost:
-    """Returns the cost for these rows, or for n like them. It refuses what cannot fit."""
-    function = arguments.spec.mean_function
-    in_shard = len(data.x)
-    if n is None:
-        n = axes.length(data.x, data.axis)
-    else:
-        in_shard = n
-
-    def jacobian(x: Array) -> Jacobian:
-        return function.linearize(function.init(jax.random.key(0), x[0]), x)[1]
-
-    x = jax.ShapeDtypeStruct((n, data.x.shape[1]), data.x.dtype)
-    shapes = jax.eval_shape(jacobian, x)
-    if arguments.terms is None:
-        return _cost_of_network(arguments.spec, arguments.method.solver, shapes, x, in_shard)
-    return _cost_with_terms(arguments, shapes, x)
 
 
 def _unit(spec: Spec) -> int:
@@ -485,53 +411,3 @@ def _method(arguments: Arguments, form: Latent) -> lm.Method:
         solver = lm.Primal()
     stopping = arguments.spec.policy.stopping(method.stopping, arguments.spec.likelihood)
     return method._replace(solver=solver.replace(mixed_precision=False), stopping=stopping)
-
-
-def _cost_of_network(
-    spec: Spec, solver: lm.Solver, jacobian: Jacobian, x: jax.ShapeDtypeStruct, in_shard: int
-) -> Cost:
-    """The solver "auto" turns to the iterative one where neither exact form would fit."""
-    n, q, m = jacobian.shape
-    inputs = x.shape[1]
-    if isinstance(solver, lm.Iterative):
-        name = "iterative"
-        kept = m * (solver.rank + iterative.DRAWS)
-        working = iterative.working_size(m, solver.rank, solver.probes)
-        working += 2 * in_shard * (inputs + q)
-    elif solver.takes_dual_form(n * q, m):
-        name = "dual"
-        kept = (n * q) ** 2 + n * inputs
-        working = dual.working_size(jacobian) + 2 * n * inputs
-    else:
-        name = "primal"
-        kept = m**2
-        separates_outputs = spec.likelihood.has_additive_noise and q > 1
-        working = primal.working_size(jacobian, separates_outputs) + 2 * in_shard * inputs
-    needed = (working + (spec.members - 1) * kept) * x.dtype.itemsize
-    if type(solver) is lm.Solver and needed > (device.memory() or needed):
-        return _cost_of_network(spec, lm.Iterative(), jacobian, x, in_shard)
-    remedy = 'Use solver="auto".'
-    if name == "iterative":
-        remedy = f"Use fewer neurons, inputs{', members' * (spec.members > 1)} or rows."
-    device.require_memory(needed, f"The {name} form for {n:,} rows and {m:,} parameters", remedy)
-    return Cost(solver, name == "dual", working * x.dtype.itemsize)
-
-
-def _cost_with_terms(arguments: Arguments, jacobian: Jacobian, x: jax.ShapeDtypeStruct) -> Cost:
-    assert arguments.terms is not None
-    n, q, m = jacobian.shape
-    form = arguments.form
-    solver = arguments.method.solver
-    if not form.needs_all_rows and solver.takes_dual_form(n * q, m):
-        raise ValueError(
-            'Inducing rows need the primal form. Pass solver="primal", or inducing=False.'
-        )
-    footprint = form.footprint(n, q, len(arguments.terms.kernels))
-    centers = min(footprint.width, n) or n
-    whole_rows = n if form.needs_all_rows else max(form.sample_size(n), centers)
-    working = footprint.working + whole_rows * (4 * q * m + 3 * x.shape[1]) + 6 * min(m, n * q) ** 2
-    kept = footprint.kept + q * centers * m
-    needed = (working + (arguments.spec.members - 1) * kept) * x.dtype.itemsize
-    subject = f"{footprint.subject}, beside {m:,} parameters,"
-    device.require_memory(needed, subject, footprint.remedy)
-    return Cost(solver, form.needs_all_rows, working * x.dtype.itemsize)

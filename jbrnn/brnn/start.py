@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jbrnn import lm
 from jbrnn.auto import second_member
 from jbrnn.auto.counting import Counting
-from jbrnn.brnn import latent_start, plan, units
+from jbrnn.brnn import costs, latent_start, units
 from jbrnn.brnn.request import Arguments, Spec, WarmStart
 from jbrnn.core import axes, checks, parts, rows, status, trees
 from jbrnn.core.rows import Rows
@@ -122,7 +122,7 @@ def _fit(arguments: Arguments) -> tuple[Fit, Array]:
     validation = arguments.validation and trees.cast(arguments.validation.rows(), dtype)
     fault = _fault(spec, raw)
     raw = raw._replace(weights=rows.mask(raw.weights, raw.weights))  # So that 0 has no derivative.
-    cost = plan.affordable(arguments, raw)
+    cost = costs.affordable(arguments, raw)
     solver = trees.cast(parts.as_arrays(cost.solver, dtype), dtype)
     arguments = arguments._replace(method=arguments.method._replace(solver=solver))
     if cost.needs_all_rows:

@@ -7,6 +7,7 @@ rows, which are ordered last for that purpose.
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbrnn.core import numerics, rows
@@ -37,13 +38,18 @@ def checked_rows(is_counted: Array, every: int = 1) -> Array:
     """Returns which rows are checked, (n,). They are spread evenly through those that count.
 
     Args:
-        every: Of the checked rows, only one in so many is marked.
+        every: Of each so many checked rows, only one is marked. Its place among them varies, since
+            a table's rows may repeat a pattern.
     """
     positions = jnp.arange(len(is_counted), dtype=jnp.int32)
     weights = is_counted.astype(jnp.float32)
     sample = rows.sample(Rows(positions, weights, weights), _CHECKED_ROWS)
     ranks = jnp.cumsum(sample.weights > 0, dtype=jnp.int32)
-    is_marked = (sample.weights > 0) & (ranks % every == 0)
+    places = jnp.zeros_like(ranks)
+    if len(is_counted) <= _CHECKED_ROWS:  # A sample of more rows has varied them already.
+        places = jnp.asarray(np.random.default_rng(0).integers(every, size=len(ranks), dtype="i4"))
+        places = places[(ranks - 1) // every]
+    is_marked = (sample.weights > 0) & (ranks % every == places)
     return jnp.zeros_like(is_counted).at[sample.x].max(is_marked)
 
 

@@ -12,6 +12,7 @@ from sklearn import metrics
 
 import jbrnn
 from jbrnn import Status, kernels, likelihoods
+from jbrnn.auto import stacking
 from jbrnn.latent import Local
 from tests.cases import rmse
 
@@ -58,7 +59,7 @@ def test_the_second_member_learns_a_direction_and_a_noise_that_the_first_cannot(
     assert rmse(both.mean, ridge(NEW)) < 0.7 * rmse(first.mean, ridge(NEW))
     is_inside, is_noisy = abs(NEW_Y - both.mean) < 1.96 * both.std, NEW[:, 0] > 0
     assert min(is_inside[is_noisy].mean(), is_inside[~is_noisy].mean()) > 0.88
-    assert is_inside.mean() < 0.98
+    assert 0.9 < is_inside.mean() < 0.98
     assert both.std[is_noisy].mean() > 1.4 * both.std[~is_noisy].mean()
     assert f"with {model.second.weight:.0%} of each prediction" in jbrnn.summary(model)
 
@@ -71,7 +72,9 @@ def test_the_mean_is_the_weighted_one_of_both_members():
 
 
 def test_held_out_targets_play_no_part_in_learning_either_kernel():
-    is_held_out = np.arange(1, 601) % 5 == 0
+    is_held_out = np.array(stacking.held_out(np.ones(600)))
+    assert is_held_out.sum() == 120
+    assert is_held_out.reshape(-1, 5).sum(axis=0).min() > 12  # No pattern in the rows is missed.
     y = Y.copy()
     y[is_held_out] = Y[is_held_out][::-1]  # This leaves y's units as they are.
     model = fit(y)
