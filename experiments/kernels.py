@@ -1,4 +1,4 @@
-"""Whole fits with kernel terms: one Matern kernel beside GPyTorch, and the automatic model.
+"""Whole fits with kernel terms: one Matern kernel beside GPyTorch.
 
 GPyTorch, where it is installed, takes 50 of Adam's steps on the same kernel, by Cholesky factors.
 """
@@ -12,18 +12,11 @@ import jax
 import numpy as np
 
 import jbrnn
-from experiments import data, harness, timing
+from experiments import harness, timing
 from jbrnn import kernels
 
-_ALONE = {"kernel": kernels.Matern52(ard=True), "inducing": False}
-_AUTOMATIC = {"kernel": "auto", "standardize": "robust"}
-CASES = {
-    "kernel-1000": ("kin8nm", 1000, _ALONE),
-    "kernel-7000": ("kin8nm", 7000, _ALONE),
-    "auto-1000": ("kin8nm", 1000, _AUTOMATIC),
-    "auto-7000": ("kin8nm", 7000, _AUTOMATIC),
-    "auto-463715": ("made-up", 463_715, _AUTOMATIC),
-}
+_SETTINGS = {"kernel": kernels.Matern52(ard=True), "inducing": False}
+CASES = {"kernel-1000": 1000, "kernel-7000": 7000}
 
 
 def gpytorch_fit(x: np.ndarray, y: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, float]:
@@ -64,12 +57,11 @@ def flags(parser: argparse.ArgumentParser) -> None:
 
 def measure(run: harness.Run) -> None:
     for case in run.some(run.flags.cases):
-        name, n, settings = CASES[case]
-        table = run.table(name) if name != "made-up" else data.made_up(n + 5000, 90)
+        table = run.table("kin8nm")
         order = np.random.default_rng(0).permutation(len(table.y))
-        train, test = order[: run.size(n, 40)], order[-run.size(1000, 20) :]
+        train, test = order[: run.size(CASES[case], 40)], order[-run.size(1000, 20) :]
         x, y = jax.device_put((table.x[train], table.y[train]))
-        timed = timing.warm(functools.partial(jbrnn.fit, run.key(), x, y, **settings), 1, 1)
+        timed = timing.warm(functools.partial(jbrnn.fit, run.key(), x, y, **_SETTINGS), 1, 1)
 
         def rmse(predicted: np.ndarray, truth: np.ndarray = table.y[test]) -> float:
             return np.sqrt(np.mean((np.asarray(predicted) - truth) ** 2))
@@ -81,7 +73,7 @@ def measure(run: harness.Run) -> None:
         }
         if peak := (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
             row["Most memory so far, GB"] = peak / 1e9
-        if settings is _ALONE and importlib.util.find_spec("gpytorch") and not run.quick:
+        if importlib.util.find_spec("gpytorch") and not run.quick:
             given = table.x[train], table.y[train], table.x[test]
             predicted, seconds = [gpytorch_fit(*given) for _ in range(2)][-1]
             row |= {"GPyTorch's seconds": seconds, "Its RMSE": rmse(predicted)}
