@@ -60,6 +60,8 @@ def is_sound(model):
 )
 def test_intervals_cover(monkeypatch, settings, unit, rows, form):
     monkeypatch.setattr(plan, "_UNIT", unit)
+    # The noise alone needs 0.78. Blocks this small take more of the filled gaps' errors for noise.
+    widest = 1.4 if "blocks" in form else 1.2
     for name, rng, x, f, noise, weights in tables(rows):
         y = f + noise * rng.normal(0, 0.2, len(f))
         model = BRNNRegressor(random_state=0, **settings).fit(x[:rows], y[:rows], weights)
@@ -69,7 +71,7 @@ def test_intervals_cover(monkeypatch, settings, unit, rows, form):
         is_covered = (low <= y[rows:]) & (y[rows:] <= high)
         complete, last = np.split(is_covered, 2)
         assert min(complete.mean(), last.mean()) > 0.87, name
-        assert np.mean((high - low)[: NEW_ROWS // 2]) < 1.2, name
+        assert np.mean((high - low)[: NEW_ROWS // 2]) < widest, name
 
 
 @pytest.mark.parametrize(("rows", "form"), [(250, "the exact kernel"), (380, "4 local blocks")])

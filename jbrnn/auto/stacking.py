@@ -1,8 +1,9 @@
 """How much of the automatic model's prediction is its second member's.
 
 Each held-out row is predicted from all other rows, by both members. The weight w of the mean
-(1 - w) first + w second is the one whose gain over the first member, less half a standard error
-of that gain and a small price, is largest. So it is 0 unless those rows show a gain.
+(1 - w) first + w second is the one whose gain over the first member, less a margin and a small
+price, is largest. So it is 0 unless those rows show a gain. The margin is half a standard error of
+the gain, and more on a small table, where the second member is more often the worse one.
 """
 
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from jbrnn.posterior.model import Model, SecondMember
 
 _ONE_IN = 5  # At most one row in so many is held out.
 _LEAST_GAIN = 0.003  # The fraction of the loss that is worth predicting twice.
+_ROWS_FOR_ONE_ERROR = 200  # With so many held-out rows, the margin is one standard error.
 _LEAST_NARROWING = 0.5
 _WEIGHTS = np.linspace(0, 1, 21)
 
@@ -66,8 +68,10 @@ def weighed(training: Training, first: Model, second: Model, held: HeldOut) -> S
     gains = by_weight[:1] - by_weight
     mean_gains = gains.sum(axis=1, keepdims=True) / data.weights.sum()
     errors = jnp.linalg.norm(gains - mean_gains * data.weights[None], axis=1)
+    held_rows = jnp.sign(data.weights).sum()
+    margins = errors * jnp.maximum(jnp.sqrt(_ROWS_FOR_ONE_ERROR / held_rows), 1 / 2)
     price = _LEAST_GAIN * weights * by_weight[0].sum()
-    lower_bounds = jnp.nan_to_num(gains.sum(axis=1) - errors / 2 - price, nan=-jnp.inf)
+    lower_bounds = jnp.nan_to_num(gains.sum(axis=1) - margins - price, nan=-jnp.inf)
     best = lower_bounds.argmax()
 
     mean_losses = jnp.stack([by_weight[0], by_weight[-1], by_weight[best]]).sum(axis=1)

@@ -22,13 +22,6 @@ from jbrnn.networks.dense import Dense
 from jbrnn.runtime import device
 
 
-class Widths(NamedTuple):
-    """That of the largest matrix in a fit's rounds, and that of the largest in its ending."""
-
-    of_rounds: int
-    of_ending: int
-
-
 class Cost(NamedTuple):
     """The solver of a fit, whether every shard needs all rows, and one member's working memory."""
 
@@ -47,12 +40,11 @@ def most_epochs(arguments: Arguments) -> int:
     return epochs + arguments.second.schedule.steps
 
 
-def widths(arguments: Arguments) -> Widths:
-    """Returns about the widths of the matrices to factorize, without a trace."""
-    largest = width(arguments)
+def width_of_rounds(arguments: Arguments) -> int:
+    """Returns `width` for the fit's rounds, leaving out its ending."""
     if isinstance(arguments.form, Local):
-        return Widths(arguments.form.block, largest)
-    return Widths(largest, largest)
+        return arguments.form.block
+    return width(arguments)
 
 
 def width(arguments: Arguments) -> int:

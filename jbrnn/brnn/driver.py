@@ -49,18 +49,20 @@ class _Calls(NamedTuple):
     """Calls a fit's programs, and in this process with the threads that suit their matrices."""
 
     runner: Runner
-    widths: costs.Widths
+    of_fit: Arguments
 
     def of_rounds(self, program: Program[T], *arguments: Any) -> T:
-        return self._call(program, arguments, self.widths.of_rounds)
+        return self._call(program, arguments, costs.width_of_rounds)
 
     def of_ending(self, program: Program[T], *arguments: Any) -> T:
-        return self._call(program, arguments, self.widths.of_ending)
+        return self._call(program, arguments, costs.width)
 
-    def _call(self, program: Program[T], arguments: tuple[Any, ...], width: int) -> T:
+    def _call(
+        self, program: Program[T], arguments: tuple[Any, ...], width: Callable[[Arguments], int]
+    ) -> T:
         if self.runner is not _LOCAL:
             return self.runner.call(program, *arguments)
-        return blas.run(lambda: self.runner.call(program, *arguments), width)
+        return blas.run(lambda: self.runner.call(program, *arguments), width(self.of_fit))
 
 
 @functools.cache
@@ -168,7 +170,7 @@ def _report(state: State, log_evidence: Array) -> Report:
 def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
     """Runs one program, or three for each member if the fit is watched or they are cached."""
     is_cached = cache.is_enabled() and runner is _LOCAL and not compiling.traced(arguments)
-    calls = _Calls(runner, costs.widths(arguments))
+    calls = _Calls(runner, arguments)
     if not (progress or runner.sliced or is_cached):
         return runner.fetch(calls.of_rounds(compiled(fit), arguments))
     host.require_untraced(arguments)
