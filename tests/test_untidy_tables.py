@@ -222,20 +222,27 @@ def test_a_date_gives_its_season_and_a_time_its_hour(step, period, cycle):
 
 @pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize(
-    ("unit", "shops"), [(32, 150), pytest.param(512, 1000, marks=pytest.mark.slow)]
+    ("unit", "shops", "visits", "has_blocks"),
+    [
+        (32, 150, 4, False),
+        pytest.param(512, 1000, 4, False, marks=pytest.mark.slow),
+        pytest.param(512, 250, 8, True, marks=pytest.mark.slow),
+    ],
 )
-def test_every_shop_gets_its_effect_beside_inducing_rows(monkeypatch, unit, shops):
+def test_every_shop_gets_its_effect_in_a_large_table(monkeypatch, unit, shops, visits, has_blocks):
     monkeypatch.setattr(plan, "_UNIT", unit)
-    rng, shop = np.random.default_rng(0), np.arange(6 * shops) % shops
+    rng, shop = np.random.default_rng(0), np.arange((visits + 2) * shops) % shops
+    old, new = slice(visits * shops), slice(visits * shops, None)
     x = pd.DataFrame({"floor": rng.normal(size=len(shop)), "shop": shop.astype(str)})
     x["shop"] = "shop " + x.shop
     y = np.array(x.floor + rng.normal(size=shops)[shop] + rng.normal(0, 0.3, len(shop)))
-    model = regressor(x[: 4 * shops], y[: 4 * shops])
+    model = regressor(x[old], y[old])
     assert "inducing rows" in jbrnn.summary(model.model_)
-    means = np.reshape(y - x.floor.to_numpy(), (6, shops))[:4].mean(axis=0)
-    by_means = rmse((x.floor + means[shop])[4 * shops :], y[4 * shops :])
-    assert rmse(model.predict(x[4 * shops :]), y[4 * shops :]) < 1.05 * by_means
-    assert 0.9 < intervals(model, x[4 * shops :], y[4 * shops :])[0] < 0.99
+    assert ("local blocks" in jbrnn.summary(model.model_)) == has_blocks
+    means = np.reshape(y - x.floor.to_numpy(), (-1, shops))[:visits].mean(axis=0)
+    by_means = rmse((x.floor + means[shop])[new], y[new])
+    assert rmse(model.predict(x[new]), y[new]) < 1.05 * by_means
+    assert 0.9 < intervals(model, x[new], y[new])[0] < 0.99
 
 
 @pytest.mark.usefixtures("optimized")

@@ -46,6 +46,7 @@ _MOST_TRAITS = 8  # Covariances between more traits than this have common factor
 _FACTORS = 4  # and this many of them.
 _FEWEST_BLOCKS = 2  # In one step, for one output,
 _MOST_BLOCKS = 8  # and the most for any.
+_ROWS_FOR_A_DIRECTION = 2  # That a block needs, of a `Linear` term.
 _COPIES_OF_X = 12  # That a fit with blocks works with, its encodings included.
 _SHARE_OF_MEMORY = 0.8  # That a form may need, if a smaller one could serve.
 _FEWEST_ROWS_FOR_A_SECOND_MEMBER = 500  # A fifth of fewer cannot show whether it helps.
@@ -186,13 +187,19 @@ def _obstacle_to_blocks(arguments: Arguments, wishes: Wishes) -> str | None:
 
 
 def _default_local(arguments: Arguments, levels: Levels) -> Local | None:
-    """Returns the best local form that the device makes quick and can hold, if it can hold any."""
+    """Returns the best local form that the device makes quick and can hold, if any can serve.
+
+    A block can tell a `Linear` term from noise only if it has some rows for each of the term's
+    directions, such as the levels of a column of many categories.
+    """
     spec = arguments.spec
     table = arguments.table
     assert arguments.terms is not None
     n = table.length
     q = spec.mean_function.outputs
     unit = _unit(spec)
+    if _ROWS_FOR_A_DIRECTION * _most_directions(arguments.terms, table) > unit:
+        return None
     budget = _CPU if device.on_cpu() else _GPU
     blocks_for_one_output = max(n / budget.rows_per_block, _FEWEST_BLOCKS)
     blocks = Local(
@@ -318,7 +325,7 @@ def _inducing_rows(
     if distinct <= sizes.exact:
         return None
     if spec.policy.estimates_variances:
-        if _is_wide(terms, table, sizes):
+        if _most_directions(terms, table) > sizes.inducing:  # They could not span that term.
             return None
         if not are_counted:
             raise ValueError(
@@ -332,15 +339,15 @@ def _inducing_rows(
     return min(table.length, sizes.inducing)
 
 
-def _is_wide(terms: Terms, table: Table, sizes: Sizes) -> bool:
-    """Returns whether a term has more directions than inducing rows could span."""
+def _most_directions(terms: Terms, table: Table) -> int:
+    """Returns the largest rank that a `Linear` or a `Given` among the terms can have."""
     ranks = [0]
     for kernel in terms.multiplicands:
         if isinstance(kernel, Linear):
             ranks.append(len(kernel.columns or range(table.inputs)))
         elif isinstance(kernel, Given):
             ranks.append(kernel.matrix.shape[-1])
-    return max(ranks) > sizes.inducing
+    return max(ranks)
 
 
 def _is_mixed(spec: Spec, terms: Terms) -> bool:

@@ -65,7 +65,7 @@ def test_it_serves_another_likelihood_beside_a_network():
     [
         ({"form": Markov()}, "Pass a kernel"),
         ({"form": Markov, "kernel": ROUGH}, "form must be a Latent"),
-        ({"form": Markov(), "kernel": ROUGH, "inducing": 5}, "is exact"),
+        ({"form": Markov(), "kernel": ROUGH, "inducing": 5}, "Leave out inducing"),
         ({"form": latent.Traits(), "kernel": ROUGH}, "Leave out form"),
         ({"form": Markov(), "kernel": kernels.Matern52()}, "one Laplace kernel"),
     ],
