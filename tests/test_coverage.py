@@ -74,7 +74,10 @@ def test_intervals_cover(monkeypatch, settings, unit, rows, form):
         assert np.mean((high - low)[: NEW_ROWS // 2]) < widest, name
 
 
-@pytest.mark.parametrize(("rows", "form"), [(250, "the exact kernel"), (380, "4 local blocks")])
+@pytest.mark.parametrize(
+    ("rows", "form"),
+    [(250, "the exact kernel"), pytest.param(380, "4 local blocks", marks=pytest.mark.slow)],
+)
 def test_probabilities_are_calibrated(monkeypatch, rows, form):
     monkeypatch.setattr(plan, "_UNIT", 96)
     for name, rng, x, f, noise, weights in tables(rows):

@@ -122,6 +122,7 @@ def test_smoothing_beats_lloyds_steps_from_the_same_starts():
 
 
 @pytest.mark.usefixtures("optimized")
+@pytest.mark.slow
 def test_a_thousand_centres_are_not_pushed_away():
     x = np.random.default_rng(0).uniform(size=(4000, 2)).astype(np.float32)
     clusters = cluster(x, 1000, options=PLAIN)

@@ -69,6 +69,7 @@ def test_as_many_clusters_as_rows(shape):
     np.testing.assert_array_equal(clusters.centers[clusters.labels], x)
 
 
+@pytest.mark.slow
 def test_a_thousand_dimensions_with_outliers_in_float32():
     x, which = blobs(0.5 * np.random.default_rng(1).normal(size=(5, 1000)), rows=200, spread=1)
     x[:2], which[:2] = 999_999, 5
