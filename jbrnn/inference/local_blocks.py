@@ -150,9 +150,9 @@ def evaluate(
     if likelihood.is_separable:
         of_signals = _gradient_for_classes(training, noise, block, factorized)
     else:
-        if 2 * len(fractions) < len(
-            training.rows.x
-        ):  # Otherwise a block has no inside to speak of.
+        # A block of half the rows or more has no inside to speak of.
+        has_inside = 2 * len(fractions) < len(training.rows.x)
+        if has_inside:
             fractions = fractions.at[: len(fractions) // 2].set(_OUTER_FRACTION)
         of_signals = _gradient_of_evidence(factorized, fractions)
     scales = sites.sqrt_precision.T
