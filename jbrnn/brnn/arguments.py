@@ -143,7 +143,7 @@ def parse(
     effects = fixed_effects.columns_of(spec.mean_function)
     host = None
     if terms is not None or effects:
-        fetch = plan.needs_distinct_rows(arguments, wishes)
+        fetch = plan.needs_host_rows(arguments, wishes)
         host = data.on_the_host(x, weights, layout, table, fetch=fetch)
     if host is not None and effects and start is None:
         design = host.x[np.ix_(host.is_counted, np.array(effects))]
@@ -285,6 +285,8 @@ def _placed(arguments: Arguments) -> Arguments:
     dtype = arguments.table.dtype
 
     def place(leaf: Any) -> Array:
+        if isinstance(leaf, np.ndarray) and leaf.dtype == np.int32:  # A sparse form's indices.
+            return jax.device_put(leaf)
         return checks.place(checks.as_numbers("form", leaf), dtype)
 
     form = jax.tree.map(place, arguments.form)

@@ -15,6 +15,7 @@ from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.kronecker import Kronecker
 from jbrnn.latent.local import Local
 from jbrnn.latent.repeated import Repeated
+from jbrnn.latent.sparse import Sparse
 from jbrnn.networks import fixed
 
 _HOLD = (
@@ -73,6 +74,8 @@ def _obstacle(arguments: Arguments) -> tuple[str, str] | None:
         return 'a fit with kernel="auto"', "Pass kernel terms of your own choice."
     if isinstance(form, Local):
         return "a fit with local blocks", "Pass inducing=False, and no form."
+    if isinstance(form, Sparse) and not form.exact:
+        return "a fit with Monte Carlo traces", "Pass form=jbrnn.latent.Sparse(exact=True)."
     if isinstance(form, Inducing):
         return "a fit with inducing rows", "Pass inducing=False."
     if isinstance(form.inner if isinstance(form, Repeated) else form, Kronecker):

@@ -30,14 +30,14 @@ def count(host: HostRows, columns: tuple[int, ...], observed: Values | None) -> 
         labels = _labels(host.x[np.ix_(counted, np.array(columns))])
     distinct = None
     if labels.max() < 0.8 * len(counted):
-        distinct = _rounded(labels.max() + 1)
+        distinct = rounded(labels.max() + 1)
     else:
         labels = np.arange(len(counted))
     if not isinstance(observed, np.ndarray):
         return Counts(distinct)
     is_observed = np.zeros((len(counted), observed.shape[1]), bool)
     np.logical_or.at(is_observed, labels, observed[counted])
-    return Counts(distinct, _rounded(is_observed.sum()))
+    return Counts(distinct, rounded(is_observed.sum()))
 
 
 def _labels(x: np.ndarray) -> np.ndarray:
@@ -46,7 +46,7 @@ def _labels(x: np.ndarray) -> np.ndarray:
     return np.array([seen.setdefault(row.tobytes(), len(seen)) for row in x])
 
 
-def _rounded(size: int) -> int:
+def rounded(size: int) -> int:
     """Rounds up by at most a part in 32, so that like tables share a compilation."""
     step = max(8, 2 ** (int(size).bit_length() - 6))
     return int(-(-size // step) * step)

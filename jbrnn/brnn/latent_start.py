@@ -24,18 +24,23 @@ from jbrnn.inference.hyperpriors import FieldPriors
 from jbrnn.inference.log_variances import LogVariances
 from jbrnn.inference.loop import Referee, Setup
 from jbrnn.inference.mackay import MacKay
+from jbrnn.inference.monte_carlo_reml import MonteCarloREML
 from jbrnn.inference.pilot import Pilot
 from jbrnn.inference.reml import REML
 from jbrnn.inference.state import Hyperparameters, Point
 from jbrnn.inference.subspace import Subspace
 from jbrnn.inference.training import Training
 from jbrnn.inference.trait_covariances import TraitCovariances
+from jbrnn.inference.variance_components import VarianceComponents
 from jbrnn.inference.variational import Variational
 from jbrnn.kernels.base import Kernel
+from jbrnn.kernels.groupings import Residuals
 from jbrnn.kernels.terms import Terms
+from jbrnn.latent import sparse_terms
 from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.interface import Latent
 from jbrnn.latent.local import Local
+from jbrnn.latent.sparse import Sparse
 from jbrnn.likelihoods.noise import Noise
 from jbrnn.likelihoods.sites import Marginals
 from jbrnn.linalg import by_output
@@ -46,6 +51,10 @@ from jbrnn.runtime import device
 _WILD = 20.0  # In standard deviations.
 _MOST_ROUNDS_FOR_A_BULK = 200  # Where the kernels are learned before the fit itself.
 _FRACTION_BEFORE_BLOCKS = 0.5  # Of the tolerance, for a sample whose kernels are only a start.
+# The rise in log evidence at which sparse equations end. A gain g is sqrt(2 g) standard errors.
+_GAIN_OF_FORMULA = 1e-6
+_GAIN_WITH_SITES = 1e-5
+_GAIN_OF_LEVELS = 1e-2
 
 
 class _Start(NamedTuple):
@@ -92,7 +101,15 @@ def setup(
         training, variational = _with_inducing_rows(training, form, start, arguments.rules)
         is_refused = variational.form.leaves_out_levels(training.rows)
         return Setup(training, arguments.rules, variational), is_refused
-    sample, scheme = _exact(form, start, arguments.rules)
+    if isinstance(start.terms.kernels[-1], Residuals):
+        sample, scheme = start.sample, _of_formula(form, start)
+    else:
+        sample, scheme = _exact(form, start, arguments.rules)
+    if isinstance(form, Sparse):
+        assert isinstance(scheme.form, Sparse)
+        sample = _with_absorbed_effects(sample, scheme.form)
+        if not form.exact:
+            scheme = MonteCarloREML.of(scheme, jax.random.fold_in(arguments.key, 0))
     training = dataclasses.replace(sample, validation=training.validation)
     referee = Referee()
     if scheme.starts_without_network:
@@ -249,9 +266,37 @@ def _exact(form: Latent, start: _Start, rules: MacKay) -> tuple[Training, REML]:
         scheme = scheme.replace(least_gain=0.01 * sample.outputs * _tolerance(sample))
     elif start.policy == Policy() and not (sample.mean.has_network or terms.has_bulk):
         scheme = scheme.replace(least_gain=_fraction_for_derivatives(start) * _tolerance(sample))
+        if isinstance(form, Sparse):  # Its rounds are cheap, and its rows may be very many.
+            scheme = scheme.replace(least_gain=jnp.minimum(scheme.least_gain, _GAIN_OF_LEVELS))
         if sample.likelihood.is_separable:
             scheme = AcceleratedREML.of(scheme)
     return sample, scheme.replace(form=form.prepared(terms, sample.rows, start.raw))
+
+
+def _of_formula(form: Latent, start: _Start) -> REML:
+    """Returns the scheme for a formula's variance components."""
+    sample = start.sample
+    least_gain = _GAIN_OF_FORMULA if sample.likelihood.has_normal_noise else _GAIN_WITH_SITES
+    return REML(
+        form=form.prepared(start.terms, sample.rows, start.raw),
+        parametrization=VarianceComponents.of(sample, start.terms, start.variance),
+        least_gain=jnp.full_like(sample.count, least_gain),
+        rounds_for_sites=2,
+        starts_without_network=False,
+    )
+
+
+def _with_absorbed_effects(training: Training, form: Sparse) -> Training:
+    """Returns the problem in whose evidence their flat prior has a density of 1 in y's units."""
+    data = training.rows
+    has_record = jnp.where(jnp.isnan(data.y), 0, data.weights[:, None])
+    log_scales = jnp.log(training.y_scaling.scale).reshape(1, -1)
+    log_jacobian = training.log_jacobian
+    for grouping in form.layout.groupings:
+        if grouping.term is None and training.likelihood.has_additive_noise:
+            totals = sparse_terms.level_totals(grouping, form.design, has_record)
+            log_jacobian -= jnp.sum(jnp.sign(totals) * log_scales) / training.count
+    return dataclasses.replace(training, log_jacobian=log_jacobian)
 
 
 def _fraction_for_derivatives(start: _Start) -> float:

@@ -18,7 +18,7 @@ from jbrnn.auto import second_member
 from jbrnn.auto.automatic import AutomaticModel
 from jbrnn.auto.policy import Sizes
 from jbrnn.auto.terms import STEPS
-from jbrnn.brnn import distinct_rows
+from jbrnn.brnn import distinct_rows, sparse_plan
 from jbrnn.brnn.data import HostRows
 from jbrnn.brnn.request import Arguments, Spec
 from jbrnn.core import checks, parts, rows
@@ -28,6 +28,7 @@ from jbrnn.inference.block_ascent import Schedule
 from jbrnn.kernels.effects import Factor, Given, Linear
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent import Dense as DenseForm
+from jbrnn.latent import sparse_terms
 from jbrnn.latent.absent import Absent
 from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.interface import Latent
@@ -35,6 +36,7 @@ from jbrnn.latent.kronecker import Kronecker
 from jbrnn.latent.levels import Levels
 from jbrnn.latent.local import Local
 from jbrnn.latent.repeated import Repeated
+from jbrnn.latent.sparse import Sparse
 from jbrnn.latent.traits import Traits
 from jbrnn.likelihoods.classes import Bernoulli, Categorical
 from jbrnn.networks import fixed
@@ -94,10 +96,12 @@ class Wishes(NamedTuple):
         return self._replace(rank=terms.rank)
 
 
-def needs_distinct_rows(arguments: Arguments, wishes: Wishes) -> bool:
-    """Returns whether the form depends on how many of the rows differ, which the host counts."""
+def needs_host_rows(arguments: Arguments, wishes: Wishes) -> bool:
+    """Returns whether the form depends on the rows' levels, or on how many of the rows differ."""
     if arguments.terms is None or wishes.form is not None:
-        return False
+        return isinstance(wishes.form, Sparse)
+    if sparse_terms.are_sparse(arguments.terms):
+        return True
     is_large = arguments.table.length > _sizes(arguments.spec, arguments.terms).exact
     return is_large and arguments.spec.policy.estimates_variances
 
@@ -111,7 +115,12 @@ def plan(
     if terms is None:
         _refuse_without_terms(wishes)
         return arguments
-    if wishes.form is None:
+    form: Latent
+    if _is_sparse(terms, wishes, host):
+        wanted = wishes.form if isinstance(wishes.form, Sparse) else Sparse()
+        form = sparse_plan.planned(wanted, arguments, host)
+        rank = _rank(spec, arguments.table, wishes.rank, is_exact=True)
+    elif wishes.form is None:
         form, rank = _built_in_form(spec, terms, arguments.table, wishes, host, observed)
     else:
         form, rank = _users_form(spec, arguments.table, wishes), None
@@ -131,6 +140,16 @@ def on_one_device(arguments: Arguments) -> Arguments:
     if second is not None:
         second = second._replace(form=second.form.replace(axis=None), axis=None)
     return arguments._replace(form=arguments.form.replace(axis=None), second=second)
+
+
+def _is_sparse(terms: Terms, wishes: Wishes, host: HostRows | None) -> bool:
+    """Returns whether the fit takes the sparse form, which is exact or else says how nearly."""
+    if isinstance(wishes.form, Sparse) or sparse_plan.is_needed(terms):
+        if wishes.inducing not in ("auto", False):
+            raise ValueError("The sparse form has no inducing rows. Leave out inducing.")
+        return True
+    is_left_to_us = wishes.form is None and wishes.inducing in ("auto", False)
+    return is_left_to_us and wishes.may_use_blocks and sparse_plan.is_best(terms, host)
 
 
 def _unit(spec: Spec) -> int:

@@ -3,6 +3,7 @@
 Rows of weight 0 bring zeros into roots and denominators, and a NaN there would reach every sum.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -28,3 +29,10 @@ def positive_or_one(values: Array) -> Array:
 def least_noise(dtype: DTypeLike) -> float:
     """Returns the floor of a noise variance, as a fraction of y's variance."""
     return max(1e-8, 30 * float(jnp.finfo(dtype).eps))
+
+
+def random_signs(key: Array, rows: int, columns: int, dtype: DTypeLike) -> Array:
+    """Returns independent signs, (rows, columns). Each random word gives 32 of them."""
+    words = jax.random.bits(key, (rows, -(-columns // 32)), jnp.uint32)
+    bits = (words[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & jnp.uint32(1)
+    return 2 * bits.reshape(rows, -1)[:, :columns].astype(dtype) - 1

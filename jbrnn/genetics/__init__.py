@@ -8,7 +8,7 @@ from jbrnn.genetics.estimates import (
     total_heritability,
     values,
 )
-from jbrnn.genetics.pedigrees import pedigree
+from jbrnn.genetics.pedigrees import pedigree, relationships
 
 __all__ = [
     "Estimate",
@@ -16,6 +16,7 @@ __all__ = [
     "correlations",
     "heritability",
     "pedigree",
+    "relationships",
     "total_heritability",
     "values",
 ]

@@ -13,7 +13,7 @@ from jbrnn.brnn import Model
 from jbrnn.core import packed_calls, trees
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree
-from jbrnn.genetics import markers, pedigrees
+from jbrnn.genetics import markers, pedigrees, single_step
 from jbrnn.genetics.markers import ADDITIVE, GAUSSIAN, CentredGaussian, Reference
 from jbrnn.genetics.pedigrees import Parents
 from jbrnn.kernels import Given, Kernel, Linear
@@ -117,8 +117,8 @@ def matrices(
     related = None if parents is None else jnp.asarray(pedigrees.matrix(animals, parents))
 
     def for_all(matrix: Array, have: np.ndarray) -> Array:
-        matrix = pedigrees.on_the_base(matrix, have, related)
-        return pedigrees.extended(matrix, have, related, len(animals))
+        matrix = single_step.on_the_base(matrix, have, related)
+        return single_step.extended(matrix, have, related, len(animals))
 
     each = {name: for_all(matrix, np.arange(len(matrix))) for name, matrix in of_markers.items()}
     if related is not None:
@@ -184,7 +184,7 @@ def for_new(
     related, everyone = own.get(PEDIGREE), [*animals, *(a for a in parents if a not in known)]
     if len(everyone) > size:
         wider = jnp.asarray(pedigrees.matrix(everyone, parents, np.asarray(related)))
-        own = {k: pedigrees.extended(a, np.arange(size), wider, len(wider)) for k, a in own.items()}
+        own = {k: single_step.extended(a, np.arange(size), wider, len(wider)) for k, a in own.items()}
     places = {name: i for i, name in enumerate(everyone)}
     rows = np.array([places.get(name, len(everyone)) for name in new])
     found = {name: _rows_of(a, rows) for name, a in own.items()}
@@ -228,7 +228,7 @@ def _shares(related: Array | None, reference: Reference, size: int) -> Array | N
     """How the genotyped animals' values carry over to all, if a pedigree says."""
     if related is None or (count := reference.calls.shape[1]) == size:
         return None
-    return pedigrees.regression(related, np.arange(count))
+    return single_step.regression(related, np.arange(count))
 
 
 @compiling.program()

@@ -1,17 +1,41 @@
-"""The relationship matrix of a pedigree, and other matrices carried along it to more animals."""
+"""Pedigrees: their checks, and their relationships as an operator or as a matrix."""
 
 import graphlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jbrnn import linalg
-from jbrnn.runtime import compiling, device
+from jbrnn.genetics import inbreeding
+from jbrnn.kernels.relationships import Relationships
+from jbrnn.runtime import device
 
 Parents: TypeAlias = Mapping[Any, tuple[Any, Any]]  # Each animal's, with None for an unknown one.
+
+
+def relationships(
+    animals: Iterable[Hashable], sires: Iterable[Hashable], dams: Iterable[Hashable]
+) -> tuple[list[Any], Relationships]:
+    """The additive relationships, with inbreeding, for `kernels.Related`. No matrix is formed.
+
+    Args:
+        animals, sires, dams: A name in each for every animal, (n,), in any order. An unknown parent
+            is None or NaN, or 0 or "" unless an animal is called so. A parent that is not among the
+            animals is a founder.
+
+    Returns:
+        The names of the animals and then of those other parents, and their relationships in that
+        order. Those have each animal's coefficient of `inbreeding`.
+
+    Raises:
+        ValueError: For an animal that is its own ancestor, or that has two pairs of parents.
+
+    >>> names, related = relationships(["calf", "cow"], ["bull", "bull"], ["cow", None])
+    >>> names, related.inbreeding.tolist()
+    (['calf', 'cow', 'bull'], [0.25, 0.0, 0.0])
+    """
+    parents = parents_of(animals, sires, dams)
+    return list(parents), of_numbers(numbered(list(parents), parents), list(parents))
 
 
 def pedigree(
@@ -20,15 +44,10 @@ def pedigree(
     """The additive relationship matrix A, with inbreeding, for `kernels.Given`.
 
     Args:
-        animals, sires, dams: A name in each for every animal, (n,), in any order. An unknown parent
-            is None or NaN, or 0 or "" unless an animal is called so. A parent that is not among the
-            animals is a founder.
+        animals, sires, dams: As in `relationships`.
 
     Returns:
-        The names of the animals and then of those other parents, and A in that order, (N, N).
-
-    Raises:
-        ValueError: For an animal that is its own ancestor, or that has two pairs of parents.
+        The names of the animals and then of any other parents, and A in that order, (N, N).
 
     >>> names, matrix = pedigree(["calf", "bull"], ["bull", None], ["cow", None])
     >>> names, matrix[0].tolist()
@@ -43,104 +62,115 @@ def parents_of(animals: Iterable[Any], sires: Iterable[Any], dams: Iterable[Any]
     columns = [[a if a == a else None for a in column] for column in (animals, sires, dams)]
     if len({*map(len, columns)}) > 1 or None in columns[0]:
         raise ValueError("A pedigree needs an animal, a sire and a dam in every row.")
-    found: dict[Any, tuple[Any, Any]] = {}
-    listed = {_plainly(name): name for name in columns[0]}
-    marks = {a for column in columns[1:] for a in column if not _plainly(a)}.difference(columns[0])
+    strangers = {*columns[1], *columns[2]}.difference(columns[0], [None])
+    marks = {name for name in strangers if not plainly(name)}
     columns[1:] = [[None if a in marks else a for a in column] for column in columns[1:]]
+    parents: dict[Any, tuple[Any, Any]] = {}
     for animal, sire, dam in zip(*columns, strict=True):
-        if found.setdefault(animal, (sire, dam)) != (sire, dam):
+        if parents.setdefault(animal, (sire, dam)) != (sire, dam):
             raise ValueError(f"The pedigree has {animal!r} twice, with different parents.")
-    unlisted = [a for pair in found.values() for a in pair if a is not None and a not in found]
+    strangers -= marks
+    unlisted = list(dict.fromkeys(a for pair in parents.values() for a in pair if a in strangers))
+    require_distinct_names(columns[0], unlisted)
+    parents |= dict.fromkeys(unlisted, (None, None))
+    generations(numbered(list(parents), parents), list(parents))
+    return parents
+
+
+def require_distinct_names(animals: Iterable[Any], unlisted: Sequence[Any]) -> None:
+    """Refuses a parent without a row whose name is an animal's, but for how it is written."""
+    if not len(unlisted):
+        return
+    listed = {plainly(name): name for name in animals}
     for parent in unlisted:
-        if (animal := listed.get(_plainly(parent))) is not None:
+        if plainly(parent) in listed:
             raise ValueError(
-                f"The pedigree has the parent {parent!r} and the animal {animal!r}. If they are "
-                "one, write them alike. If not, give the parent a row."
+                f"The pedigree has the parent {parent!r} and the animal {listed[plainly(parent)]!r}."
+                " If they are one, write them alike. If not, give the parent a row."
             )
-    found |= dict.fromkeys(unlisted, (None, None))
-    _oldest_first(found)
-    return found
+
+
+def plainly(name: Any) -> str:
+    """Returns a name without what spreadsheets change in it."""
+    return str(name).strip().removesuffix(".0").lstrip("0").casefold()
+
+
+def numbered(animals: Sequence[Any], parents: Parents) -> np.ndarray:
+    """Returns the animals' parents by their positions, with N for an unknown one, (N, 2)."""
+    size = len(animals)
+    places = {name: i for i, name in enumerate(animals)}
+    numbers = [places.get(a, size) for name in animals for a in parents.get(name, (None, None))]
+    return np.array(numbers, np.int64).reshape(size, 2)
+
+
+def with_more(related: Relationships, animals: Sequence[Any], more: np.ndarray) -> Relationships:
+    """Returns the pedigree of all these animals, of which the last have the parents `more`."""
+    known = np.array(related.parents, np.int64)
+    known[known == related.size] = len(animals)
+    return of_numbers(np.concatenate([known, more]), animals)
+
+
+def of_numbers(parents: np.ndarray, names: Sequence[Any]) -> Relationships:
+    """Returns the relationships of a `numbered` pedigree, in arrays of the host."""
+    depths = generations(parents, names)
+    coefficients = inbreeding.coefficients(parents, depths)
+    arrays: dict[str, Any] = {
+        "parents": parents.astype(np.int32),
+        "inbreeding": coefficients,
+        "mendelian": inbreeding.mendelian_variances(parents, coefficients),
+        "cohorts": _cohorts(depths),
+    }
+    return Relationships(**arrays)
+
+
+def generations(parents: np.ndarray, names: Sequence[Any]) -> np.ndarray:
+    """Returns each animal's longest line of ancestors, and refuses a loop."""
+    depths = inbreeding.generations(parents)
+    unplaced = np.flatnonzero(depths < 0).tolist()
+    if not unplaced:
+        return depths
+    try:
+        graphlib.TopologicalSorter({i: parents[i].tolist() for i in unplaced}).prepare()
+    except graphlib.CycleError as error:
+        loop = [repr(names[i]) for i in error.args[1]]
+        line = " is a parent of ".join(loop if len(loop) <= 6 else [*loop[:4], "...", loop[-1]])
+        raise ValueError(f"The pedigree has a loop: {line}.") from None
+    raise ValueError(
+        f"The pedigree has over {inbreeding.MOST_GENERATIONS:,} generations. Leave out the oldest."
+    )
 
 
 def matrix(animals: Sequence[Any], parents: Parents, known: np.ndarray | None = None) -> np.ndarray:
     """A, by the tabular method. `known` is that of the first animals, whose parents are ignored."""
-    n, first = len(animals), 0 if known is None else len(known)
-    if 32 * n * n > (room := device.host_memory() or np.inf):
+    n = len(animals)
+    room = device.host_memory() or np.inf
+    if 32 * n * n > room:
         raise ValueError(
-            f"A pedigree of {n:,} animals needs about {32 * n * n / 1e9:,.0f} GB of memory, of "
-            f"{room / 1e9:,.0f} GB. Keep the animals of interest and a few generations before them."
+            f"A matrix of {n:,} animals needs about {32 * n * n / 1e9:,.0f} GB of memory, of "
+            f"{room / 1e9:,.0f} GB. genetics.relationships and kernels.Related need no matrix."
         )
-    places, found = {name: i for i, name in enumerate(animals)}, np.zeros((n + 1, n + 1))
-    found[:first, :first] = 0 if known is None else known  # The last row is an unknown parent's.
-    rest = {name: parents.get(name, (None, None)) for name in animals[first:]}
-    for name in filter(rest.__contains__, _oldest_first(rest)):
-        i, (sire, dam) = places[name], (places.get(parent, n) for parent in rest[name])
-        found[i] = found[:, i] = (found[sire] + found[dam]) / 2
-        found[i, i] = 1 + found[sire, dam] / 2
-    return found[:n, :n]
+    first = 0 if known is None else len(known)
+    numbers = numbered(animals, parents)
+    numbers[:first] = n
+    related = np.zeros((n + 1, n + 1))  # The last row is an unknown parent's.
+    if known is not None:
+        related[:first, :first] = known
+    oldest_first = np.argsort(generations(numbers, animals), kind="stable")
+    for i in oldest_first[oldest_first >= first]:
+        sire, dam = numbers[i]
+        related[i] = related[:, i] = (related[sire] + related[dam]) / 2
+        related[i, i] = 1 + related[sire, dam] / 2
+    return related[:n, :n]
 
 
-@compiling.program()
-def regression(related: Array, have: Array) -> Array:
-    """Of all animals' values on those of some, (N, some), under the relationship matrix."""
-    own = related[have][:, have]
-    found = linalg.solve(own, linalg.jitter(jnp.diagonal(own)), related[have]).T
-    return found.at[have].set(jnp.eye(len(have), dtype=found.dtype))
-
-
-def on_the_base(matrix: Array, have: np.ndarray, related: Array | None) -> Array:
-    """Returns a covariance between the animals `have`, moved to the pedigree's base.
-
-    It is scaled and shifted to the mean and the mean diagonal that the pedigree gives them.
-    Otherwise their mean value would be that of the founders, which selection contradicts.
-    """
-    if related is None or len(have) in (1, len(related)):
-        return matrix
-    return _tuned(matrix, have, related)
-
-
-def extended(own: Array, have: np.ndarray, related: Array | None, size: int) -> Array:
-    """A covariance between the animals `have`, for all: the single-step method's H.
-
-    The others follow their relatives as the pedigree says. Without one they are unrelated.
-    """
-    if len(have) == size:
-        order = np.argsort(have)
-        return own if (np.diff(have) > 0).all() else own[order][:, order]
-    if related is None:
-        return (
-            (jnp.diagonal(own).mean() * jnp.eye(size, dtype=own.dtype))
-            .at[np.ix_(have, have)]
-            .set(own)
-        )
-    return _single_step(own, have, related)
-
-
-@compiling.program()
-def _tuned(matrix: Array, have: Array, related: Array) -> Array:
-    expected = related[have][:, have]
-    spreads = [jnp.diagonal(a).mean() - a.mean() for a in (expected, matrix)]
-    scale = spreads[0] / jnp.where(spreads[1] > 0, spreads[1], spreads[0])
-    # A negative shift could leave it indefinite.
-    return scale * matrix + jnp.maximum(expected.mean() - scale * matrix.mean(), 0)
-
-
-@compiling.program()
-def _single_step(own: Array, have: Array, related: Array) -> Array:
-    shares = regression(related, have)
-    return linalg.symmetrized(related + shares @ (own - related[have][:, have]) @ shares.T)
-
-
-def _plainly(name: Any) -> str:
-    """Without what spreadsheets change in a name."""
-    return str(name).strip().removesuffix(".0").lstrip("0").casefold()
-
-
-def _oldest_first(parents: Parents) -> list[Any]:
-    graph = {name: [a for a in pair if a is not None] for name, pair in parents.items()}
-    try:
-        return list(graphlib.TopologicalSorter(graph).static_order())
-    except graphlib.CycleError as error:
-        loop = [repr(name) for name in error.args[1]]
-        line = " is a parent of ".join(loop if len(loop) <= 6 else [*loop[:4], "...", loop[-1]])
-        raise ValueError(f"The pedigree has a loop: {line}.") from None
+def _cohorts(depths: np.ndarray) -> np.ndarray:
+    """Returns the animals after the founders in rows of one length, each within a generation."""
+    size = len(depths)
+    counts = np.bincount(depths)[1:]
+    length = max(1, -(-int(counts.sum()) // (2 * max(len(counts), 1))))
+    rows = -(-counts // length)
+    ordered = np.argsort(depths, kind="stable")[size - counts.sum() :]
+    shifts = (np.cumsum(rows) - rows) * length - (np.cumsum(counts) - counts)
+    cohorts = np.full(max(rows.sum(), 1) * length, size, np.int32)
+    cohorts[np.arange(len(ordered)) + np.repeat(shifts, counts)] = ordered
+    return cohorts.reshape(-1, length)

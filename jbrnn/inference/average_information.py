@@ -91,6 +91,11 @@ class Parametrization(TracedPart):
     def sites_at(self, training: Training, values: Array, state: PyTree, beta: Array) -> AnySites:
         """Returns the sites, from the likelihood's state."""
 
+    @property
+    def is_restricted(self) -> bool:
+        """Whether the mean's weights are integrated out. Otherwise it is maximum likelihood."""
+        return True
+
     @abc.abstractmethod
     def chain_rule(
         self, training: Training, values: Array, sensitivity: Sensitivity
@@ -132,8 +137,12 @@ def score(
     """Returns the score at these values, which the factorization and the derivatives are at."""
     weights, correction = projection
     chex.assert_equal_shape_prefix([weights, correction.left, correction.right, leverages], 2)
+    of_traces = correction
+    if not parametrization.is_restricted:
+        of_traces = correction.mapped(lambda factor: factor[:, :, :0])
+        leverages = factorization.leverages()
     sensitivity = Sensitivity(
-        traces=factorization.trace_with(derivatives, correction.plus_outer(weights)),
+        traces=factorization.trace_with(derivatives, of_traces.plus_outer(weights)),
         products=derivatives.times(weights),
         sites=factorization.sites,
         weights=weights,

@@ -102,9 +102,8 @@ class REML(Scheme):
         terms = self.parametrization.terms_at(training, state.values)
         data = training.rows
         fitted = evaluation.fitted
-        if (
-            fitted.dtype == jnp.float32
-        ):  # The factor's jitter can exceed the noise, and z - T^-1 a omits it.
+        # The factor's jitter can exceed the noise, and z - T^-1 a omits it.
+        if fitted.dtype == jnp.float32 and not terms.absorbed:
             of_latent = self.form.multiply(terms, weights[:, :, None], data)[:, :, 0]
             fitted = training.mean.outputs(point.params, data.x) + of_latent
 
@@ -112,6 +111,12 @@ class REML(Scheme):
             effective = self.parametrization.effective(state.values, state.step, information)
             return LeftOut(evaluation.left_out(copies), data, effective / cells.counts(data).sum())
 
+        def columns() -> Array:
+            outputs, jacobian = training.mean.linearize(point.params, data.x)
+            residuals = factorization.sites.targets - outputs
+            return jnp.concatenate([jacobian.dense(), residuals[:, :, None]], axis=2)
+
+        posterior = factorization.posterior(terms, data.x, weights, correction.left)
         noise = training.noise_at(point)
         return Conclusion(
             point=point,
@@ -121,7 +126,7 @@ class REML(Scheme):
             loss=training.observations.loss_with_errors_in_y(
                 fitted, data, noise, training.y_scaling
             ),
-            latent=factorization.posterior(terms, data.x, weights, correction.left),
+            latent=self.form.completed(posterior, columns),
             noise_correlation=None if terms.rank is None else factorization.sites.correlation,
             variance_errors=self.parametrization.variance_errors(
                 training, state.values, noise.beta, information

@@ -4,6 +4,7 @@ from jbrnn.kernels.base import Kernel, Product, Sum
 from jbrnn.kernels.deep import Deep
 from jbrnn.kernels.effects import Factor, Given, Linear
 from jbrnn.kernels.fields import field
+from jbrnn.kernels.groupings import Related
 from jbrnn.kernels.periodic import Periodic
 from jbrnn.kernels.stationary import (
     Gaussian,
@@ -28,6 +29,7 @@ __all__ = [
     "Piecewise",
     "Product",
     "RationalQuadratic",
+    "Related",
     "Sum",
     "field",
 ]

@@ -27,6 +27,7 @@ from jbrnn.kernels import base, covariances
 from jbrnn.kernels.base import Inputs, Kernel
 from jbrnn.kernels.effects import Given, Indexed
 from jbrnn.kernels.fields import Leaf
+from jbrnn.kernels.groupings import FixedLevels, Slot
 from jbrnn.kernels.stationary import Stationary
 from jbrnn.linalg import by_output
 from jbrnn.runtime import device
@@ -45,6 +46,7 @@ class Terms:
         correlations: Those of each B_t, (T, q, q), if the outputs are correlated.
         x_scaling: That of the rows, if it is not affine or if a kernel has to undo it.
         rank: That of the common part of each B_t, or None for independent outputs.
+        absorbed: Any fixed effects of many levels, which the sparse form solves for with the terms.
     """
 
     kernels: tuple[Kernel, ...] = ()
@@ -53,6 +55,7 @@ class Terms:
     x_scaling: Units | None = None
     names: tuple[str, ...] = static(default=())
     rank: int | None = static(default=None)
+    absorbed: tuple[Slot, ...] = static(default=())
 
     @classmethod
     def of(
@@ -70,12 +73,15 @@ class Terms:
             )
         names = []
         kernels = []
+        absorbed = tuple(each.slot for each in named.values() if isinstance(each, FixedLevels))
         for name, kernel in named.items():
             parts.require("kernel", kernel, Kernel, 'jbrnn.kernels.Matern52(), or "auto"')
+            if isinstance(kernel, FixedLevels):
+                continue
             for term in kernel.summands():
                 names.append(name)
                 kernels.append(term.with_column_positions(inputs, columns))
-        terms = cls(kernels=tuple(kernels), names=tuple(names))
+        terms = cls(kernels=tuple(kernels), names=tuple(names), absorbed=absorbed)
         unread = {*terms.codes, *excluded}
         if not unread:
             return terms
@@ -99,7 +105,8 @@ class Terms:
     def codes(self) -> tuple[int, ...]:
         """The columns that hold levels or subjects."""
         indexed = [kernel for kernel in self.multiplicands if isinstance(kernel, Indexed)]
-        return tuple(sorted({j for kernel in indexed for j in kernel.columns}))
+        of_absorbed = {j for slot in self.absorbed for j in slot if j is not None}
+        return tuple(sorted(of_absorbed.union(j for kernel in indexed for j in kernel.columns)))
 
     @property
     def parameter_count(self) -> int:

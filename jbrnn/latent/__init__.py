@@ -10,6 +10,7 @@ from jbrnn.latent.interface import Factorization, Latent
 from jbrnn.latent.kronecker import Kronecker
 from jbrnn.latent.local import Local
 from jbrnn.latent.repeated import Repeated
+from jbrnn.latent.sparse import Sparse
 from jbrnn.latent.traits import Traits
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "Latent",
     "Local",
     "Repeated",
+    "Sparse",
     "Traits",
 ]

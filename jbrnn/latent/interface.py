@@ -169,17 +169,17 @@ class Factorization(TracedPart):
         For independent outputs that is (n, q): each site's precision times u's posterior variance.
         """
 
+    def gram(self, columns: Array) -> Array:
+        """Returns columns' V^-1 columns, (k, k)."""
+        return linalg.symmetrized(stacked(columns).T @ stacked(self.solve(columns)))
+
     def whiten(self, columns: Array) -> Array:
         """Returns any B with B'B = columns' V^-1 columns, as (rows, outputs, k).
 
-        The default factorizes that product. A form with a square root of V^-1 multiplies by it,
-        which is quicker and keeps more digits.
+        The default factorizes `gram`. A form with a square root of V^-1 multiplies by it, which is
+        quicker and keeps more digits.
         """
-        gram = linalg.symmetrized(stacked(columns).T @ stacked(self.solve(columns)))
-        norms = numerics.safe_sqrt(jnp.maximum(jnp.diagonal(gram), 0))
-        inverse_norms = numerics.safe_divide(1, norms)
-        cosines = inverse_norms[:, None] * gram * inverse_norms[None]
-        return (block_diagonal.square_root(cosines[None])[0] * norms[None])[:, None]
+        return square_root_of_gram(self.gram(columns))
 
     def trace_with(self, derivatives: Derivatives, correction: LowRank) -> KernelTraces:
         """Returns tr((V^-1 - correction) dK) for each of K's derivatives dK.
@@ -236,6 +236,14 @@ class Factorization(TracedPart):
         return self.sites.targets - block_diagonal.times(covariance, weights[:, :, None])[:, :, 0]
 
 
+def square_root_of_gram(gram: Array) -> Array:
+    """Returns B with B'B = gram, as (k, 1, k). The columns may differ vastly in size."""
+    norms = numerics.safe_sqrt(jnp.maximum(jnp.diagonal(gram), 0))
+    inverse_norms = numerics.safe_divide(1, norms)
+    cosines = inverse_norms[:, None] * gram * inverse_norms[None]
+    return (block_diagonal.square_root(cosines[None])[0] * norms[None])[:, None]
+
+
 class Latent(TracedPart):
     """A form of the latent term. A subclass gives `factorize`, and usually `multiply`.
 
@@ -256,6 +264,15 @@ class Latent(TracedPart):
     def derivatives(self, terms: Terms, data: Rows) -> Derivatives:
         """Returns K's derivatives in the terms' hyperparameters."""
         return Derivatives(form=self, terms=terms, data=data)
+
+    def completed(
+        self, posterior: LatentPosterior, columns_of: Callable[[], Array]
+    ) -> LatentPosterior:
+        """Returns the posterior that a model keeps, from its factorization's `posterior`.
+
+        `columns_of()` gives the mean function's Jacobian and then the residuals, (n, q, m + 1).
+        """
+        return posterior
 
     def prepared(self, terms: Terms, data: Rows, raw: Rows) -> "Latent":
         """Returns the form with all that the rounds of a fit share. `raw` is the unscaled data."""

@@ -64,6 +64,11 @@ class LatentPosterior:
         return self.x.shape[-2]
 
     @property
+    def rows_when_conditioned(self) -> int:
+        """How many centres the factor has that more rows extend."""
+        return self.x.shape[-2]
+
+    @property
     def rows_at_once(self) -> int:
         """The fewest new rows that should be taken together, where those share any work."""
         return 0

@@ -143,6 +143,26 @@ class CorrelatedSites(NamedTuple):
             correlation=correlation,
         )
 
+    @classmethod
+    def of_covariances(cls, covariances: Array, beta: Array, data: Rows) -> "CorrelatedSites":
+        """Returns the sites of rows whose noise has a covariance of its own in each, (n, q, q).
+
+        The likelihood's normalizer is that of beta, and `constant` makes up for the difference.
+        """
+        is_observed = ~jnp.isnan(data.y)
+        identities = linalg.diagonal_matrices(is_observed.astype(beta.dtype))
+        inverses = linalg.solve_each(batches.restricted(covariances, is_observed), identities)
+        factors = block_diagonal.square_root(inverses)
+        ratios = block_diagonal.diagonal(factors) / jnp.sqrt(2 * beta)[None]
+        sqrt_weights = numerics.safe_sqrt(data.weights)[:, None, None]
+        return cls(
+            sqrt_precision=sqrt_weights * factors,
+            sqrt_covariance=numerics.safe_divide(1, sqrt_weights) * (covariances @ factors.mT),
+            targets=cells.filled(data.y),
+            constant=-data.weights * jnp.log(jnp.where(is_observed, ratios, 1)).sum(axis=1),
+            correlation=jnp.eye(len(beta), dtype=beta.dtype),
+        )
+
     def score(self, f: Array) -> Array:
         """Returns the gradient of the log-likelihood, T (z - f)."""
         return (self.sqrt_precision.mT @ self.whitened_residuals(f)[:, :, None])[:, :, 0]

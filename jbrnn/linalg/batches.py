@@ -3,6 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jbrnn.core import trees
+
+_MOST_UNROLLED = 6
+
 
 def diagonal_matrices(values: Array) -> Array:
     """Returns a diagonal matrix for each row, so that (n, q) gives (n, q, q)."""
@@ -39,3 +43,27 @@ def restricted(matrices: Array, is_kept: Array) -> Array:
     """Returns the matrices with the identity's rows and columns in place of those not kept."""
     kept = is_kept.astype(matrices.dtype)
     return kept[:, :, None] * matrices * kept[:, None] + diagonal_matrices(1 - kept)
+
+
+def product_each(first: Array, second: Array) -> Array:
+    """Returns each matrix times its partner. Small ones are multiplied out, which fuses well."""
+    inner = first.shape[2]
+    if inner > _MOST_UNROLLED:
+        return first @ second
+    return trees.total(first[:, :, j, None] * second[:, None, j] for j in range(inner))
+
+
+def inverse_each(matrices: Array) -> Array:
+    """Inverts positive definite matrices."""
+    if matrices.shape[1] == 1:
+        return 1 / matrices
+    return solve_each(matrices, diagonal_matrices(jnp.ones_like(matrices[:, 0])))
+
+
+def log_det_each(matrices: Array) -> Array:
+    """Returns the log-determinants of positive definite matrices, (n,)."""
+    if matrices.shape[1] == 1:
+        return jnp.log(matrices[:, 0, 0])
+    deviations = jnp.sqrt(jnp.diagonal(matrices, axis1=1, axis2=2))
+    factors = cholesky_each(matrices / (deviations[:, :, None] * deviations[:, None]))
+    return 2 * jnp.log(deviations * jnp.diagonal(factors, axis1=1, axis2=2)).sum(axis=1)

@@ -106,7 +106,7 @@ def _size_of_factor(model: Model, n: int) -> int:
     if model.latent is None:
         return model.covariance.grows_with_rows * (n * model.outputs) ** 2
     blocks = model.outputs if model.terms.rank is None else model.outputs**2
-    return blocks * (n + model.latent.x.shape[-2]) ** 2
+    return blocks * (n + model.latent.rows_when_conditioned) ** 2
 
 
 @compiling.program("has_gaps", "capacity")

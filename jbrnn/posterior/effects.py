@@ -75,7 +75,7 @@ def _of_inputs(member: Model, index: Array) -> Component:
 
 def _of_one_member(member: Model, index: Array) -> Component:
     effect = _through_weights(member, index)
-    if member.latent is not None:
+    if member.latent is not None and any(isinstance(k, Linear) for k in member.terms.kernels):
         effect = trees.add(effect, _through_terms(member.latent, index))
     mean, variance = components.in_units(member, effect)
     per_unit = numerics.safe_divide(1, member.x_scaling.scale[index, None])

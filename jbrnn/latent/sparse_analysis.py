@@ -1,0 +1,188 @@
+"""The host's part of the sparse form: the groupings' levels, and any elimination order."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jbrnn.kernels.effects import Factor
+from jbrnn.kernels.groupings import Slot
+from jbrnn.kernels.terms import Terms
+from jbrnn.latent import sparse_terms
+from jbrnn.latent.sparse import Sparse
+from jbrnn.latent.sparse_design import Grouping, Layout
+from jbrnn.latent.sparse_iteration import Iterated
+from jbrnn.latent.sparse_posterior import SparsePosterior
+from jbrnn.likelihoods.sites import AnySites
+from jbrnn.linalg import elimination_order
+from jbrnn.linalg.elimination_order import Budget
+from jbrnn.linalg.sparsity import Pattern
+from jbrnn.runtime import compiling, device, tuning
+
+_LEAST_LEVELS = 32  # Levels are filled up, so that small problems share a compilation.
+_MOST_REST = 40_000  # A larger dense matrix has about 2^31 entries.
+_BYTES_PER_ENTRY = 80  # Of the dense rest, with all that is computed from it.
+_BYTES_PER_UPDATE = 120  # On the host, while the pattern is made.
+
+
+class _Quick(NamedTuple):
+    """Up to where elimination is about as quick as conjugate gradients, for one output.
+
+    Attributes:
+        relatives: The most animals with a record or a descendant's record for which it is tried.
+    """
+
+    budget: Budget
+    relatives: int
+
+
+_CPU = _Quick(Budget(rest=4000, updates=10**7), relatives=50_000)
+_GPU = _Quick(Budget(rest=12_000, updates=10**7), relatives=50_000)
+
+
+def layout_of(terms: Terms, x: np.ndarray) -> Layout:
+    """Returns the groupings of these terms, for the rows that count."""
+    of_terms = [(t, sparse_terms.slots_of(kernel)) for t, kernel in enumerate(terms.kernels)]
+    wanted: list[tuple[int | None, tuple[Slot, ...]]] = [each for each in of_terms if each[1]]
+    wanted += [(None, (slot,)) for slot in terms.absorbed]
+    groupings: list[Grouping] = []
+    all_codes = []
+    first_node = 0
+    first_slot = 0
+    for term, slots in wanted:
+        kernel = None if term is None else terms.kernels[term]
+        relationships = None if kernel is None else sparse_terms.relationships_of(kernel)
+        codes = None
+        if relationships is not None:
+            levels = relationships.size
+        elif isinstance(kernel, Factor):
+            codes = np.unique(x[:, slots[0].level])
+            levels = _filled_up(len(codes))
+            codes = np.pad(codes, (0, levels - len(codes)), constant_values=np.inf)
+        else:
+            levels = _filled_up(1 + int(max(x[:, slot.level].max() for slot in slots)))
+        groupings.append(Grouping(term, slots, levels, first_node, first_slot))
+        all_codes.append(codes)
+        first_node = groupings[-1].end_node
+        first_slot += len(slots)
+    return Layout(groupings=tuple(groupings), codes=tuple(all_codes))
+
+
+def pattern_of(
+    terms: Terms, layout: Layout, x: np.ndarray, outputs: int, *, at_any_cost: bool
+) -> Pattern | None:
+    """Returns the pattern of an exact factorization, if that is quick or else if it can be held."""
+    quick = _CPU if device.on_cpu() else _GPU
+    budget = Budget(quick.budget.rest // outputs, quick.budget.updates // outputs**2)
+    if at_any_cost:
+        entries = (device.memory() or 2**34) // _BYTES_PER_ENTRY
+        updates = (device.host_memory() or 2**34) // _BYTES_PER_UPDATE
+        budget = Budget(min(int(entries**0.5), _MOST_REST) // outputs, min(updates, 2**30))
+
+    design = layout.design(x)
+    pairs = []
+    for a, b in design.slot_pairs():
+        if a != b:
+            is_pair = (design.values[a] != 0) & (design.values[b] != 0)
+            pairs.append((design.nodes[a][is_pair], design.nodes[b][is_pair]))
+    kept = [np.zeros(0, int)]
+    for grouping in layout.groupings:
+        structure = sparse_terms.structure_of(terms, grouping)
+        levels = np.arange(grouping.levels)
+        pairs.append(grouping.pairs_of_nodes(levels, levels))
+        if isinstance(structure, sparse_terms.Unrelated):
+            continue
+        parents = np.asarray(jax.device_get(structure.parents))
+        recorded = (design.only([grouping]).nodes - grouping.first_node) // grouping.width
+        if not at_any_cost and _are_too_many(parents, recorded, quick.relatives):
+            return None
+        for first, second in (levels, parents[:, 0]), (levels, parents[:, 1]), parents.T:
+            are_known = np.maximum(first, second) < grouping.levels
+            pairs.append(grouping.pairs_of_nodes(first[are_known], second[are_known]))
+        if structure.genotyped is not None:
+            genotyped = np.asarray(jax.device_get(structure.genotyped.animals))
+            kept.append(grouping.pairs_of_nodes(genotyped, genotyped)[0])
+    in_rest = np.unique(np.concatenate(kept))
+    if len(in_rest) > budget.rest:
+        return None
+    first, second = map(np.concatenate, zip(*pairs, strict=True))
+    order = elimination_order.find(layout.nodes, first, second, in_rest, budget)
+    return None if order is None else Pattern.of(order)
+
+
+def for_other_terms(posterior: SparsePosterior, terms: Terms) -> SparsePosterior:
+    """Returns the posterior of the same rows under other terms, as when a pedigree has grown."""
+    return posterior_of(
+        terms,
+        posterior.x,
+        posterior.factorization.sites,
+        posterior.columns,
+        Sparse(
+            exact=posterior.factorization.is_exact,
+            distinct=posterior.distinct,
+            flat_precision=posterior.flat_precision,
+        ),
+    )
+
+
+def posterior_of(
+    terms: Terms, x: Array, sites: AnySites, columns: Array, form: Sparse, known: tuple = ()
+) -> SparsePosterior:
+    """Sets up and solves the equations of scaled training rows. Members have a leading axis.
+
+    Args:
+        columns: As in the posterior.
+        known: The solutions and the errors of a form that is not exact, if they are at hand.
+    """
+    has_members = x.ndim > 2
+
+    def of_first_member(tree: object) -> object:
+        return jax.tree.map(lambda leaf: leaf[0], tree) if has_members else tree
+
+    first_terms, first_x, factors = of_first_member((terms, x, sites.sqrt_precision))  # type: ignore[misc]
+    is_counted = np.asarray(factors).reshape(len(first_x), -1).any(axis=1)
+    counted = np.asarray(first_x)[is_counted]
+    layout = layout_of(first_terms, counted)
+    pattern = None
+    if form.exact:
+        pattern = pattern_of(first_terms, layout, counted, columns.shape[-2], at_any_cost=True)
+        if pattern is None:
+            raise ValueError("This model's equations are too large for this device. Use another.")
+    form = jax.device_put(form.replace(layout=layout, pattern=pattern))
+    return _posterior(form, compiling.key(0), (terms, x, sites, columns, known))
+
+
+@compiling.program(tuning=tuning.NETWORKS)
+def _posterior(form: Sparse, key: Array, by_member: tuple) -> SparsePosterior:
+    def of_member(member: tuple) -> SparsePosterior:
+        terms, x, sites, columns, known = member
+        factorization = form.for_rows(terms, x).factorize(terms, sites, None)
+        if known:
+            solutions, errors = known
+            factorization = factorization.replace(errors=errors)
+        else:
+            solutions = factorization.effects_for(columns)
+            if isinstance(factorization, Iterated):
+                factorization = factorization.with_errors(key)
+        return form.posterior(terms, x, factorization, columns, solutions)
+
+    if by_member[1].ndim > 2:
+        return jax.lax.map(of_member, by_member)
+    return of_member(by_member)
+
+
+def _filled_up(levels: int) -> int:
+    step = max(_LEAST_LEVELS, 2 ** max(levels.bit_length() - 6, 0))
+    return max(-(-levels // step), 1) * step
+
+
+def _are_too_many(parents: np.ndarray, recorded: np.ndarray, most: int) -> bool:
+    """Returns whether the recorded animals and their ancestors are more than so many."""
+    is_reached = np.arange(len(parents) + 1) == len(parents)
+    animals = recorded.ravel()
+    while len(animals) and is_reached.sum() <= most:
+        before = is_reached.copy()
+        is_reached[animals] = True
+        animals = parents[(is_reached & ~before)[:-1]].ravel()
+    return is_reached.sum() > most

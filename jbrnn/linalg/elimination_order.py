@@ -1,0 +1,156 @@
+"""The order in which the nodes of a sparse symmetric matrix are eliminated, found on the host.
+
+    node     A block of unknowns. Two nodes are neighbours if their block of the matrix is not 0.
+    pivot    A node that is eliminated by itself. That makes all its neighbours neighbours (fill).
+    stage    Pivots of which no two are neighbours, so that they are eliminated together.
+    rest     The nodes that remain. Their matrix is dense.
+
+Each stage takes an independent set among the nodes of low degree, as multiple minimum degree does
+(Liu, 1985). The stages end where a dense factorization becomes the quicker way to go on.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_SMALL_REST = 192  # So few nodes are factorized densely at once.
+_MOST_DEGREE = 512
+# A sparse operation costs some hundred dense ones, so a pivot may have this share of all nodes as
+# its neighbours.
+_DEGREE_SHARE = 0.1
+_LOW_DEGREE = 0.5  # The quantile up to which a degree is low.
+_LEAST_PROGRESS = 0.004  # The share of all nodes that makes a stage worth its cost.
+_SELECTION_ROUNDS = 6
+
+
+class Budget(NamedTuple):
+    """The most nodes in the rest, and the most blocks that all pivots together may update."""
+
+    rest: int
+    updates: int
+
+
+class Order(NamedTuple):
+    """An elimination order.
+
+    Attributes:
+        ranks: Each node's place in it, (nodes,). The pivots come first.
+        stage_ends: How many pivots there are up to the end of each stage.
+        rows, columns: The ranks of the factor's blocks below the pivots, sorted by column and row.
+    """
+
+    ranks: np.ndarray
+    stage_ends: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
+
+    @property
+    def pivots(self) -> int:
+        return int(self.stage_ends.max(initial=0))
+
+
+def find(
+    size: int, first: np.ndarray, second: np.ndarray, kept: np.ndarray, budget: Budget
+) -> Order | None:
+    """Returns an order for so many nodes, or None if the budget allows none.
+
+    Args:
+        first, second: Pairs of neighbours, in any order and with any repeats.
+        kept: Nodes that stay in the rest. They may be neighbours without being listed.
+    """
+    is_pair = first != second
+    first = first[is_pair].astype(np.int64)
+    second = second[is_pair].astype(np.int64)
+    edges = _distinct(np.concatenate([first * size + second, second * size + first]))
+    may_pivot = np.ones(size, bool)
+    may_pivot[kept] = False
+    tie_breakers = np.random.default_rng(0).random(size)
+
+    stages = []
+    below_pivots = [edges[:0]]
+    remaining = size
+    updates = 0
+    while remaining > _SMALL_REST and may_pivot.any():
+        nodes, neighbours = np.divmod(edges, size)
+        degrees = np.bincount(nodes, minlength=size)
+        is_candidate = may_pivot & (degrees <= _highest_degree(degrees[may_pivot], remaining))
+        is_pivot = _independent_set(is_candidate, degrees + tie_breakers, nodes, neighbours)
+        pivots = np.flatnonzero(is_pivot)[: remaining - 1]  # The rest is never empty.
+        if len(pivots) < _LEAST_PROGRESS * remaining:
+            break
+        is_pivot[np.flatnonzero(is_pivot)[len(pivots) :]] = False
+        updates += int(np.sum(degrees[pivots] * (degrees[pivots] + 1) // 2))
+        if updates > budget.updates:
+            return None
+
+        is_below = is_pivot[nodes]
+        left, right = pairs_within(degrees[pivots], with_itself=False)
+        left = neighbours[is_below][left]
+        right = neighbours[is_below][right]
+        untouched = edges[~is_below & ~is_pivot[neighbours]]
+        stages.append(pivots)
+        below_pivots.append(edges[is_below])
+        edges = _distinct(np.concatenate([untouched, left * size + right, right * size + left]))
+        may_pivot[pivots] = False
+        remaining -= len(pivots)
+    if remaining > budget.rest:
+        return None
+    return _in_ranks(size, stages, np.concatenate(below_pivots))
+
+
+def pairs_within(sizes: np.ndarray, *, with_itself: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each pair of positions, the later one first, within consecutive runs of these sizes.
+
+    >>> [each.tolist() for each in pairs_within(np.array([2, 3]), with_itself=False)]
+    [[1, 3, 4, 4], [0, 2, 2, 3]]
+    """
+    run_starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
+    positions = np.arange(len(run_starts))
+    partners = positions - run_starts + with_itself
+    later = np.repeat(positions, partners)
+    offsets = run_starts - (np.cumsum(partners) - partners)
+    return later, np.arange(len(later)) + np.repeat(offsets, partners)
+
+
+def _highest_degree(degrees: np.ndarray, remaining: int) -> float:
+    """Returns the highest degree that a pivot of the next stage may have."""
+    low = float(np.quantile(degrees, _LOW_DEGREE))
+    return min(low, _DEGREE_SHARE * remaining, _MOST_DEGREE)
+
+
+def _independent_set(
+    is_candidate: np.ndarray, priorities: np.ndarray, nodes: np.ndarray, neighbours: np.ndarray
+) -> np.ndarray:
+    """Returns candidates of which no two are neighbours, by Luby's (1986) rounds.
+
+    In each round, those are chosen that have a lower priority than all their undecided neighbours.
+    """
+    is_undecided = is_candidate.copy()
+    is_chosen = np.zeros_like(is_candidate)
+    for _ in range(_SELECTION_ROUNDS):
+        is_open = is_undecided[nodes] & is_undecided[neighbours]
+        nodes = nodes[is_open]
+        neighbours = neighbours[is_open]
+        has_won = is_undecided.copy()
+        has_won[nodes[priorities[neighbours] <= priorities[nodes]]] = False
+        is_chosen |= has_won
+        is_undecided &= ~has_won
+        is_undecided[neighbours[has_won[nodes]]] = False
+    return is_chosen
+
+
+def _in_ranks(size: int, stages: list[np.ndarray], edges: np.ndarray) -> Order:
+    """Returns the order of these stages, whose pivots had these edges when they were eliminated."""
+    pivots = np.concatenate([np.zeros(0, int), *stages])
+    is_rest = np.ones(size, bool)
+    is_rest[pivots] = False
+    ranks = np.empty(size, np.int64)
+    ranks[np.concatenate([pivots, np.flatnonzero(is_rest)])] = np.arange(size)
+    nodes, neighbours = np.divmod(edges, size)
+    columns, rows = np.divmod(np.sort(ranks[nodes] * size + ranks[neighbours]), size)
+    return Order(ranks, np.cumsum([len(stage) for stage in stages], dtype=int), rows, columns)
+
+
+def _distinct(keys: np.ndarray) -> np.ndarray:
+    keys = np.sort(keys)
+    return keys[np.diff(keys, prepend=-1) != 0]
