@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         upscale,
         xcm,
     )
+    from jbrnn import mixed as mixed
     from jbrnn import plot as plot
     from jbrnn import sklearn as sklearn
     from jbrnn import tables as tables
@@ -112,7 +113,8 @@ _MODULES = {
 }
 _SUBPACKAGES = (
     *("baselines", "brnn", "compat", "distributed", "genetics", "kernels", "latent"),
-    *("likelihoods", "lm", "plot", "priors", "sklearn", "storage", "tables", "upscale", "xcm"),
+    *("likelihoods", "lm", "mixed", "plot", "priors", "sklearn", "storage", "tables"),
+    *("upscale", "xcm"),
 )
 
 

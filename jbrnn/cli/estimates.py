@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jbrnn import Model, genetics
-from jbrnn.cli.report import Report, aligned
+from jbrnn.cli.report import Report
+from jbrnn.tables.messages import aligned
 from jbrnn.genetics.estimates import has_liability
 from jbrnn.pipeline import breeding_values
 from jbrnn.pipeline.breeding_values import genetic_terms

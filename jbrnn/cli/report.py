@@ -10,7 +10,7 @@ import numpy as np
 
 import jbrnn
 from jbrnn.tables.encoding.encoder import Encoder
-from jbrnn.tables.messages import listed
+from jbrnn.tables.messages import aligned, listed
 from jbrnn.tables.table import Table
 
 if TYPE_CHECKING:
@@ -152,14 +152,6 @@ def statuses(status: Any) -> Any:
     """Their names, in the array's shape."""
     name = np.vectorize(lambda code: jbrnn.Status(code).name.lower(), otypes=[object])
     return name(np.array(status)).tolist()
-
-
-def aligned(cells: Sequence[Sequence[str]]) -> str:
-    """A table whose first column is of names."""
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
-    )
 
 
 def _columns(encoder: Encoder, matched: str, filled: int) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Relationship matrices, and what a breeder reads off a mixed model."""
 
+from jbrnn.genetics.marker_tests import Associations, associations
 from jbrnn.genetics.estimates import (
     Estimate,
     Values,
@@ -11,8 +12,10 @@ from jbrnn.genetics.estimates import (
 from jbrnn.genetics.pedigrees import pedigree, relationships
 
 __all__ = [
+    "Associations",
     "Estimate",
     "Values",
+    "associations",
     "correlations",
     "heritability",
     "pedigree",

@@ -184,7 +184,9 @@ def for_new(
     related, everyone = own.get(PEDIGREE), [*animals, *(a for a in parents if a not in known)]
     if len(everyone) > size:
         wider = jnp.asarray(pedigrees.matrix(everyone, parents, np.asarray(related)))
-        own = {k: single_step.extended(a, np.arange(size), wider, len(wider)) for k, a in own.items()}
+        own = {
+            k: single_step.extended(a, np.arange(size), wider, len(wider)) for k, a in own.items()
+        }
     places = {name: i for i, name in enumerate(everyone)}
     rows = np.array([places.get(name, len(everyone)) for name in new])
     found = {name: _rows_of(a, rows) for name, a in own.items()}

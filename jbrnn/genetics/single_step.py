@@ -9,6 +9,7 @@ inverse needs G to be regular, so there a twentieth of A22 is blended in.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax import Array
 
 from jbrnn import linalg
 from jbrnn.core import rows
+from jbrnn.genetics import pedigrees
 from jbrnn.kernels.relationships import Genotyped, Relationships
 from jbrnn.linalg import cholesky
 from jbrnn.runtime import compiling, device, tuning
@@ -36,19 +38,24 @@ def tuning_of(genomic: Array, expected: Array) -> tuple[Array, Array]:
 
 
 def with_genotypes(
-    related: Relationships,
-    animals: np.ndarray,
-    genomic: Array,
-    tuning: tuple[Array, Array] | None = None,
-) -> tuple[Relationships, tuple[Array, Array]]:
-    """Returns H as an operator, and the scale and the shift of G, unless those are given."""
+    related: Relationships, animals: np.ndarray, genomic: Array, like: Genotyped | None = None
+) -> Relationships:
+    """Returns H as an operator. G is tuned afresh, or `like` that of some of the animals."""
     count = len(animals)
     subject = f"The single-step method for {count:,} genotyped animals"
     device.require_memory(_BYTES_PER_PAIR * count**2, subject, "Use fewer genotypes.")
-    related = dataclasses.replace(related, genotyped=None)
-    related, placed = jax.device_put((related, animals.astype(np.int32)))
-    genotyped, tuning = _genotyped(related, placed, genomic, tuning)
-    return dataclasses.replace(related, genotyped=genotyped), tuning
+    related = jax.device_put(dataclasses.replace(related, genotyped=None))
+    tuned = None if like is None else (like.scale, like.shift)
+    genotyped = _genotyped(related, jax.device_put(animals.astype(np.int32)), genomic, tuned)
+    return dataclasses.replace(related, genotyped=genotyped)
+
+
+def with_more(related: Relationships, animals: Any, more: np.ndarray) -> Relationships:
+    """Returns `pedigrees.with_more`, with the genotypes of the same animals as before."""
+    wider = jax.device_put(pedigrees.with_more(related, animals, more))
+    if related.genotyped is None:
+        return wider
+    return dataclasses.replace(wider, genotyped=_for_more_animals(wider, related.genotyped))
 
 
 @compiling.program()
@@ -93,40 +100,59 @@ def _carried(covariance: Array, have: Array, related: Array) -> Array:
 
 @compiling.program(tuning=tuning.NETWORKS)
 def _genotyped(
-    related: Relationships, animals: Array, genomic: Array, given: tuple[Array, Array] | None
-) -> tuple[Genotyped, tuple[Array, Array]]:
-    size = related.size
-    dtype = genomic.dtype
-    chunk = device.chunk_rows(size * dtype.itemsize) // (4 if device.on_cpu() else 1)
-
-    def among_genotyped(some: Array) -> Array:
-        return related.pedigree_times(jax.nn.one_hot(some, size, dtype=dtype, axis=0))[animals].T
-
-    expected = rows.each(among_genotyped, animals, chunk=chunk)
-    scale, shift = tuning_of(genomic, expected) if given is None else given
+    related: Relationships, animals: Array, genomic: Array, tuned: tuple[Array, Array] | None
+) -> Genotyped:
+    expected = _among(related, animals)
+    scale, shift = tuning_of(genomic, expected) if tuned is None else tuned
     blended = (1 - BLEND) * (scale * genomic + shift) + BLEND * expected
-    factor = jnp.linalg.cholesky(blended, symmetrize_input=False)
     zeros = jnp.zeros_like(blended[0])
     _, of_pedigree, _, pedigree_inverse = cholesky.whole_inverse(expected, zeros, zeros[:, None])
     _, of_markers, _, genomic_inverse = cholesky.whole_inverse(blended, zeros, zeros[:, None])
-
-    # H - A is B (G - A22) B' for B = A_.2 A22^-1, so its diagonal adds up over G's columns.
-    def add_columns(total: Array, start: Array) -> tuple[Array, None]:
-        columns = start + jnp.arange(min(chunk, len(animals)), dtype=jnp.int32)
-        left = pedigree_inverse.at[columns].get(mode="fill", fill_value=0).T
-        right = pedigree_inverse @ (blended[columns] - expected[columns]).T
-        both = jnp.zeros((size, 2 * len(columns)), dtype).at[animals].set(jnp.hstack([left, right]))
-        left, right = jnp.split(related.pedigree_times(both), 2, axis=1)
-        return total + jnp.sum(left * right, axis=1), None
-
-    starts = jnp.arange(0, len(animals), chunk, dtype=jnp.int32)
-    variances, _ = jax.lax.scan(add_columns, related.variances(dtype), starts)
-    genotyped = Genotyped(
+    return Genotyped(
         animals=animals,
-        factor=factor,
+        factor=jnp.linalg.cholesky(blended, symmetrize_input=False),
         pedigree_inverse=pedigree_inverse,
         correction=genomic_inverse - pedigree_inverse,
         log_det_ratio=of_markers - of_pedigree,
-        variances=variances,
+        variances=_variances(related, animals, blended - expected, pedigree_inverse),
+        scale=scale,
+        shift=shift,
     )
-    return genotyped, (scale, shift)
+
+
+@compiling.program(tuning=tuning.NETWORKS)
+def _for_more_animals(related: Relationships, genotyped: Genotyped) -> Genotyped:
+    excess = genotyped.factor @ genotyped.factor.T - _among(related, genotyped.animals)
+    variances = _variances(related, genotyped.animals, excess, genotyped.pedigree_inverse)
+    return genotyped._replace(variances=variances)
+
+
+def _columns_at_once(related: Relationships) -> int:
+    return 32 if device.on_cpu() else device.chunk_rows(8 * related.size)
+
+
+def _among(related: Relationships, animals: Array) -> Array:
+    """Returns A22."""
+
+    def of_some(some: Array) -> Array:
+        columns = jax.nn.one_hot(some, related.size, dtype=related.mendelian.dtype, axis=0)
+        return related.pedigree_times(columns)[animals].T
+
+    return rows.each(of_some, animals, chunk=_columns_at_once(related))
+
+
+def _variances(related: Relationships, animals: Array, excess: Array, inverse: Array) -> Array:
+    """Returns the diagonal of H = A + A_.2 A22^-1 (G - A22) A22^-1 A_2., some columns at a time."""
+    count = min(_columns_at_once(related), len(animals))
+    middle = inverse @ excess @ inverse
+
+    def add_columns(total: Array, start: Array) -> tuple[Array, None]:
+        columns = start + jnp.arange(count, dtype=jnp.int32)
+        left = jax.nn.one_hot(columns, len(animals), dtype=middle.dtype, axis=0)
+        both = jnp.zeros((related.size, 2 * count), middle.dtype)
+        both = both.at[animals].set(jnp.hstack([left, middle[columns].T]))
+        left, right = jnp.split(related.pedigree_times(both), 2, axis=1)
+        return total + jnp.sum(left * right, axis=1), None
+
+    starts = jnp.arange(0, len(animals), count, dtype=jnp.int32)
+    return jax.lax.scan(add_columns, related.variances(middle.dtype), starts)[0]

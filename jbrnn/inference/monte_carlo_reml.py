@@ -70,7 +70,9 @@ class MonteCarloREML(REML):
         tolerance = _tolerance(training, state)
         rhs = equations.right_hand_sides(all_columns)
         solutions, has_converged = factorization.solved(rhs, state.memory, tolerance)
-        weights, probes = jnp.split(equations.weights(all_columns, solutions), [columns.shape[2]], 2)
+        weights, probes = jnp.split(
+            equations.weights(all_columns, solutions), [columns.shape[2]], 2
+        )
 
         gram = equations.gram(columns, solutions[:, :, : columns.shape[2]])
         factorization = factorization.replace(probes=probes)
@@ -167,7 +169,9 @@ class _Round(REMLRound):
         right = jax.vmap(jax.vmap(approximation.inverse.covariance.matvec))(left)
         weights = self.weights[:, :, -1] - left @ (point.params + step)
         projection = Projection(weights, LowRank(left=left, right=right))
-        return Solved(projection, approximation.inverse, approximation.estimates.log_evidence + fall)
+        return Solved(
+            projection, approximation.inverse, approximation.estimates.log_evidence + fall
+        )
 
     def evaluate(
         self, point: Point, *, is_early: Array, is_last: Array

@@ -145,7 +145,9 @@ class VarianceComponents(Parametrization):
     def sites_at(self, training: Training, values: Array, state: PyTree, beta: Array) -> AnySites:
         data = training.rows
         if not training.likelihood.has_additive_noise:
-            return training.likelihood.sites_of_state(state, data, training.noise._replace(beta=beta))
+            return training.likelihood.sites_of_state(
+                state, data, training.noise._replace(beta=beta)
+            )
         sites, weights = self._sites_and_weights(training)
         noise = self._noise(self.terms_at(training, values))[sites] / weights[:, None, None]
         if training.outputs > 1:
@@ -201,7 +203,9 @@ class VarianceComponents(Parametrization):
         squares = self._squares(start, _LEAST_NOISE / deviations[-1] ** 2)
         bounds = jnp.stack([jnp.full_like(squares.roots, limit) for limit in (-jnp.inf, jnp.inf)])
         last = last._replace(gradient=last.gradient * units, change=last.change / units)
-        step, _ = newton.squared_step(last, start, gradient * units, hessian, squares, bounds, least_mu)
+        step, _ = newton.squared_step(
+            last, start, gradient * units, hessian, squares, bounds, least_mu
+        )
         step = step._replace(gradient=gradient, change=step.change * units)
         return values + step.change, beta, step
 

@@ -78,6 +78,7 @@ class Genotyped(NamedTuple):
         correction: G^-1 - A22^-1.
         log_det_ratio: log|G| - log|A22|.
         variances: The diagonal of H, for all animals.
+        scale, shift: What has moved the markers' matrix to the pedigree's base.
     """
 
     animals: Array
@@ -86,6 +87,8 @@ class Genotyped(NamedTuple):
     correction: Array
     log_det_ratio: Array
     variances: Array
+    scale: Array
+    shift: Array
 
 
 @pytree
@@ -152,7 +155,9 @@ class Relationships:
             return entries
         animals = self.genotyped.animals
         rows = jnp.repeat(animals, len(animals))
-        dense = Entries(rows, jnp.tile(animals, len(animals)), self.genotyped.correction.ravel() / 2)
+        dense = Entries(
+            rows, jnp.tile(animals, len(animals)), self.genotyped.correction.ravel() / 2
+        )
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), entries, dense)
 
     def inverse_diagonal(self, dtype: Any) -> Array:

@@ -216,9 +216,7 @@ class Equations:
         return by_grouping
 
 
-def pairs(
-    layout: Layout, design: Design, structures: list[Structure]
-) -> list[tuple[Array, Array]]:
+def pairs(layout: Layout, design: Design, structures: list[Structure]) -> list[tuple[Array, Array]]:
     """Returns the pairs of nodes that have a block in C: the rows', and then each prior's."""
     listed = [design.pairs()]
     for grouping, structure in zip(layout.groupings, structures, strict=True):

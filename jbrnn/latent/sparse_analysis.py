@@ -6,13 +6,15 @@ import jax
 import numpy as np
 from jax import Array
 
+from jbrnn.core import trees
 from jbrnn.kernels.effects import Factor
 from jbrnn.kernels.groupings import Slot
+from jbrnn.kernels.relationships import Unrelated
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent import sparse_terms
 from jbrnn.latent.sparse import Sparse
 from jbrnn.latent.sparse_design import Grouping, Layout
-from jbrnn.latent.sparse_iteration import Iterated
+from jbrnn.latent.sparse_iteration import Iterated, SampledErrors
 from jbrnn.latent.sparse_posterior import SparsePosterior
 from jbrnn.likelihoods.sites import AnySites
 from jbrnn.linalg import elimination_order
@@ -91,7 +93,7 @@ def pattern_of(
         structure = sparse_terms.structure_of(terms, grouping)
         levels = np.arange(grouping.levels)
         pairs.append(grouping.pairs_of_nodes(levels, levels))
-        if isinstance(structure, sparse_terms.Unrelated):
+        if isinstance(structure, Unrelated):
             continue
         parents = np.asarray(jax.device_get(structure.parents))
         recorded = (design.only([grouping]).nodes - grouping.first_node) // grouping.width
@@ -111,55 +113,53 @@ def pattern_of(
     return None if order is None else Pattern.of(order)
 
 
+class Fitted(NamedTuple):
+    """All that a posterior follows from. An ensemble's arrays have a leading axis.
+
+    Attributes:
+        x, sites, columns: Those of the scaled training rows, as the posterior has them.
+        solutions, errors: Those of a Monte Carlo fit, which would take long to find again.
+    """
+
+    terms: Terms
+    x: Array
+    sites: AnySites
+    columns: Array
+    solutions: Array | None = None
+    errors: SampledErrors | None = None
+
+
 def for_other_terms(posterior: SparsePosterior, terms: Terms) -> SparsePosterior:
     """Returns the posterior of the same rows under other terms, as when a pedigree has grown."""
-    return posterior_of(
-        terms,
-        posterior.x,
-        posterior.factorization.sites,
-        posterior.columns,
-        Sparse(
-            exact=posterior.factorization.is_exact,
-            distinct=posterior.distinct,
-            flat_precision=posterior.flat_precision,
-        ),
+    factorization = posterior.factorization
+    form = Sparse(
+        factorization.is_exact, distinct=posterior.distinct, flat_precision=posterior.flat_precision
     )
+    return posterior_of(form, Fitted(terms, posterior.x, factorization.sites, posterior.columns))
 
 
-def posterior_of(
-    terms: Terms, x: Array, sites: AnySites, columns: Array, form: Sparse, known: tuple = ()
-) -> SparsePosterior:
-    """Sets up and solves the equations of scaled training rows. Members have a leading axis.
-
-    Args:
-        columns: As in the posterior.
-        known: The solutions and the errors of a form that is not exact, if they are at hand.
-    """
-    has_members = x.ndim > 2
-
-    def of_first_member(tree: object) -> object:
-        return jax.tree.map(lambda leaf: leaf[0], tree) if has_members else tree
-
-    first_terms, first_x, factors = of_first_member((terms, x, sites.sqrt_precision))  # type: ignore[misc]
-    is_counted = np.asarray(factors).reshape(len(first_x), -1).any(axis=1)
-    counted = np.asarray(first_x)[is_counted]
-    layout = layout_of(first_terms, counted)
+def posterior_of(form: Sparse, fitted: Fitted, layout: Layout | None = None) -> SparsePosterior:
+    """Sets up the equations again, with any layout that they had, and solves them."""
+    first, layout = trees.take((fitted, layout), 0) if fitted.x.ndim > 2 else (fitted, layout)
+    x, factors, layout = jax.device_get((first.x, first.sites.sqrt_precision, layout))
+    counted = x[factors.reshape(len(x), -1).any(axis=1)]
+    layout = layout or layout_of(first.terms, counted)
     pattern = None
     if form.exact:
-        pattern = pattern_of(first_terms, layout, counted, columns.shape[-2], at_any_cost=True)
+        outputs = first.columns.shape[1]
+        pattern = pattern_of(first.terms, layout, counted, outputs, at_any_cost=True)
         if pattern is None:
             raise ValueError("This model's equations are too large for this device. Use another.")
-    form = jax.device_put(form.replace(layout=layout, pattern=pattern))
-    return _posterior(form, compiling.key(0), (terms, x, sites, columns, known))
+    form, fitted = jax.device_put((form.replace(layout=layout, pattern=pattern), fitted))
+    return _posterior(form, fitted, compiling.key(0))
 
 
 @compiling.program(tuning=tuning.NETWORKS)
-def _posterior(form: Sparse, key: Array, by_member: tuple) -> SparsePosterior:
-    def of_member(member: tuple) -> SparsePosterior:
-        terms, x, sites, columns, known = member
+def _posterior(form: Sparse, fitted: Fitted, key: Array) -> SparsePosterior:
+    def of_member(member: Fitted) -> SparsePosterior:
+        terms, x, sites, columns, solutions, errors = member
         factorization = form.for_rows(terms, x).factorize(terms, sites, None)
-        if known:
-            solutions, errors = known
+        if solutions is not None:
             factorization = factorization.replace(errors=errors)
         else:
             solutions = factorization.effects_for(columns)
@@ -167,9 +167,9 @@ def _posterior(form: Sparse, key: Array, by_member: tuple) -> SparsePosterior:
                 factorization = factorization.with_errors(key)
         return form.posterior(terms, x, factorization, columns, solutions)
 
-    if by_member[1].ndim > 2:
-        return jax.lax.map(of_member, by_member)
-    return of_member(by_member)
+    if fitted.x.ndim > 2:
+        return jax.lax.map(of_member, fitted)
+    return of_member(fitted)
 
 
 def _filled_up(levels: int) -> int:

@@ -49,7 +49,9 @@ class Draws(NamedTuple):
     @classmethod
     def of(cls, key: Array, equations: Equations, sites: AnySites, count: int) -> "Draws":
         noise_key, *keys = jax.random.split(key, 1 + len(equations.priors))
-        by_grouping = [prior.draws(k, count) for k, prior in zip(keys, equations.priors, strict=True)]
+        by_grouping = [
+            prior.draws(k, count) for k, prior in zip(keys, equations.priors, strict=True)
+        ]
         n, q = sites.targets.shape
         signs = numerics.random_signs(noise_key, n * q, count, sites.targets.dtype)
         noise = block_diagonal.times(sites.sqrt_covariance, signs.reshape(n, q, count))
@@ -226,7 +228,9 @@ def _within_prior(remainder: Array, explained: Array, known: Array, prior: Rando
         remainder, known: The sampled part of each level's S, and M^-1.
         explained: The sampled variance of the estimates, (L, k q).
     """
-    variances = prior.structure.variances(known.dtype)[:, None] * jnp.diagonal(prior.covariance)[None]
+    variances = (
+        prior.structure.variances(known.dtype)[:, None] * jnp.diagonal(prior.covariance)[None]
+    )
     left_open = jnp.maximum(variances - block_diagonal.diagonal(known), 0)
     sampled = block_diagonal.diagonal(remainder) + explained
     scales = jnp.sqrt(numerics.safe_divide(left_open, sampled))

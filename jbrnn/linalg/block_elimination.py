@@ -80,7 +80,13 @@ class Elimination:
             multipliers = batches.product_each(below, pivot_inverses[pattern.columns])
         rest_factor, of_rest = _factorized_rest(rest, pattern.rest)
         log_det = batches.log_det_each(pivots).sum() + of_rest
-        return cls(pattern=pattern, pivot_inverses=pivot_inverses, multipliers=multipliers, rest_factor=rest_factor, log_det=log_det)
+        return cls(
+            pattern=pattern,
+            pivot_inverses=pivot_inverses,
+            multipliers=multipliers,
+            rest_factor=rest_factor,
+            log_det=log_det,
+        )
 
     def solve(self, rhs: Array) -> Array:
         """Returns C^-1 rhs."""

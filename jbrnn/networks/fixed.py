@@ -103,18 +103,28 @@ def dependent(design: np.ndarray, *, intercept: bool = True) -> dict[int, list[i
         centred = design[:, varying].astype(float)
     centred /= abs(centred).max(axis=0, initial=0)
     centred /= np.linalg.norm(centred, axis=0)
-    gram = centred.T @ centred
-    inverse_factor = np.zeros_like(gram)  # Of the Gram matrix of the independent columns.
+    _, dependencies = dependent_in(centred.T @ centred)
+    return {int(varying[j]): varying[others].tolist() for j, others in dependencies.items()}
+
+
+def dependent_in(gram: np.ndarray) -> tuple[np.ndarray, dict[int, list[int]]]:
+    """Finds the same from the Gram matrix of columns whose length is at most 1.
+
+    Returns:
+        The inverse Cholesky factor among the independent columns, with zeros for the others, and
+        each dependent column with those that it follows from.
+    """
+    inverse_factor = np.zeros_like(gram)
     dependencies = {}
     for j in range(len(gram)):
         whitened = inverse_factor[:j, :j] @ gram[:j, j]
         coefficients = whitened @ inverse_factor[:j, :j]
-        residual = 1 - whitened @ whitened
+        residual = gram[j, j] - whitened @ whitened
         if residual > 1e-10:
             inverse_factor[j, : j + 1] = np.r_[-coefficients, 1] / np.sqrt(residual)
         else:
-            dependencies[int(varying[j])] = varying[:j][abs(coefficients) > 1e-6].tolist()
-    return dependencies
+            dependencies[j] = np.flatnonzero(abs(coefficients) > 1e-6).tolist()
+    return inverse_factor, dependencies
 
 
 def require_estimable(design: np.ndarray, function: MeanFunction, names: checks.Names) -> None:

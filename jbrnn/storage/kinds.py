@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from jbrnn import baselines, brnn, kernels, likelihoods, priors, upscale, xcm
 from jbrnn.core import labels, layout, row_format, scaling, warping
 from jbrnn.genetics import herds, markers
-from jbrnn.kernels import modulated
-from jbrnn.latent import block_tree, local_posterior
+from jbrnn.kernels import groupings, modulated, relationships
+from jbrnn.latent import block_tree, local_posterior, sparse_design, sparse_iteration
 from jbrnn.likelihoods import sites
 from jbrnn.likelihoods.predictive import compound, counted, exponentiated, mixture, probabilities
 from jbrnn.linalg import jacobian
@@ -19,6 +19,7 @@ from jbrnn.lm import covariance, dual, iterative, primal
 from jbrnn.networks import additive, dense, fixed, intercept, network, subset
 from jbrnn.posterior import calibration, model
 from jbrnn.priors import partition
+from jbrnn.storage import formulas
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +81,29 @@ TABLE: dict[str, tuple[Any, str]] = {
     "ModulatedWeights": (modulated.Weights, "of_inputs of_pieces biases to_features to_logs"),
     "FactorKernel": (kernels.Factor, f"columns variance? {_READING}"),
     "GivenKernel": (kernels.Given, f"columns variance? matrix rate?=prior_rate {_READING}"),
+    "RelatedKernel": (kernels.Related, f"columns variance? matrix rate?=prior_rate {_READING}"),
+    "Relationships": (
+        relationships.Relationships,
+        "parents inbreeding mendelian cohorts genotyped?",
+    ),
+    "Genotyped": (
+        relationships.Genotyped,
+        "animals factor pedigree_inverse correction log_det_ratio variances scale shift",
+    ),
+    "RandomEffectsKernel": (
+        groupings.RandomEffects,
+        "columns slots blocks covariance relationships",
+    ),
+    "ResidualsKernel": (groupings.Residuals, "columns sites reml covariance"),
+    "Slot": (groupings.Slot, "level covariate"),
+    "Groupings": (sparse_design.Layout, "groupings codes"),
+    "Grouping": (sparse_design.Grouping, "term slots levels first_node first_slot"),
+    "SampledErrors": (sparse_iteration.SampledErrors, "by_level kept log_det_gain log_det_error"),
+    "CorrelatedSites": (
+        sites.CorrelatedSites,
+        "sqrt_precision sqrt_covariance targets constant correlation",
+    ),
+    "MixedModel": (formulas.FormulaRecord, "model design markers"),
     "SumKernel": (kernels.Sum, f"columns? variance? parts {_READING}"),
     "ProductKernel": (kernels.Product, f"columns? variance? parts {_READING}"),
     "GenomicModel": (herds.GenomicModel, "model reference additive?"),

@@ -9,6 +9,7 @@ from jbrnn.genetics.herds import GenomicModel
 from jbrnn.lm.covariance import UpdatedCovariance
 from jbrnn.lm.dual import DualCovariance
 from jbrnn.posterior import members
+from jbrnn.storage.formulas import FormulaRecord
 
 
 def training_data(result: Any) -> str | None:
@@ -16,6 +17,8 @@ def training_data(result: Any) -> str | None:
     if isinstance(result, GenomicModel):
         animals = result.reference.calls.shape[1]
         return f"the genotypes of {animals:,} animals and the training records"
+    if isinstance(result, FormulaRecord):
+        return "the training records and any pedigree"
     if isinstance(result, Selection):
         return training_data(result.model)
     if not isinstance(result, Model):

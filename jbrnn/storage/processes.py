@@ -14,12 +14,15 @@ from jbrnn.auto import automatic
 from jbrnn.auto.automatic import AutomaticModel, BesideEffects
 from jbrnn.auto.policy import Policy
 from jbrnn.kernels.terms import Terms
-from jbrnn.latent import dense
+from jbrnn.latent import dense, sparse_analysis
 from jbrnn.latent.inducing_reduction import InducingReduction
 from jbrnn.latent.kronecker import KroneckerReduction
 from jbrnn.latent.local_posterior import LocalPosterior
 from jbrnn.latent.posterior import LatentPosterior
 from jbrnn.latent.reduction import CholeskyReduction, Reduction, SolvedReduction
+from jbrnn.latent.sparse import Sparse
+from jbrnn.latent.sparse_iteration import Iterated
+from jbrnn.latent.sparse_posterior import SparsePosterior
 from jbrnn.latent.traits import TraitsReduction
 from jbrnn.likelihoods.base import Likelihood
 from jbrnn.networks import fixed
@@ -31,7 +34,10 @@ from jbrnn.runtime import compiling, device
 from jbrnn.storage import code
 from jbrnn.storage.kinds import Record, present
 
-KINDS = ("Process", "BareProcess", "LocalProcess", "CoupledProcess", "SolvedProcess", "Terms")
+KINDS = (
+    *("Process", "BareProcess", "LocalProcess", "CoupledProcess", "SolvedProcess"),
+    *("SparseProcess", "Terms"),
+)
 
 _MOST_CENTERS = 512  # Of a factor that is kept, since computing it would take longer than reading.
 
@@ -45,6 +51,7 @@ def terms_record(terms: Terms, policy: Policy) -> Record:
         "names": terms.names,
         "automatic": policy == AutomaticModel(),
         **present(beside_effects=policy == BesideEffects() or None, rank=terms.rank),
+        **present(absorbed=terms.absorbed or None),
     }
     return Record("Terms", entries)
 
@@ -57,6 +64,8 @@ def record_of(model: Model, latent: LatentPosterior) -> Record:
     calibration = jax.device_get(model.calibration)
     if isinstance(latent, LocalPosterior):
         kind, of_reduction = "LocalProcess", _local_entries(latent)
+    elif isinstance(latent, SparsePosterior):
+        kind, of_reduction = "SparseProcess", _sparse_entries(latent, model.noise_correlation)
     elif isinstance(latent.reduction, CholeskyReduction) and _is_left_out(latent):
         kind, of_reduction = "BareProcess", {"noise": latent.reduction.noise_stds}
     else:
@@ -123,6 +132,33 @@ def _local_posterior(terms: Terms, entries: dict[str, Any]) -> LocalPosterior:
     )
 
 
+def _sparse_entries(latent: SparsePosterior, correlation: Array | None) -> dict[str, Any]:
+    """Returns the equations without their factors. Only a Monte Carlo fit keeps its solutions."""
+    factorization = latent.factorization
+    is_iterated = isinstance(factorization, Iterated)
+    return {
+        "weights": None,
+        "coupling": None,
+        "groupings": latent.equations.layout,
+        "sites": factorization.sites,
+        "columns": latent.columns,
+        "solutions": latent.solutions if is_iterated else None,
+        "sampled": factorization.errors if isinstance(factorization, Iterated) else None,
+        "distinct": latent.distinct,
+        "flat": latent.flat_precision,
+        "correlation": correlation,
+    }
+
+
+def _sparse_posterior(terms: Terms, entries: dict[str, Any]) -> SparsePosterior:
+    is_exact = entries["solutions"] is None
+    form = Sparse(is_exact, distinct=entries["distinct"], flat_precision=entries["flat"])
+    rows = sparse_analysis.Fitted(terms, entries["x"], entries["sites"], entries["columns"])
+    if not is_exact:
+        rows = rows._replace(solutions=entries["solutions"], errors=entries["sampled"])
+    return sparse_analysis.posterior_of(form, rows, entries["groupings"])
+
+
 def _factorized_again(terms: Terms, x: Array, noise_stds: Array) -> Reduction:
     n = x.shape[-2]
     footprint = dense.Dense().footprint(n, noise_stds.size // n, len(terms.kernels))
@@ -174,11 +210,14 @@ def with_process(model: Model, process: Record) -> Model:
         correlations=of_terms.get("correlations"),
         names=of_terms["names"],
         rank=of_terms.get("rank"),
+        absorbed=of_terms.get("absorbed", ()),
     )
     terms = terms.for_rows_in(model.x_scaling)
     latent: LatentPosterior
     if process.kind == "LocalProcess":
         latent = _local_posterior(terms, entries)
+    elif process.kind == "SparseProcess":
+        latent = _sparse_posterior(terms, entries)
     else:
         latent = LatentPosterior(
             terms=terms,
@@ -191,7 +230,7 @@ def with_process(model: Model, process: Record) -> Model:
         model,
         latent=latent,
         offset=entries["offset"],
-        noise_correlation=entries["correlation"] if process.kind == "CoupledProcess" else None,
+        noise_correlation=entries.get("correlation"),
         variance_error_factor=entries.get("errors"),
     )
     beside_effects = of_terms.get("beside_effects", False)

@@ -25,6 +25,7 @@ from jbrnn.runtime import cache, device
 from jbrnn.storage import archive, code, privacy, records
 from jbrnn.storage.archive import File, Refusal
 from jbrnn.storage.code import Fitted
+from jbrnn.storage.formulas import FormulaRecord, SavedAsFormula
 from jbrnn.upscale import blocks
 from jbrnn.xcm import Clusters
 
@@ -37,23 +38,28 @@ Result = (
     | Baseline
     | upscale.Filters
     | GenomicModel
+    | FormulaRecord
 )
 
 
-def save(path: File, result: Result, *, notes: Mapping[str, Any] | None = None) -> None:
+def save(
+    path: File, result: Result | SavedAsFormula, *, notes: Mapping[str, Any] | None = None
+) -> None:
     """Writes a result to one file, without pickle. An interrupted write leaves the old file.
 
     A file that holds training rows or genotypes can be read by its owner alone.
 
     Args:
         path: Where to, by custom with the ending .npz. Or an open binary file.
-        result: What `fit`, `select`, `cross_validate`, `predictive`, `xcm.fit`, `upscale.fit` or
-            a baseline returned.
+        result: What `fit`, `select`, `cross_validate`, `predictive`, `mixed.fit`, `xcm.fit`,
+            `upscale.fit` or a baseline returned.
         notes: Anything of your own that JSON can hold. `jbrnn.storage.notes` reads it back.
 
     Returns:
         Nothing.
     """
+    if isinstance(result, SavedAsFormula):
+        result = result.as_record()
     if not isinstance(result, Result):
         raise ValueError(
             f"save(path, result) takes the result of a fit, not a {type(result).__name__}. For "
@@ -156,6 +162,10 @@ def read(
     with archive.reading(path) as file:
         if "checkpoint" in file.manifest:
             raise Refusal("it is a checkpoint. For its result, run the fit that wrote it again.")
+        if file.manifest["result"]["kind"] == "MixedModel":
+            dtype = None  # Its calls turn float64 on for themselves.
+            with jax.enable_x64(), cache.enabled():
+                return records.decode(file.manifest["result"], outside).restored()
         result = _with_model(records.decode(file.manifest["result"], outside), code.restored)
         if not isinstance(result, Result):
             raise ValueError("it holds no result")

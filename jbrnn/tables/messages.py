@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from jbrnn.runtime import blame
@@ -54,6 +54,14 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     names = list(names)
     text = ", ".join(repr(str(name)[:40]) for name in names[:most])
     return f"{text} and {len(names) - most:,} more" if len(names) > most else text
+
+
+def aligned(cells: Sequence[Sequence[str]]) -> str:
+    """Returns a table as text. Its first column is of names."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
+    )
 
 
 @contextlib.contextmanager

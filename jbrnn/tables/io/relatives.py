@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from jbrnn.tables.io import reading
 from jbrnn.tables.messages import listed, note
 from jbrnn.tables.table import Table, label
 
-_UNKNOWN = {"", "0", "-1", "-9", "*", "-", "unknown", "none"}
+UNKNOWN = {"", "0", "-1", "-9", "*", "-", "unknown", "none"}
 _SIRE = re.compile(r"(id.?)?(sire|father|pat|male|parent.?1|par1|p1)(.?id)?", re.IGNORECASE)
 _DAM = re.compile(r"(id.?)?(dam|mother|mat|female|parent.?2|par2|p2)(.?id)?", re.IGNORECASE)
 _ANIMAL = re.compile(
@@ -109,6 +109,24 @@ def relationship(path: os.PathLike[str], dialect: Dialect) -> Relationship:
     return Relationship(names, _as_covariance(table.path, names, matrix))
 
 
+def trio_among(titles: Sequence[str]) -> tuple[int, int, int]:
+    """Returns the columns that are named like animal, sire and dam, or else the first three."""
+    positions = range(len(titles))
+    return _named_trio(titles, positions, positions) or (0, 1, 2)
+
+
+def _named_trio(
+    titles: Sequence[str], positions: Sequence[int], named: Sequence[int]
+) -> tuple[int, int, int] | None:
+    """Returns those columns among some positions, if the `named` ones have a sire and a dam."""
+    sire = next((j for j in named if _SIRE.fullmatch(titles[j])), None)
+    dam = next((j for j in named if _DAM.fullmatch(titles[j])), None)
+    if sire is None or dam is None:
+        return None
+    others = [j for j in positions if j not in (sire, dam)] or [0]
+    return next((j for j in others if _ANIMAL.fullmatch(titles[j])), others[0]), sire, dam
+
+
 def _plain(dialect: Dialect) -> Dialect:
     """Returns the dialect without what describes the layout of another table."""
     return dataclasses.replace(dialect, sep=None, header=None, skip=0, sheet=None)
@@ -135,14 +153,11 @@ def _layout(table: Table, known: Collection[str], *, is_fam: bool) -> _Layout:
     family = table.names[0] if is_fam and len(titles) > 3 else None
     has_row_names = table.row_names or (not titles[0] and len(titles) > 3)
     positions = list(range(1 if is_fam or has_row_names else 0, len(titles)))
-    data = {*cells[1:].ravel(), *known, *_UNKNOWN}
+    data = {*cells[1:].ravel(), *known, *UNKNOWN}
     named = [j for j in positions if titles[j] not in data]
-    sire = next((j for j in named if _SIRE.fullmatch(titles[j])), None)
-    dam = next((j for j in named if _DAM.fullmatch(titles[j])), None)
-    if sire is not None and dam is not None:
-        others = [j for j in positions if j not in (sire, dam)] or [0]
-        animal = next((j for j in others if _ANIMAL.fullmatch(titles[j])), others[0])
-        return _Layout([table.names[j] for j in (animal, sire, dam)], int(not table.named), family)
+    trio = _named_trio(titles, positions, named)
+    if trio is not None:
+        return _Layout([table.names[j] for j in trio], int(not table.named), family)
     positions = positions[:3] if len(positions) > 2 else [0, 1, 2]
     is_data = any(titles[j] in data or titles[j][-1].isdecimal() for j in positions)
     first_row = 0 if table.named or is_data else 1
@@ -151,8 +166,8 @@ def _layout(table: Table, known: Collection[str], *, is_fam: bool) -> _Layout:
 
 def _marks_for_unknown(animals: Collection[str], parents: Collection[str]) -> set[str]:
     """An animal may be called 0 where unknown parents have another mark."""
-    marks = _UNKNOWN | {name for name in parents if not name.strip("0")}
-    used = {name.lower() for name in parents} & _UNKNOWN
+    marks = UNKNOWN | {name for name in parents if not name.strip("0")}
+    used = {name.lower() for name in parents} & UNKNOWN
     return marks - {"0"} if "0" in animals and used - {"0"} else marks
 
 
