@@ -22,7 +22,7 @@ _ABLATIONS = "evidence priors starts optimizers forms jacobians precision loops"
 NAMES = [
     *("speed", "jobs", "levenberg", "accuracy", "uci", "classes", "tables", "kernels", "genomic"),
     *(f"squares.{name}" for name in ("nist", "curves", "equations")),
-    *("large_tables", "latent", "composing", "large", "optimisation"),
+    *("large_tables", "mixed_models", "latent", "composing", "large", "optimisation"),
     *(f"ablations.{name}" for name in _ABLATIONS.split()),
     *(f"classic.{name}" for name in ("times", "subsets", "surface")),
     *(f"clustering.{name}" for name in ("optima", "pictures", "ablation", "speed", "wide")),

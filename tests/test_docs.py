@@ -41,7 +41,7 @@ def test_the_examples_run_without_any_extra(page, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["command", "tables", "genomic", "api", "format", "distributed", "baselines"]
+    "page", ["command", "tables", "genomic", "mixed", "api", "format", "distributed", "baselines"]
 )
 def test_the_examples_with_extras_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -105,7 +105,7 @@ def test_the_reference_has_every_public_name_and_every_functions_signature():
     inner = [name for name in jbrnn.__all__ if inspect.ismodule(getattr(jbrnn, name))]
     assert set(found) == {
         "jbrnn",
-        *(f"jbrnn.{name}" for name in [*inner, "tables", "sklearn", "plot"]),
+        *(f"jbrnn.{name}" for name in [*inner, "tables", "mixed", "sklearn", "plot"]),
     }
     for title, text in found.items():
         module = importlib.import_module(title)
@@ -118,6 +118,7 @@ def test_the_reference_has_every_public_name_and_every_functions_signature():
 
 MODULES = [
     jbrnn,
+    jbrnn.mixed,
     jbrnn.plot,
     jbrnn.tables,
     *filter(inspect.ismodule, (getattr(jbrnn, a) for a in jbrnn.__all__)),

@@ -12,7 +12,7 @@ from tests.cases import ROOT
 TABLE = re.findall(r"^\| (\d+) \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
 LAYERS = {part: int(layer) for layer, parts in TABLE for part in re.findall(r"`(\w+)", parts)}
 # Only these may import `jbrnn` whole, or an optional package.
-HOST_SIDE = {"tables", "pipeline", "sklearn", "plot", "cli"}
+HOST_SIDE = {"tables", "pipeline", "sklearn", "mixed", "plot", "cli"}
 BASE = {"jax", "jaxlib", "optax", "numpy", "chex"} | sys.stdlib_module_names
 
 

@@ -29,10 +29,12 @@ class Automatic:
         random_effects: Terms on columns of codes. With any, the fit is a mixed model: it has no
             network, y keeps its units, and the variances are REML's. Its predictions are
             calibrated all the same.
+        has_shared_terms: False leaves the other inputs to a network, beside sparse equations.
     """
 
     apart: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     random_effects: Mapping[str, Kernel] = dataclasses.field(default_factory=dict)
+    has_shared_terms: bool = True
 
     @property
     def columns_apart(self) -> set[int]:
@@ -43,6 +45,8 @@ class Automatic:
     def terms(self, n: int, inputs: int, excluded: Collection[int] = ()) -> Terms:
         """Returns the terms for n rows. No term reads the `excluded` columns."""
         shared = sorted(set(range(inputs)).difference(excluded, self.columns_apart))
+        if not self.has_shared_terms:
+            return Terms.of(self.random_effects, inputs, None)
         named = _shared_terms(n, shared, are_all=len(shared) == inputs)
         named |= {name: Linear(columns=list(block)) for name, block in self.apart.items()}
         if not named:

@@ -46,7 +46,7 @@ def planned(form: Sparse, arguments: Arguments, host: HostRows | None) -> Sparse
             "The sparse form looks at the levels on the host, so it needs x and the weights "
             "outside any transform, and not split. Pass them as NumPy arrays."
         )
-    x = host.x[host.is_counted].astype(arguments.table.dtype, copy=False)
+    x = _analysed(terms, host).astype(arguments.table.dtype, copy=False)
     form = form.replace(layout=sparse_analysis.layout_of(terms, x))
     if all(isinstance(kernel, Factor) for kernel in terms.kernels):
         form = form.replace(distinct=_distinct(terms, host))
@@ -84,9 +84,15 @@ def _obstacle_to_draws(arguments: Arguments) -> str | None:
     return None
 
 
+def _analysed(terms: Terms, host: HostRows) -> np.ndarray:
+    """Returns the rows with levels. Those of weight 0 count too, so that folds share a pattern."""
+    has_levels = np.isfinite(host.x[:, np.array(terms.codes)]).all(axis=1)
+    return host.x if has_levels.all() else host.x[has_levels]
+
+
 def _distinct(terms: Terms, host: HostRows) -> int:
     """Returns at least the number of distinct rows."""
-    x = host.x[np.ix_(host.is_counted, np.array(terms.codes))]
+    x = _analysed(terms, host)[:, np.array(terms.codes)]
     labels = np.zeros(len(x), np.int64)
     for column in x.T:
         levels, codes = np.unique(column, return_inverse=True)

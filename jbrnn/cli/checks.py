@@ -4,7 +4,7 @@ import os
 import pathlib
 from collections.abc import Collection, Iterable, Mapping
 
-from jbrnn.cli.flags import ACTIVATIONS, File, Mixed, Reading, Roles, Settings
+from jbrnn.cli.flags import ACTIVATIONS, File, Formula, Mixed, Reading, Roles, Settings
 from jbrnn.tables.io import paths
 
 TABLES = (".csv", ".tsv", ".txt", "")
@@ -85,6 +85,23 @@ def model(settings: Settings, roles: Roles, mixed: Mixed, *, resumed: bool = Fal
             raise ValueError(f"R's brnn has nothing like {given[0]}. Leave out that or --preset.")
     if settings.activation is not None:
         choice("activation", settings.activation, ACTIVATIONS)
+
+
+def formula(
+    equation: Formula, settings: Settings, roles: Roles, mixed: Mixed, others: Mapping[str, object]
+) -> None:
+    """Refuses flags that say what a formula says, or that it has no use for."""
+    _ = equation.held
+    given = settings.changed({"likelihood", "order", "epochs"})
+    given += [flag for flag in mixed.changed() if flag in ("--fixed", "--random", "--relationship")]
+    given += _given(roles, "drop", "exposure", "noise")
+    given += [flag for flag, value in others.items() if value]
+    if roles.impute is not None:
+        given.append("--impute")
+    if given:
+        raise ValueError(f"--formula says the whole model, and takes no {given[0]}. Leave it out.")
+    if settings.order is not None and settings.likelihood not in ("auto", "ordinal"):
+        raise ValueError("--order is for ordered classes. Leave out --likelihood.")
 
 
 def level(share: float) -> None:

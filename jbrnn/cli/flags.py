@@ -133,7 +133,61 @@ class Roles(InputRoles):
 
 
 Pedigree = Annotated[File, _mixed("A table of animal, sire and dam.", metavar="FILE")]
-Ranking = Annotated[File, flag("Write the animals, best first, to a .csv.", metavar="FILE")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranks:
+    ranking: Annotated[
+        File, _mixed("Write the animals or a term's levels, best first, to a .csv.", metavar="FILE")
+    ] = None
+    ranking_of: Annotated[
+        str | None, _mixed("The random term to rank. By default it is the animals, or the first.")
+    ] = None
+    lowest_first: Annotated[bool, _mixed("A low value is best.", "--lowest-first", metavar="")] = (
+        False
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    formula: Annotated[
+        str | None,
+        _mixed('The whole model, such as "y ~ herd + (1 | animal)", as in lme4.', metavar="TEXT"),
+    ] = None
+    residual_by: Annotated[str | None, _mixed("Each of its levels has a residual variance.")] = None
+    variance: Annotated[
+        Many, _mixed("Holds a term's variance, as in animal=20 or residual=40.", metavar="TERM=V")
+    ] = None
+    reml: Annotated[
+        bool, _mixed("REML, or maximum likelihood.", "--reml/--no-reml", metavar="")
+    ] = True
+    exact: Annotated[
+        bool | None,
+        _mixed(
+            "Factorize the equations, or take Monte Carlo traces.", "--exact/--no-exact", metavar=""
+        ),
+    ] = None
+
+    @property
+    def held(self) -> dict[str, list[float]]:
+        """Each term's numbers in --variance."""
+        held = {}
+        for entry in self.variance or ():
+            name, _, numbers = entry.rpartition("=")
+            try:
+                held[name.strip()] = [float(number) for number in numbers.split(",")]
+            except ValueError:
+                name = ""
+            if not name:
+                raise ValueError(f"--variance must be like animal=20, not {entry!r}.")
+        return held
+
+    def changed(self) -> list[str]:
+        """The flags that were given."""
+        fields = (
+            each for each in dataclasses.fields(self) if getattr(self, each.name) != each.default
+        )
+        return [spelling(each.name, getattr(self, each.name) is not False) for each in fields]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -317,7 +371,7 @@ def wanted_bar(progress: bool | None) -> bool:
 
 def spelling(name: str, value: str | int | bool | None) -> str:
     """Returns a setting as its flag, for the messages of the layers under the command."""
-    flag = name.replace("_", "-")
+    flag = {"variances": "variance"}.get(name, name).replace("_", "-")
     if value is False:
         return f"--no-{flag}"
     if value is None or value is True:

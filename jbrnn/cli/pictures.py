@@ -54,27 +54,31 @@ def of_fit(
 
 def of_mixed_model(
     path: pathlib.Path,
-    model: jbrnn.Model,
+    variances: Mapping[str, Any],
     effects: Effects | None,
     by_set: Mapping[str, Predictions],
     targets: Targets,
 ) -> None:
-    """The first target's predictions and variances, over some targets' marker effects."""
+    """The first target's predictions and variances, over some targets' markers along the genome."""
     traits = targets.names[:4] if effects else ()
     figure = Figure((12, 4.5 + 2.4 * len(traits)), layout="constrained")
     grid = figure.add_gridspec(1 + len(traits), 2, height_ratios=(4.5, *[2.4] * len(traits)))
     _against_observed(figure.add_subplot(grid[0, 0]), by_set, targets)
-    variances = {name: np.ravel(a)[0] for name, a in model.variances.items()}
     ax = figure.add_subplot(grid[0, 1])
-    ax.barh(list(map(canvas.text, variances)), list(variances.values()))
+    ax.barh(list(map(canvas.text, variances)), [np.ravel(each)[0] for each in variances.values()])
     ax.locator_params(axis="x", nbins=5)
     ax.set_xlabel(f"variance in {canvas.text(targets.names[0])}")
     ax.invert_yaxis()
     for j, name in enumerate(traits):
         assert effects is not None
         place = {key: effects.names.get(key[:-1]) for key in ("chromosomes", "positions")}
-        ax = plot.genome(effects.mean[:, j], **place, ax=figure.add_subplot(grid[1 + j, :]))
-        ax.set_ylabel(f"effect on {canvas.text(name)}")
+        ax = figure.add_subplot(grid[1 + j, :])
+        if effects.z is None or np.isnan(effects.z[:, j]).all():
+            plot.genome(effects.mean[:, j], **place, ax=ax)
+            ax.set_ylabel(f"effect on {canvas.text(name)}")
+        else:
+            plot.manhattan(effects.z[:, j], **place, ax=ax)
+            ax.set_ylabel(f"-log10 p for {canvas.text(name)}")
     _save(figure, path)
 
 

@@ -83,6 +83,8 @@ class Report:
         facts |= {"rows": len(table), "fitted": len(rows), "imputed": filled}
         facts |= {name: getattr(encoder, name) for name in _OF_COLUMNS}
         facts |= {"inputs": [*markers, *encoder.inputs], "random": list(encoder.levels)}
+        facts["fixed"] = [*encoder.fixed, *encoder.absorbed]
+        facts["categories"] = {**encoder.categories, **encoder.coded, **encoder.absorbed}
         if table.code_page:
             facts["encoding"] = table.code_page
         title = table.path if table.named else f"{table.path}, without a header"
@@ -160,9 +162,9 @@ def _columns(encoder: Encoder, matched: str, filled: int) -> dict[str, str]:
     cycles = (f"{', '.join(each)} of {name!r}" for name, each in encoder.cycles.items())
     units = [f"{name!r} in {unit}" for name, unit in encoder.units.items()]
     return {
-        "fixed": listed(encoder.fixed),
+        "fixed": listed([*encoder.fixed, *encoder.absorbed]),
         "random": ", ".join(levels),
-        "categories in": listed(encoder.categories, 6),
+        "categories in": listed([*encoder.categories, *encoder.coded], 6),
         "dates, as days": listed(encoder.dates),
         "their cycles": "; ".join(cycles),
         "true as 1 in": listed(encoder.booleans),

@@ -1,6 +1,5 @@
 """Relationship matrices, and what a breeder reads off a mixed model."""
 
-from jbrnn.genetics.marker_tests import Associations, associations
 from jbrnn.genetics.estimates import (
     Estimate,
     Values,
@@ -9,6 +8,7 @@ from jbrnn.genetics.estimates import (
     total_heritability,
     values,
 )
+from jbrnn.genetics.marker_tests import Associations, associations
 from jbrnn.genetics.pedigrees import pedigree, relationships
 
 __all__ = [

@@ -39,7 +39,9 @@ class Values(NamedTuple):
 
 
 @device.of_data
-def heritability(model: Model, terms: str | Sequence[str]) -> Estimate:
+def heritability(
+    model: Model, terms: str | Sequence[str], *, within: str | Sequence[str] = ()
+) -> Estimate:
     """The narrow-sense heritability: these terms' share of the variance of all terms and the noise.
 
     If a kernel of distances, such as `Gaussian`, is among them or reads the same markers, this is
@@ -49,6 +51,7 @@ def heritability(model: Model, terms: str | Sequence[str]) -> Estimate:
     Args:
         model: One fit's result.
         terms: The names of its genetic terms.
+        within: Those of any terms that the whole is to leave out, such as a random herd's.
 
     Returns:
         An `Estimate` of scalars, or of shape (outputs,).
@@ -60,26 +63,31 @@ def heritability(model: Model, terms: str | Sequence[str]) -> Estimate:
     0.8
     """
     names = _checked(model, terms)
+    left_out = _left_out(model, names, within)
     member = members.first(model)
     if not gblup.is_needed(member.terms, names):
-        return total_heritability(model, names)
-    return _share(*gblup.refit(member, names, _scaled_noise(member)))
+        return total_heritability(model, names, within=left_out)
+    refitted, genetic, noise = gblup.refit(member, names, _scaled_noise(member))
+    return _share(refitted, genetic, gblup.renamed(member.terms, names, left_out), noise)
 
 
 @device.of_data
-def total_heritability(model: Model, terms: str | Sequence[str]) -> Estimate:
+def total_heritability(
+    model: Model, terms: str | Sequence[str], *, within: str | Sequence[str] = ()
+) -> Estimate:
     """These terms' share of the variance among the training rows, whether additive or not.
 
     Args:
-        model, terms: As in `heritability`.
+        model, terms, within: As in `heritability`.
 
     Returns:
         An `Estimate` of scalars, or of shape (outputs,).
     """
     names = _checked(model, terms)
+    left_out = _left_out(model, names, within)
     if model.likelihood.has_additive_noise:
-        return _share(model, names, None)
-    return _share(model, names, _scaled_noise(members.first(model)))
+        return _share(model, names, left_out, None)
+    return _share(model, names, left_out, _scaled_noise(members.first(model)))
 
 
 @device.of_data
@@ -125,6 +133,13 @@ def _checked(model: Model, terms: str | Sequence[str], *more: str) -> tuple[str,
     return names
 
 
+def _left_out(model: Model, names: tuple[str, ...], within: str | Sequence[str]) -> tuple[str, ...]:
+    left_out = _checked(model, within) if len(within) else ()
+    for name in set(left_out).intersection(names):
+        raise ValueError(f"The heritability of {name!r} cannot be within {name!r} itself.")
+    return left_out
+
+
 def _scaled_noise(member: Model) -> Array:
     """Returns the variance of the noise in the units of the latent term, (outputs,)."""
     if not has_liability(member):
@@ -133,12 +148,14 @@ def _scaled_noise(member: Model) -> Array:
     return jnp.asarray(variances, member.dtype).ravel()
 
 
-@compiling.program("names")
-def _share(model: Model, names: tuple[str, ...], noise: Array | None) -> Estimate:
+@compiling.program("names", "left_out")
+def _share(
+    model: Model, names: tuple[str, ...], left_out: tuple[str, ...], noise: Array | None
+) -> Estimate:
     """Returns these terms' share. A `noise` that is given takes the place of the model's."""
 
     def share(variances: dict[str, Array]) -> Array:
-        by_output = {name: jnp.diagonal(a) for name, a in variances.items()}
+        by_output = {name: jnp.diagonal(a) for name, a in variances.items() if name not in left_out}
         if noise is not None:
             by_output["noise"] = noise
         return jnp.squeeze(sum(by_output[name] for name in names) / sum(by_output.values()))
@@ -205,9 +222,15 @@ def _values(model: Model, x: Array, names: tuple[str, ...]) -> Values:
     def parts(member: Model, x: Array) -> tuple[Component, Component]:
         assert member.latent is not None
         latent = member.latent.only(*names)
-        centred = _centred_prior(latent, outputs.scaled(member, x))
-        posterior = latent.given(centred)
-        variances = latent.terms.total(centred.diagonals).T + 0 * posterior.mean
+        z = outputs.scaled(member, x)
+        if any(map(_is_uncentred, latent.terms.kernels)):
+            centred = _centred_prior(latent, z)
+            posterior = latent.given(centred)
+            diagonals = centred.diagonals
+        else:
+            posterior = latent.at(z)
+            diagonals = latent.terms.diagonals(latent.terms.features(z))
+        variances = latent.terms.total(diagonals).T + 0 * posterior.mean
         prior = jax.tree.map(jnp.zeros_like, posterior)._replace(unexplained=variances)
         return components.in_units(member, posterior), components.in_units(member, prior)
 

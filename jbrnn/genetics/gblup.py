@@ -77,6 +77,18 @@ def refit(member: Model, names: Collection[str], noise: Array) -> Refit:
     return Refit(model, genetic_names, records.known * noise)
 
 
+def renamed(terms: Terms, names: Collection[str], others: Collection[str]) -> tuple[str, ...]:
+    """Returns what `refit` for these names calls some of the other terms."""
+    _, not_genetic = _split(terms, names)
+    chosen = [
+        kernel for name, kernel in zip(terms.names, terms.kernels, strict=True) if name in others
+    ]
+    numbered = enumerate(not_genetic)
+    return tuple(
+        f"{_OTHER} {i}" for i, kernel in numbered if any(kernel is each for each in chosen)
+    )
+
+
 def _is_additive(kernel: Kernel) -> bool:
     return not any(
         isinstance(each, Stationary | CentredGaussian) for each in kernel.multiplicands()

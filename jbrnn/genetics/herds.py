@@ -1,8 +1,12 @@
-"""A model whose genetic terms are `Given` matrices, with the animal's number as x's last column."""
+"""A model whose genetic terms are `Given` or `Related`, with the animal's number as x's last column.
+
+A pedigree alone is always an operator. Beside genotypes, a small herd has a matrix for each term,
+the pedigree's among them. A large herd has one operator H for each term of the markers.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +17,16 @@ from jbrnn.brnn import Model
 from jbrnn.core import packed_calls, trees
 from jbrnn.core.scaling import Scaling
 from jbrnn.core.trees import PyTree
-from jbrnn.genetics import markers, pedigrees, single_step
+from jbrnn.genetics import marker_tests, markers, pedigrees, single_step
+from jbrnn.genetics.marker_tests import Associations
 from jbrnn.genetics.markers import ADDITIVE, GAUSSIAN, CentredGaussian, Reference
 from jbrnn.genetics.pedigrees import Parents
-from jbrnn.kernels import Given, Kernel, Linear
+from jbrnn.kernels import Given, Kernel, Linear, Related
 from jbrnn.kernels.fields import HELD
+from jbrnn.kernels.relationships import Relationships
+from jbrnn.latent import sparse_analysis
 from jbrnn.latent.reduction import PriorCovariances
+from jbrnn.latent.sparse_posterior import SparsePosterior
 from jbrnn.posterior import components, members
 from jbrnn.runtime import compiling
 from jbrnn.runtime.precision import full_precision
@@ -28,6 +36,10 @@ TERMS = ADDITIVE, GAUSSIAN, PEDIGREE, RELATIONSHIP
 # The rates of exponential priors on a term's share of all variance. At the first, half of it has to
 # bring 1 in log-likelihood, as a parameter does in AIC. The second's mean is the usual blend of 5%.
 _GAUSSIAN_RATE, _PEDIGREE_RATE = 2.0, 20.0
+
+_MOST_IN_A_MATRIX = 5000  # Animals, unless at least half of them are genotyped.
+
+Matrix: TypeAlias = Array | Relationships
 
 
 class Relatives(Given):
@@ -58,13 +70,15 @@ class GenomicModel(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, reference: Reference, additive: Model | None) -> "GenomicModel":
-        if additive is None:
-            return cls(model, reference)
+        if additive is None or are_operators(matrices_of(model)):
+            return cls(model, reference, additive)
         shared = dict.fromkeys(matrices_of(model), jax.device_put(np.zeros((0, 0), model.dtype)))
         return cls(model, reference, with_kernels(additive, given(shared, _animal_column(model))))
 
     def whole_additive(self) -> Model | None:
         """Returns `additive` with all of its matrices."""
+        if are_operators(matrices_of(self.model)):
+            return self.additive
         shared = given(matrices_of(self.model), _animal_column(self.model))
         return self.additive and with_kernels(self.additive, shared)
 
@@ -72,7 +86,7 @@ class GenomicModel(NamedTuple):
         """With the markers' columns in place of the animal's number, if no term needs that."""
         model, reference = self.model, jax.device_get(self.reference)
         assert model.latent is not None
-        if not set(matrices_of(model)) <= {ADDITIVE, GAUSSIAN}:
+        if has_pedigree(matrices_of(model)) or RELATIONSHIP in matrices_of(model):
             return model
         z = np.nan_to_num(packed_calls.unpacked(reference.calls).T - reference.center[None])
         first, dtype = _animal_column(model), model.dtype
@@ -107,31 +121,53 @@ class GenomicModel(NamedTuple):
         )
 
 
+def is_large(animals: int, genotyped: int) -> bool:
+    """Returns whether a herd with a pedigree takes the single-step method without any matrix."""
+    return animals > max(_MOST_IN_A_MATRIX, 2 * genotyped)
+
+
+def are_operators(by_term: Mapping[str, Matrix]) -> bool:
+    return any(isinstance(matrix, Relationships) for matrix in by_term.values())
+
+
+def has_pedigree(by_term: Mapping[str, Matrix]) -> bool:
+    return PEDIGREE in by_term or are_operators(by_term)
+
+
 def matrices(
     animals: Sequence[str],
     of_markers: Mapping[str, Array],
     parents: Parents | None,
     relationship: tuple[Sequence[str], np.ndarray] | None,
-) -> dict[str, Array]:
-    """Each term's matrix for all the animals, of which the genotyped come first."""
-    related = None if parents is None else jnp.asarray(pedigrees.matrix(animals, parents))
-
-    def for_all(matrix: Array, have: np.ndarray) -> Array:
-        matrix = single_step.on_the_base(matrix, have, related)
-        return single_step.extended(matrix, have, related, len(animals))
-
-    each = {name: for_all(matrix, np.arange(len(matrix))) for name, matrix in of_markers.items()}
-    if related is not None:
-        each[PEDIGREE] = related
+) -> dict[str, Matrix]:
+    """Returns each term's matrix for all the animals, of which the genotyped come first."""
+    of_some = {name: (np.arange(len(matrix)), matrix) for name, matrix in of_markers.items()}
     if relationship is not None:
         names, matrix = relationship
         places = {name: i for i, name in enumerate(animals)}
-        each[RELATIONSHIP] = for_all(jnp.asarray(matrix), np.array([places[a] for a in names]))
+        of_some[RELATIONSHIP] = np.array([places[name] for name in names]), jnp.asarray(matrix)
+    most = max((len(have) for have, _ in of_some.values()), default=0)
+    if parents is not None and (not of_some or is_large(len(animals), most)):
+        operator = pedigrees.of_numbers(pedigrees.numbered(animals, parents), animals)
+        by_term = {name: single_step.with_genotypes(operator, *of_some[name]) for name in of_some}
+        return {**by_term} or {PEDIGREE: jax.device_put(operator)}
+
+    related = None if parents is None else jnp.asarray(pedigrees.matrix(animals, parents))
+
+    def for_all(have: np.ndarray, matrix: Array) -> Array:
+        matrix = single_step.on_the_base(matrix, have, related)
+        return single_step.extended(matrix, have, related, len(animals))
+
+    each: dict[str, Matrix] = {name: for_all(*of_some[name]) for name in of_markers}
+    if related is not None:
+        each[PEDIGREE] = related
+    if relationship is not None:
+        each[RELATIONSHIP] = for_all(*of_some[RELATIONSHIP])
     return each
 
 
 def given(
-    matrices: Mapping[str, Array], column: int, *, is_single_step: bool = False
+    matrices: Mapping[str, Matrix], column: int, *, is_single_step: bool = False
 ) -> dict[str, Kernel]:
     """Returns the terms, with priors on the shares that the likelihood hardly determines.
 
@@ -142,15 +178,19 @@ def given(
     rates = {GAUSSIAN: _GAUSSIAN_RATE} if ADDITIVE in matrices else {}
     if is_single_step:
         rates[PEDIGREE] = _PEDIGREE_RATE
+    kind = Related if are_operators(matrices) else Given
     return {
-        name: Given(a, column=column, prior_rate=rates.get(name)) for name, a in matrices.items()
+        name: kind(a, column=column, prior_rate=rates.get(name)) for name, a in matrices.items()
     }
 
 
-def matrices_of(model: Model) -> dict[str, Array]:
+def matrices_of(model: Model) -> dict[str, Any]:
+    """Returns the `Matrix` of each genetic term."""
     pairs = zip(model.terms.names, model.terms.kernels, strict=True)
-    first = (0,) * model.status.ndim
-    return {name: kernel.matrix[first] for name, kernel in pairs if isinstance(kernel, Given)}
+    by_term = {name: kernel.matrix for name, kernel in pairs if isinstance(kernel, Given)}
+    if model.status.ndim:
+        return {name: trees.take(matrix, 0) for name, matrix in by_term.items()}
+    return by_term
 
 
 def with_kernels(model: Model, kernels: Mapping[str, Kernel]) -> Model:
@@ -206,20 +246,61 @@ def for_new(
     )
 
 
-def marker_effects(model: Model, reference: Reference) -> tuple[np.ndarray, np.ndarray]:
-    """What one more of each marker's counted allele adds in the additive term, and its error."""
+def with_more_animals(
+    animals: Sequence[str], more: np.ndarray, genotypes: "MoreGenotypes | None", model: Model
+) -> Model:
+    """Returns a model of operators for all these animals, of which the last have the parents `more`.
+
+    New genotypes join the others, and the equations are solved again with the same variances.
+    """
+    wider = {}
+    for name, related in matrices_of(model).items():
+        if genotypes is None or name not in genotypes.kernels:
+            wider[name] = single_step.with_more(related, animals, more)
+        else:
+            have = np.concatenate([np.asarray(related.genotyped.animals), genotypes.animals])
+            pedigree = pedigrees.with_more(related, animals, more)
+            genomic = genotypes.kernels[name]
+            wider[name] = single_step.with_genotypes(pedigree, have, genomic, related.genotyped)
+    changed = with_kernels(model, given(wider, _animal_column(model)))
+    if not isinstance(model.latent, SparsePosterior):
+        return changed
+    latent = sparse_analysis.for_other_terms(model.latent, changed.terms)
+    return dataclasses.replace(model, latent=latent)
+
+
+class MoreGenotypes(NamedTuple):
+    """The numbers of newly genotyped animals, and the kernels between the old ones and those."""
+
+    animals: np.ndarray
+    kernels: Mapping[str, Array]
+
+    @classmethod
+    def of(cls, reference: Reference, animals: np.ndarray, calls: np.ndarray) -> "MoreGenotypes":
+        base = np.pad(np.asarray(reference.base) > 0, (0, len(animals)))
+        _, kernels = Reference.of(np.hstack([reference.calls, calls]), base, reference.names, 0.0)
+        return cls(animals, kernels)
+
+
+def marker_effects(model: Model, reference: Reference) -> Associations:
+    """Returns what one more of each marker's counted allele adds in the additive term."""
     by_term = matrices_of(model)
     member = members.first(model)
+    if isinstance(member.latent, SparsePosterior):
+        (grouping,) = member.latent.groupings_of(ADDITIVE)
+        return marker_tests.in_single_step(member, grouping, reference)
+    if are_operators(by_term):
+        raise ValueError("The markers' effects of so large a herd need the sparse form.")
     shares = _shares(by_term.get(PEDIGREE), reference, len(by_term[ADDITIVE]))
     norm = reference.norm / _tuning(by_term[ADDITIVE], reference.base)[1] ** 0.5
     by_block = [
         _effects(member, shares, norm, *block)
         for block in markers.blocks(reference.calls, reference.center)
     ]
-    mean, variance = (
-        np.concatenate(parts)[: len(reference.calls)] for parts in zip(*by_block, strict=True)
+    count = len(reference.calls)
+    return Associations.of(
+        *(np.concatenate(parts)[:count] for parts in zip(*by_block, strict=True))
     )
-    return mean, np.sqrt(variance)
 
 
 def _animal_column(model: Model) -> int:
@@ -263,12 +344,16 @@ def _rows_of(matrix: Array, rows: Array) -> tuple[Array, Array]:
 def _effects(
     member: Model, shares: Array | None, norm: Array, calls: Array, center: Array
 ) -> PyTree:
+    """Returns some markers' effects, with their posterior and their prior variances."""
     assert member.latent is not None
     latent = member.latent.only(ADDITIVE).apart_from_rows()
     cross = _for_all(
         markers.centred(calls, center) / norm**2, shares, len(matrices_of(member)[ADDITIVE])
     )
     cross = cross[:, latent.x[:, -1].astype(jnp.int32)]
-    return components.in_units(
-        member, latent.given(PriorCovariances([cross], [0 * center + norm**-2]))
+    diagonal = 0 * center + norm**-2
+    mean, variance = components.in_units(
+        member, latent.given(PriorCovariances([cross], [diagonal]))
     )
+    scale = member.likelihood.output_units(member.y_scaling).scale
+    return mean, variance, scale**2 * latent.terms.total([diagonal]).T + 0 * mean

@@ -72,7 +72,8 @@ def _coefficients_in_order(parents: np.ndarray, depths: np.ndarray) -> np.ndarra
         next_depths = depths[sires[first : first + _SIRES_AT_ONCE]]
         end = first + int(np.sum(next_depths == next_depths[0]))
         born = offspring[starts[first] : starts[end]]
-        inbreeding[born] = workspace.relationships(*parents[born].T, inbreeding) / 2
+        mates = parents[born]
+        inbreeding[born] = workspace.relationships(mates[:, 0], mates[:, 1], inbreeding) / 2
         first = end
     return inbreeding[:size]
 

@@ -77,14 +77,14 @@ def associations(model: Model) -> Associations:
     if members.count(model) > 1 or model.is_automatic:
         raise ValueError("An association test needs one fit with kernel terms of your own choice.")
     member = jax.device_get(members.first(model))
-    prior = np.zeros((member.inputs, member.terms.variances.shape[1] if member.latent else 1))
-    for kernel, variances in zip(
-        member.terms.kernels, np.atleast_1d(member.terms.variances), strict=False
-    ):
-        if isinstance(kernel, Linear):
-            prior[list(kernel.columns or range(member.inputs))] += variances / kernel.row_norm**2
-    if not prior.any():
+    linear = {t: each for t, each in enumerate(member.terms.kernels) if isinstance(each, Linear)}
+    if not linear:
         raise ValueError("This needs a model with a kernels.Linear term.")
+    prior = np.zeros((member.inputs, member.terms.variances.shape[1]))
+    for t, kernel in linear.items():
+        assert kernel.row_norm is not None
+        columns = list(kernel.columns or range(member.inputs))
+        prior[columns] += member.terms.variances[t] / kernel.row_norm**2
     mean, std = jax.device_get(effects(model))
     x_scale = np.where(member.x_scaling.scale > 0, member.x_scaling.scale, np.inf)
     scale = np.asarray(member.likelihood.output_units(member.y_scaling).scale)

@@ -32,8 +32,7 @@ from jbrnn.linalg.low_rank import LowRank
 from jbrnn.lm.residuals import LinearResiduals
 from jbrnn.networks.mean import Mean
 
-LEAST_GAIN = 0.01  # A step that promises less is a seventh of a standard error.
-
+_LEAST_GAIN = 0.01  # A step that promises less is a seventh of a standard error.
 _LOOSEST = 1e-2  # The solves' tolerance while the variances are far off,
 _TIGHTEST = 1e-4  # and at the end.
 _SHARE_OF_STEP = 0.03  # In between, their error is about this share of the last step's effect.
@@ -47,8 +46,8 @@ class MonteCarloREML(REML):
 
     @classmethod
     def of(cls, plain: REML, key: Array) -> "MonteCarloREML":
-        least_gain = jnp.maximum(plain.least_gain, LEAST_GAIN)
-        return cls(**vars(plain) | {"least_gain": least_gain}, key=key)
+        plain = plain.replace(least_gain=jnp.maximum(plain.least_gain, _LEAST_GAIN))
+        return cls(**vars(plain), key=key)
 
     def first_state(self, training: Training, params: Array, beta: Array) -> REMLState:
         shape = self.form.layout.nodes, training.outputs, training.mean.size + 1 + self.form.draws

@@ -11,6 +11,7 @@ maximum of a balanced design at once.
 """
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -46,24 +47,27 @@ class Block(NamedTuple):
     Attributes:
         term: The position of the kernel.
         start: The first row within G.
+        size, number: The rows of each matrix, and how many matrices there are.
     """
 
     term: int
     start: int
     size: int
-    count: int = 1
+    number: int = 1
 
     @property
     def entries(self) -> int:
-        return self.count * self.size * (self.size + 1) // 2
+        return self.number * self.size * (self.size + 1) // 2
 
     def basis(self) -> np.ndarray:
         """Returns one matrix's derivative in each of its entries, (entries, size, size)."""
         return np.moveaxis(covariances.entry_derivatives(1, self.size)[0], 2, 0)
 
     def matrices(self, entries: Array) -> Array:
-        """Returns the matrices that have these entries, (count, size, size)."""
-        return jnp.tensordot(entries.reshape(self.count, -1), self.basis().astype(entries.dtype), 1)
+        """Returns the matrices that have these entries, (number, size, size)."""
+        return jnp.tensordot(
+            entries.reshape(self.number, -1), self.basis().astype(entries.dtype), 1
+        )
 
     def entries_of(self, matrices: Array) -> Array:
         first, second = np.triu_indices(self.size)
@@ -107,11 +111,12 @@ class VarianceComponents(Parametrization):
             assert isinstance(kernel, RandomEffects)
             k = len(kernel.slots)
             if kernel.covariance is None:
-                starts = np.cumsum([0, *kernel.blocks])
-                blocks += [Block(t, q * int(a), q * b) for a, b in zip(starts, kernel.blocks)]  # noqa: B905
+                ends = itertools.accumulate(kernel.blocks, initial=0)
+                blocks += [Block(t, q * a, q * (b - a)) for a, b in itertools.pairwise(ends)]
                 covariance = jnp.diag(jnp.tile(variance, k) / (2 * k * len(effects)))
             else:
-                covariance = kernel.covariance / jnp.outer(*[jnp.tile(scale, k)] * 2)
+                scales = jnp.tile(scale, k)
+                covariance = kernel.covariance / jnp.outer(scales, scales)
             kernels.append(kernel.replace(covariance=covariance))
         if residuals.covariance is None:
             if training.likelihood.has_additive_noise:
@@ -194,8 +199,8 @@ class VarianceComponents(Parametrization):
         deviations = self._deviations(training, values, beta)
         units = self._products(deviations)
         ratios = jnp.where(observed > 0, 1 + numerics.safe_divide(2 * gradient, observed), 1)
-        ratios = self._diagonals(ratios.clip(1 / _MOST_RATIO, _MOST_RATIO))
-        scales = units * self._products([each**0.25 for each in ratios])
+        ratios = ratios.clip(1 / _MOST_RATIO, _MOST_RATIO)
+        scales = units * self._products(self._diagonals(ratios**0.25))
         hessian = scales[:, None] * score.information * scales[None]
 
         least_mu = _LEAST_MU if training.likelihood.has_normal_noise else _LEAST_MU_FOR_SITES
@@ -203,11 +208,11 @@ class VarianceComponents(Parametrization):
         squares = self._squares(start, _LEAST_NOISE / deviations[-1] ** 2)
         bounds = jnp.stack([jnp.full_like(squares.roots, limit) for limit in (-jnp.inf, jnp.inf)])
         last = last._replace(gradient=last.gradient * units, change=last.change / units)
-        step, _ = newton.squared_step(
+        step, change = newton.squared_step(
             last, start, gradient * units, hessian, squares, bounds, least_mu
         )
         step = step._replace(gradient=gradient, change=step.change * units)
-        return values + step.change, beta, step
+        return units * squares.values(squares.roots + change), beta, step
 
     def undamped_step(
         self, training: Training, values: Array, beta: Array, score: Score
@@ -257,7 +262,7 @@ class VarianceComponents(Parametrization):
         return kernel.covariance[None, own, own]
 
     def _diagonals(self, values: Array) -> list[Array]:
-        """Returns each block's values on the diagonal, (count, size)."""
+        """Returns each block's values on the diagonal, (number, size)."""
         by_block = zip(self.blocks, self._by_block(values), strict=True)
         return [block_diagonal.diagonal(block.matrices(entries)) for block, entries in by_block]
 
@@ -288,10 +293,10 @@ class VarianceComponents(Parametrization):
         leverages = block_diagonal.full(sensitivity.leverages)
         a = sensitivity.weights[:, :, None]
         by_row = factors.mT @ (factors - leverages @ factors) - a * a.mT
-        traces = jnp.zeros_like(by_row, shape=(block.count, *by_row.shape[1:]))
+        traces = jnp.zeros_like(by_row, shape=(block.number, *by_row.shape[1:]))
         traces = traces.at[sites].add(by_row / weights[:, None, None])
         products = jnp.einsum("eab,nb->nae", basis, sensitivity.weights / weights[:, None])
-        by_site = jax.nn.one_hot(sites, block.count, dtype=a.dtype)[:, None, :, None]
+        by_site = jax.nn.one_hot(sites, block.number, dtype=a.dtype)[:, None, :, None]
         return traces, (by_site * products[:, :, None]).reshape(*a.shape[:2], -1)
 
     def _squares(self, start: Array, least_noise: Array) -> newton.Squares:
@@ -320,9 +325,9 @@ class VarianceComponents(Parametrization):
                 doubled = block.matrices(entries) * (1 + identity[None])
                 rises, axes = _principal_axes(doubled)
                 rising = (axes * rises[:, None]) @ axes.mT
-                by_matrix = jnp.eye(block.count, dtype=gradient.dtype)
+                by_matrix = jnp.eye(block.number, dtype=gradient.dtype)
                 blocks = jnp.einsum("st,sab,cd->sactbd", by_matrix, rising, identity)
-                parts.append(blocks.reshape(block.count * block.size**2, -1))
+                parts.append(blocks.reshape(block.number * block.size**2, -1))
             return block_diag(*parts)
 
         return newton.Squares(jnp.concatenate([each.ravel() for each in roots]), values, curvature)

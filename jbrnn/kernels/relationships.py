@@ -236,7 +236,7 @@ class Relationships:
     def _entries_of_pedigree(self) -> Entries:
         """An unknown parent's entries are zeros, on the animal's own diagonal."""
         animals = jnp.arange(self.size, dtype=jnp.int32)
-        is_known = self.parents.T < self.size
+        is_known = self.size > self.parents.T
         sires, dams = jnp.where(is_known, self.parents.T, animals[None])
         precision = 1 / self.mendelian
         of_sire, of_dam = jnp.where(is_known, precision[None], 0)

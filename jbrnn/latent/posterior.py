@@ -64,6 +64,11 @@ class LatentPosterior:
         return self.x.shape[-2]
 
     @property
+    def monte_carlo_share(self) -> float:
+        """The most that the variances' Monte Carlo errors are, as a share of their standard errors."""
+        return 0.0
+
+    @property
     def rows_when_conditioned(self) -> int:
         """How many centres the factor has that more rows extend."""
         return self.x.shape[-2]

@@ -70,7 +70,7 @@ class Sparse(Latent):
     def factorize(self, terms: Terms, sites: AnySites, data: Rows | None) -> HendersonFactorization:
         equations = self.equations(terms, sites)
         if self.pattern is None:
-            return Iterated.of(sites, equations)
+            return Iterated.of(sites, equations, self.draws)
         return Eliminated.of(sites, equations, self.pattern, self.places)
 
     def multiply(self, terms: Terms, values: Array, data: Rows) -> Array:

@@ -1,6 +1,6 @@
 """The host's part of the sparse form: the groupings' levels, and any elimination order."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -49,7 +49,7 @@ def layout_of(terms: Terms, x: np.ndarray) -> Layout:
     wanted: list[tuple[int | None, tuple[Slot, ...]]] = [each for each in of_terms if each[1]]
     wanted += [(None, (slot,)) for slot in terms.absorbed]
     groupings: list[Grouping] = []
-    all_codes = []
+    all_codes: list[Any] = []
     first_node = 0
     first_slot = 0
     for term, slots in wanted:
@@ -97,7 +97,7 @@ def pattern_of(
             continue
         parents = np.asarray(jax.device_get(structure.parents))
         recorded = (design.only([grouping]).nodes - grouping.first_node) // grouping.width
-        if not at_any_cost and _are_too_many(parents, recorded, quick.relatives):
+        if not at_any_cost and _are_too_many(parents, np.asarray(recorded), quick.relatives):
             return None
         for first, second in (levels, parents[:, 0]), (levels, parents[:, 1]), parents.T:
             are_known = np.maximum(first, second) < grouping.levels
@@ -135,6 +135,8 @@ def for_other_terms(posterior: SparsePosterior, terms: Terms) -> SparsePosterior
     form = Sparse(
         factorization.is_exact, distinct=posterior.distinct, flat_precision=posterior.flat_precision
     )
+    if isinstance(factorization, Iterated):
+        form = form.replace(draws=factorization.draws)
     return posterior_of(form, Fitted(terms, posterior.x, factorization.sites, posterior.columns))
 
 

@@ -34,6 +34,11 @@ class HendersonFactorization(Factorization):
 
     is_exact: ClassVar[bool] = True
 
+    @property
+    def share_of_error(self) -> float:
+        """The most that the variances' Monte Carlo errors are, as a share of their standard errors."""
+        return 0.0
+
     @abc.abstractmethod
     def solve_equations(self, rhs: Array) -> Array:
         """Returns C^-1 rhs."""

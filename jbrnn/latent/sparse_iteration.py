@@ -35,7 +35,7 @@ _TOLERANCE = 1e-6  # The relative error of a solve that sets none.
 _TOLERANCE_OF_ERRORS = 2e-3
 _TOLERANCE_OF_INFORMATION = 1e-2  # Its own error is that squared.
 _DRAWS_AT_ONCE = 32
-_BATCHES = 6  # Of draws, for the errors.
+_BATCHES = 4  # Of draws, for the errors.
 _KEPT_BATCHES = 2
 _STEPS_PER_DEVIATION = 24  # In a kept draw's byte.
 
@@ -78,22 +78,29 @@ class Iterated(HendersonFactorization):
 
     Attributes:
         block_inverses: M^-1, as (L, k q, k q) for each grouping.
+        draws: How many give a fit its traces.
         probes: The draws' weights a*, (n, q, draws), in a fit's rounds.
         errors: They are there once a fit has ended, unless it was asked to leave them out.
     """
 
     block_inverses: tuple[Array, ...]
+    draws: int
     probes: Array | None = None
     errors: SampledErrors | None = None
 
     is_exact: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, sites: AnySites, equations: Equations) -> "Iterated":
-        return cls(sites, equations, tuple(map(batches.inverse_each, equations.diagonal_blocks())))
+    def of(cls, sites: AnySites, equations: Equations, draws: int) -> "Iterated":
+        block_inverses = tuple(map(batches.inverse_each, equations.diagonal_blocks()))
+        return cls(sites, equations, block_inverses, draws)
+
+    @property
+    def share_of_error(self) -> float:
+        return (1 + self.draws) ** -0.5
 
     def describe(self) -> str:
-        return "Henderson's sparse equations, by conjugate gradients and Monte Carlo traces"
+        return f"Henderson's sparse equations, by conjugate gradients and {self.draws} random draws"
 
     def solved(self, rhs: Array, start: Array, tolerance: Array | float) -> Solution:
         """Solves C u = rhs. An error is relative to the solution, or if that is vast to the noise."""

@@ -75,6 +75,10 @@ class SparsePosterior(LatentPosterior):
         return 32 * len(self.equations.layout.groupings)
 
     @property
+    def monte_carlo_share(self) -> float:
+        return self.factorization.share_of_error
+
+    @property
     def rows_when_conditioned(self) -> int:
         return self.distinct or self.x.shape[-2]
 

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jbrnn.core import numerics, trees
 from jbrnn.linalg import lapack
@@ -44,11 +45,11 @@ class _Iterate(NamedTuple):
     residuals: Array
     directions: Array
     squares: Array
-    count: Array
+    steps: Array
 
 
 def solve(
-    system: System, rough: System, rough_dtype: object, rhs: Array, start: Array, bounds: Array
+    system: System, rough: System, rough_dtype: DTypeLike, rhs: Array, start: Array, bounds: Array
 ) -> Solution:
     """Solves until each column's residual is within its bound, (k,).
 
@@ -66,7 +67,7 @@ def solve(
         reachable = jnp.maximum(wanted, attainable * first.squares)
 
         def is_unsolved(now: _Iterate) -> Array:
-            return jnp.any(now.squares > reachable) & (now.count < _MOST_ITERATIONS)
+            return jnp.any(now.squares > reachable) & (now.steps < _MOST_ITERATIONS)
 
         last = trees.loop(is_unsolved, lambda now: _next_iterate(rough, now)[0], first)
         has_converged = jnp.all(jnp.maximum(last.squares, reachable) <= wanted)
@@ -121,7 +122,7 @@ def _next_iterate(system: System, now: _Iterate) -> tuple[_Iterate, Array]:
     squares = inner_products(residuals, descent)
     directions = descent + by_column(numerics.safe_divide(squares, now.squares)) * now.directions
     solutions = now.solutions + by_column(lengths) * now.directions
-    return _Iterate(solutions, residuals, directions, squares, now.count + 1), lengths
+    return _Iterate(solutions, residuals, directions, squares, now.steps + 1), lengths
 
 
 def _quadrature(lengths: Array, ratios: Array) -> Array:

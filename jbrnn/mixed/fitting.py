@@ -25,7 +25,7 @@ def fit(
     reml: bool = True,
     exact: bool | None = None,
     seed: int = 0,
-    epochs: int = 200,
+    epochs: int = 1000,
     progress: Progress = False,
 ) -> MixedModel:
     """Fits a mixed model by REML, on Henderson's sparse equations and in float64.

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from jbrnn.brnn import Model
 from jbrnn.core import checks
 from jbrnn.core.status import Status
 from jbrnn.genetics import Estimate, level_effects
-from jbrnn.latent.sparse import DRAWS
 from jbrnn.latent.sparse_iteration import Iterated
 from jbrnn.mixed import frames, summary
 from jbrnn.pipeline.formula import components, effects, records, variables
@@ -98,7 +96,8 @@ class MixedModel(SavedAsFormula):
         """At most how far the draws scatter `variances` about exact REML's, or None if exact."""
         if self.exact:
             return None
-        return {key: error / math.sqrt(1 + DRAWS) for key, error in self.variance_errors.items()}
+        share = effects.posterior_of(self._model).monte_carlo_share
+        return {key: share * error for key, error in self.variance_errors.items()}
 
     @functools.cached_property
     def fixed(self) -> pd.DataFrame:
@@ -194,9 +193,7 @@ class MixedModel(SavedAsFormula):
         It is 1 less the mean variance of the error in a difference between two levels' values,
         over twice their variance.
         """
-        place = components.place_of(self.design, grouping)
-        is_plain = not place.grouping.has_covariates and self.design.fixed.has_intercept
-        if not is_plain or self.design.random[place.term].kinship is not None:
+        if not self.has_heritability_of_means(grouping):
             raise ValueError(
                 f"This needs (1 | {grouping}) without a pedigree, beside an intercept. For related "
                 "levels, see their reliabilities."
@@ -253,6 +250,11 @@ class MixedModel(SavedAsFormula):
         return _unpickled, (file.getvalue(),)
 
     # The rest is the package's own, and may change in any release.
+
+    def has_heritability_of_means(self, grouping: str) -> bool:
+        place = components.place_of(self.design, grouping)
+        is_plain = not place.grouping.has_covariates and self.design.fixed.has_intercept
+        return is_plain and self.design.random[place.term].kinship is None
 
     def fitted(self, pedigree: Any = None, *, needs_errors: bool = True) -> Fitted:
         """Returns the design and the engine's model, with any more animals."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jbrnn.latent.sparse import DRAWS
 from jbrnn.mixed import frames
 from jbrnn.pipeline.formula.random_part import RESIDUAL, Key
 from jbrnn.tables.messages import aligned, listed
@@ -25,7 +24,7 @@ def of(model: Any) -> str:
     equations = "solved exactly"
     if not model.exact:
         log_likelihood += f" (Monte Carlo error {model.log_likelihood_error:.2g})"
-        equations = f"conjugate gradients, with Monte Carlo traces from {DRAWS} draws"
+        equations = "solved by conjugate gradients, with Monte Carlo traces"
     counts = (f"{name} {len(frame):,}" for name, frame in model.random.items())
     lines = {
         "formula": model.formula,
@@ -72,8 +71,9 @@ def _entries(model: Any, by_key: dict[Key, Any]) -> Iterator[tuple[Key, str, flo
     if RESIDUAL in by_key:
         by_site = by_key[RESIDUAL] if design.site else pd.Series([by_key[RESIDUAL]], [""])
         for site, matrix in by_site.items():
-            names = [f"{RESIDUAL} {site} {t}".split() for t in frames.prefixes([""], traits)]
-            for name, value in _of_matrix(matrix, list(map(" ".join, names)), np.zeros(len(names))):
+            prefixes = frames.prefixes([""], traits)
+            names = [" ".join(f"{RESIDUAL} {site} {prefix}".split()) for prefix in prefixes]
+            for name, value in _of_matrix(matrix, names, np.zeros(len(names))):
                 yield RESIDUAL, name, value
 
 
@@ -116,9 +116,7 @@ def _advice(model: Any) -> Iterator[str]:
         errors = np.diagonal(np.atleast_2d(model.variance_errors[term.key]))
         deviations = np.sqrt(np.diagonal(matrix))
         is_learned = term.key not in model.design.held
-        if is_learned and np.any(deviations**2 <= _AT_ZERO * errors):
-            singular.append(term.key)
-        elif (
+        if (is_learned and np.any(deviations**2 <= _AT_ZERO * errors)) or (
             is_learned
             and np.linalg.eigvalsh(matrix / np.outer(deviations, deviations))[0] < _SINGULAR
         ):

@@ -56,7 +56,7 @@ class CrossValidation:
 
     @property
     def hides_cells(self) -> bool:
-        return bool(self.design.encoder.codes) and self.design.y.shape[1] > 1
+        return self.design.encoder.is_mixed and self.design.y.shape[1] > 1
 
     def __len__(self) -> int:
         return len(self.folds.labels) * (2 if self.hides_cells else 1)
@@ -102,7 +102,7 @@ class CrossValidation:
 
     def _outcome(self, predictions: Predictions, by_fold: dict[str, Scores]) -> Outcome:
         pooled = {"all": scores.of(predictions, self._weights)}
-        if self.design.encoder.codes:  # Breeders report the mean over the folds.
+        if self.design.encoder.is_mixed:  # Breeders report the mean over the folds.
             pooled["mean"] = scores.mean_of(by_fold.values())
         return Outcome(predictions, pooled, by_fold)
 
@@ -112,10 +112,20 @@ class CrossValidation:
         rows = design.other_rows(self.design.rows[is_left_out], quietly=True)
         confounded = design.confounded()
         design = design._replace(x=_zeroed(design.x, confounded), least_rows=self._most_rows())
+        if design.has_sparse_terms:
+            all_rows = self.design.training_rows().x
+            left_out = rows.x.copy()
+            codes = slice(left_out.shape[1] - len(design.encoder.codes), None)
+            left_out[:, codes] = all_rows[is_left_out, -len(design.encoder.codes) :]
+            design = design._replace(left_out=left_out, least_rows=len(all_rows))
         fitted = TableModel.fit(design, seed=self.seed)
         predictions = fitted.predict(rows._replace(x=_zeroed(rows.x, confounded)), self.level)
         encoder, model = fitted.encoder, fitted.model
-        if encoder.animals and (encoder.fixed or encoder.levels) and not model.classes:
+        if (
+            encoder.animals
+            and (encoder.fixed or encoder.absorbed or encoder.levels)
+            and not model.classes
+        ):
             x = padding.padded(rows.x, np.bincount(self.folds.by_row).max())
             values = np.array(genetics.values(model, x, list(matrices_of(model))).value)
             predictions = predictions._replace(genetic=values[: len(rows.x)].reshape(rows.y.shape))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jbrnn.networks import fixed
+from jbrnn.pipeline import architecture
 from jbrnn.pipeline.dataset import Dataset
 from jbrnn.pipeline.predictions import Rows
 from jbrnn.pipeline.recipe import Recipe
@@ -26,6 +27,7 @@ class Design(NamedTuple):
         merged: The distinct ones among them.
         x: The features of those.
         least_rows: How many rows to fill them up to at least, so that folds share one shape.
+        left_out: The features of a fold's other rows, which give sparse equations one pattern.
     """
 
     data: Dataset
@@ -35,6 +37,7 @@ class Design(NamedTuple):
     merged: Merged
     x: np.ndarray
     least_rows: int = 2
+    left_out: np.ndarray | None = None
 
     @classmethod
     def of(cls, data: Dataset, recipe: Recipe) -> "Design":
@@ -44,6 +47,9 @@ class Design(NamedTuple):
             x = data.encoder.encode(data.table, rows)
             merged = _merged(data, recipe, rows, x)
             return cls(data, recipe, data.encoder, rows, merged, x[merged.firsts])
+        has_matrices = bool(data.herd and data.herd.matrices)
+        if recipe.is_automatic and not recipe.describes_a_network and not has_matrices:
+            data = data._replace(encoder=learning.with_codes(data.encoder, data.table, rows))
         design = cls._learned(data, recipe, rows, None)
         learning.review(design.encoder, data.table, rows)
         _require_estimable(design.encoder, data.table, design.x, len(rows))
@@ -52,6 +58,11 @@ class Design(NamedTuple):
     def on(self, rows: np.ndarray) -> "Design":
         """Returns the design that some of the rows would give alone, but with this one's widths."""
         return self._learned(self.data, self.recipe, rows, Widths.of(self.encoder))
+
+    @property
+    def has_sparse_terms(self) -> bool:
+        rows = len(self.data.rows)
+        return architecture.has_sparse_terms(self.recipe, self.encoder, self.data.herd, rows)
 
     @property
     def y(self) -> np.ndarray:
@@ -119,8 +130,24 @@ def _merged(data: Dataset, recipe: Recipe, rows: np.ndarray, x: np.ndarray) -> M
 def _dependent(encoder: Encoder, x: np.ndarray) -> dict[int, list[int]]:
     """Returns the features of fixed effects that follow from others, each with those."""
     features = np.array(encoder.fixed_features, int)
-    dependent = fixed.dependent(x[:, features])
-    return {features[j]: features[others].tolist() for j, others in dependent.items()}
+    columns = x[:, features]
+    taken_up = {}
+    for name in encoder.absorbed:
+        (position,) = encoder.positions[name]
+        within = _within_levels(columns, x[:, position])
+        is_taken_up = np.ptp(within, axis=0) <= 1e-9 * np.ptp(columns, axis=0)
+        taken_up = {j: [position] for j in features[is_taken_up & (np.ptp(columns, axis=0) > 0)]}
+        columns = np.where(is_taken_up, 0, within)
+    dependent = fixed.dependent(columns)
+    return taken_up | {features[j]: features[others].tolist() for j, others in dependent.items()}
+
+
+def _within_levels(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Returns the columns less their means in each level."""
+    _, levels, counts = np.unique(codes, return_inverse=True, return_counts=True)
+    totals = np.zeros((len(counts), columns.shape[1]))
+    np.add.at(totals, levels, columns)
+    return columns - (totals / counts[:, None])[levels]
 
 
 def _require_estimable(encoder: Encoder, table: Table, x: np.ndarray, rows: int) -> None:
@@ -132,7 +159,7 @@ def _require_estimable(encoder: Encoder, table: Table, x: np.ndarray, rows: int)
             f"{listed(columns)}. Leave {encoder.sources[j].column!r} or another out of "
             f"{setting('fixed')}, or make it {setting('random')}."
         )
-    count = len(encoder.fixed_features)
+    count = len(encoder.fixed_features) + sum(len(known) - 1 for known in encoder.absorbed.values())
     if count and count + 2 > rows:
         raise ValueError(f"{table.path}: {count:,} fixed effects are too many for {rows:,} rows.")
     for name in set(encoder.fixed).intersection(encoder.numeric).difference(encoder.dates):

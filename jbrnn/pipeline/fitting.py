@@ -26,7 +26,10 @@ def fit(design: Design, seed: int, progress: Progress, devices: int, start: Mode
     data, recipe, encoder = design.data, design.recipe, design.encoder
     if recipe.as_in_r:
         return _as_in_r(design, seed, progress)
-    x, weights = _padded(design, to_a_round_size=not encoder.animals and devices == 1)
+    members = recipe.members if start is None else np.size(start.status)
+    if design.has_sparse_terms and members < devices:  # Sparse equations are not split.
+        devices = 1
+    x, weights = _padded(design, to_a_round_size=devices == 1)
     y = padding.padded(design.y, len(x))
     settings: dict[str, Any] = {
         "weights": weights,
@@ -43,7 +46,9 @@ def fit(design: Design, seed: int, progress: Progress, devices: int, start: Mode
         settings["observed"] = ~np.isnan(y)
     if start is None:
         settings["likelihood"] = _likelihood(design)
-        settings |= architecture.arguments(recipe, encoder, data.herd, padding.rows_of(x, len(x)))
+        settings |= architecture.arguments(
+            recipe, encoder, data.herd, padding.rows_of(x, len(x)), design.has_sparse_terms
+        )
     elif encoder.animals:
         effects = architecture.random_effects(encoder, data.herd)
         settings["start"] = herds.with_kernels(start, effects)
@@ -53,7 +58,6 @@ def fit(design: Design, seed: int, progress: Progress, devices: int, start: Mode
     if devices > 1:
         from jbrnn import distributed
 
-        members = recipe.members if start is None else np.size(start.status)
         over = "members" if members >= devices else "rows"
         run = functools.partial(distributed.fit, devices=devices, over=over)
     return run(compiling.key(seed), x, _outcome(design, y), **settings)
@@ -63,6 +67,9 @@ def _padded(design: Design, *, to_a_round_size: bool) -> tuple[Named, np.ndarray
     """Returns the features with their names, and the weights, after any rows of weight 0."""
     x = Named(design.x, design.encoder.features)
     weights = design.merged.weights
+    if design.left_out is not None:
+        x = dataclasses.replace(x, values=np.vstack([design.x, design.left_out]))
+        weights = np.pad(weights, (0, len(design.left_out)))
     if to_a_round_size:
         return padding.table(x, weights, design.least_rows)
     size = max(len(x), design.least_rows)
@@ -85,9 +92,9 @@ def _likelihood(design: Design) -> Likelihood | None:
     encoder = design.encoder
     if likelihood is not None and encoder.exposure:
         return likelihood.replace(exposure=encoder.positions[encoder.exposure][0])
-    is_ours_to_choose = likelihood is None and design.noise is None and not encoder.codes
+    is_ours_to_choose = likelihood is None and design.noise is None and not encoder.is_mixed
     if is_ours_to_choose and design.recipe.is_automatic:
-        return outliers.noise_for(design.x, design.y)
+        return outliers.noise_for(design.x[:, : design.x.shape[1] - len(encoder.codes)], design.y)
     return likelihood
 
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jbrnn.core import packed_calls
 from jbrnn.genetics import herds
@@ -40,10 +39,10 @@ class Herd(NamedTuple):
 
     source: Encoder
     reference: Reference | None
-    matrices: Mapping[str, Array] = {}
+    matrices: Mapping[str, Any] = {}
     markers: Sequence[Marker] = ()
     facts: Mapping[str, Any] = {}
-    additive_matrices: Mapping[str, Array] = {}
+    additive_matrices: Mapping[str, Any] = {}
     is_single_step: bool = False
 
 
@@ -112,6 +111,9 @@ def join(
     layout = Encoder(first.names, first.named, inputs, names.columns, traits, missing=table.missing)
     herd = Herd(layout, None, facts={"animals": len(animals), "recorded": len(recorded)})
     if genotypes and request.terms:
+        is_large = parents and herds.is_large(len(animals), genotypes.calls.shape[1])
+        if is_large and not request.is_chosen:  # Each term would be one more set of equations.
+            request = request._replace(terms=(herds.ADDITIVE,))
         herd = _with_markers(herd, genotypes, animals, recorded, request)
     if parents:
         founders = list(parents.values()).count((None, None))
@@ -218,7 +220,7 @@ def _with_markers(
     )
 
 
-def _with_matrices(herd: Herd, matrices: Mapping[str, Array], terms: Sequence[str]) -> Herd:
+def _with_matrices(herd: Herd, matrices: Mapping[str, Any], terms: Sequence[str]) -> Herd:
     """Returns the herd with the terms that were asked for, and with GBLUP's if those are others."""
     if herds.GAUSSIAN not in matrices:
         return herd._replace(matrices=matrices)

@@ -12,6 +12,7 @@ from jbrnn.pipeline.herds import Herd
 from jbrnn.pipeline.table_clusters import TableClusters
 from jbrnn.pipeline.table_model import TableModel
 from jbrnn.storage import migrations, privacy, results
+from jbrnn.storage.formulas import SavedAsFormula
 from jbrnn.tables.encoding.encoder import Encoder
 
 
@@ -27,9 +28,11 @@ def save(path: pathlib.Path, fitted: TableModel | TableClusters) -> str | None:
     return privacy.training_data(result)
 
 
-def load(path: pathlib.Path) -> TableModel | TableClusters:
+def load(path: pathlib.Path) -> TableModel | TableClusters | SavedAsFormula:
     """Reads a model file. One without an encoder takes the numbers that it was fitted on."""
     saved = results.read(path)
+    if isinstance(saved, SavedAsFormula):
+        return saved
     result = saved.model if isinstance(saved, GenomicModel | Selection) else saved
     if not isinstance(result, Model | xcm.Clusters):
         raise ValueError(

@@ -4,12 +4,13 @@ import functools
 import itertools
 import pathlib
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jbrnn.brnn import Model
 from jbrnn.core import packed_calls
-from jbrnn.genetics import herds
+from jbrnn.genetics import herds, pedigrees
 from jbrnn.genetics.markers import Reference
 from jbrnn.genetics.pedigrees import Parents
 from jbrnn.pipeline.herds import Herd
@@ -20,6 +21,24 @@ from jbrnn.tables.genotypes import Coding, Genotypes, as_table, missing_code, re
 from jbrnn.tables.io import relatives
 from jbrnn.tables.messages import listed, note, setting
 from jbrnn.tables.table import Table
+
+
+class NewAnimals(NamedTuple):
+    """The animals of new rows.
+
+    Attributes:
+        numbers: What each is in the rows' last feature.
+        change: What makes a model take them, if it does not as it is.
+    """
+
+    names: Sequence[str] = ()
+    numbers: np.ndarray = np.zeros(0, int)
+    change: Callable[[Model], Model] | None = None
+
+    @classmethod
+    def own(cls, encoder: Encoder) -> "NewAnimals":
+        """Returns a model's own animals."""
+        return cls(encoder.animals, np.arange(len(encoder.animals)))
 
 
 def parents_in(
@@ -38,8 +57,8 @@ def join(
     herd: Herd,
     ids: Sequence[str],
     parents: Parents,
-) -> tuple[Table, Sequence[str], Callable[[Model], Model] | None]:
-    """Returns one table of the new rows, their animals, and what makes a model take those."""
+) -> tuple[Table, NewAnimals]:
+    """Returns one table of the new rows, which numbers their animals in turn, and those animals."""
     terms = set(herd.matrices)
     genotypes = _as_trained(source, herd, are_needed=not encoder.identifiers)
     x = genotypes.samples if genotypes else as_table(source)
@@ -59,7 +78,7 @@ def join(
     strangers = [name for name in animals if terms and name not in members]
     if strangers and not genotypes:
         message = f"{x.path}: the animal {strangers[0]!r} is in none of the model's files."
-        if herds.PEDIGREE in terms:
+        if herds.has_pedigree(herd.matrices):
             message += f" Give its parents in {setting('pedigree')}."
         raise ValueError(message)
     by_name = sorted(terms & {herds.PEDIGREE, herds.RELATIONSHIP})
@@ -69,10 +88,33 @@ def join(
     if genotypes and not encoder.impute:
         genotypes.require_calls()
     calls = genotypes.calls if genotypes else None
+    table = _with_effects(table, encoder)
+    if herds.are_operators(herd.matrices):
+        return table, _in_pedigree(animals, calls, parents, encoder, herd)
     change = functools.partial(
         herds.for_new, encoder.animals, herd.reference, animals, calls, parents
     )
-    return _with_effects(table, encoder), animals, change if terms else None
+    return table, NewAnimals(animals, np.arange(len(animals)), change if terms else None)
+
+
+def _in_pedigree(
+    animals: Sequence[str], calls: np.ndarray | None, parents: Parents, encoder: Encoder, herd: Herd
+) -> NewAnimals:
+    """Numbers the animals after the model's own, whose pedigree grows by any that it lacks."""
+    everyone = list(dict.fromkeys([*encoder.animals, *parents, *animals]))
+    places = {name: i for i, name in enumerate(everyone)}
+    numbers = np.array([places[name] for name in animals])
+    genotypes = None
+    if calls is not None and herd.reference is not None:
+        is_new = numbers >= herd.reference.calls.shape[1]
+        if is_new.any():
+            genotypes = herds.MoreGenotypes.of(herd.reference, numbers[is_new], calls[:, is_new])
+    if genotypes is None and len(everyone) == len(encoder.animals):
+        return NewAnimals(animals, numbers)
+    more = pedigrees.numbered(everyone, parents)[len(encoder.animals) :]
+    return NewAnimals(
+        animals, numbers, functools.partial(herds.with_more_animals, everyone, more, genotypes)
+    )
 
 
 def _is_by_family(herd: Herd) -> bool:

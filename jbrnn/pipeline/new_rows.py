@@ -5,14 +5,14 @@ Reading them needs only the encoder, so a mistake in a test table can be found b
 
 import dataclasses
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jbrnn.brnn import Model
 from jbrnn.pipeline import columns, new_animals
 from jbrnn.pipeline.herds import Herd
+from jbrnn.pipeline.new_animals import NewAnimals
 from jbrnn.pipeline.predictions import Rows
 from jbrnn.pipeline.training_files import Files, labels_of
 from jbrnn.tables import identifiers
@@ -33,13 +33,11 @@ class NewRows(NamedTuple):
         rows: Their features and targets.
         names: The columns that name them.
         animals: Those that the last feature numbers.
-        change: What makes a model take those animals, if they are not its own.
     """
 
     rows: Rows
     names: dict[str, np.ndarray]
-    animals: Sequence[str] = ()
-    change: Callable[[Model], Model] | None = None
+    animals: NewAnimals = NewAnimals()
 
 
 def read(
@@ -78,15 +76,16 @@ def read(
         traits = wanted.names if len(wanted.classes or ()) <= 2 else None
         other = files.records(expected, labels, first, traits)
 
-    animals: Sequence[str] = ()
-    change = None
+    animals = NewAnimals()
     if herd and wanted:
         records = other and _with_targets(other, wanted, [*encoder.effects, *encoder.levels])
         parents = new_animals.parents_in(pedigree, files.dialect, encoder, herd)
-        source, animals, change = new_animals.join(source, records, encoder, herd, ids, parents)
+        source, animals = new_animals.join(source, records, encoder, herd, ids, parents)
         other = None
     table = alignment.aligned(as_table(source), encoder)
     table = table.with_gaps_in([name for name in encoder.levels if name not in table.positions])
+    for name in encoder.absorbed:
+        table.find(name, "fixed")
 
     carried = [table.find(name, "id") for name in ids if other is None or name in table.names]
     carried += [name for name in encoder.identifiers if name in table.positions]
@@ -99,7 +98,10 @@ def read(
     if wanted:
         match = matching.match(table, other, ids or carried, wanted.names)
         rows = _with_outcomes(rows, table, match, encoder, wanted)
-    return NewRows(rows, names, animals if encoder.animals else (), change)
+    if not encoder.animals:
+        return NewRows(rows, names)
+    rows.x[:, -1] = animals.numbers[rows.x[:, -1].astype(int)]
+    return NewRows(rows, names, animals)
 
 
 def _with_outcomes(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jbrnn.genetics.herds import PEDIGREE, RELATIONSHIP, matrices_of
+from jbrnn.genetics.herds import PEDIGREE, RELATIONSHIP, are_operators, has_pedigree, matrices_of
 from jbrnn.likelihoods import Likelihood
 from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.counts import Counts
@@ -90,7 +90,7 @@ class Files(NamedTuple):
 def labels_of(encoder: Encoder, wanted: Targets | None) -> dict[str, Sequence[str]]:
     """Returns the categories, the levels and the classes that a model knows, by column."""
     classes = {wanted.names[0]: wanted.classes} if wanted and wanted.classes else {}
-    return {**encoder.categories, **encoder.levels, **classes}
+    return {**encoder.labels, **classes}
 
 
 def read(
@@ -147,6 +147,15 @@ def read(
     encoder = dataclasses.replace(
         encoder, weights=roles.weights, noise=roles.noise, levels=levels, animals=animals
     )
+    has_matrices = bool(herd and herd.matrices and not are_operators(herd.matrices))
+    if earlier:
+        encoder = _with_more_absorbed_levels(encoder, table, rows)
+    elif (
+        encoder.is_mixed
+        and not (encoder.free or has_matrices)
+        and recipe.inducing in ("auto", False)
+    ):
+        encoder = learning.with_absorbed_effect(encoder, table, rows)
     if wanted.classes is None:
         if recipe.likelihood is None and len(np.unique(y[rows])) == 2:
             remedy = setting("likelihood", "classes")
@@ -155,10 +164,20 @@ def read(
     return Dataset(table, encoder, y, weights, likelihood, noise, records, herd)
 
 
+def _with_more_absorbed_levels(encoder: Encoder, table: Table, rows: np.ndarray) -> Encoder:
+    """Returns a model's encoder with the new levels of any absorbed effect, a gap among them."""
+    absorbed = {
+        name: list(dict.fromkeys([*known, *sorted(set(table.labels(name)[rows].tolist()))]))
+        for name, known in encoder.absorbed.items()
+    }
+    return dataclasses.replace(encoder, absorbed=absorbed)
+
+
 def _as_before(request: Request, earlier: TableModel) -> Request:
     """Returns the request with the model's own terms and roles. It needs their files again."""
     encoder = earlier.encoder
-    genetic = list(matrices_of(earlier.model))
+    by_term = matrices_of(earlier.model)
+    genetic = [*by_term, *[PEDIGREE] * has_pedigree(by_term)]
     paths = {PEDIGREE: request.breeding.pedigree, RELATIONSHIP: request.breeding.relationship}
     for term, path in paths.items():
         if (term in genetic) != bool(path):
@@ -167,7 +186,7 @@ def _as_before(request: Request, earlier: TableModel) -> Request:
     roles = dataclasses.replace(
         request.roles,
         targets=request.roles.targets or (encoder.targets if genetic else ()),
-        fixed=list(encoder.fixed),
+        fixed=[*encoder.fixed, *encoder.absorbed],
         random=list(encoder.levels),
         exposure=encoder.exposure,
         noise=request.roles.noise or list(encoder.noise),

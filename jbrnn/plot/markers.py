@@ -1,5 +1,6 @@
-"""Markers' effects along the genome."""
+"""Markers' effects and their tests along the genome."""
 
+import math
 import re
 
 import numpy as np
@@ -10,6 +11,8 @@ from jbrnn.core.checks import Data
 from jbrnn.plot import canvas
 
 _MOST_LABELS = 40
+_LEVEL = 0.05  # Of all tests together.
+_FAR = 35.0  # A z beyond which p has no float.
 
 
 def genome(
@@ -50,6 +53,40 @@ def genome(
         step = -(-len(order) // _MOST_LABELS)
         ax.set_xticks(middles[::step], list(map(canvas.text, order[::step])))
     return ax
+
+
+def manhattan(
+    z: Data,
+    *,
+    chromosomes: Data | None = None,
+    positions: Data | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each marker's -log10 p at its place, under a line at Bonferroni's 5% for all markers.
+
+    Args:
+        z: The tests' statistics, (p,), such as those of `jbrnn.genetics.associations`. A marker
+            whose z is NaN is drawn at 0.
+        chromosomes, positions, ax: As in `genome`.
+
+    Returns:
+        The axes.
+    """
+    statistics = abs(np.asarray(z, float))
+    heights = list(map(_minus_log10_p, np.nan_to_num(statistics).ravel()))
+    ax = genome(
+        np.reshape(heights, statistics.shape), chromosomes=chromosomes, positions=positions, ax=ax
+    )
+    tests = max(1, np.sum(~np.isnan(statistics)))
+    ax.axhline(-math.log10(_LEVEL / tests), color="gray", linestyle=":")
+    ax.set_ylabel("-log10 p")
+    return ax
+
+
+def _minus_log10_p(z: float) -> float:
+    if z < _FAR:
+        return -math.log10(math.erfc(z / math.sqrt(2)))
+    return (z**2 / 2 + math.log(z * math.sqrt(math.pi / 2))) / math.log(10)
 
 
 def _natural(name: str) -> list[tuple[int, int | str]]:

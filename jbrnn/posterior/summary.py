@@ -41,6 +41,7 @@ def summary(model: Model) -> str:
     lines = {
         "network": _network(model),
         "kernel terms": _terms(model),
+        "Monte Carlo": _monte_carlo_errors(model),
         "second member": _second_member(model),
         "held-out rows": _held_out_errors(model),
         "outputs": _outputs(model),
@@ -101,6 +102,17 @@ def _terms(model: Model) -> str:
             variances = np.diagonal(variances, axis1=1, axis2=2)
         described.append(f"{name} {_figures(variances)}")
     return f"{'; '.join(described)} (variances)" * bool(described)
+
+
+def _monte_carlo_errors(model: Model) -> str:
+    errors = model.variance_errors
+    if model.latent is None or errors is None or not model.latent.monte_carlo_share:
+        return ""
+    described = []
+    for name, error in errors.items():
+        by_trait = np.diagonal(error, axis1=1, axis2=2) if error.ndim > 1 else error
+        described.append(f"{name} {_figures(model.latent.monte_carlo_share * by_trait)}")
+    return f"errors of at most {'; '.join(described)}"
 
 
 def _second_member(model: Model) -> str:

@@ -130,7 +130,7 @@ class Estimator(BaseEstimator):
             table = reading.keeping_labels(
                 lambda dialect: frames.table_of("X", frame, self._header, dialect),
                 Dialect(),
-                {} if reset else self._encoder.categories,
+                {} if reset else self._encoder.labels,
             )
         return dataclasses.replace(table, line=int, is_file=False)
 

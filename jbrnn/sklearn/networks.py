@@ -19,7 +19,7 @@ from jbrnn.likelihoods.classes import Classes
 from jbrnn.likelihoods.counts import Counts
 from jbrnn.networks.building import Groups, Neurons
 from jbrnn.networks.dense import Activation
-from jbrnn.pipeline import dataset
+from jbrnn.pipeline import architecture, dataset
 from jbrnn.pipeline.dataset import Dataset
 from jbrnn.pipeline.design import Design
 from jbrnn.pipeline.recipe import LIKELIHOODS, Kernels, Recipe
@@ -59,6 +59,10 @@ class _Network(Estimator):
             raise AttributeError('feature_importances_ needs kernel="auto" or prior="input".')
         relevance = np.atleast_2d(self.model_.relevance).mean(axis=0)
         encoder = self._encoder
+        terms = self.model_.terms
+        for name in encoder.coded:  # A code has no slope, and its effects' deviation stands in.
+            (t,) = terms.by_name()[architecture.term_of_categories(name)]
+            relevance[encoder.positions[name]] = np.sqrt(terms.variances[..., t, :].mean())
         # A gap or a category moves a row along several features at once.
         by_column = np.array(
             [np.linalg.norm(relevance[encoder.positions.get(name, [])]) for name in encoder.header]

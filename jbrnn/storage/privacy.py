@@ -9,7 +9,7 @@ from jbrnn.genetics.herds import GenomicModel
 from jbrnn.lm.covariance import UpdatedCovariance
 from jbrnn.lm.dual import DualCovariance
 from jbrnn.posterior import members
-from jbrnn.storage.formulas import FormulaRecord
+from jbrnn.storage.formulas import FormulaRecord, SavedAsFormula
 
 
 def training_data(result: Any) -> str | None:
@@ -17,7 +17,7 @@ def training_data(result: Any) -> str | None:
     if isinstance(result, GenomicModel):
         animals = result.reference.calls.shape[1]
         return f"the genotypes of {animals:,} animals and the training records"
-    if isinstance(result, FormulaRecord):
+    if isinstance(result, FormulaRecord | SavedAsFormula):
         return "the training records and any pedigree"
     if isinstance(result, Selection):
         return training_data(result.model)

@@ -135,26 +135,28 @@ def _local_posterior(terms: Terms, entries: dict[str, Any]) -> LocalPosterior:
 def _sparse_entries(latent: SparsePosterior, correlation: Array | None) -> dict[str, Any]:
     """Returns the equations without their factors. Only a Monte Carlo fit keeps its solutions."""
     factorization = latent.factorization
-    is_iterated = isinstance(factorization, Iterated)
-    return {
+    entries = {
         "weights": None,
         "coupling": None,
         "groupings": latent.equations.layout,
         "sites": factorization.sites,
         "columns": latent.columns,
-        "solutions": latent.solutions if is_iterated else None,
-        "sampled": factorization.errors if isinstance(factorization, Iterated) else None,
         "distinct": latent.distinct,
         "flat": latent.flat_precision,
         "correlation": correlation,
     }
+    if not isinstance(factorization, Iterated):
+        return entries
+    sampled = {"draws": factorization.draws, "sampled": factorization.errors}
+    return entries | sampled | {"solutions": latent.solutions}
 
 
 def _sparse_posterior(terms: Terms, entries: dict[str, Any]) -> SparsePosterior:
-    is_exact = entries["solutions"] is None
+    is_exact = "solutions" not in entries
     form = Sparse(is_exact, distinct=entries["distinct"], flat_precision=entries["flat"])
     rows = sparse_analysis.Fitted(terms, entries["x"], entries["sites"], entries["columns"])
     if not is_exact:
+        form = form.replace(draws=entries["draws"])
         rows = rows._replace(solutions=entries["solutions"], errors=entries["sampled"])
     return sparse_analysis.posterior_of(form, rows, entries["groupings"])
 

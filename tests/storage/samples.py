@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 
 import jbrnn
-from jbrnn import baselines, kernels, likelihoods, upscale
+from jbrnn import baselines, genetics, kernels, likelihoods, mixed, upscale
 from jbrnn.core.packed_calls import packed
+from jbrnn.genetics import single_step
 from jbrnn.genetics.herds import GenomicModel
 from jbrnn.genetics.markers import Reference
 from jbrnn.likelihoods import Bernoulli, Categorical, Ordinal, StudentT
@@ -27,6 +28,10 @@ X, Y = sample(rows=12)
 CODED = np.c_[X, np.arange(12) % 3]
 CUBES = X.reshape(12, 3, 1)
 FRAME = pd.DataFrame(X, columns=["a", "=b", "ç"])
+PLOTS = FRAME.assign(
+    y=Y, line=list("pqrs") * 3, site=np.arange(12) // 6, animal=np.arange(12) % 3 + 1
+)
+PEDIGREE = {"animal": [1, 2, 3], "sire": [0, 0, 1], "dam": [0, 0, 2]}
 CODE = {
     "network": jbrnn.Network(
         init=lambda key, x: {"w": jnp.zeros(x.shape[1]), "b": [jnp.zeros(())]},
@@ -42,6 +47,9 @@ def answers(result):
         return [jbrnn.xcm.predict(result, X), result.centers, result.inertia]
     if isinstance(result, GenomicModel):
         return answers(result.on_markers())
+    if isinstance(result, mixed.MixedModel):
+        tables = result.predictive(PLOTS), result.fixed, *result.random.values()
+        return [np.array(result.log_likelihood), *(table.to_numpy() for table in tables)]
     if isinstance(result, jbrnn.Selection):
         return [result.scores, *answers(result.model)]
     if isinstance(result, jbrnn.CrossValidation):
@@ -142,6 +150,12 @@ def results():
     yield "local", dataclasses.replace(model, second=second)
     x, y = sample(rows=513, inputs=1, function=lambda x: np.sin(3 * x[:, 0]))
     yield "bare", fit(x, y, kernel=kernels.Laplace())
+    _, related = genetics.relationships(*PEDIGREE.values())
+    related = single_step.with_genotypes(related, np.arange(2), jnp.array([[1, -0.5], [-0.5, 1]]))
+    form = jbrnn.latent.Sparse(exact=False)
+    yield "sampled", fit(CODED, X[:, :2], kernel=kernels.Related(related, column=3), form=form)
+    formula = "y ~ scale(a) + factor(site) + (`=b` || line) + (1 | animal)"
+    yield "formula", mixed.fit(formula, PLOTS, pedigree={"animal": PEDIGREE}, residual="site")
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "directions", jbrnn.xcm.fit(key, X, 3, metric="cosine", options=jbrnn.xcm.Options.quick())
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)

@@ -39,6 +39,8 @@ def loaded(data, **settings):
 
 
 def assert_same(ours, theirs):
+    if isinstance(ours, jbrnn.mixed.MixedModel):
+        ours, theirs = ours.as_record(), theirs.as_record()
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         np.testing.assert_array_equal(a, b, strict=True)

@@ -15,6 +15,7 @@ class Fit(flags.Fitting):
     jbrnn fit train.csv --target y --test test.csv --out model.npz
     jbrnn fit X.csv y.csv --neurons 4
     jbrnn fit genotypes.bed traits.csv --target yield --fixed herd --ranking best.csv
+    jbrnn fit trial.csv --formula "yield ~ rep + (1 | variety)" --ranking best.csv
     """
 
     test: Annotated[File, flag("A table to score the model on.", metavar="FILE")] = None
@@ -24,7 +25,14 @@ class Fit(flags.Fitting):
     write: Annotated[
         File, flag("Write every row's prediction, to a .csv.", "--predictions", metavar="FILE")
     ] = None
-    ranking: flags.Ranking = None
+    equation: flags.Formula
+    ranks: flags.Ranks
+    values: Annotated[
+        File, flag("Write every level of every random term, to a .csv.", metavar="FILE")
+    ] = None
+    within: Annotated[
+        flags.Many, flag("A random term that the heritability leaves out.", metavar="COLUMN")
+    ] = None
     effects: Annotated[
         File, flag("Write each marker's or input's effect, to a .csv.", metavar="FILE")
     ] = None
@@ -41,12 +49,20 @@ class Fit(flags.Fitting):
         outputs = {
             "--out": (self.out, checks.MODELS),
             "--predictions": (self.write, checks.TABLES),
-            "--ranking": (self.ranking, checks.TABLES),
+            "--ranking": (self.ranks.ranking, checks.TABLES),
+            "--values": (self.values, checks.TABLES),
             "--effects": (self.effects, checks.TABLES),
             "--plot": (self.plot, checks.PICTURES),
         }
         checks.outputs(outputs, tables)
-        checks.model(self.settings, self.roles, self.mixed, resumed=self.resume is not None)
+        if self.equation.formula is not None:
+            others = {"--target": self.target, "--resume": self.resume, "--devices": self.devices}
+            others |= {"--test-targets": self.test_targets}
+            checks.formula(self.equation, self.settings, self.roles, self.mixed, others)
+        elif self.equation.changed():
+            raise ValueError(f"{self.equation.changed()[0]} goes with --formula.")
+        else:
+            checks.model(self.settings, self.roles, self.mixed, resumed=self.resume is not None)
         checks.level(self.level)
         if (self.test_targets or self.test_sheet) and not self.test:
             raise ValueError("--test-targets and --test-sheet go with --test.")

@@ -26,7 +26,7 @@ class Predict(flags.Command):
     pedigree: Annotated[
         File, flag("The parents of animals that the model lacks.", metavar="FILE")
     ] = None
-    ranking: flags.Ranking = None
+    ranks: flags.Ranks
     memberships: flags.Memberships = None
     impute: flags.Impute = None
     plot: flags.Plot = None
@@ -39,7 +39,7 @@ class Predict(flags.Command):
         outputs = {
             "--out": (self.out, checks.TABLES),
             "--plot": (self.plot, checks.PICTURES),
-            "--ranking": (self.ranking, checks.TABLES),
+            "--ranking": (self.ranks.ranking, checks.TABLES),
             "--memberships": (self.memberships, checks.TABLES),
         }
         checks.outputs(outputs, [self.model, *tables])

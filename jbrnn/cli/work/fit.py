@@ -18,10 +18,12 @@ from jbrnn.cli.report import Report, privately
 from jbrnn.pipeline import breeding_values, model_files, new_rows, scores, training_files
 from jbrnn.pipeline.dataset import Dataset
 from jbrnn.pipeline.design import Design
+from jbrnn.pipeline.new_animals import NewAnimals
 from jbrnn.pipeline.new_rows import NewRows
 from jbrnn.pipeline.predictions import Predictions
 from jbrnn.pipeline.table_model import TableModel
 from jbrnn.pipeline.training_files import Files
+from jbrnn.storage.formulas import SavedAsFormula
 from jbrnn.tables import identifiers
 from jbrnn.tables.io.paths import located
 from jbrnn.tables.messages import note
@@ -36,17 +38,24 @@ class _Predicted(NamedTuple):
 
 
 def fit(args: Fit) -> None:
+    if args.equation.formula is not None:
+        from jbrnn.cli.work import formula
+
+        formula.fit(args)
+        return
     device_count = devices.count(args.devices)
     if device_count > 1 and args.settings.preset:
         raise ValueError("R's brnn runs on one device. Leave out --devices or --preset.")
     earlier = _resumed(args.resume) if args.resume else None
     recipe = translation.recipe(args.settings)
-    breeding = translation.breeding(args.mixed, ranks=args.ranking is not None)
+    breeding = translation.breeding(args.mixed, ranks=args.ranks.ranking is not None)
     data = training_files.read(
         translation.files(args), translation.roles(args), breeding, recipe, earlier
     )
-    if args.ranking:
-        answers.require_genetic_terms(data.herd)
+    ranked = None
+    if data.encoder.is_mixed or args.ranks.ranking or args.values or args.within:
+        ranked = answers.ranked_term(args.ranks, data.encoder)
+    within = estimates.left_out(args.within or (), ranked, data.encoder)
     design = Design.of(data, recipe)
     report = Report()
     report.training(design)
@@ -68,17 +77,18 @@ def fit(args: Fit) -> None:
     if args.test:
         by_set["test"] = scores.of(predicted["test"].predictions)
     report.model(fitted.model)
-    estimates.add(report, fitted)
+    estimates.add(report, fitted, ranked, within)
     report.scores(by_set, fitted.targets.names)
     report.add("", **by_set)
-    has_unscored = (np.isnan(data.y).any() and not args.ranking) or not all(by_set.values())
+    has_unscored = (np.isnan(data.y).any() and not args.ranks.ranking) or not all(by_set.values())
     if has_unscored and not args.write:
         report.add("Some rows have no target. --predictions writes what the model says of them.")
     _write_files(args, design, fitted, predicted)
     report.wrote(
         model=args.out,
         predictions=args.write,
-        ranking=args.ranking,
+        ranking=args.ranks.ranking,
+        values=args.values,
         effects=args.effects,
         picture=args.plot,
     )
@@ -90,7 +100,8 @@ def fit(args: Fit) -> None:
 def _resumed(path: pathlib.Path) -> TableModel:
     earlier = model_files.load(path)
     if not isinstance(earlier, TableModel):
-        raise ValueError(f"--resume: {path} holds clusters, not a network.")
+        kind = "a formula's model" if isinstance(earlier, SavedAsFormula) else "clusters"
+        raise ValueError(f"--resume: {path} holds {kind}, not a network.")
     return earlier
 
 
@@ -101,10 +112,10 @@ def _sets(args: Fit, design: Design) -> dict[str, NewRows]:
     def names(rows: np.ndarray) -> dict[str, np.ndarray]:
         return identifiers.carried(data.table, encoder.identifiers, rows)
 
-    sets = {"train": NewRows(design.training_rows(), names(design.rows), encoder.animals)}
+    sets = {"train": NewRows(design.training_rows(), names(design.rows), NewAnimals.own(encoder))}
     others = _untrained_rows(design)
     if len(others) and args.write:
-        sets["new"] = NewRows(design.other_rows(others), names(others), encoder.animals)
+        sets["new"] = NewRows(design.other_rows(others), names(others), NewAnimals.own(encoder))
     if not args.test:
         return sets
     dialect = dataclasses.replace(args.reading.dialect, sheet=args.test_sheet or args.reading.sheet)
@@ -155,7 +166,7 @@ def _keep(fitted: TableModel, out: File, resume: File) -> NoReturn:
 
 
 def _predicted(fitted: TableModel, new: NewRows, level: float) -> _Predicted:
-    fitted = fitted.changed(new.change)
+    fitted = fitted.changed(new.animals.change)
     return _Predicted(new, fitted, fitted.predict(new.rows, level))
 
 
@@ -163,11 +174,16 @@ def _write_files(
     args: Fit, design: Design, fitted: TableModel, predicted: Mapping[str, _Predicted]
 ) -> None:
     encoder = fitted.encoder
-    values = answers.of_animals(fitted, encoder.animals) if args.write or args.ranking else {}
-    if args.ranking:
-        answers.write_ranking(args.ranking, encoder, encoder.animals, values)
+    animals = NewAnimals.own(encoder)
+    values = {}
+    if args.write or args.ranks.ranking:
+        values = answers.of_animals(fitted, animals, args.ranks)
+    if args.ranks.ranking:
+        answers.write_ranking(args.ranks, fitted, animals, values)
+    if args.values:
+        answers.write_values(args.values, fitted, args.ranks)
     if args.write:
-        _write_predictions(args.write, design, predicted, values, args.level)
+        _write_predictions(args, design, predicted, values)
     has_genome = bool(fitted.herd and fitted.herd.reference)
     effects = (
         breeding_values.effects(fitted) if args.effects or (args.plot and has_genome) else None
@@ -179,20 +195,18 @@ def _write_files(
     from jbrnn.cli import pictures
 
     shown = {name: each.predictions for name, each in predicted.items() if name != "new"}
-    if encoder.codes:
+    if encoder.is_mixed:
         along_the_genome = effects if has_genome else None
-        pictures.of_mixed_model(args.plot, fitted.model, along_the_genome, shown, fitted.targets)
+        pictures.of_mixed_model(
+            args.plot, fitted.model.variances, along_the_genome, shown, fitted.targets
+        )
     else:
         x = predicted["train"].new.rows.x
         pictures.of_fit(args.plot, fitted.model, x, encoder, shown, fitted.targets)
 
 
 def _write_predictions(
-    path: pathlib.Path,
-    design: Design,
-    predicted: Mapping[str, _Predicted],
-    values: Mapping[str, np.ndarray],
-    level: float,
+    args: Fit, design: Design, predicted: Mapping[str, _Predicted], values: Mapping[str, np.ndarray]
 ) -> None:
     """Writes the training table's rows in their own order, and then the test table's."""
     parts = []
@@ -200,11 +214,14 @@ def _write_predictions(
     for name, (new, fitted, predictions) in predicted.items():
         is_empty = np.isnan(new.rows.y)
         if name == "train" and is_empty.any():  # The row's other traits tell of an empty cell.
-            imputed = fitted.impute(new.rows, ~is_empty, design.data.weights[design.rows], level)
+            weights = design.data.weights[design.rows]
+            imputed = fitted.impute(new.rows, ~is_empty, weights, args.level)
             predictions = predictions.with_cells(is_empty, imputed)
         parts.append(predictions)
-        of_animals = answers.of_animals(fitted, new.animals) if name == "test" else values
-        genetic.append(answers.by_row(of_animals, new.rows.x))
+        of_animals = (
+            answers.of_animals(fitted, new.animals, args.ranks) if name == "test" else values
+        )
+        genetic.append(answers.by_row(of_animals, new.animals, new.rows.x))
     sizes = [len(part.observed) for part in parts]
     order = np.argsort(np.r_[design.rows, _untrained_rows(design)])
     order = np.r_[order, np.arange(len(order), sum(sizes))]
@@ -221,4 +238,4 @@ def _write_predictions(
     names = stacked([each.new.names for each in predicted.values()])
     sets = {"set": np.repeat(np.array(list(predicted), object), sizes)[order]}
     columns = answers.of_rows(Predictions.joined(parts).at(order), design.data.targets)
-    writing.table(path, names, sets | columns | stacked(genetic))
+    writing.table(args.write, names, sets | columns | stacked(genetic))

@@ -8,25 +8,31 @@ import typer
 from jbrnn.cli import answers, assignments, writing
 from jbrnn.cli.commands.predict import Predict
 from jbrnn.cli.report import Report
-from jbrnn.genetics.herds import PEDIGREE
+from jbrnn.genetics.herds import has_pedigree
 from jbrnn.pipeline import model_files, new_rows, scores
 from jbrnn.pipeline.new_rows import NewRows
 from jbrnn.pipeline.table_model import TableModel
 from jbrnn.pipeline.training_files import Files
+from jbrnn.storage.formulas import SavedAsFormula
 from jbrnn.xcm import Clusters, blocks
 
 
 def predict(args: Predict) -> None:
     fitted = model_files.load(args.model)
+    if isinstance(fitted, SavedAsFormula):
+        from jbrnn.cli.work import formula
+
+        formula.predict(args, fitted)
+        return
     fitted = dataclasses.replace(fitted, encoder=fitted.encoder.with_impute(args.impute))
     herd, targets = (
         (fitted.herd, fitted.targets) if isinstance(fitted, TableModel) else (None, None)
     )
-    if args.ranking:
-        answers.require_genetic_terms(herd)
+    if args.ranks.ranking:
+        answers.ranked_term(args.ranks, fitted.encoder)
     if args.memberships and isinstance(fitted, TableModel):
         raise ValueError(f"--memberships is for clusters, and {args.model} holds none.")
-    if args.pedigree and not (herd and PEDIGREE in herd.matrices):
+    if args.pedigree and not (herd and has_pedigree(herd.matrices)):
         raise ValueError(f"--pedigree adds to a model's own pedigree, and {args.model} has none.")
     files = Files(args.data, args.targets, args.reading.dialect)
     ids = args.id or ()
@@ -34,7 +40,7 @@ def predict(args: Predict) -> None:
     report = Report()
     report.add(rows=len(new.rows.x))
     if isinstance(fitted, TableModel):
-        columns = _predictions(args, fitted.changed(new.change), new, report)
+        columns = _predictions(args, fitted.changed(new.animals.change), new, report)
     else:
         columns = _labels(args, fitted.clusters, new)
     if args.as_json and not args.out:
@@ -45,7 +51,10 @@ def predict(args: Predict) -> None:
     else:
         writing.table(args.out, new.names, columns)
     report.wrote(
-        predictions=args.out, ranking=args.ranking, memberships=args.memberships, picture=args.plot
+        predictions=args.out,
+        ranking=args.ranks.ranking,
+        memberships=args.memberships,
+        picture=args.plot,
     )
     text = report.text(args.as_json)
     if text:
@@ -56,9 +65,9 @@ def _predictions(
     args: Predict, fitted: TableModel, new: NewRows, report: Report
 ) -> dict[str, np.ndarray]:
     predictions = fitted.predict(new.rows, args.level)
-    values = answers.of_animals(fitted, new.animals)
-    if args.ranking:
-        answers.write_ranking(args.ranking, fitted.encoder, new.animals, values)
+    values = answers.of_animals(fitted, new.animals, args.ranks)
+    if args.ranks.ranking:
+        answers.write_ranking(args.ranks, fitted, new.animals, values)
     by_set = {"test": scores.of(predictions)}
     report.scores(by_set, fitted.targets.names)
     report.add("", **by_set)
@@ -66,7 +75,9 @@ def _predictions(
         from jbrnn.cli import pictures
 
         pictures.of_predictions(args.plot, {"test": predictions}, fitted.targets)
-    return answers.of_rows(predictions, fitted.targets) | answers.by_row(values, new.rows.x)
+    return answers.of_rows(predictions, fitted.targets) | answers.by_row(
+        values, new.animals, new.rows.x
+    )
 
 
 def _labels(args: Predict, clusters: Clusters, new: NewRows) -> dict[str, np.ndarray]:

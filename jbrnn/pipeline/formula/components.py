@@ -1,7 +1,7 @@
 """The covariances that a formula's fit has found, and the heritabilities that follow from them."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -77,7 +77,7 @@ class Components(NamedTuple):
             by_term.append(units * entries.reshape(k, q, k, q, -1))
         residual = np.outer(scale, scale)[:, :, None] * of_noise.reshape(-1, q, q, flat.shape[1])
         if not design.response.is_normal:
-            residual[..., 0] = model.likelihood.noise_on_outputs(np.ones(()))
+            residual[..., 0] = model.likelihood.noise_on_outputs(model.beta)
         return cls(design, by_term, residual)
 
     def of_coefficients(self, term: int, coefficients: slice = slice(None)) -> np.ndarray:
@@ -114,5 +114,5 @@ class Components(NamedTuple):
         return np.einsum("jajad->ad", own)
 
 
-def _squeezed(by_trait: np.ndarray) -> np.ndarray | float:
+def _squeezed(by_trait: np.ndarray) -> Any:
     return float(by_trait[0]) if len(by_trait) == 1 else by_trait

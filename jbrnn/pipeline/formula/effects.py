@@ -72,7 +72,7 @@ def narrow_coefficients(design: Design, model: Model) -> tuple[np.ndarray, np.nd
     if design.response.is_normal:
         estimates[0] += np.ravel(y_scaling.center)
     else:
-        no_exposure = np.ones((1, model.inputs))
+        no_exposure = jax.device_put(np.ones((1, model.inputs)))
         estimates[0] += np.ravel(model.likelihood.output_offsets(y_scaling, no_exposure))
     first = 0 if design.fixed.has_intercept else 1
     root = np.kron(linear_map[first:], np.diag(scale)) @ factor.T[: weights.size]
@@ -111,7 +111,8 @@ def values(design: Design, model: Model, place: Place, count: int) -> np.ndarray
     """Returns those of a grouping's first so many levels, (count, k q)."""
     posterior = posterior_of(model)
     grouping = posterior.equations.layout.groupings[place.term]
-    by_level = grouping.of(np.asarray(posterior.solutions)[:, :, -1:])[:count, :, 0]
+    means = np.asarray(posterior.solutions)[grouping.first_node : grouping.end_node, :, -1]
+    by_level = means.reshape(grouping.levels, -1)[:count]
     return by_level @ _to_coefficients(design, model, place).T
 
 

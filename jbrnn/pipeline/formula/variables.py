@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,9 +45,7 @@ def only(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
     chosen = {}
     for name in dict.fromkeys(columns):
         if name not in titles:
-            near = difflib.get_close_matches(name, titles, 1)
-            hint = f"Did you mean {near[0]!r}?" if near else f"It has {listed(titles, 12)}."
-            raise ValueError(f"The data has no column {name!r}. {hint}")
+            raise ValueError(f"The data {lack_of(name, titles)}")
         if titles.count(name) > 1:
             raise ValueError(f"The data has several columns named {name!r}. Rename them.")
         column = frame.iloc[:, titles.index(name)].infer_objects().reset_index(drop=True)
@@ -55,6 +53,13 @@ def only(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
             column = column.mask(column.isin([""]))
         chosen[name] = column
     return pd.DataFrame(chosen, index=pd.RangeIndex(len(frame)), copy=False)
+
+
+def lack_of(name: str, titles: Sequence[str]) -> str:
+    """Says that a table has no such column, and which it has."""
+    near = difflib.get_close_matches(name, titles, 1)
+    hint = f"Did you mean {near[0]!r}?" if near else f"It has {listed(titles, 12)}."
+    return f"has no column {name!r}. {hint}"
 
 
 def is_factor(variable: Variable, frame: pd.DataFrame) -> bool:
@@ -109,11 +114,9 @@ class Variables:
         if is_wrong.any():
             is_wrong &= frame[variable.columns].notna().all(axis=1).to_numpy()
         if is_wrong.any():
-            row = frame.iloc[int(is_wrong.argmax())]
-            cells = " and ".join(f"{name} is {row[name]}" for name in variable.columns)
-            raise ValueError(
-                f"{variable.name} is not finite in row {int(row.name) + 1}, where {cells}."
-            )
+            row = frame.index[int(is_wrong.argmax())]
+            cells = " and ".join(f"{name} is {frame[name][row]}" for name in variable.columns)
+            raise ValueError(f"{variable.name} is not finite in row {row + 1}, where {cells}.")
         return values
 
     def _evaluated(self, node: Any, frame: pd.DataFrame, place: str) -> Any:

@@ -76,6 +76,8 @@ class Encoder:
         missing: The user's own marks for gaps, which hold for new tables too.
         fixed: The inputs that are fixed effects. The first category of each has no feature.
         levels: Those of each random effect.
+        absorbed: Those of a fixed effect that has too many for a feature each. It is no input.
+        coded: The categories of each input that has too many for a feature each.
         animals: Those that ANIMAL numbers.
         exposure: The input that counts are in proportion to.
         noise: The columns of the targets' known variances.
@@ -107,6 +109,8 @@ class Encoder:
     missing: Sequence[str] = ()
     fixed: Sequence[str] = ()
     levels: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    absorbed: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    coded: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     animals: Sequence[str] = ()
     exposure: str | None = None
     noise: Sequence[str] = ()
@@ -127,7 +131,9 @@ class Encoder:
     @functools.cached_property
     def numeric(self) -> list[str]:
         """The inputs that are one feature each. They come first."""
-        return [name for name in self.inputs if name not in self.categories]
+        return [
+            name for name in self.inputs if name not in self.categories and name not in self.coded
+        ]
 
     @functools.cached_property
     def sources(self) -> list[Source]:
@@ -158,12 +164,22 @@ class Encoder:
     @property
     def codes(self) -> list[str]:
         """The columns whose one feature numbers a level or an animal. They come last."""
-        return [*self.levels, ANIMAL] if self.animals else [*self.levels]
+        return [*self.coded, *self.absorbed, *self.levels, *[ANIMAL] * bool(self.animals)]
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the user has asked for random effects."""
+        return bool(self.levels or self.animals)
+
+    @property
+    def labels(self) -> dict[str, Sequence[str]]:
+        """The categories or the levels of each column that has any."""
+        return {**self.categories, **self.coded, **self.absorbed, **self.levels}
 
     @property
     def effects(self) -> list[str]:
-        """The inputs that belong to a record: the fixed effects and the exposure."""
-        return [*self.fixed, self.exposure] if self.exposure else [*self.fixed]
+        """The columns that belong to a record: the fixed effects and the exposure."""
+        return [*self.fixed, *self.absorbed, *filter(None, [self.exposure])]
 
     @property
     def free(self) -> list[int]:
@@ -184,7 +200,7 @@ class Encoder:
     @property
     def is_plain(self) -> bool:
         """Whether each column is a number, and is its own feature."""
-        converted = self.categories or self.dates or self.units or self.booleans or self.indicators
+        converted = self.labels or self.dates or self.units or self.booleans or self.indicators
         return not converted and len(self.inputs) == len(self.header)
 
     def encode(self, table: Table, rows: np.ndarray) -> np.ndarray:
@@ -213,10 +229,14 @@ class Encoder:
             parts.append(table.gaps(self.indicators)[rows])
         if self.spare:
             parts.append(np.zeros((len(rows), self.spare)))
-        for name, known in self.levels.items():
+        for name, known in {**self.coded, **self.absorbed, **self.levels}.items():
             codes = codes_of(table.labels(name)[rows], known)
-            # In training, each gap is a level of its own.
-            unknown = -1 - rows if self.means is None else _NEW_LEVEL
+            # In training, each gap is a level of its own, and in a fixed effect all share one.
+            unknown: Any = -1 - rows
+            if name in self.absorbed:
+                codes -= 1  # The first level is the reference.
+                unknown = len(known) - 1
+            unknown = unknown if self.means is None else _NEW_LEVEL
             parts.append(np.where(np.isnan(codes), unknown, codes)[:, None])
         if self.animals:
             parts.append(table.column(ANIMAL)[rows, None])
@@ -322,7 +342,7 @@ class Encoder:
                     f"not learned. Each is predicted as {treatment}."
                 )
 
-        for name, known in self.categories.items():
+        for name, known in {**self.categories, **self.coded, **self.absorbed}.items():
             if known:
                 note_unseen(name, known, "an unknown category")
         if not self.animals:  # In a herd, each new animal is a new level.

@@ -13,6 +13,9 @@ from jbrnn.tables.messages import listed, note, setting
 from jbrnn.tables.table import Table, note_look_alikes
 
 MOST_CATEGORIES = 5000
+MOST_INDICATORS = 2000  # Of one input, in a model that can take codes.
+
+_MOST_FIXED_INDICATORS = 100
 
 # With fewer gaps than this share of the rows or this many, an indicator has too little to go on.
 _COMMON_SHARE = 0.05
@@ -124,6 +127,38 @@ def from_rows(
     )
 
 
+def with_codes(encoder: Encoder, table: Table, rows: np.ndarray) -> Encoder:
+    """Returns the encoder in which each input of very many categories is one feature of codes."""
+    coded = {}
+    for name in encoder.categories:
+        if name not in encoder.fixed and len(table.distinct(name)[0]) > MOST_INDICATORS:
+            labels = _common_labels(table, name, rows, np.ones(len(rows)))
+            if len(labels) > MOST_INDICATORS:
+                coded[name] = labels
+    categories = {name: known for name, known in encoder.categories.items() if name not in coded}
+    return dataclasses.replace(encoder, categories=categories, coded=coded)
+
+
+def with_absorbed_effect(encoder: Encoder, table: Table, rows: np.ndarray) -> Encoder:
+    """Returns the encoder in which the fixed effect of the most levels is codes, if it has many."""
+    factors = [name for name in encoder.fixed if name in encoder.categories]
+    by_name = {name: sorted(set(table.labels(name)[rows].tolist()) - {""}) for name in factors}
+    name = max(by_name, key=lambda each: len(by_name[each]), default="")
+    if len(by_name.get(name, ())) <= _MOST_FIXED_INDICATORS:
+        return encoder
+    note_look_alikes(table, name, by_name[name])
+    gaps = int(table.gaps([name])[rows].sum())
+    if gaps:
+        note(f"{table.path}: {gaps:,} records have no {name!r}. They share a level of their own.")
+    return dataclasses.replace(
+        encoder,
+        inputs=[each for each in encoder.inputs if each != name],
+        fixed=[each for each in encoder.fixed if each != name],
+        categories={each: known for each, known in encoder.categories.items() if each != name},
+        absorbed={name: by_name[name]},
+    )
+
+
 def review(encoder: Encoder, table: Table, rows: np.ndarray) -> None:
     """Notes what the encoder does not learn from these training rows."""
     if not encoder.sources:
@@ -175,7 +210,7 @@ def _cycles(encoder: Encoder, table: Table, rows: np.ndarray) -> dict[str, list[
     return {name: each for name, each in cycles.items() if each}
 
 
-def _categories(table: Table, name: str, rows: np.ndarray, weights: np.ndarray) -> list[str]:
+def _common_labels(table: Table, name: str, rows: np.ndarray, weights: np.ndarray) -> list[str]:
     """Returns all of a column's categories, or of texts that hardly repeat those that do."""
     counts: dict[str, float] = collections.defaultdict(float)
     for cell, weight in zip(table.labels(name)[rows].tolist(), weights.tolist(), strict=True):
@@ -184,10 +219,16 @@ def _categories(table: Table, name: str, rows: np.ndarray, weights: np.ndarray) 
     labels = sorted(counts)
     if len(labels) > max(20, 0.75 * weights.sum()):
         labels = [label for label in labels if counts[label] > 1]
+    return labels
+
+
+def _categories(table: Table, name: str, rows: np.ndarray, weights: np.ndarray) -> list[str]:
+    labels = _common_labels(table, name, rows, weights)
     if len(labels) > MOST_CATEGORIES:
         remedy = table.advice(f"leave it out with {setting('drop')}", "leave it out")
         raise ValueError(
             f"{table.path}: column {name!r} has {len(labels):,} categories, and at most "
-            f"{MOST_CATEGORIES:,} can each get an effect. Merge the rare ones, or {remedy}."
+            f"{MOST_CATEGORIES:,} can each get an effect in this model. Take the automatic one, "
+            f"merge the rare ones, or {remedy}."
         )
     return labels

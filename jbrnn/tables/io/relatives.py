@@ -115,6 +115,14 @@ def trio_among(titles: Sequence[str]) -> tuple[int, int, int]:
     return _named_trio(titles, positions, positions) or (0, 1, 2)
 
 
+def is_title_of_animals(title: str) -> bool:
+    return bool(_ANIMAL.fullmatch(title))
+
+
+def is_title_of_dams(title: str) -> bool:
+    return bool(_DAM.fullmatch(title))
+
+
 def _named_trio(
     titles: Sequence[str], positions: Sequence[int], named: Sequence[int]
 ) -> tuple[int, int, int] | None:
