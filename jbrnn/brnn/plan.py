@@ -100,7 +100,7 @@ def needs_host_rows(arguments: Arguments, wishes: Wishes) -> bool:
     """Returns whether the form depends on the rows' levels, or on how many of the rows differ."""
     if arguments.terms is None or wishes.form is not None:
         return isinstance(wishes.form, Sparse)
-    if sparse_terms.are_sparse(arguments.terms):
+    if sparse_terms.are_sparse(arguments.terms) and wishes.inducing in ("auto", False):
         return True
     is_large = arguments.table.length > _sizes(arguments.spec, arguments.terms).exact
     return is_large and arguments.spec.policy.estimates_variances

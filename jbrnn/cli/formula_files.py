@@ -87,9 +87,7 @@ def genotypes(args: Fit, groupings: Sequence[str]) -> NamedGenotypes:
             "holds none."
         )
     samples = whole.samples
-    naming = (
-        ["IID"] if "IID" in samples.positions else identifiers.find(as_table(source, rows=2000))
-    )
+    naming = naming or identifiers.find(samples)
     if not naming:
         raise ValueError(f"{args.data} has no column with the animals' names.")
     names = matching.names_of(samples, naming[:1])

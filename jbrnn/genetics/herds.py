@@ -1,4 +1,4 @@
-"""A model whose genetic terms are `Given` or `Related`, with the animal's number as x's last column.
+"""A model whose genetic terms are `Given` or `Related`. x's last column numbers the animals.
 
 A pedigree alone is always an operator. Beside genotypes, a small herd has a matrix for each term,
 the pedigree's among them. A large herd has one operator H for each term of the markers.
@@ -249,7 +249,7 @@ def for_new(
 def with_more_animals(
     animals: Sequence[str], more: np.ndarray, genotypes: "MoreGenotypes | None", model: Model
 ) -> Model:
-    """Returns a model of operators for all these animals, of which the last have the parents `more`.
+    """Returns a model of operators for all these animals. The last have the parents `more`.
 
     New genotypes join the others, and the equations are solved again with the same variances.
     """

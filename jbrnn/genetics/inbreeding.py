@@ -18,7 +18,7 @@ _LEAST_MENDELIAN = 1e-6  # Lines that were selfed for long have all but none.
 
 
 def generations(parents: np.ndarray) -> np.ndarray:
-    """Returns each animal's longest line of ancestors, or -1 if that has no end within the limit."""
+    """Returns each animal's longest line of ancestors, or -1 if that exceeds the limit."""
     size = len(parents)
     depths = np.full(size, -1)
     is_placed = np.arange(size + 1) == size

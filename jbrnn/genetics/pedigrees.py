@@ -85,8 +85,9 @@ def require_distinct_names(animals: Iterable[Any], unlisted: Sequence[Any]) -> N
     for parent in unlisted:
         if plainly(parent) in listed:
             raise ValueError(
-                f"The pedigree has the parent {parent!r} and the animal {listed[plainly(parent)]!r}."
-                " If they are one, write them alike. If not, give the parent a row."
+                f"The pedigree has the parent {parent!r} and the animal "
+                f"{listed[plainly(parent)]!r}. If they are one, write them alike. If not, give the "
+                "parent a row."
             )
 
 

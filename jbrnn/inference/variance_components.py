@@ -96,7 +96,7 @@ class VarianceComponents(Parametrization):
 
     @classmethod
     def of(cls, training: Training, terms: Terms, variance: Array) -> "VarianceComponents":
-        """Returns the parametrization in which the noise and all terms each have half a variance."""
+        """Returns the parametrization that starts with half of the variance in the noise."""
         q = training.outputs
         variance = jnp.broadcast_to(variance, q)
         scale = jnp.ones_like(variance)

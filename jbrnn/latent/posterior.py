@@ -65,7 +65,7 @@ class LatentPosterior:
 
     @property
     def monte_carlo_share(self) -> float:
-        """The most that the variances' Monte Carlo errors are, as a share of their standard errors."""
+        """A bound on the variances' Monte Carlo errors, as a share of their standard errors."""
         return 0.0
 
     @property

@@ -36,7 +36,7 @@ class HendersonFactorization(Factorization):
 
     @property
     def share_of_error(self) -> float:
-        """The most that the variances' Monte Carlo errors are, as a share of their standard errors."""
+        """A bound on the variances' Monte Carlo errors, as a share of their standard errors."""
         return 0.0
 
     @abc.abstractmethod

@@ -103,7 +103,7 @@ class Iterated(HendersonFactorization):
         return f"Henderson's sparse equations, by conjugate gradients and {self.draws} random draws"
 
     def solved(self, rhs: Array, start: Array, tolerance: Array | float) -> Solution:
-        """Solves C u = rhs. An error is relative to the solution, or if that is vast to the noise."""
+        """Solves C u = rhs. The tolerance is relative to the solution, or else to the noise."""
         system = self._system()
         sizes = refinement.inner_products(rhs, system.precondition(rhs))
         bounds = tolerance**2 * jnp.minimum(sizes, self.sites.targets.size)

@@ -84,7 +84,7 @@ def fit(
             )
         if status != Status.INTERRUPTED and int(model.epochs) >= epochs:
             note(
-                f"The variances had not settled after {epochs:,} rounds. Simplify the model, or raise "
-                f"{setting('epochs')}."
+                f"The variances had not settled after {epochs:,} rounds. Simplify the model, or "
+                f"raise {setting('epochs')}."
             )
         return MixedModel(problem.design, model, markers.tables(problem.design, model), seed)

@@ -13,14 +13,14 @@ from jbrnn.tables.messages import listed
 
 
 def prefixes(coefficients: Sequence[str], traits: Sequence[str]) -> list[str]:
-    """Returns what each coefficient of each trait is called. A lone one and an intercept need none."""
+    """Returns a name for each coefficient of each trait. A lone one and an intercept need none."""
     of_traits = traits if len(traits) > 1 else [""]
     of_coefficients = ["" if len(coefficients) == 1 or c == INTERCEPT else c for c in coefficients]
     return ["_".join(filter(None, (t, c))) for c in of_coefficients for t in of_traits]
 
 
 def of(columns: Mapping[str, np.ndarray], names: Sequence[str], index: pd.Index) -> pd.DataFrame:
-    """Returns a frame of arrays (rows, names). With several names, each stands before its columns."""
+    """Returns a frame of arrays (rows, names). Several names stand before their columns."""
     starts = [f"{name}_" if name and len(names) > 1 else "" for name in names]
     by_title = {
         start + title: values[:, j]

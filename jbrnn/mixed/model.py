@@ -83,7 +83,7 @@ class MixedModel(SavedAsFormula):
 
     @property
     def variances(self) -> dict[Key, Any]:
-        """Each grouping's variance or covariance matrix, and the "residual" one or those by site."""
+        """Each grouping's variance or covariance matrix, and the "residual" one, by any sites."""
         return self._by_component(lambda values: values[..., 0])
 
     @property
@@ -145,7 +145,7 @@ class MixedModel(SavedAsFormula):
 
     @property
     def log_likelihood(self) -> float:
-        """REML's, which compares models with the same fixed effects, or with `reml=False` the full."""
+        """REML's log-likelihood, or with `reml=False` the full one."""
         model = self._with_errors()
         with running():
             return effects.log_likelihood(self.design, model)

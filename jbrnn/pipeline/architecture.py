@@ -66,7 +66,7 @@ def arguments(
 
 
 def has_sparse_terms(recipe: Recipe, encoder: Encoder, herd: Herd | None, rows: int) -> bool:
-    """Returns whether the model of that many rows has no terms but those of levels and pedigrees."""
+    """Returns whether the model of that many rows has only terms of levels and pedigrees."""
     has_matrices = bool(herd and herd.matrices and not herds.are_operators(herd.matrices))
     if not encoder.codes or has_matrices or recipe.inducing not in ("auto", False):
         return bool(encoder.coded)

@@ -92,9 +92,9 @@ TABLE: dict[str, tuple[Any, str]] = {
     ),
     "RandomEffectsKernel": (
         groupings.RandomEffects,
-        "columns slots blocks covariance relationships",
+        f"columns variance? slots blocks covariance relationships {_READING}",
     ),
-    "ResidualsKernel": (groupings.Residuals, "columns sites reml covariance"),
+    "ResidualsKernel": (groupings.Residuals, f"columns variance? sites reml covariance {_READING}"),
     "Slot": (groupings.Slot, "level covariate"),
     "Groupings": (sparse_design.Layout, "groupings codes"),
     "Grouping": (sparse_design.Grouping, "term slots levels first_node first_slot"),

@@ -34,7 +34,8 @@ def with_formula(run, capsys):
 
 def test_a_formula_gives_the_librarys_model_with_all_its_files(with_formula, run):
     TRIAL.assign(note="=1+1").to_csv("trial.csv", index=False, sep=";", decimal=",")
-    files = "--out m.npz --ranking r.csv --values v.csv --predictions p.csv --effects e.csv --plot p.png"
+    files = "--out m.npz --ranking r.csv --values v.csv --predictions p.csv"
+    files += " --effects e.csv --plot p.png"
     report = with_formula(
         f"fit trial.csv --residual-by site --lowest-first {files} --json", FORMULA
     ).json

@@ -7,8 +7,8 @@ import pandas as pd
 def herd(size, seed=0, herds=8):
     """Returns a pedigree of five generations, two records of each later animal, and true values.
 
-    The animals' variances are 0.4 and 0.3 with the covariance 0.2, the dams' 0.3, the herds' 0.5 and
-    the residuals' 0.6 and 0.5. A quarter of the records lack fat.
+    The animals' variances are 0.4 and 0.3 with the covariance 0.2, the dams' 0.3, the herds' 0.5
+    and the residuals' 0.6 and 0.5. A quarter of the records lack fat.
     """
     rng = np.random.default_rng(seed)
     born = size // 5

@@ -47,8 +47,8 @@ def of(terms: list[Entries], has_intercept: bool, n: int) -> Estimable:
     rest = _side_by_side([*constant, *map(_matrix, parts)], n)
     if rest.shape[1] > MOST_OTHER_COLUMNS:
         raise ValueError(
-            f"Beside their two widest factors the fixed effects have {rest.shape[1]:,} columns, and "
-            f"at most {MOST_OTHER_COLUMNS:,} can be checked. Make a term of many levels random."
+            f"Beside their two widest factors the fixed effects have {rest.shape[1]:,} columns, "
+            f"and at most {MOST_OTHER_COLUMNS:,} can be checked. Make a term of many levels random."
         )
     norms = np.sqrt((rest**2).sum(axis=0))
     rest = rest @ sparse.diags_array(1 / np.where(norms > 0, norms, 1))

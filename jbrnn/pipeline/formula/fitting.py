@@ -244,8 +244,9 @@ def _require_identified(
     is_rare = design.site_counts < _FEWEST_IN_A_SITE
     if design.site is not None and RESIDUAL not in design.held and is_rare.any():
         raise ValueError(
-            f"The data cannot identify the residual variance of {listed(design.site_levels[is_rare], 3)} "
-            f"in {design.site!r}, with fewer than {_FEWEST_IN_A_SITE} records. Merge it with another."
+            f"The data cannot identify the residual variance of "
+            f"{listed(design.site_levels[is_rare], 3)} in {design.site!r}, with fewer than "
+            f"{_FEWEST_IN_A_SITE} records. Merge it with another."
         )
     identification.require(learned, noise, residuals)
 

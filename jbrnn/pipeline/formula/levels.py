@@ -72,7 +72,7 @@ class Cells(NamedTuple):
 
     @classmethod
     def of(cls, codes: Sequence[np.ndarray], n: int) -> tuple["Cells", np.ndarray]:
-        """Returns the cells of n rows without gaps, and each row's. Without factors there is one."""
+        """Returns the cells of n rows without gaps, and each row's. No factors make one cell."""
         by_row = np.zeros(n, np.int64)
         for i, of_factor in enumerate(codes):
             by_row = by_row * (of_factor.max() + 1) + of_factor

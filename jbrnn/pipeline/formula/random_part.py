@@ -118,8 +118,8 @@ class RandomTerm(NamedTuple):
             if self.kinship is not None and np.any(codes == NEW):
                 strangers = variables.values(grouping.factors[0], frame)[codes == NEW].unique()
                 note(
-                    f"{listed(strangers, 3)} are not in the model's pedigree, and count as unrelated "
-                    f"to all. For their parents, see {setting('pedigree')}."
+                    f"{listed(strangers, 3)} are not in the model's pedigree, and count as "
+                    f"unrelated to all. For their parents, see {setting('pedigree')}."
                 )
             in_x.append(np.where(is_new, new_level(i), np.maximum(codes, NO_EFFECT)))
         return in_x
@@ -193,8 +193,8 @@ def _grouping(
     grouping = Grouping(bars[0].grouping, None, all_terms, sizes, np.eye(sum(sizes)))
     if grouping.width > _MOST_COEFFICIENTS:
         raise ValueError(
-            f"{name} has {grouping.width:,} random coefficients, and at most {_MOST_COEFFICIENTS} can "
-            f"have covariances. For one variance among them, write (1 | {name}:factor)."
+            f"{name} has {grouping.width:,} random coefficients, and at most {_MOST_COEFFICIENTS} "
+            f"can have covariances. For one variance among them, write (1 | {name}:factor)."
         )
     coefficients = grouping.coefficients(variables)
     for coefficient in coefficients:

@@ -113,7 +113,8 @@ def _family(likelihood: Any, values: pd.Series | None) -> str:
         family = _BY_CLASS.get(type(likelihood), "")
     if family not in _BY_CLASS.values():
         raise ValueError(
-            f"A formula's likelihood is one of {listed(_BY_CLASS.values())}, not {likelihood!s:.60}."
+            f"A formula's likelihood is one of {listed(_BY_CLASS.values())}, "
+            f"not {likelihood!s:.60}."
         )
     return family
 
