@@ -297,7 +297,7 @@ def test_monte_carlo_finds_exact_reml_within_its_error_and_the_truth_within_thei
 
 
 def litters(seed=0):
-    """Returns 150 litters of 12, whose linear predictor has a variance of 0.5 and a slope of 0.8."""
+    """Returns 150 litters of 12, with a variance of 0.5 and a slope of 0.8 on the latent scale."""
     rng = np.random.default_rng(seed)
     frame = pd.DataFrame({"litter": np.arange(1800) // 12, "x": rng.normal(size=1800)})
     return frame, 0.3 + 0.8 * frame.x + rng.normal(0, 0.5**0.5, 150)[frame.litter], rng
