@@ -56,13 +56,13 @@ def planned(form: Sparse, arguments: Arguments, host: HostRows | None) -> Sparse
     obstacle = _obstacle_to_draws(arguments)
     if form.exact is False:
         if obstacle is not None:
-            raise ValueError(f"Monte Carlo traces cannot serve {obstacle}. Leave out exact=False.")
+            raise ValueError(f"Monte Carlo traces cannot serve {obstacle}. Allow the exact form.")
         return form
     outputs = spec.mean_function.outputs
     must_be_exact = bool(form.exact or obstacle)
     pattern = sparse_analysis.pattern_of(terms, form.layout, x, outputs, at_any_cost=must_be_exact)
     if pattern is None and must_be_exact:
-        remedy = "Leave out exact=True."
+        remedy = "Allow Monte Carlo traces."
         if obstacle is not None:
             remedy = f"Monte Carlo traces cannot serve {obstacle}. Use fewer levels or records."
         raise ValueError(

@@ -69,6 +69,10 @@ def pedigree(path: pathlib.Path, dialect: Dialect, known: Sequence[str]) -> pd.D
     return pd.DataFrame({"animal": list(parents), "sire": sires, "dam": dams}, dtype=object)
 
 
+def holds_genotypes(path: pathlib.Path, how: flags.Reading) -> bool:
+    return isinstance(reading.source(path, how.dialect, ()), Genotypes)
+
+
 def genotypes(args: Fit, groupings: Sequence[str]) -> NamedGenotypes:
     """Reads the first of two files. A column with a grouping's name names its animals."""
     source = reading.source(args.data, args.reading.dialect, ())

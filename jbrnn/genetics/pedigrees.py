@@ -1,7 +1,8 @@
 """Pedigrees: their checks, and their relationships as an operator or as a matrix."""
 
 import graphlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,8 @@ from jbrnn.kernels.relationships import Relationships
 from jbrnn.runtime import device
 
 Parents: TypeAlias = Mapping[Any, tuple[Any, Any]]  # Each animal's, with None for an unknown one.
+
+_MOST_SELFED = 2  # Offspring of a parent without a row. With more it may be a mark for "unknown".
 
 
 def relationships(
@@ -57,8 +60,10 @@ def pedigree(
     return list(parents), matrix(list(parents), parents)
 
 
-def parents_of(animals: Iterable[Any], sires: Iterable[Any], dams: Iterable[Any]) -> Parents:
-    """Checks a pedigree, and adds the parents that it does not list."""
+def parents_of(
+    animals: Iterable[Any], sires: Iterable[Any], dams: Iterable[Any], known: Collection[Any] = ()
+) -> Parents:
+    """Checks a pedigree, and adds the parents that it does not list. The `known` need no row."""
     columns = [[a if a == a else None for a in column] for column in (animals, sires, dams)]
     if len({*map(len, columns)}) > 1 or None in columns[0]:
         raise ValueError("A pedigree needs an animal, a sire and a dam in every row.")
@@ -72,12 +77,16 @@ def parents_of(animals: Iterable[Any], sires: Iterable[Any], dams: Iterable[Any]
     strangers -= marks
     unlisted = list(dict.fromkeys(a for pair in parents.values() for a in pair if a in strangers))
     require_distinct_names(columns[0], unlisted)
+    selfed = (sire for sire, dam in parents.values() if sire == dam and sire in strangers)
+    require_no_mark(sire for sire in selfed if sire not in known)
     parents |= dict.fromkeys(unlisted, (None, None))
     generations(numbered(list(parents), parents), list(parents))
     return parents
 
 
-def require_distinct_names(animals: Iterable[Any], unlisted: Sequence[Any]) -> None:
+def require_distinct_names(
+    animals: Iterable[Any], unlisted: Sequence[Any], remedy: str = " If not, give the parent a row."
+) -> None:
     """Refuses a parent without a row whose name is an animal's, but for how it is written."""
     if not len(unlisted):
         return
@@ -86,8 +95,29 @@ def require_distinct_names(animals: Iterable[Any], unlisted: Sequence[Any]) -> N
         if plainly(parent) in listed:
             raise ValueError(
                 f"The pedigree has the parent {parent!r} and the animal "
-                f"{listed[plainly(parent)]!r}. If they are one, write them alike. If not, give the "
-                "parent a row."
+                f"{listed[plainly(parent)]!r}. If they are one, write them alike.{remedy}"
+            )
+
+
+def require_known_names(known: Collection[Any], parents: Parents) -> None:
+    """Refuses a founder of a further pedigree that is a known animal, but for how it is written."""
+    founders = [name for name, pair in parents.items() if pair == (None, None)]
+    strangers = [name for name in founders if name not in known]
+    require_distinct_names(known, strangers, remedy=" If not, rename the new one.")
+
+
+def require_no_mark(selfed: Iterable[Any]) -> None:
+    """Refuses what may stand for an unknown parent, and would make all founders one family.
+
+    Args:
+        selfed: A name for each animal whose sire and dam are one, and have no row.
+    """
+    for parent, offspring in Counter(selfed).most_common(1):
+        if offspring > _MOST_SELFED:
+            raise ValueError(
+                f"The pedigree has {parent!r} as both parents of {offspring:,} animals, and no row "
+                "for it. If it means an unknown parent, leave those cells empty. If it was selfed, "
+                "give it a row."
             )
 
 

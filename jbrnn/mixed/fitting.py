@@ -6,7 +6,7 @@ from typing import Any
 from jbrnn.core.status import Status
 from jbrnn.likelihoods import Likelihood
 from jbrnn.mixed.model import MixedModel, running
-from jbrnn.pipeline.formula import fitting, markers
+from jbrnn.pipeline.formula import components, fitting, markers
 from jbrnn.pipeline.formula.random_part import Key
 from jbrnn.runtime.progress import Progress
 from jbrnn.tables.messages import note, setting
@@ -82,6 +82,7 @@ def fit(
                 "The fit failed: its likelihood is not finite. Look for extreme values, and for a "
                 "term that fits the response exactly."
             )
+        components.require_resolved(problem.design, model)
         if status != Status.INTERRUPTED and int(model.epochs) >= epochs:
             note(
                 f"The variances had not settled after {epochs:,} rounds. Simplify the model, or "

@@ -261,6 +261,10 @@ class MixedModel(SavedAsFormula):
         fitted = Fitted(self.design, self._with_errors() if needs_errors else self._model)
         return fitted if pedigree is None else fitted.with_more_animals(pedigree)
 
+    def with_more_animals(self, pedigree: Any) -> "MixedModel":
+        fitted = self.fitted(pedigree)
+        return MixedModel(fitted.design, fitted.model, self._markers, self._seed)
+
     def as_record(self) -> FormulaRecord:
         markers = json.dumps(self._markers, default=lambda values: values.tolist())
         return FormulaRecord(self._with_errors(), records.text_of(self.design), markers)

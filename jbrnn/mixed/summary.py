@@ -13,6 +13,7 @@ from jbrnn.tables.messages import aligned, listed
 
 _MOST_SHOWN = 24  # Fixed effects.
 _AT_ZERO = 1e-3  # Of its error, a variance counts as 0.
+_ROUNDING = 1e-15
 _SINGULAR = 1e-4  # The least eigenvalue of correlations that count as regular.
 
 
@@ -91,6 +92,11 @@ def _variances(model: Any) -> str:
     for estimate, *errors in zip(*(_entries(model, each) for each in columns if each), strict=True):
         key, name, value = estimate
         shown = ["held" if key in model.design.held else f"{error:.3g}" for _, _, error in errors]
+        largest = np.abs(np.asarray(model.variances[key]).tolist()).max()
+        if abs(value) < _ROUNDING * largest and key in model.design.held:
+            value = 0.0
+        if value == 0 and errors[0][2] * _ROUNDING > largest:
+            shown = ["not in the data" for _ in errors]
         cells.append([f"  {name}", f"{value:.5g}", *shown])
     return aligned(cells) if len(cells) > 1 else ""
 
@@ -120,7 +126,7 @@ def _advice(model: Any) -> Iterator[str]:
             is_learned
             and np.linalg.eigvalsh(matrix / np.outer(deviations, deviations))[0] < _SINGULAR
         ):
-            singular.append(term.key)
+            singular.append(" with ".join(grouping.name for grouping in term.groupings))
     if singular:
         yield (
             f"The fit is singular: {listed(singular)} has a variance of 0 or a correlation of 1 or "

@@ -47,7 +47,10 @@ def parents_in(
     """Reads any pedigree that adds to the model's own."""
     if path is None:
         return {}
-    return relatives.pedigree(path, dialect, set(encoder.animals), by_family=_is_by_family(herd))
+    known = set(encoder.animals)
+    parents = relatives.pedigree(path, dialect, known, by_family=_is_by_family(herd))
+    pedigrees.require_known_names(known, parents)
+    return parents
 
 
 def join(

@@ -76,6 +76,12 @@ def test_a_formula_finds_the_pedigrees_term_and_holds_variances(with_formula, ru
     expected = model.fixed.estimate.iloc[0] + ranking.value[[199, 200]].mean()
     assert calf["predicted"] == pytest.approx([expected])
 
+    run("predict m.npz calves.csv --pedigree calves.csv --ranking with_calf.csv")
+    value = pd.read_csv("with_calf.csv", index_col=0).value[201]
+    assert value == pytest.approx(ranking.value[[199, 200]].mean())
+    pathlib.Path("padded.csv").write_text("animal,sire,dam,herd\n0201,0199,0200,h0\n")
+    assert "write them alike" in run("predict m.npz padded.csv --pedigree padded.csv").err
+
 
 @pytest.mark.parametrize(
     ("line", "formula", "message"),

@@ -259,9 +259,9 @@ def test_single_step_values_and_the_markers_tests():
     markers = ANIMAL @ shares @ centred
     scores = markers.T @ p @ RECORDS.milk
     np.testing.assert_allclose(model.markers["animal"].effect, g * scale * scores, atol=1e-6)
-    np.testing.assert_allclose(
-        model.markers["animal"].z, scores / np.sqrt(np.diagonal(markers.T @ p @ markers)), atol=1e-4
-    )
+    with np.errstate(invalid="ignore"):  # A marker that does not vary has no test.
+        z = scores / np.sqrt(np.diagonal(markers.T @ p @ markers))
+    np.testing.assert_allclose(model.markers["animal"].z, z, atol=1e-4)
 
 
 def test_monte_carlo_finds_exact_reml_within_its_error_and_the_truth_within_theirs(
@@ -373,3 +373,14 @@ def test_the_standard_examples_have_lme4s_results(name, optimized):
     np.testing.assert_allclose(ours, variances, rtol=1e-4)
     np.testing.assert_allclose(model.fixed.to_numpy().ravel(), fixed, rtol=1e-4)
     assert model.log_likelihood == pytest.approx(log_likelihood, abs=1e-3)
+
+
+def test_large_fixed_effects_change_no_variance_or_are_refused():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=60), "g": np.arange(60) % 10})
+    frame["y"] = rng.normal(size=10)[frame.g] + rng.normal(size=60)
+    plain = mixed.fit("y ~ x + (1 | g)", frame)
+    steep = mixed.fit("y ~ x + (1 | g)", frame.assign(y=frame.y + 1e3 * frame.x))
+    assert steep.variances == pytest.approx(plain.variances, rel=2e-3)
+    with pytest.raises(ValueError, match="too little to divide accurately"):
+        mixed.fit("y ~ x + (1 | g)", frame.assign(y=frame.y + 1e5 * frame.x))

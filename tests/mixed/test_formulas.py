@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jbrnn import mixed
+from jbrnn import genetics, mixed
 from jbrnn.pipeline.formula import estimability, fitting, syntax
 from jbrnn.pipeline.formula.coding import Entries
 from tests.mixed import populations
@@ -230,3 +230,25 @@ def test_relatives_or_a_held_variance_identify_single_records():
     assert problem("milk ~ (1 | animal)", SINGLE, variances={"residual": 0.5}).design.held == (
         "residual",
     )
+
+
+def test_a_mark_for_unknown_parents_does_not_become_the_founders_ancestor():
+    marked = PEDIGREE.replace(0, -99)
+    with pytest.raises(ValueError, match="-99 as both parents of"):
+        problem("milk ~ (1 | animal)", RECORDS, pedigree={"animal": marked})
+    with pytest.raises(ValueError, match="-99 as both parents of"):
+        genetics.relationships(marked.animal, marked.sire, marked.dam)
+    selfed = pd.concat([marked, pd.DataFrame({"animal": [-99], "sire": 0, "dam": 0})])
+    design = problem("milk ~ (1 | animal)", RECORDS, pedigree={"animal": selfed}).design
+    assert design.random[0].kinship.related.inbreeding[1] == 0.5
+
+
+def test_long_names_that_floating_point_has_rounded_are_refused():
+    pedigree = (PEDIGREE + 10**17).where(PEDIGREE > 0)
+    with pytest.raises(ValueError, match=r"'sire' has levels such as 1e\+17"):
+        problem("milk ~ (1 | animal)", RECORDS, pedigree={"animal": pedigree})
+
+
+def test_spaces_around_a_level_do_not_make_another():
+    untidy = TRIAL.assign(site=TRIAL.site.astype(str) + np.resize(["", " ", ""], len(TRIAL)))
+    assert columns("y ~ site", untidy) == columns("y ~ site")

@@ -25,6 +25,7 @@ from jbrnn.storage import privacy
 from jbrnn.tables import identifiers
 from jbrnn.tables.dialect import Dialect
 from jbrnn.tables.encoding.targets import Targets
+from jbrnn.tables.messages import note
 from jbrnn.tables.table import Table
 
 _READING = "reading"  # The note that says how the training file was read.
@@ -73,7 +74,7 @@ def fit(args: Fit) -> None:
     formula_report.add(report, model, records, _ranked(model, args.ranks), args.within or ())
     tables = {"train": records} if args.write or args.plot else {}
     tables |= {"test": test} if test else {}
-    predicted = {name: _predicted(model, each, args.level, None) for name, each in tables.items()}
+    predicted = {name: _predicted(model, each, args.level) for name, each in tables.items()}
     by_set = {name: scores.of(each) for name, each in predicted.items()}
     report.scores(by_set, model.design.response.traits)
     report.add("", **by_set)
@@ -97,9 +98,13 @@ def fit(args: Fit) -> None:
 
 
 def predict(args: Predict, model: Any) -> None:
-    unused = {"a second table": args.targets, "--memberships": args.memberships}
-    for name in filter(unused.get, unused):
-        raise ValueError(f"{args.model} holds a formula's model, which takes no {name}.")
+    if args.memberships:
+        raise ValueError(f"{args.model} holds a formula's model, which has no --memberships.")
+    if args.targets or (model.markers and formula_files.holds_genotypes(args.data, args.reading)):
+        raise ValueError(
+            f"{args.model} holds a formula's model, which predicts from one table and takes no new "
+            "genotypes. Fit again with the candidates among the genotyped, who need no records."
+        )
     design = model.design
     reading = storage.notes(args.model).get(_READING, {})
     dialect = args.reading.dialect.with_missing(reading.get("missing", ()))
@@ -108,14 +113,21 @@ def predict(args: Predict, model: Any) -> None:
         name: levels.as_text(each)[:5000].tolist() for name, each in design.variables.levels.items()
     }
     table = formula_files.table(args.data, dialect, design.formula.columns, labels)
-    predictions = _predicted(model, table, args.level, _more_animals(args.pedigree, dialect, model))
+    if args.pedigree:
+        model = model.with_more_animals(_more_animals(args.pedigree, dialect, model))
+    predictions = _predicted(model, table, args.level)
+    gaps = np.isnan(predictions.predicted).reshape(len(table), -1).all(axis=1)
+    if gaps.any():
+        note(f"{gaps.sum():,} rows have a gap in a fixed effect, and so no prediction.")
 
     report = Report()
     report.add(rows=len(table))
     by_set = {"test": scores.of(predictions)}
     report.scores(by_set, design.response.traits)
     report.add("", **by_set)
-    names = _names(table, [table.find(name, "id") for name in args.id or ()])
+    ids = [table.find(name, "id") for name in args.id or ()]
+    related = [term.groupings[0].name for term in design.random if term.kinship is not None]
+    names = _names(table, ids or [name for name in related if name in table.positions])
     columns = answers.of_rows(predictions, _targets(model))
     if args.as_json and not args.out:
         report.add(
@@ -167,9 +179,7 @@ def _check_terms(args: Fit, formula: syntax.Formula) -> None:
         raise ValueError("--ranking and --values need a random term, such as (1 | variety).")
 
 
-def _more_animals(path: pathlib.Path | None, dialect: Dialect, model: MixedModel) -> Any:
-    if path is None:
-        return None
+def _more_animals(path: pathlib.Path, dialect: Dialect, model: MixedModel) -> Any:
     term = next((term for term in model.design.random if term.kinship is not None), None)
     if term is None or term.kinship is None:
         raise ValueError("--pedigree adds to a model's own pedigree, and this one has none.")
@@ -177,7 +187,7 @@ def _more_animals(path: pathlib.Path | None, dialect: Dialect, model: MixedModel
     return {term.key: formula_files.pedigree(path, dialect, known)}
 
 
-def _predicted(model: MixedModel, table: Table, level: float, pedigree: Any) -> Predictions:
+def _predicted(model: MixedModel, table: Table, level: float) -> Predictions:
     design = model.design
     formula = design.formula
     needed = [name for each in formula.predictors + formula.groupings for name in each.columns]
@@ -189,7 +199,7 @@ def _predicted(model: MixedModel, table: Table, level: float, pedigree: Any) -> 
     ]
     columns = [*formula.columns, *filter(None, [design.site, design.weights])]
     data = formula_files.frame(table, columns, as_levels)
-    fitted = model.fitted(pedigree)
+    fitted = model.fitted()
     predictions = fitted.predictions(fitted.design.rows(data), level)
     is_predicted = ~np.isnan(predictions.predicted)
     return predictions._replace(observed=np.where(is_predicted, fitted.observed(data), np.nan))

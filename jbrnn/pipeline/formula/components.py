@@ -12,6 +12,8 @@ from jbrnn.pipeline.formula.design import Design
 from jbrnn.pipeline.formula.random_part import Grouping
 from jbrnn.tables.messages import listed
 
+_LEAST_SHARE = 1e-7  # Of a trait's variance. The equations' floors are 0.4% of that.
+
 
 class Place(NamedTuple):
     """A grouping, with the position of its term and its own coefficients among the term's."""
@@ -45,6 +47,22 @@ def units_of(design: Design, model: Model) -> np.ndarray:
     if not design.response.is_normal:
         return np.ones(1)
     return np.ravel(jax.device_get(model.y_scaling.scale))
+
+
+def require_resolved(design: Design, model: Model) -> None:
+    """Refuses a fit whose fixed effects leave so little that the variances drown in rounding."""
+    if not design.response.is_normal:
+        return
+    q = len(design.response.traits)
+    kernels: tuple = model.terms.kernels
+    diagonals = [np.diagonal(jax.device_get(each.covariance), 0, -2, -1) for each in kernels]
+    shares = np.concatenate([each.reshape(-1, q) for each in diagonals]).max(axis=0)
+    for name in np.array(design.response.traits)[shares < _LEAST_SHARE]:
+        raise ValueError(
+            f"The fixed effects leave under {_LEAST_SHARE:g} of the variance of {name}, which is "
+            "too little to divide accurately. Subtract their rough values from it first, and keep "
+            "them in the formula."
+        )
 
 
 class Components(NamedTuple):

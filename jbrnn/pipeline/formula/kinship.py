@@ -15,7 +15,7 @@ from jbrnn.tables.genotypes import Genotypes
 from jbrnn.tables.io import relatives
 from jbrnn.tables.messages import listed
 
-_UNKNOWN = pd.Index(sorted({*relatives.UNKNOWN, "NA", ".", "Unknown", "None"}), object)
+_UNKNOWN = pd.Index(sorted({*relatives.UNKNOWN, "NA", "N/A", "?", ".", "Unknown", "None"}), object)
 
 
 class Kinship(NamedTuple):
@@ -56,6 +56,8 @@ class Kinship(NamedTuple):
         animals = levels.joined(self.animals, names[is_new])
         places[is_new] = np.arange(len(self.animals), len(animals))
         more = np.append(places, len(animals))[parents[is_new]]
+        founders = names[is_new][np.all(more == len(animals), axis=1)]
+        pedigrees.require_known_names(self.animals, dict.fromkeys(founders, (None, None)))
         related = single_step.with_more(self.related, animals, more)
         return Kinship(animals, related)
 
@@ -99,6 +101,9 @@ def _numbered(pedigree: Any, known: pd.Index | None = None) -> tuple[pd.Index, n
         pedigrees.require_distinct_names(animals[:listed_count], unlisted)
 
     trios = np.column_stack(by_row)
+    sires, dams = trios.T
+    selfed = animals[sires[(sires == dams) & (sires >= listed_count)]]
+    pedigrees.require_no_mark(selfed[selfed.isin(unlisted)].tolist())
     parents = np.full((len(animals), 2), GAP)
     parents[of_animals] = trios
     differs = (parents[of_animals] != trios).any(axis=1)
@@ -137,7 +142,8 @@ def _calls(genotypes: Any) -> tuple[pd.Index, np.ndarray, tuple[str, ...]]:
         if counts is None or not counts.size or np.any((counts < 0) | (counts > 2)):
             raise ValueError(
                 "Genotypes need the animals as their index, and a column of counts from 0 to 2 for "
-                "each marker, with NaN for a missing call."
+                "each marker. Write a missing call as NaN, not as -9 or 5, and add 1 to codes from "
+                "-1 to 1."
             )
         names = frame.index.to_series()
         calls = packed_calls.packed(counts.T)

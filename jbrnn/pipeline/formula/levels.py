@@ -1,7 +1,7 @@
 """The levels of a factor, and the cells of several.
 
 Levels are whole numbers, other numbers or text. They match whatever type a column has, so that 7,
-7.0 and "7" are one level.
+7.0, "7" and "7 " are one level.
 """
 
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ def coded(values: pd.Series) -> tuple[np.ndarray, pd.Index]:
     """
     is_plain = values.dtype != object
     codes, distinct = pd.factorize(values, sort=is_plain)
+    _require_whole_names(np.asarray(distinct), values.name)
     levels = _canonical(np.asarray(distinct))
     if not levels.is_unique or not is_plain or "" in levels:
         is_sorted = not isinstance(values.dtype, pd.CategoricalDtype)
@@ -108,6 +109,21 @@ def _is_text(levels: pd.Index) -> bool:
     return not pd.api.types.is_numeric_dtype(levels.dtype)
 
 
+def _require_whole_names(distinct: np.ndarray, column: Any) -> None:
+    """Refuses long identifiers in floating point, where neighbours have become one."""
+    if distinct.dtype == object:
+        distinct = np.array([level for level in distinct if isinstance(level, float)])
+    if distinct.dtype.kind != "f":
+        return
+    largest = 2.0 ** (np.finfo(distinct.dtype).nmant + 1)
+    is_rounded = np.isfinite(distinct) & (abs(distinct) > largest)
+    if is_rounded.any():
+        raise ValueError(
+            f"Column {column!r} has levels such as {distinct[is_rounded][0]:.4g}, whose last "
+            "digits floating point has lost. Read the column as text."
+        )
+
+
 def _canonical(distinct: np.ndarray) -> pd.Index:
     if distinct.dtype == object:
         distinct = np.asarray(pd.Series(distinct, dtype=object).infer_objects())
@@ -123,7 +139,7 @@ def _canonical(distinct: np.ndarray) -> pd.Index:
 
 def _written(level: Any) -> str:
     if isinstance(level, str):
-        return level
+        return level.strip()
     if isinstance(level, float):
         return repr(float(level)).removesuffix(".0")
     return str(level)

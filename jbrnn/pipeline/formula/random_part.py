@@ -234,7 +234,8 @@ def _animals(term: RandomTerm, variables: Variables, frame: pd.DataFrame) -> lis
             strangers = variables.values(grouping.factors[0], frame)[is_lacking].unique()
             raise ValueError(
                 f"Column {grouping.name!r} has {listed(strangers, 3)}, which its pedigree or its "
-                "genotypes lack. Give each a row in the pedigree, if need be without parents."
+                "genotypes lack. Leave those records out, or give each animal a row in a pedigree, "
+                "if need be without parents."
             )
         all_codes.append(codes)
     return all_codes

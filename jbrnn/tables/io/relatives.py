@@ -70,8 +70,9 @@ def pedigree(
             raise ValueError(f"{place} has parents, but names no animal.")
     if not trios:
         raise ValueError(f"{table.path} names no animal.")
+    animals, sires, dams = zip(*trios, strict=True)
     try:
-        return pedigrees.parents_of(*zip(*trios, strict=True))
+        return pedigrees.parents_of(animals, sires, dams, known)
     except ValueError as error:
         raise ValueError(f"{table.path}: {error}") from None
 
