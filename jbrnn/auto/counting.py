@@ -19,6 +19,7 @@ from jbrnn.runtime import device
 
 _MOST_VALUES = 50  # Equal targets are no accident if y has more values than about this.
 _LARGEST_COUNT = 1024  # The rarest row's count is looked for up to here.
+_MOST_SAMPLED = 5120  # The sample's rows are compared in pairs.
 _GRID_ROWS = 256  # This many rows show whether the inputs form a grid.
 _FILLED = 0.05  # The share of its cells that the rows of a grid fill.
 
@@ -37,7 +38,7 @@ class Counting(NamedTuple):
     @classmethod
     def of(cls, data: Rows, sample_size: int, *, are_classes: bool) -> "Counting":
         """Judges the repeats of all rows from those of a sample of them."""
-        sample = rows.sample(data, sample_size)
+        sample = rows.sample(data, min(sample_size, _MOST_SAMPLED))
         is_counted = sample.weights > 0
         of_row = weight_of_equals(sample, data)
         of_inputs = weight_of_equals(_inputs_alone(sample), _inputs_alone(data))

@@ -10,6 +10,8 @@ import pytest
 
 import jbrnn
 from jbrnn import genetics, kernels, latent, likelihoods
+from jbrnn.auto.counting import Counting
+from jbrnn.core.rows import Rows
 from tests.mixed import populations
 
 KEY = jax.random.key(0)
@@ -156,3 +158,11 @@ def test_it_refuses_other_kernels_and_rows_that_it_cannot_see():
         jax.jit(lambda x: jbrnn.fit(KEY, x, y[:, 0], **settings))(x)
     with pytest.raises(ValueError, match=r"Related takes what jbrnn\.genetics\.relationships"):
         jbrnn.fit(KEY, x, y[:, 0], kernel=kernels.Related(np.eye(300), column=0))
+
+
+def test_counting_the_repeats_in_a_long_table_compares_only_a_sample_in_pairs():
+    n = 100_000
+    column = jax.ShapeDtypeStruct((n, 1), float)
+    data = Rows(column, column, jax.ShapeDtypeStruct((n,), float))
+    counting = jax.jit(lambda data: Counting.of(data, n, are_classes=False))
+    assert counting.lower(data).compile().memory_analysis().temp_size_in_bytes < 4e9
