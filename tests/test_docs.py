@@ -29,7 +29,8 @@ def test_each_example_of_the_readme_runs_alone(index, monkeypatch):
     monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")  # These are compiled as a user's are.
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     block = examples("README.md")[index]
-    result = python(block if "sklearn" in block else f"{WITHOUT_EXTRAS}\n{block}")
+    needs_an_extra = "sklearn" in block or "mixed" in block
+    result = python(block if needs_an_extra else f"{WITHOUT_EXTRAS}\n{block}")
     assert result.returncode == 0, result.stderr
 
 
