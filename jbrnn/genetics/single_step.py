@@ -98,26 +98,43 @@ def _carried(covariance: Array, have: Array, related: Array) -> Array:
     return linalg.symmetrized(related + shares @ (covariance - related[have][:, have]) @ shares.T)
 
 
-@compiling.program(tuning=tuning.NETWORKS)
 def _genotyped(
     related: Relationships, animals: Array, genomic: Array, tuned: tuple[Array, Array] | None
 ) -> Genotyped:
-    expected = _among(related, animals)
-    scale, shift = tuning_of(genomic, expected) if tuned is None else tuned
-    blended = (1 - BLEND) * (scale * genomic + shift) + BLEND * expected
-    zeros = jnp.zeros_like(blended[0])
-    _, of_pedigree, _, pedigree_inverse = cholesky.whole_inverse(expected, zeros, zeros[:, None])
-    _, of_markers, _, genomic_inverse = cholesky.whole_inverse(blended, zeros, zeros[:, None])
+    """Each step is a program of its own, so that only one's working matrices are held at a time."""
+    expected, blended, scale, shift = _blended(related, animals, genomic, tuned)
+    of_pedigree, pedigree_inverse = _inverted(expected)
+    variances = _variances(related, animals, blended - expected, pedigree_inverse)
+    del expected
+    of_markers, genomic_inverse = _inverted(blended)
     return Genotyped(
         animals=animals,
         factor=jnp.linalg.cholesky(blended, symmetrize_input=False),
         pedigree_inverse=pedigree_inverse,
         correction=genomic_inverse - pedigree_inverse,
         log_det_ratio=of_markers - of_pedigree,
-        variances=_variances(related, animals, blended - expected, pedigree_inverse),
+        variances=variances,
         scale=scale,
         shift=shift,
     )
+
+
+@compiling.program(tuning=tuning.NETWORKS)
+def _blended(
+    related: Relationships, animals: Array, genomic: Array, tuned: tuple[Array, Array] | None
+) -> tuple[Array, Array, Array, Array]:
+    """Returns A22, and G on the pedigree's base with the scale and the shift that took it there."""
+    expected = _among(related, animals)
+    scale, shift = tuning_of(genomic, expected) if tuned is None else tuned
+    return expected, (1 - BLEND) * (scale * genomic + shift) + BLEND * expected, scale, shift
+
+
+@compiling.program(tuning=tuning.NETWORKS)
+def _inverted(matrix: Array) -> tuple[Array, Array]:
+    """Returns the log determinant and the inverse."""
+    zeros = jnp.zeros_like(matrix[0])
+    _, log_det, _, inverse = cholesky.whole_inverse(matrix, zeros, zeros[:, None])
+    return log_det, inverse
 
 
 @compiling.program(tuning=tuning.NETWORKS)
@@ -141,6 +158,7 @@ def _among(related: Relationships, animals: Array) -> Array:
     return rows.each(of_some, animals, chunk=_columns_at_once(related))
 
 
+@compiling.program(tuning=tuning.NETWORKS)
 def _variances(related: Relationships, animals: Array, excess: Array, inverse: Array) -> Array:
     """Returns the diagonal of H = A + A_.2 A22^-1 (G - A22) A22^-1 A_2., some columns at a time."""
     count = min(_columns_at_once(related), len(animals))

@@ -155,7 +155,9 @@ def results():
     form = jbrnn.latent.Sparse(exact=False)
     yield "sampled", fit(CODED, X[:, :2], kernel=kernels.Related(related, column=3), form=form)
     formula = "y ~ scale(a) + factor(site) + (`=b` || line) + (1 | animal)"
-    yield "formula", mixed.fit(formula, PLOTS, pedigree={"animal": PEDIGREE}, residual="site")
+    held = {"line": np.diag([0.2, 0.1]), "animal": 0.3}  # At 0, the answers would be rounding.
+    pedigree = {"animal": PEDIGREE}
+    yield "formula", mixed.fit(formula, PLOTS, pedigree=pedigree, residual="site", variances=held)
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "directions", jbrnn.xcm.fit(key, X, 3, metric="cosine", options=jbrnn.xcm.Options.quick())
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)
