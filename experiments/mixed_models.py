@@ -101,10 +101,11 @@ def single_step(run: harness.Run) -> None:
     pedigree, records, _ = dairy.population(size, run.flags.seed)
     genotypes = dairy.genotypes(pedigree, size // 50, run.flags.markers, run.flags.seed)
     related = {"pedigree": {"animal": pedigree}, "genotypes": {"animal": genotypes}}
-    timed = timing.warm(functools.partial(mixed.fit, dairy.FORMULA, records, **related), 1)
+    # The first model is let go, so that the memory is that of one.
+    timed = timing.warm(lambda: mixed.fit(dairy.FORMULA, records, **related).variances, 1)
     row = {"Animals": size, "Genotyped": len(genotypes), "Markers": run.flags.markers}
     row |= {"Seconds": timed.seconds, "Compiling": timed.compiling, "Most GB": _most_bytes() / 1e9}
-    run.record("Single-step", row | {"Genetic variance": timed.result.variances["animal"]})
+    run.record("Single-step", row | {"Genetic variance": timed.result["animal"]})
 
 
 def command(run: harness.Run) -> None:

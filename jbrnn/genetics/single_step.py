@@ -25,7 +25,7 @@ from jbrnn.runtime import compiling, device, tuning
 
 BLEND = 0.05
 
-_BYTES_PER_PAIR = 80  # Of genotyped animals, while the operator is made.
+_BYTES_PER_PAIR = 120  # Of genotyped animals, at the peak of a fit.
 
 
 def tuning_of(genomic: Array, expected: Array) -> tuple[Array, Array]:
