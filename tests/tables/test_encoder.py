@@ -95,7 +95,9 @@ def test_new_rows_are_read_in_the_training_rows_unit_and_order_of_dates():
 
 def test_many_categories_are_a_linear_term_and_of_rare_texts_those_that_repeat_are_kept():
     found = table(a=np.sin(np.arange(200)), farm=[f"f{int(i**0.75):02}" for i in range(200)])
-    parts = architecture.arguments(Recipe(kernel=None, neurons=3), learned(found)[0], None, 200)
+    parts = architecture.arguments(
+        Recipe(kernel=None, neurons=3), learned(found)[0], None, 200, False
+    )
     assert parts["groups"] == {"categories of farm": list(range(1, 65)), "other inputs": [0]}
     assert parts["neurons"] == {"categories of farm": (), "other inputs": 3}
     with pytest.warns(UserWarning, match="26 different texts. 2 of them"):
