@@ -257,10 +257,14 @@ def test_thousands_of_rows_without_noise_have_finite_intervals_that_cover():
     assert width < 0.2
 
 
-def test_more_categories_than_can_have_an_effect_are_refused():
+def test_more_categories_than_a_network_can_take_get_sparse_effects_or_are_refused():
     x = pd.DataFrame({"code": [f"c{i // 2}" for i in range(10_002)]})
+    rng = np.random.default_rng(0)
+    y = np.repeat(rng.normal(size=5001), 2) + rng.normal(size=10_002)
     with pytest.raises(ValueError, match="'code' has 5,001 categories"):
-        regressor(x, np.arange(10_002.0))
+        BRNNRegressor(kernel=None).fit(x, y)
+    means = y.reshape(-1, 2).mean(axis=1)
+    np.testing.assert_allclose(regressor(x, y).predict(x[::2]), 2 / 3 * means, atol=0.15)
 
 
 def test_a_masked_input_is_a_gap_and_any_other_masked_value_an_error():

@@ -302,7 +302,7 @@ def _slice(rows: R, start: Array, size: int) -> R:
 
 def _chunk(values: Array) -> int:
     """Returns the rows in a chunk for work that is done once, where only memory matters."""
-    return device.chunk_rows(values.size // len(values))
+    return device.chunk_rows(max(values.size // len(values), 1))
 
 
 def _split(n: int, most: int) -> tuple[int, int]:

@@ -157,6 +157,7 @@ def test_a_large_herd_by_flags_absorbs_its_herds_and_saves_no_matrix(run, optimi
     assert calf["predicted"] == pytest.approx([herd_effect + calf["genetic_value"][0]], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_large_herds_single_step_by_flags_is_the_formulas(with_formula, run, monkeypatch):
     monkeypatch.setattr(herds, "_MOST_IN_A_MATRIX", 100)
     counts = populations.genotypes(PEDIGREE, 60)
@@ -174,6 +175,7 @@ def test_a_large_herds_single_step_by_flags_is_the_formulas(with_formula, run, m
     assert twin == pytest.approx([pd.read_csv("r.csv", index_col=0).value[200]], abs=0.15)
 
 
+@pytest.mark.slow
 def test_one_record_fewer_compiles_no_genomic_fit_again(run, monkeypatch):
     populations.genotypes(PEDIGREE, 60).to_csv("genotypes.csv")
     shapes = []

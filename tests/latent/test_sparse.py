@@ -91,6 +91,7 @@ def test_a_saved_model_holds_no_matrix_and_predicts_the_same():
     assert_close(results(jbrnn.load(io.BytesIO(file.getvalue()))), results(sparse), 1e-10)
 
 
+@pytest.mark.slow
 def test_correlated_traits_with_gaps_are_the_dense_forms():
     y = herd()[1]
     fits = [fitted(y, observed=~np.isnan(y), is_dense=is_dense) for is_dense in (False, True)]
