@@ -220,22 +220,23 @@ def for_new(
 
     An animal that a term knows nothing of is unrelated to all others in it.
     """
-    own, size, known = matrices_of(model), len(animals), set(animals)
-    related, everyone = own.get(PEDIGREE), [*animals, *(a for a in parents if a not in known)]
+    by_term, size, known = matrices_of(model), len(animals), set(animals)
+    related, everyone = by_term.get(PEDIGREE), [*animals, *(a for a in parents if a not in known)]
     if len(everyone) > size:
         wider = jnp.asarray(pedigrees.matrix(everyone, parents, np.asarray(related)))
-        own = {
-            k: single_step.extended(a, np.arange(size), wider, len(wider)) for k, a in own.items()
+        by_term = {
+            k: single_step.extended(a, np.arange(size), wider, len(wider))
+            for k, a in by_term.items()
         }
     places = {name: i for i, name in enumerate(everyone)}
     rows = np.array([places.get(name, len(everyone)) for name in new])
-    found = {name: _rows_of(a, rows) for name, a in own.items()}
+    found = {name: _rows_of(a, rows) for name, a in by_term.items()}
     found = {name: (cross[:, :size], diagonal) for name, (cross, diagonal) in found.items()}
     if calls is not None and reference is not None:
         shares = _shares(related, reference, size)
         for name, (cross, diagonal) in reference.with_new(calls).items():
-            if name in own:
-                shift, scale = _tuning(own[name], reference.base)
+            if name in by_term:
+                shift, scale = _tuning(by_term[name], reference.base)
                 found[name] = (
                     _for_all(shift + scale * cross, shares, size),
                     shift + scale * diagonal,

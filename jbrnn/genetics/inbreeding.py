@@ -121,14 +121,14 @@ class _Workspace:
 
 def _ancestry(parents: np.ndarray, animals: np.ndarray, is_seen: np.ndarray) -> np.ndarray:
     """Returns `with_ancestors`. `is_seen` marks only the unknown parent, before and after."""
-    found = [animals[:0]]
+    reached = [animals[:0]]
     while len(animals):
         animals = np.sort(animals[~is_seen[animals]])
         animals = animals[np.diff(animals, prepend=-1) != 0]
         is_seen[animals] = True
-        found.append(animals)
+        reached.append(animals)
         animals = parents[animals].ravel()
-    ancestry = np.sort(np.concatenate(found))
+    ancestry = np.sort(np.concatenate(reached))
     is_seen[ancestry] = False
     return ancestry
 

@@ -56,6 +56,11 @@ class Block(NamedTuple):
     number: int = 1
 
     @property
+    def rows(self) -> slice:
+        """Its rows within G, which are also its columns."""
+        return slice(self.start, self.start + self.size)
+
+    @property
     def entries(self) -> int:
         return self.number * self.size * (self.size + 1) // 2
 
@@ -142,8 +147,8 @@ class VarianceComponents(Parametrization):
         for block, entries in zip(self.blocks, self._by_block(values), strict=True):
             matrices = block.matrices(entries)
             if not self._is_of_noise(block):
-                own = slice(block.start, block.start + block.size)
-                matrices = kernels[block.term].covariance.at[own, own].set(matrices[0])
+                covariance = kernels[block.term].covariance
+                matrices = covariance.at[block.rows, block.rows].set(matrices[0])
             kernels[block.term] = kernels[block.term].replace(covariance=matrices)
         return dataclasses.replace(self.terms, kernels=tuple(kernels))
 
@@ -177,12 +182,11 @@ class VarianceComponents(Parametrization):
             if self._is_of_noise(block):
                 matrices, products = self._of_noise(training, block, basis, sensitivity)
             else:
-                own = slice(block.start, block.start + block.size)
                 traces = sensitivity.traces.by_term[block.term]
-                matrices = traces[None, own, own]
+                matrices = traces[None, block.rows, block.rows]
                 changes = jnp.zeros_like(basis, shape=(len(basis), *traces.shape))
                 grouping = derivatives.random_groupings[block.term]
-                changes = changes.at[:, own, own].set(basis)
+                changes = changes.at[:, block.rows, block.rows].set(basis)
                 products = derivatives.along(grouping, spread[block.term], changes)[:, :, 0]
             gradients.append(jnp.tensordot(matrices, basis, ((1, 2), (1, 2))).ravel() / 2)
             directions.append(products)
@@ -258,8 +262,7 @@ class VarianceComponents(Parametrization):
         assert isinstance(kernel, RandomEffects | Residuals)
         if isinstance(kernel, Residuals):
             return kernel.covariance
-        own = slice(block.start, block.start + block.size)
-        return kernel.covariance[None, own, own]
+        return kernel.covariance[None, block.rows, block.rows]
 
     def _diagonals(self, values: Array) -> list[Array]:
         """Returns each block's values on the diagonal, (number, size)."""

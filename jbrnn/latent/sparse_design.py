@@ -54,8 +54,8 @@ class Grouping:
 
     def of(self, effects: Array) -> Array:
         """Returns its own part of all effects, by level, (L, k q, c)."""
-        own = effects[self.first_node : self.end_node]
-        return own.reshape(self.levels, self.width * effects.shape[1], effects.shape[2])
+        by_node = effects[self.first_node : self.end_node]
+        return by_node.reshape(self.levels, self.width * effects.shape[1], effects.shape[2])
 
     def pairs_of_nodes(self, first: Any, second: Any) -> tuple[Any, Any]:
         """Returns all k x k pairs of nodes for some pairs of levels, as two flat arrays."""

@@ -105,10 +105,10 @@ class SparseDerivatives(Derivatives):
         totals = self.design.add_transposed(zeros, values)
         by_term = []
         for grouping in self.random_groupings:
-            own = grouping.of(totals)
-            product = structure_of(self.terms, grouping).times(own.reshape(len(own), -1))
+            by_level = grouping.of(totals)
+            product = structure_of(self.terms, grouping).times(by_level.reshape(len(by_level), -1))
             levels = (self.design.only([grouping]).nodes - grouping.first_node) // grouping.width
-            by_term.append(product.reshape(own.shape)[levels])
+            by_term.append(product.reshape(by_level.shape)[levels])
         return by_term
 
     def along(self, grouping: Grouping, spread: Array, changes: Array) -> Array:

@@ -205,9 +205,9 @@ class Pattern:
             is_later = (low < high) & (self.rows[middle] < row)
             return jnp.where(is_later, middle + 1, low), jnp.where(is_later, high, middle)
 
-        found, _ = lax.fori_loop(0, self.search_steps, halve, (start, end))
-        is_there = (found < end) & (self.rows[found] == row)
-        return jnp.where(is_there, self.pivots + found, self.size)
+        position, _ = lax.fori_loop(0, self.search_steps, halve, (start, end))
+        is_there = (position < end) & (self.rows[position] == row)
+        return jnp.where(is_there, self.pivots + position, self.size)
 
 
 def _step_size(starts: np.ndarray, stages: int) -> int:

@@ -128,8 +128,8 @@ class Components(NamedTuple):
 
     def _in_a_record(self, place: Place) -> np.ndarray:
         """Returns a grouping's variance in each trait, averaged over the records, (q, 1 + d)."""
-        own = self.by_term[place.term][place.coefficients, :, place.coefficients]
-        return np.einsum("jajad->ad", own)
+        covariance = self.by_term[place.term][place.coefficients, :, place.coefficients]
+        return np.einsum("jajad->ad", covariance)
 
 
 def _squeezed(by_trait: np.ndarray) -> Any:

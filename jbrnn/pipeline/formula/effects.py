@@ -89,8 +89,8 @@ def fixed(design: Design, model: Model) -> Table:
     for term, term_scale in zip(design.fixed.terms, design.fixed.scales, strict=True):
         names = term.names(design.variables)
         if term_scale is None:
-            own = slice(start, start + term.size)
-            parts.append(Table(names, estimates[own], errors[own]))
+            of_term = slice(start, start + term.size)
+            parts.append(Table(names, estimates[of_term], errors[of_term]))
             start += term.size
             continue
         grouping, prior = next(groupings)

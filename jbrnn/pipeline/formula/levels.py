@@ -37,8 +37,8 @@ def positions(levels: pd.Index, wanted: pd.Index) -> np.ndarray:
     if _is_text(levels) != _is_text(wanted):
         levels = as_text(levels)
         wanted = as_text(wanted)
-    found = levels.get_indexer(wanted)
-    return np.where(found < 0, NEW, found)
+    places = levels.get_indexer(wanted)
+    return np.where(places < 0, NEW, places)
 
 
 def codes_among(levels: pd.Index, values: pd.Series) -> np.ndarray:
@@ -90,11 +90,11 @@ class Cells(NamedTuple):
             return np.zeros(n, int)
         if len(codes) == 1:
             return codes[0]
-        found = pd.MultiIndex.from_arrays(self.table.T).get_indexer(
+        cells = pd.MultiIndex.from_arrays(self.table.T).get_indexer(
             pd.MultiIndex.from_arrays(codes)
         )
         return np.where(
-            np.any(np.array(codes) == GAP, axis=0), GAP, np.where(found < 0, NEW, found)
+            np.any(np.array(codes) == GAP, axis=0), GAP, np.where(cells < 0, NEW, cells)
         )
 
     def labels(self, levels: Sequence[pd.Index]) -> pd.Index:
