@@ -48,7 +48,8 @@ if TYPE_CHECKING:
         summary,
     )
     from jbrnn.core.status import Status
-    from jbrnn.lsq.solving import Solution, least_squares
+    from jbrnn.lsq.solution import Solution
+    from jbrnn.lsq.solving import least_squares
     from jbrnn.networks.additive import Parts
     from jbrnn.networks.dense import Layers
     from jbrnn.networks.network import Network
@@ -105,7 +106,7 @@ _MODULES = {
     "Layers": "jbrnn.networks.dense",
     "Network": "jbrnn.networks.network",
     "Parts": "jbrnn.networks.additive",
-    "Solution": "jbrnn.lsq.solving",
+    "Solution": "jbrnn.lsq.solution",
     "Status": "jbrnn.core.status",
     "least_squares": "jbrnn.lsq.solving",
     "load": "jbrnn.storage",

@@ -60,6 +60,25 @@ def inverse_each(matrices: Array) -> Array:
     return solve_each(matrices, diagonal_matrices(jnp.ones_like(matrices[:, 0])))
 
 
+def inverse_factor_each(matrices: Array) -> Array:
+    """Returns the inverses of the lower Cholesky factors, or NaN where there is no such factor."""
+    q = matrices.shape[1]
+    if q == 1:
+        return lax.rsqrt(jnp.where(matrices > 0, matrices, jnp.nan))
+    numbers = jnp.arange(q, dtype=jnp.int32)[None, :, None]
+
+    def eliminate(j: Array, augmented: Array) -> Array:
+        pivots = augmented[:, j, j]
+        scale = lax.rsqrt(jnp.where(pivots > 0, pivots, jnp.nan))[:, None, None]
+        pivot_row = scale * augmented[:, j][:, None]
+        column = jnp.where(numbers > j, scale * augmented[:, :, j][:, :, None], 0)
+        return jnp.where(numbers == j, pivot_row, augmented - column * pivot_row)
+
+    identities = diagonal_matrices(jnp.ones_like(matrices[:, 0]))
+    augmented = jnp.concatenate([matrices, identities], axis=2)
+    return lax.fori_loop(0, q, eliminate, augmented, unroll=q <= _MOST_UNROLLED)[:, :, q:]
+
+
 def log_det_each(matrices: Array) -> Array:
     """Returns the log-determinants of positive definite matrices, (n,)."""
     if matrices.shape[1] == 1:

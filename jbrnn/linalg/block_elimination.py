@@ -1,8 +1,12 @@
 """The factorization C = L D L' of a sparse positive definite matrix of b x b blocks.
 
     D   Each pivot's diagonal block at the time of its elimination, and then the Schur complement
-        that is left on the rest, which has a dense Cholesky factor.
+        that is left on the rest.
+    F   The inverse of D's Cholesky factor, so that D^-1 = F'F.
     L   Unit lower triangular. Below a pivot p it is C_ip D_p^-1.
+
+An update is a product of the blocks C_ip F_p'. A product with D_p^-1 itself would lose all digits
+to a pivot that is nearly singular, such as a point that one camera sees.
 
 The blocks of Z = C^-1 within the factor's pattern follow from the last pivot to the first, by the
 recurrence of Takahashi, Fagan and Chen (1973):
@@ -30,7 +34,7 @@ def assembled(pattern: Pattern, places: Places, blocks: Array) -> Array:
     oriented = jnp.where(places.is_transposed[:, None, None], blocks.mT, blocks)
     oriented += jnp.where(places.is_diagonal[:, None, None], blocks.mT, 0)
     zeros = jnp.zeros_like(blocks, shape=(pattern.size, *blocks.shape[1:]))
-    return zeros.at[places.positions].add(oriented, mode="drop")
+    return _added(zeros, places.positions, oriented)
 
 
 def selected(matrix: Array, places: Places) -> Array:
@@ -41,76 +45,92 @@ def selected(matrix: Array, places: Places) -> Array:
 
 @pytree
 class Elimination:
-    """The factorization.
+    """The factorization. It is NaN if C is not positive definite.
 
     Attributes:
-        pivot_inverses: Each D_p^-1, (pivots, b, b).
+        pivot_factors: Each F_p, (pivots, b, b).
         multipliers: The blocks of L below the pivots.
-        rest_factor: The inverse of the Schur complement's Cholesky factor, (rest b, rest b).
-        log_det: log|C|. It is NaN if C is not positive definite.
+        rest_factor: F for the rest, (rest b, rest b).
+        log_det: log|C|.
     """
 
     pattern: Pattern
-    pivot_inverses: Array
+    pivot_factors: Array
     multipliers: Array
     rest_factor: Array
     log_det: Array
 
     @classmethod
-    def of(cls, pattern: Pattern, matrix: Array) -> "Elimination":
-        """Factorizes what `assembled` has returned."""
+    def of(cls, pattern: Pattern, matrix: Array, *, adds_jitter: bool = True) -> "Elimination":
+        """Factorizes what `assembled` has returned. The rest may get the jitter that it needs."""
         chex.assert_shape(matrix, (pattern.size, None, None))
 
         def eliminate(matrix: Array, step: Array) -> Array:
+            pivots = pattern.pivots_of(step)
             blocks = pattern.blocks_of(step)
             updates = pattern.updates_of(step)
+            factors = lax.optimization_barrier(batches.inverse_factor_each(_at(matrix, pivots)))
             below = _of_step(matrix, pattern.pivots + blocks.start, blocks)
-            pivots = matrix[jnp.where(blocks.is_real, blocks.columns, 0)]
-            multipliers = batches.product_each(below, batches.inverse_each(pivots))
+            whitened = batches.product_each(below, _at(factors, blocks.columns - pivots[0]).mT)
             # So that the compiler reads the matrix first, and then updates it in place.
-            multipliers, below = lax.optimization_barrier((multipliers, below))
-            products = batches.product_each(multipliers[updates.lefts], below[updates.rights].mT)
-            return matrix.at[updates.targets].add(-products, mode="drop")
+            whitened = lax.optimization_barrier(whitened)
+            lefts = _at(whitened, updates.lefts)
+            rights = _at(whitened, updates.rights)
+            return _added(matrix, updates.targets, -batches.product_each(lefts, rights.mT))
 
         matrix = _sweep(pattern, eliminate, matrix)
         pivots, below, rest = jnp.split(matrix, [pattern.pivots, pattern.start_of_rest])
-        pivot_inverses = batches.inverse_each(pivots)
+        pivot_factors = lax.optimization_barrier(batches.inverse_factor_each(pivots))
         multipliers = below
         if pattern.steps:
-            multipliers = batches.product_each(below, pivot_inverses[pattern.columns])
-        rest_factor, of_rest = _factorized_rest(rest, pattern.rest)
-        log_det = batches.log_det_each(pivots).sum() + of_rest
+            factors = _at(pivot_factors, pattern.columns)
+            multipliers = batches.product_each(batches.product_each(below, factors.mT), factors)
+        rest_factor, of_rest = _factorized_rest(rest, pattern.rest, adds_jitter)
+        of_pivots = -2 * jnp.log(jnp.diagonal(pivot_factors, axis1=1, axis2=2)).sum()
         return cls(
             pattern=pattern,
-            pivot_inverses=pivot_inverses,
+            pivot_factors=pivot_factors,
             multipliers=multipliers,
             rest_factor=rest_factor,
-            log_det=log_det,
+            log_det=of_pivots + of_rest,
         )
 
     def solve(self, rhs: Array) -> Array:
         """Returns C^-1 rhs."""
+        return self.backward(self.forward(rhs))
+
+    def forward(self, rhs: Array) -> Array:
+        """Returns F L^-1 rhs, in the order of elimination."""
         pattern = self.pattern
         chex.assert_shape(rhs, (pattern.nodes, self.multipliers.shape[1], None))
 
-        def forward(x: Array, step: Array) -> Array:
+        def substitute(x: Array, step: Array) -> Array:
             blocks = pattern.blocks_of(step)
             multipliers = _of_step(self.multipliers, blocks.start, blocks)
-            products = batches.product_each(multipliers, x[blocks.columns])
-            return x.at[blocks.rows].add(-lax.optimization_barrier(products))
-
-        def backward(x: Array, step: Array) -> Array:
-            blocks = pattern.blocks_of(step)
-            multipliers = _of_step(self.multipliers, blocks.start, blocks)
-            products = batches.product_each(multipliers.mT, x[blocks.rows])
-            return x.at[blocks.columns].add(-lax.optimization_barrier(products))
+            products = batches.product_each(multipliers, _at(x, blocks.columns))
+            return _added(x, blocks.rows, -lax.optimization_barrier(products))
 
         x = jnp.zeros_like(rhs).at[pattern.ranks].set(rhs, unique_indices=True)
-        of_pivots, of_rest = jnp.split(_sweep(pattern, forward, x), [pattern.pivots])
-        whitened = self.rest_factor @ of_rest.reshape(len(self.rest_factor), -1)
-        of_rest = (whitened.T @ self.rest_factor).T.reshape(of_rest.shape)
-        x = jnp.concatenate([batches.product_each(self.pivot_inverses, of_pivots), of_rest])
-        return _sweep(pattern, backward, x, reverse=True)[pattern.ranks]
+        of_pivots, of_rest = jnp.split(_sweep(pattern, substitute, x), [pattern.pivots])
+        columns = of_rest.reshape(len(self.rest_factor), rhs.shape[2])
+        of_rest = (self.rest_factor @ columns).reshape(of_rest.shape)
+        return jnp.concatenate([batches.product_each(self.pivot_factors, of_pivots), of_rest])
+
+    def backward(self, whitened: Array) -> Array:
+        """Returns L^-T F' times what is in the order of elimination."""
+        pattern = self.pattern
+
+        def substitute(x: Array, step: Array) -> Array:
+            blocks = pattern.blocks_of(step)
+            multipliers = _of_step(self.multipliers, blocks.start, blocks)
+            products = batches.product_each(multipliers.mT, _at(x, blocks.rows))
+            return _added(x, blocks.columns, -lax.optimization_barrier(products))
+
+        of_pivots, of_rest = jnp.split(whitened, [pattern.pivots])
+        columns = of_rest.reshape(len(self.rest_factor), whitened.shape[2])
+        of_rest = (columns.T @ self.rest_factor).T.reshape(of_rest.shape)
+        x = jnp.concatenate([batches.product_each(self.pivot_factors.mT, of_pivots), of_rest])
+        return _at(_sweep(pattern, substitute, x, reverse=True), pattern.ranks)
 
     def selected_inverse(self) -> Array:
         """Returns the blocks of C^-1 within the pattern, as an array of blocks."""
@@ -121,19 +141,26 @@ class Elimination:
             blocks = pattern.blocks_of(step)
             targets, lefts, rights = pattern.updates_of(step)
             multipliers = _of_step(self.multipliers, blocks.start, blocks)
-            later = inverse.at[targets].get(mode="fill", fill_value=0)
+            is_real = targets < pattern.size
+            later = _at(inverse, targets)
             mirrored = jnp.where((lefts == rights)[:, None, None], 0, later.mT)
+            by_lefts = batches.product_each(later, _at(multipliers, rights))
+            by_rights = batches.product_each(mirrored, _at(multipliers, lefts))
             below = jnp.zeros_like(multipliers)
-            below = below.at[lefts].add(-batches.product_each(later, multipliers[rights]))
-            below = below.at[rights].add(-batches.product_each(mirrored, multipliers[lefts]))
+            below = _added(below, jnp.where(is_real, lefts, len(below)), -by_lefts)
+            below = _added(below, jnp.where(is_real, rights, len(below)), -by_rights)
             numbers = blocks.start + jnp.arange(len(below), dtype=jnp.int32)
             positions = jnp.concatenate([pattern.pivots + numbers, blocks.columns])
             changes = jnp.concatenate([below, -batches.product_each(multipliers.mT, below)])
-            return inverse.at[positions].add(lax.optimization_barrier(changes))
+            return _added(inverse, positions, lax.optimization_barrier(changes))
 
-        of_rest = panels.symmetrized(panels.folded_gram(self.rest_factor, triangular=True))
+        of_pivots = batches.product_each(self.pivot_factors.mT, self.pivot_factors)
+        of_rest = self.rest_factor
+        if pattern.rest:
+            of_rest = panels.symmetrized(panels.folded_gram(of_rest, triangular=True))
         of_rest = of_rest.reshape(pattern.rest, b, pattern.rest, b).swapaxes(1, 2)
-        parts = [self.pivot_inverses, jnp.zeros_like(self.multipliers), of_rest.reshape(-1, b, b)]
+        of_rest = of_rest.reshape(pattern.rest**2, b, b)
+        parts = [of_pivots, jnp.zeros_like(self.multipliers), of_rest]
         return _sweep(pattern, recur, jnp.concatenate(parts), reverse=True)
 
 
@@ -149,17 +176,31 @@ def _sweep(
     return last
 
 
+def _at(values: Array, positions: Array) -> Array:
+    """Returns the values at some positions. One beyond the end gives the last value."""
+    return values.at[positions].get(mode="clip", wrap_negative_indices=False)
+
+
+def _added(values: Array, positions: Array, changes: Array) -> Array:
+    """Adds changes at some positions, and drops those beyond the end."""
+    return values.at[positions].add(changes, mode="drop", wrap_negative_indices=False)
+
+
 def _of_step(values: Array, start: Array, blocks: StepBlocks) -> Array:
     """Returns a step's blocks from this position on, with zeros for those that only fill it up."""
     sliced = lax.dynamic_slice_in_dim(values, start, len(blocks.is_real))
     return jnp.where(blocks.is_real[:, None, None], sliced, 0)
 
 
-def _factorized_rest(blocks: Array, nodes: int) -> tuple[Array, Array]:
+def _factorized_rest(blocks: Array, nodes: int, adds_jitter: bool) -> tuple[Array, Array]:
     """Returns the inverse factor and the log-determinant, from the blocks of a lower triangle."""
     b = blocks.shape[1]
     lower = blocks.reshape(nodes, nodes, b, b).swapaxes(1, 2).reshape(nodes * b, nodes * b)
+    if not nodes:
+        return lower, jnp.zeros((), lower.dtype)
     matrix = jnp.tril(lower) + jnp.tril(lower, -1).T
+    if not adds_jitter:
+        return cholesky.plain_inverse_factor(matrix)
     rounding = jnp.finfo(matrix.dtype).eps * lax.stop_gradient(jnp.diagonal(matrix))
     inverse = cholesky.invert(matrix, rounding, rounding)
     return inverse.inverse_factor, inverse.log_det + jnp.log(rounding).sum()

@@ -92,6 +92,24 @@ def inverse_factor(matrix: Array, diagonal: Array) -> Array:
     return invert(matrix, diagonal, jitter(abs(jnp.diagonal(matrix)))).inverse_factor
 
 
+@jax.custom_jvp
+def plain_inverse_factor(matrix: Array) -> tuple[Array, Array]:
+    """Returns L^-1 and log|M| for M alone, with no jitter to hide a failure."""
+
+    def evaluate(matrix: Array) -> tuple[Array, Array]:
+        factor = _factor(matrix, jnp.zeros_like(matrix[0]))
+        return _invert_triangle(jnp.tril(factor)), 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+
+    return unbatched_on_cpu(evaluate)(matrix)
+
+
+@plain_inverse_factor.defjvp
+@full_precision
+def _plain_inverse_factor_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple:
+    inverted, log_det = plain_inverse_factor(*primals)
+    return (inverted, log_det), _changes(inverted, *tangents)
+
+
 def whole_inverse(matrix: Array, diagonal: Array, columns: Array) -> tuple[Array, ...]:
     """Returns `quadratic_form`'s results, then (M + D)^-1 times the columns, and that inverse.
 
@@ -174,21 +192,26 @@ def _invert(matrix: Array, diagonal: Array, jitter: Array) -> tuple[CholeskyInve
 @_invert.defjvp
 @full_precision
 def _invert_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple:
-    """Differentiates by products alone, since JAX cannot reverse the retries.
-
-    With C = L^-1 d(M + D) L^-T, the change of L^-1 is minus C's lower triangle, with half of its
-    diagonal, times L^-1. The jitter counts as constant.
-    """
+    """Differentiates by products alone, with a constant jitter. JAX cannot reverse the retries."""
     _, diagonal, _ = primals
     d_matrix, d_diagonal, _ = tangents
     inverse, added = _invert(*primals)
     inverted = inverse.inverse_factor
-    change = inverted @ (d_matrix + jnp.diag(d_diagonal)) @ inverted.T
-    d_inverted = -(jnp.tril(change) - jnp.diag(jnp.diagonal(change)) / 2) @ inverted
+    d_inverted, d_log_det = _changes(inverted, d_matrix + jnp.diag(d_diagonal))
     d_variances = 2 * jnp.sum(inverted * d_inverted, axis=0)
     d_leverages = -added * d_variances - d_diagonal * jnp.sum(inverted**2, axis=0)
-    d_log_det = jnp.trace(change) - jnp.sum(d_diagonal / diagonal)
+    d_log_det -= jnp.sum(d_diagonal / diagonal)
     return (inverse, added), (CholeskyInverse(d_inverted, d_leverages, d_log_det), d_diagonal)
+
+
+def _changes(inverted: Array, d_matrix: Array) -> tuple[Array, Array]:
+    """Returns how L^-1 and the log-determinant change with the matrix.
+
+    With C = L^-1 dM L^-T, the first is minus C's lower triangle, with half of its diagonal, times
+    L^-1. The second is C's trace.
+    """
+    change = inverted @ d_matrix @ inverted.T
+    return -(jnp.tril(change) - jnp.diag(jnp.diagonal(change)) / 2) @ inverted, jnp.trace(change)
 
 
 def _factor(matrix: Array, diagonal: Array) -> Array:

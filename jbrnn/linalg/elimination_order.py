@@ -6,18 +6,15 @@
     rest     The nodes that remain. Their matrix is dense.
 
 Each stage takes an independent set among the nodes of low degree, as multiple minimum degree does
-(Liu, 1985). The stages end where a dense factorization becomes the quicker way to go on.
+(Liu, 1985). The stages end where a dense factorization becomes the quicker way to go on. Each pivot
+then moves to the earliest stage that it can have, which is its height in the elimination tree.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-_SMALL_REST = 192  # So few nodes are factorized densely at once.
 _MOST_DEGREE = 512
-# A sparse operation costs some hundred dense ones, so a pivot may have this share of all nodes as
-# its neighbours.
-_DEGREE_SHARE = 0.1
 _LOW_DEGREE = 0.5  # The quantile up to which a degree is low.
 _LEAST_PROGRESS = 0.004  # The share of all nodes that makes a stage worth its cost.
 _SELECTION_ROUNDS = 6
@@ -28,6 +25,24 @@ class Budget(NamedTuple):
 
     rest: int
     updates: int
+
+
+class Tradeoff(NamedTuple):
+    """Where a dense factorization becomes the quicker way. The defaults suit single numbers.
+
+    Attributes:
+        small_rest: So few nodes are factorized densely at once.
+        degree_share: The share of all nodes that a pivot may have as its neighbours. For single
+            numbers, a sparse operation costs some hundred dense ones.
+        small_stage: The last stages join the rest while they have at most so many pivots.
+    """
+
+    small_rest: int = 192
+    degree_share: float = 0.1
+    small_stage: int = 0
+
+
+_FOR_NUMBERS = Tradeoff()
 
 
 class Order(NamedTuple):
@@ -50,7 +65,12 @@ class Order(NamedTuple):
 
 
 def find(
-    size: int, first: np.ndarray, second: np.ndarray, kept: np.ndarray, budget: Budget
+    size: int,
+    first: np.ndarray,
+    second: np.ndarray,
+    kept: np.ndarray,
+    budget: Budget,
+    tradeoff: Tradeoff = _FOR_NUMBERS,
 ) -> Order | None:
     """Returns an order for so many nodes, or None if the budget allows none.
 
@@ -66,19 +86,20 @@ def find(
     may_pivot[kept] = False
     tie_breakers = np.random.default_rng(0).random(size)
 
-    stages = []
+    heights = np.zeros(size, np.int64)
+    is_eliminated = np.zeros(size, bool)
     below_pivots = [edges[:0]]
     remaining = size
     updates = 0
-    while remaining > _SMALL_REST and may_pivot.any():
+    while remaining > tradeoff.small_rest and may_pivot.any():
         nodes, neighbours = np.divmod(edges, size)
         degrees = np.bincount(nodes, minlength=size)
-        is_candidate = may_pivot & (degrees <= _highest_degree(degrees[may_pivot], remaining))
+        highest = _highest_degree(degrees[may_pivot], tradeoff.degree_share * remaining)
+        is_candidate = may_pivot & (degrees <= highest)
         is_pivot = _independent_set(is_candidate, degrees + tie_breakers, nodes, neighbours)
-        pivots = np.flatnonzero(is_pivot)[: remaining - 1]  # The rest is never empty.
+        pivots = np.flatnonzero(is_pivot)
         if len(pivots) < _LEAST_PROGRESS * remaining:
             break
-        is_pivot[np.flatnonzero(is_pivot)[len(pivots) :]] = False
         updates += int(np.sum(degrees[pivots] * (degrees[pivots] + 1) // 2))
         if updates > budget.updates:
             return None
@@ -88,13 +109,18 @@ def find(
         left = neighbours[is_below][left]
         right = neighbours[is_below][right]
         untouched = edges[~is_below & ~is_pivot[neighbours]]
-        stages.append(pivots)
+        np.maximum.at(heights, neighbours[is_below], heights[nodes[is_below]] + 1)
+        is_eliminated[pivots] = True
         below_pivots.append(edges[is_below])
         edges = _distinct(np.concatenate([untouched, left * size + right, right * size + left]))
         may_pivot[pivots] = False
         remaining -= len(pivots)
     if remaining > budget.rest:
         return None
+    stages = [np.flatnonzero(is_eliminated & (heights == h)) for h in np.unique(heights)]
+    stages = [stage for stage in stages if len(stage)]
+    while stages and len(stages[-1]) <= min(tradeoff.small_stage, budget.rest - remaining):
+        remaining += len(stages.pop())
     return _in_ranks(size, stages, np.concatenate(below_pivots))
 
 
@@ -112,10 +138,10 @@ def pairs_within(sizes: np.ndarray, *, with_itself: bool) -> tuple[np.ndarray, n
     return later, np.arange(len(later)) + np.repeat(offsets, partners)
 
 
-def _highest_degree(degrees: np.ndarray, remaining: int) -> float:
+def _highest_degree(degrees: np.ndarray, most: float) -> float:
     """Returns the highest degree that a pivot of the next stage may have."""
     low = float(np.quantile(degrees, _LOW_DEGREE))
-    return min(low, _DEGREE_SHARE * remaining, _MOST_DEGREE)
+    return min(low, most, _MOST_DEGREE)
 
 
 def _independent_set(
@@ -146,7 +172,7 @@ def _in_ranks(size: int, stages: list[np.ndarray], edges: np.ndarray) -> Order:
     is_rest[pivots] = False
     ranks = np.empty(size, np.int64)
     ranks[np.concatenate([pivots, np.flatnonzero(is_rest)])] = np.arange(size)
-    nodes, neighbours = np.divmod(edges, size)
+    nodes, neighbours = np.divmod(edges[~is_rest[edges // size]], size)
     columns, rows = np.divmod(np.sort(ranks[nodes] * size + ranks[neighbours]), size)
     return Order(ranks, np.cumsum([len(stage) for stage in stages], dtype=int), rows, columns)
 

@@ -17,9 +17,11 @@ from jax import Array, lax
 from jbrnn.core.trees import pytree, static
 from jbrnn.linalg import elimination_order
 from jbrnn.linalg.elimination_order import Order
+from jbrnn.runtime import device
 
 _STEPS_PER_STAGE = 3  # On average. More would cost launches, and fewer would be mostly padding.
 _MOST_AT_ONCE = 2**19
+_CHEAP_AT_ONCE = 2**21  # The numbers that a GPU updates in the time of a step's launches.
 
 
 class Places(NamedTuple):
@@ -41,7 +43,7 @@ class StepBlocks(NamedTuple):
 
     Attributes:
         start: The number of the first among all blocks below pivots.
-        rows, columns: Their ranks.
+        rows, columns: Their ranks, which are beyond all others for those that fill the step up.
     """
 
     start: Array
@@ -72,8 +74,8 @@ class Pattern:
         column_starts: Where each pivot's blocks begin, and where the last one's end.
         rows, columns: The ranks of each block below a pivot.
         targets, lefts, rights: Each update's position, and the numbers of its two blocks.
-        block_starts, update_starts: Where each step begins, and where the last one ends.
-        blocks_at_once, updates_at_once: The shape of a step.
+        pivot_starts, block_starts, update_starts: Where each step begins, and the last one ends.
+        pivots_at_once, blocks_at_once, updates_at_once: The shape of a step.
         search_steps: The halvings that find a row in the longest column.
     """
 
@@ -84,20 +86,23 @@ class Pattern:
     targets: Array
     lefts: Array
     rights: Array
+    pivot_starts: Array
     block_starts: Array
     update_starts: Array
+    pivots_at_once: int = static()
     blocks_at_once: int = static()
     updates_at_once: int = static()
     search_steps: int = static()
 
     @classmethod
-    def of(cls, order: Order) -> "Pattern":
+    def of(cls, order: Order, block_size: int = 1) -> "Pattern":
         """Returns the pattern of an order, in arrays of the host."""
+        cheap = 0 if device.on_cpu() else _CHEAP_AT_ONCE // block_size**2
         degrees = np.bincount(order.columns, minlength=order.pivots)
         column_starts = np.cumsum(np.pad(degrees, (1, 0)))
         update_starts = np.cumsum(np.pad(degrees * (degrees + 1) // 2, (1, 0)))
-        blocks_at_once = _step_size(column_starts, len(order.stage_ends))
-        updates_at_once = _step_size(update_starts, len(order.stage_ends))
+        blocks_at_once = _step_size(column_starts, order.stage_ends, cheap)
+        updates_at_once = _step_size(update_starts, order.stage_ends, cheap)
         bounds = [0]
         for end in order.stage_ends:
             while bounds[-1] < end:
@@ -120,8 +125,10 @@ class Pattern:
             targets=indices(targets, updates_at_once),
             lefts=indices(lefts, updates_at_once),
             rights=indices(rights, updates_at_once),
+            pivot_starts=indices(np.array(bounds)),
             block_starts=indices(column_starts[bounds]),
             update_starts=indices(update_starts[bounds]),
+            pivots_at_once=int(np.diff(bounds).max(initial=1)),
             blocks_at_once=blocks_at_once,
             updates_at_once=updates_at_once,
             search_steps=int(degrees.max(initial=0)).bit_length(),
@@ -168,16 +175,27 @@ class Pattern:
             positions = jnp.where(column < self.pivots, of_pivots, positions)
         return Places(positions, first < second, first == second)
 
+    def diagonal_positions(self) -> Array:
+        """Returns where each node's diagonal block is held."""
+        in_rest = self.start_of_rest + (self.ranks - self.pivots) * (self.rest + 1)
+        return jnp.where(self.ranks < self.pivots, self.ranks, in_rest)
+
+    def pivots_of(self, step: Array) -> Array:
+        """Returns a step's pivots, filled up with the last of them."""
+        numbers = self.pivot_starts[step] + jnp.arange(self.pivots_at_once, dtype=jnp.int32)
+        return jnp.minimum(numbers, self.pivot_starts[step + 1] - 1)
+
     def blocks_of(self, step: Array) -> StepBlocks:
         """Returns the blocks below a step's pivots."""
         start = self.block_starts[step]
         numbers = start + jnp.arange(self.blocks_at_once, dtype=jnp.int32)
-        return StepBlocks(
-            start=start,
-            rows=lax.dynamic_slice_in_dim(self.rows, start, self.blocks_at_once),
-            columns=lax.dynamic_slice_in_dim(self.columns, start, self.blocks_at_once),
-            is_real=numbers < self.block_starts[step + 1],
-        )
+        is_real = numbers < self.block_starts[step + 1]
+
+        def of_step(ranks: Array) -> Array:
+            sliced = lax.dynamic_slice_in_dim(ranks, start, self.blocks_at_once)
+            return jnp.where(is_real, sliced, self.size)
+
+        return StepBlocks(start, of_step(self.rows), of_step(self.columns), is_real)
 
     def updates_of(self, step: Array) -> StepUpdates:
         """Returns a step's updates."""
@@ -210,10 +228,12 @@ class Pattern:
         return jnp.where(is_there, self.pivots + position, self.size)
 
 
-def _step_size(starts: np.ndarray, stages: int) -> int:
+def _step_size(starts: np.ndarray, stage_ends: np.ndarray, cheap: int) -> int:
     """Returns how many blocks or updates a step takes. It must hold those of any one pivot."""
-    usual = min(starts[-1] // max(_STEPS_PER_STAGE * stages, 1), _MOST_AT_ONCE)
-    return int(max(usual, np.diff(starts).max(initial=1), 1))
+    by_stage = np.diff(starts[stage_ends], prepend=0)
+    whole_stage = int(by_stage.max(initial=1))
+    usual = min(starts[-1] // max(_STEPS_PER_STAGE * len(stage_ends), 1), _MOST_AT_ONCE)
+    return int(max(usual, min(whole_stage, cheap), np.diff(starts).max(initial=1), 1))
 
 
 def _reach(starts: np.ndarray, pivot: int, capacity: int) -> int:

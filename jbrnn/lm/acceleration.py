@@ -7,6 +7,7 @@ derivative along v in place of the residuals. The parameters then move by v + a 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,16 +47,18 @@ def sharing_its_factor(linearization: Linearization) -> Linearization:
 
 def along(
     problem: Problem, solver: Solver, linearization: Linearization
-) -> Callable[[Array], Linearization]:
-    """Returns the function from a step to the linearization that its acceleration solves."""
+) -> Callable[[Linearization, Array], Linearization]:
+    """Returns the function from a step's system and the step to the system of its acceleration."""
     params = linearization.params
-    curvature = linearization.curvature
-    border = linearization.border
-    if border is not None:
-        border = border._replace(score=jnp.zeros_like(border.score))
-    unpenalized = dataclasses.replace(linearization, params=jnp.zeros_like(params), border=border)
 
-    def in_dual_form(step: Array) -> Linearization:
+    def unpenalized(system: Linearization, **changes: Any) -> Linearization:
+        border = system.border
+        if border is not None:
+            border = border._replace(score=jnp.zeros_like(border.score))
+        return dataclasses.replace(system, params=jnp.zeros_like(params), border=border, **changes)
+
+    def in_dual_form(system: Linearization, step: Array) -> Linearization:
+        curvature = system.curvature
         assert isinstance(curvature, dual.DualCurvature)
         derivatives = [
             _second_derivative(row_set, params, step, rows.gather(row_set.rows)).ravel()
@@ -63,18 +66,35 @@ def along(
         ]
         residuals = -jnp.concatenate(derivatives).reshape(curvature.rhs.shape[1:])
         changed = dataclasses.replace(curvature, rhs=curvature.rhs.at[0].set(residuals))
-        return dataclasses.replace(unpenalized, curvature=changed)
+        return unpenalized(system, curvature=changed)
 
-    if isinstance(curvature, dual.DualCurvature):
+    if isinstance(linearization.curvature, dual.DualCurvature):
         return in_dual_form
-    is_matrix_free = isinstance(solver, Iterative)
-    scores = [_score(row_set, params, is_matrix_free) for row_set in problem.row_sets]
+    scores = _scores(problem, solver, linearization)
 
-    def in_primal_form(step: Array) -> Linearization:
+    def in_primal_form(system: Linearization, step: Array) -> Linearization:
         total = jnp.stack([score(step) for score in scores]).sum(axis=0)
-        return dataclasses.replace(unpenalized, scores=linearization.scores.at[0].set(total))
+        return unpenalized(system, scores=system.scores.at[0].set(total))
 
     return in_primal_form
+
+
+def _scores(
+    problem: Problem, solver: Solver, linearization: Linearization
+) -> list[Callable[[Array], Array]]:
+    """Returns each set's `_score`, by the solver's own J where it has kept that."""
+    params = linearization.params
+    transposed = solver.transposed_jacobians(linearization)
+    if transposed is None:
+        is_matrix_free = isinstance(solver, Iterative)
+        return [_score(row_set, params, is_matrix_free) for row_set in problem.row_sets]
+
+    def score(row_set: Problem, transpose_times: Callable[[Array], Array], step: Array) -> Array:
+        return -transpose_times(_second_derivative(row_set, params, step, row_set.rows))
+
+    return [
+        functools.partial(score, *each) for each in zip(problem.row_sets, transposed, strict=True)
+    ]
 
 
 def _score(problem: Problem, params: Array, is_matrix_free: bool) -> Callable[[Array], Array]:

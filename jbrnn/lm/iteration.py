@@ -28,7 +28,7 @@ from jbrnn.lm.damping import Damping, Nielsen, Trial
 from jbrnn.lm.linearization import Linearization
 from jbrnn.lm.problem import Problem
 from jbrnn.lm.residuals import Loss
-from jbrnn.lm.solvers import Iterative, Solver
+from jbrnn.lm.solvers import Solver
 from jbrnn.lm.stopping import Info, Stopping, Tolerance
 from jbrnn.runtime import compiling, device
 from jbrnn.runtime.precision import full_precision
@@ -227,7 +227,7 @@ def _search(
 
     search = _Search(start, jnp.zeros((), bool), state.mu, jnp.zeros_like(state.steps))
     # Each test of a loop waits for a GPU, and the first one seldom says no.
-    if not device.on_cpu() and not isinstance(method.solver, Iterative):
+    if not device.on_cpu() and not method.solver.has_long_trials:
         search = trees.where(goes_on(search), attempt(search), search)
     return lax.while_loop(goes_on, attempt, trees.varying_like(search, state))
 
@@ -246,16 +246,17 @@ def _proposals(
         linearization = acceleration.sharing_its_factor(linearization)
         linearized_along = acceleration.along(problem, method.solver, linearization)
 
-    def solve(system: Linearization, mu: Array) -> Array:
-        added = mu * scale
-        if is_active is not None:
-            added += bounds.holding(is_active, system)
+    def solve(system: Linearization, added: Array) -> Array:
         change = method.solver.solve(system, added)
         checks.shaped("The solver's step", change, gradient.shape)
         return bounds.without_active(is_active, change)
 
     def propose(mu: Array) -> tuple[Array, Array]:
-        change = solve(linearization, mu)
+        added = mu * scale
+        if is_active is not None:
+            added += bounds.holding(is_active, linearization)
+        system = method.solver.for_damping(linearization, added)
+        change = solve(system, added)
         predicted = change @ (mu * scale * change - gradient) / 2
         params = linearization.params + change
         if is_active is not None:
@@ -263,7 +264,7 @@ def _proposals(
             change = params - linearization.params
             predicted = -change @ (gradient + linearization.matvec(change) / 2)
         if geodesic is not None:
-            bend = solve(linearized_along(change), mu)
+            bend = solve(linearized_along(system, change), added)
             is_small = jnp.sum(scale * bend**2) <= geodesic.limit**2 * jnp.sum(scale * change**2)
             params = jnp.where(is_small, bounds.corrected(problem, params, bend / 2), jnp.nan)
         return params, predicted

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from jbrnn.core import trees
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree, Unravel, pytree, static
 
-T = TypeVar("T")
 S = TypeVar("S", bound=Any)  # A `State`, or anything else with its `steps` and `status`.
 
 
@@ -24,27 +23,6 @@ def iterate(step: Callable[[S], S], state: S, until: Array | int) -> S:
 def is_running(state: Any, until: Array | int) -> Array:
     """Returns whether the state has neither stopped nor taken `until` steps."""
     return (state.status == Status.RUNNING) & (state.steps < until)
-
-
-def record(step: Callable[[S], tuple[S, T]], state: S, until: int, like: T) -> tuple[S, T]:
-    """Iterates, and returns each step's record too. Those after the last step repeat it.
-
-    Under `vmap`, JAX would copy the whole log at every step to keep the rows of problems that have
-    stopped. So the batch shares one loop and one index.
-    """
-
-    def advance(carry: tuple[Array, S, T, Log]) -> tuple[Array, S, T, Log]:
-        index, state, last, log = carry
-        state, last = trees.where(state.status == Status.RUNNING, step(state), (state, last))
-        return index + 1, state, last, log.write(index, last)
-
-    def goes_on(carry: tuple[Array, S, T, Log]) -> Array:
-        index, state, _, _ = carry
-        return trees.in_any(state.status == Status.RUNNING) & (index < until)
-
-    first = jnp.zeros((), jnp.int32), state, like, Log.like(like, until)
-    count, state, _, log = trees.loop(goes_on, advance, first)
-    return state, log.read(count)
 
 
 @pytree
@@ -84,3 +62,41 @@ class Log:
     def _records(self, flat: Array) -> PyTree:
         dtypes = jax.tree.unflatten(self.unravel.structure, self.dtypes)
         return jax.tree.map(jnp.astype, self.unravel(flat), dtypes)
+
+
+class Recording(NamedTuple):
+    """A state with a record of each step so far, of which there are `count`."""
+
+    count: Array  # type: ignore[assignment]
+    state: Any
+    last: Any
+    log: Log
+
+    @classmethod
+    def of(cls, state: Any, like: PyTree, length: int) -> "Recording":
+        """Returns the recording before the first of at most `length` steps with such records."""
+        return cls(jnp.zeros((), jnp.int32), state, like, Log.like(like, length))
+
+    def records(self) -> PyTree:
+        """Returns all records stacked. Those after the last step repeat it."""
+        return self.log.read(self.count)
+
+
+def record(
+    step: Callable[[S], tuple[S, PyTree]], recording: Recording, until: Array | int
+) -> Recording:
+    """Steps until the state has stopped, or until there are `until` records.
+
+    Under `vmap`, JAX would copy the whole log at every step to keep the rows of problems that have
+    stopped. So the batch shares one loop and one index.
+    """
+
+    def advance(now: Recording) -> Recording:
+        is_running = now.state.status == Status.RUNNING
+        state, last = trees.where(is_running, step(now.state), (now.state, now.last))
+        return Recording(now.count + 1, state, last, now.log.write(now.count, last))
+
+    def goes_on(now: Recording) -> Array:
+        return trees.in_any(now.state.status == Status.RUNNING) & (now.count < until)
+
+    return trees.loop(goes_on, advance, recording)

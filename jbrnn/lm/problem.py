@@ -14,6 +14,7 @@ from jbrnn.core.trees import PyTree
 from jbrnn.linalg.jacobian import Jacobian
 from jbrnn.lm.linearization import Linearization
 from jbrnn.lm.residuals import LinearResiduals, Loss, MatrixFreeResiduals
+from jbrnn.lm.sparse import SparseResiduals, Structure
 from jbrnn.runtime import device
 
 
@@ -61,6 +62,10 @@ class Problem(TracedPart):
 
         rhs = -outputs(params)[:, :, None]
         return MatrixFreeResiduals(params, outputs, rhs, self.loss_of_rows(params, part))
+
+    def sparse_residuals(self, params: Array) -> tuple[Structure, list[SparseResiduals]]:
+        """Returns which parameters make up the blocks, and each set of rows with its Jacobian."""
+        raise NotImplementedError(f"{type(self).__name__} does not say which blocks a row touches.")
 
     def completed(self, linearization: Linearization) -> Linearization:
         """Adds any part of the objective that is not a sum over rows."""

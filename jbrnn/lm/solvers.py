@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import chex
 import jax
@@ -15,7 +15,7 @@ from jbrnn.core import checks, parts, rows, trees
 from jbrnn.core.parts import TracedPart
 from jbrnn.core.rows import Rows
 from jbrnn.linalg.jacobian import Jacobian
-from jbrnn.lm import dual, iterative, primal, qr
+from jbrnn.lm import dual, iterative, primal, qr, sparse
 from jbrnn.lm.linearization import Inverse, Linearization, RowSums
 from jbrnn.lm.problem import Problem
 from jbrnn.lm.products import Products
@@ -56,6 +56,7 @@ class Solver(TracedPart):
 
     mixed_precision: bool = dataclasses.field(default=False, kw_only=True)
     _grams: tuple[Array | None, ...] = dataclasses.field(default=(), kw_only=True, repr=False)
+    has_long_trials: ClassVar[bool] = False  # Beside them, a wait for a GPU does not count.
 
     def linearize(self, problem: Problem, params: Array) -> Linearization:
         """Returns the quadratic model at `params`, (m,), from the rows."""
@@ -71,6 +72,16 @@ class Solver(TracedPart):
         `damping` is a scalar or (m,). A step of NaN is rejected, like any that does not help.
         """
         return linearization.damped_step(damping)
+
+    def for_damping(self, linearization: Linearization, damping: Array) -> Linearization:
+        """Returns the linearization with any work that all solves with this damping share."""
+        return linearization
+
+    def transposed_jacobians(
+        self, linearization: Linearization
+    ) -> list[Callable[[Array], Array]] | None:
+        """Returns the products with J' for each set of rows, if the linearization keeps J."""
+        return None
 
     def invert(self, linearization: Linearization, precision: Array | None) -> Inverse:
         """Inverts J'J + diag(precision). With None it adds only what rounding requires."""
@@ -134,6 +145,32 @@ class QR(Primal):
         return RowSums(loss, qr.QRCurvature(upper=qr.joined(uppers)), scores, border)
 
 
+class Sparse(Primal):
+    """Eliminates J'J by blocks, for a problem that gives its `sparse_residuals`."""
+
+    has_long_trials: ClassVar[bool] = True
+
+    def for_damping(self, linearization: Linearization, damping: Array) -> Linearization:
+        assert isinstance(linearization.curvature, sparse.SparseCurvature)
+        curvature = linearization.curvature.for_damping(linearization.precision + damping)
+        return dataclasses.replace(linearization, curvature=curvature)
+
+    def transposed_jacobians(self, linearization: Linearization) -> list[Callable[[Array], Array]]:
+        curvature = linearization.curvature
+        assert isinstance(curvature, sparse.SparseCurvature)
+        structure = curvature.structure
+        return [functools.partial(each.transpose_times, structure) for each in curvature.sets]
+
+    def preconditioner(
+        self, linearization: Linearization, precision: Array
+    ) -> Callable[[Array], Array]:
+        assert isinstance(linearization.curvature, sparse.SparseCurvature)
+        return linearization.curvature.invert(precision).covariance.matvec
+
+    def _row_sums(self, problem: Problem, params: Array) -> RowSums:
+        return sparse.row_sums(*problem.sparse_residuals(params))
+
+
 class Iterative(Primal):
     """Conjugate gradients on products with J and J', in memory that grows as the parameters do.
 
@@ -148,6 +185,7 @@ class Iterative(Primal):
     iterations: int = 60
     tolerance: Array | float = 0.03
     probes: int = 1
+    has_long_trials: ClassVar[bool] = True
 
     def for_posterior(self) -> Self:
         """Cutting a solve short only damps a step, but it makes a variance too small."""

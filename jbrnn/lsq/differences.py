@@ -25,7 +25,7 @@ def completed(
     Args:
         jacobian: By automatic differentiation, (n, q, m).
         residuals: The function from the parameters to the values.
-        params: The point, (m,).
+        params: The point, (m,), or each row's own, (n, m).
         values: The residuals there, (n, q).
     """
     is_undefined = ~jnp.isfinite(jacobian) & jnp.isfinite(values)[:, :, None]
@@ -34,10 +34,11 @@ def completed(
     def next_column(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         differences, waiting = carry
         column = lax.argmax(waiting, 0, jnp.int32)
-        size = jnp.where(params[column] == 0, 1, abs(params[column]))
-        steps = jnp.array([1, -1], params.dtype) * size * jnp.finfo(params.dtype).eps ** 0.5
-        moved = jax.vmap(lambda step: residuals(params.at[column].add(step)))(steps)
-        forward, backward = (lax.stop_gradient(moved) - values[None]) / steps[:, None, None]
+        current = params[..., column]
+        step = jnp.where(current == 0, 1, abs(current)) * jnp.finfo(params.dtype).eps ** 0.5
+        steps = jnp.stack([step, -step])
+        moved = jax.vmap(lambda step: residuals(params.at[..., column].add(step)))(steps)
+        forward, backward = (lax.stop_gradient(moved) - values[None]) / steps.reshape(2, -1, 1)
         difference = jnp.where(jnp.isfinite(forward), forward, backward)
         return differences.at[:, :, column].set(difference), waiting.at[column].set(False)
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from jbrnn.core import checks
 from jbrnn.core.trees import PyTree
+from jbrnn.lsq import index as indexing
 from jbrnn.lsq import probing
+from jbrnn.lsq.index import Index
 from jbrnn.lsq.probing import is_whole
 
 # A column that lies this many of its widths from 0 has an offset, as times since 1970 do.
@@ -71,7 +73,12 @@ def require_precise_constants(
 
 
 def require_the_same_in_64_bits(
-    name: str, call: Callable[..., PyTree], start: PyTree, given: PyTree, narrow: PyTree
+    name: str,
+    call: Callable[..., PyTree],
+    start: PyTree,
+    index: Index,
+    given: PyTree,
+    narrow: PyTree,
 ) -> None:
     """Refuses large numbers in the data if they give other residuals in 32 bits than in 64.
 
@@ -81,17 +88,19 @@ def require_the_same_in_64_bits(
         name: The function's.
         call: Gives one row's residuals from the parameters, the row and the traced arguments.
         start: The parameters.
+        index: Which blocks of them each row gets.
         given, narrow: The rows and those arguments, as they came and as the fit takes them.
     """
     leaves = jax.tree.leaves((start, given))
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in [*leaves, *index.values()])
     if jax.enable_x64.value or is_traced or not any(map(_is_large, leaves)):
         return
     # JAX remembers how it has cast a constant, whether x64 was on or off.
-    if probing.constants(call, (start, probing.one_row(narrow[0]), narrow[1])):
+    for_a_row = indexing.shapes_for_a_row(start, index)
+    if probing.constants(call, (for_a_row, probing.one_row(narrow[0]), narrow[1])):
         return
     try:
-        is_spoilt = _is_spoilt(call, start, given, narrow)
+        is_spoilt = _is_spoilt(call, start, index, given, narrow)
     except TypeError:  # It closes over a traced value, or fixes its own dtypes.
         return
     if is_spoilt:
@@ -109,9 +118,11 @@ def unless_merged(integers: Any, dtype: np.dtype) -> Any:
     return jnp.where(is_lost, jnp.nan, floats)
 
 
-def _is_spoilt(call: Callable[..., PyTree], start: PyTree, given: PyTree, narrow: PyTree) -> bool:
+def _is_spoilt(
+    call: Callable[..., PyTree], start: PyTree, index: Index, given: PyTree, narrow: PyTree
+) -> bool:
     def residuals(params: PyTree, data: PyTree) -> np.ndarray:
-        arrays = jax.device_get(_at_all_rows(call, *jax.device_put((params, *data))))
+        arrays = jax.device_get(_at_all_rows(call, *jax.device_put((params, index, *data))))
         return np.concatenate([np.ravel(np.asarray(a)) for a in jax.tree.leaves(arrays)])
 
     rounded = residuals(start, narrow)
@@ -126,10 +137,15 @@ def _is_spoilt(call: Callable[..., PyTree], start: PyTree, given: PyTree, narrow
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _at_all_rows(call: Callable[..., PyTree], params: PyTree, rows: PyTree, args: PyTree) -> PyTree:
-    if rows is None:
+def _at_all_rows(
+    call: Callable[..., PyTree], params: PyTree, index: Index, rows: PyTree, args: PyTree
+) -> PyTree:
+    def of_row(row: tuple[Index, PyTree]) -> PyTree:
+        return call(indexing.gathered(params, row[0]), row[1], args)
+
+    if rows is None and not index:
         return call(params, None, args)
-    return jax.lax.map(lambda row: call(params, row, args), rows, batch_size=1024)
+    return jax.lax.map(of_row, (index, rows), batch_size=1024)
 
 
 def _is_at_risk(value: Any) -> bool:

@@ -39,6 +39,19 @@ def constants(call: Callable[..., PyTree], arguments: PyTree) -> list[np.ndarray
     return _constants(call, *_outline(arguments))
 
 
+def result_shapes(call: Callable[..., PyTree], arguments: PyTree) -> PyTree:
+    """Returns the shapes of `call(*arguments)`."""
+    return _result_shapes(call, *_outline(arguments))
+
+
+def blocks_read(call: Callable[..., PyTree], arguments: PyTree) -> PyTree:
+    """Returns for each array of the first argument where along its first axis `call` reads it.
+
+    That is a set of positions, or None unless the array is only cut by constant slices.
+    """
+    return _blocks_read(call, *_outline(arguments))
+
+
 def _outline(tree: PyTree) -> tuple[Hashable, tuple[jax.ShapeDtypeStruct, ...]]:
     leaves, structure = jax.tree.flatten(tree)
     dtypes = (jax.dtypes.canonicalize_dtype(a.dtype, allow_extended_dtype=True) for a in leaves)
@@ -98,3 +111,42 @@ def _constants(
     literals = [getattr(variable, "val", None) for step in traced.eqns for variable in step.invars]
     every: tuple[Any, ...] = (*traced.consts, *literals)
     return [np.asarray(a) for a in every if np.ndim(a) and not isinstance(a, jax.Array)]
+
+
+@functools.lru_cache(64)
+def _result_shapes(
+    call: Callable[..., PyTree], structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]
+) -> PyTree:
+    return jax.eval_shape(call, *jax.tree.unflatten(structure, shapes))
+
+
+@functools.lru_cache(64)
+def _blocks_read(
+    call: Callable[..., PyTree], structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]
+) -> PyTree:
+    arguments = jax.tree.unflatten(structure, shapes)
+    traced = jax.make_jaxpr(call)(*arguments).jaxpr
+    first = jax.tree.structure(arguments[0])
+    read = [_slices_of(traced, variable) for variable in traced.invars[: first.num_leaves]]
+    return jax.tree.unflatten(first, read)
+
+
+def _slices_of(traced: Any, variable: Any) -> frozenset[int] | None:
+    """Returns the positions that a trace takes from a variable's first axis, or None for any."""
+    if any(result is variable for result in traced.outvars):
+        return None
+    positions: frozenset[int] = frozenset()
+    for step in traced.eqns:
+        for number in (i for i, operand in enumerate(step.invars) if operand is variable):
+            taken = None
+            if step.primitive.name == "slice" and variable.aval.ndim:
+                taken = frozenset(
+                    range(step.params["start_indices"][0], step.params["limit_indices"][0])
+                )
+            elif step.primitive.name == "jit":
+                inner = getattr(step.params["jaxpr"], "jaxpr", step.params["jaxpr"])
+                taken = _slices_of(inner, inner.invars[number])
+            if taken is None:
+                return None
+            positions |= taken
+    return positions

@@ -42,6 +42,8 @@ CLUSTERS = (
     _CUBLAS,
     Option("cuda", "xla_gpu_experimental_enable_fusion_autotuner", False, since=(0, 11)),
 )
+# Sparse elimination needs the newer code generator, which has a kernel for scatters.
+SCATTERS = CLUSTERS
 # For the parts of a small fit that take far longer to compile than to run: those with short loops,
 BRIEF = (*CLUSTERS, *_FEWER_PASSES)
 # and those that pass over the rows only a few times.

@@ -1,0 +1,112 @@
+"""Learns the variance of each array of residuals, by MacKay's update of the evidence.
+
+For the n_s residuals r_s of a set, whose leverages add up to gamma_s,
+
+    v_s = |r_s|^2 / (n_s - gamma_s).
+
+The residuals here are over their deviations already, so that this gives the new v_s over the old.
+Beside a robust loss, each square counts for at most 1.5^2 (Huber's second proposal, 1964).
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jbrnn.core import numerics
+from jbrnn.lsq.inverses import Inverse
+from jbrnn.lsq.problem import Sum, Term
+from jbrnn.lsq.sandwich import FEWEST, Sets
+
+_MOST_CHANGE = 10  # In one round, of a set's variance beside the others'.
+# With fewer degrees of freedom a variance no longer falls, and with far fewer it no longer rises.
+# So it is for a prior that allows nothing, and for the anchor of a graph.
+_LEAST_TO_FALL = 0.05
+_LEAST_TO_RISE = 0.001
+_FIRST_SHARE = 0.01  # Of the curvature, that a set leaves to the others after the first round.
+# The change, in standard errors, below which a variance has settled. It grows from the first to the
+# last with the rounds, since rounding limits how well the leverages are known.
+_FIRST_TOLERANCE = 1e-5
+_LAST_TOLERANCE = 1e-2
+_CLIP = 1.5
+_TAILS = math.erfc(_CLIP / math.sqrt(2))
+_DENSITY = math.exp(-(_CLIP**2) / 2) / math.sqrt(2 * math.pi)
+_MEAN_CLIPPED_SQUARE = 1 - _TAILS - 2 * _CLIP * _DENSITY + _CLIP**2 * _TAILS  # Of a normal.
+
+
+class Update(NamedTuple):
+    """Each function's next variances, and whether those that it had have settled."""
+
+    variances: tuple[Array, ...]
+    has_settled: Array
+
+
+def update(problem: Sum, inverse: Inverse, params: Array, rounds: Array) -> Update:
+    """Returns the update at a minimum, after so many earlier ones."""
+    assert problem.variances is not None
+    terms = problem.row_sets
+    sets = [Sets.of(term, params) for term in terms]
+    counts = np.concatenate([each.counts for each in sets])
+    is_learned = np.concatenate([function.learned for function in problem.functions])
+    variances = jnp.concatenate(problem.variances)
+    squares = _by_set(sets, [_squares(term, params) for term in terms])
+    freedom = jnp.maximum(counts - _by_set(sets, inverse.leverages()), 0)
+
+    pooled = jnp.ones((), params.dtype)
+    if is_learned.all():
+        pooled = jnp.where(freedom.sum() > _LEAST_TO_FALL, squares.sum() / freedom.sum(), 1)
+    ratios = numerics.safe_divide(squares, freedom)
+    least_freedom = jnp.where(ratios < pooled, _LEAST_TO_FALL, _LEAST_TO_RISE)
+    ratios = jnp.where((freedom > least_freedom) & (counts > FEWEST), ratios, pooled)
+    ratios = jnp.clip(ratios, pooled / _MOST_CHANGE, pooled * _MOST_CHANGE)
+
+    curvatures = _curvatures(inverse, sets)
+    limits = jnp.finfo(params.dtype)
+    least_share = jnp.where(rounds == 0, _FIRST_SHARE, float(limits.eps) ** 0.5)
+    ratios = jnp.maximum(ratios, pooled * least_share / _shares_of_the_others(curvatures))
+    rounding = (16 * limits.eps) ** 2 * (curvatures @ params**2) / np.maximum(counts, 1)
+    ratios = jnp.maximum(ratios, rounding + float(limits.tiny) ** 0.5 / variances)
+    ratios = jnp.where(is_learned, ratios, 1)
+
+    changes = abs(jnp.log(ratios)) * jnp.sqrt(jnp.maximum(freedom, _LEAST_TO_FALL) / 2)
+    tolerance = _FIRST_TOLERANCE * jnp.exp2(rounds.astype(params.dtype) / 5)
+    ends = np.cumsum([len(each.counts) for each in sets])
+    return Update(
+        variances=tuple(jnp.split(variances * ratios, ends[:-1])),
+        has_settled=~jnp.any(changes > jnp.minimum(tolerance, _LAST_TOLERANCE)),
+    )
+
+
+def _by_set(sets: list[Sets], by_residual: list[Array]) -> Array:
+    return jnp.concatenate([each.totals(a) for each, a in zip(sets, by_residual, strict=True)])
+
+
+def _squares(term: Term, params: Array) -> Array:
+    if term.function.rho is None:
+        return term.sums(jnp.square, params)
+    return term.sums(lambda r: jnp.minimum(r**2, _CLIP**2) / _MEAN_CLIPPED_SQUARE, params)
+
+
+def _curvatures(inverse: Inverse, sets: list[Sets]) -> Array:
+    """Returns the diagonal of each set's J_s' J_s, (sets, m)."""
+    return jnp.stack(
+        [
+            inverse.column_squares(number, jnp.asarray(each.of_residuals == array))
+            for number, each in enumerate(sets)
+            for array in range(len(each.counts))
+        ]
+    )
+
+
+def _shares_of_the_others(curvatures: Array) -> Array:
+    """Returns the other sets' mean share of the curvature, in the parameters that they also move.
+
+    Exact constraints would take an infinite weight, beside which rounding loses all other sets.
+    """
+    others = (1 - jnp.eye(len(curvatures), dtype=curvatures.dtype)) @ curvatures
+    is_common = (curvatures > 0) & (others > 0)
+    shares = jnp.where(is_common, numerics.safe_divide(others, others + curvatures), 0)
+    common = is_common.sum(axis=1, dtype=shares.dtype)
+    return jnp.where(common > 0, numerics.safe_divide(shares.sum(axis=1), common), jnp.inf)
