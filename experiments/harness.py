@@ -21,7 +21,7 @@ T = TypeVar("T")
 _ABLATIONS = "evidence priors starts optimizers forms jacobians precision loops"
 NAMES = [
     *("speed", "jobs", "levenberg", "accuracy", "uci", "classes", "tables", "kernels", "genomic"),
-    *(f"squares.{name}" for name in ("nist", "curves", "equations")),
+    *(f"squares.{name}" for name in ("nist", "curves", "equations", "sparse")),
     *("large_tables", "mixed_models", "latent", "composing", "large", "optimisation"),
     *(f"ablations.{name}" for name in _ABLATIONS.split()),
     *(f"classic.{name}" for name in ("times", "subsets", "surface")),

@@ -118,7 +118,7 @@ def m3500() -> Graph:
 
 
 def street(seed: int, cameras: int, points: int) -> Bundle:
-    """Returns cameras along a street. A point is seen by 2 to 30 neighbours, and by 4 on average."""
+    """Returns cameras along a street. A point is seen by 2 to 30 neighbours, 4 on average."""
     generator = np.random.default_rng(seed)
     true_cameras = np.zeros((cameras, 9))
     true_cameras[:, :3] = generator.normal(0, 0.05, (cameras, 3))

@@ -75,6 +75,13 @@ def by_shard(value: Array, axis: Axis) -> Array:
     return add(jnp.where(is_this_shard.reshape(-1, *[1] * value.ndim), value[None], 0), axis)
 
 
+def concatenated(values: Array, axis: Axis | None) -> Array:
+    """Returns the rows of all shards, in order."""
+    if axis is None:
+        return values
+    return lax.collapse(by_shard(values, axis), 0, 2)
+
+
 def first(tree: T, axis: Axis | None) -> T:
     """Returns the first shard's values. Shards that start apart do not leave a loop together."""
 

@@ -25,7 +25,7 @@ from jax import Array, lax
 from jbrnn.core import trees
 from jbrnn.core.trees import pytree
 from jbrnn.linalg import batches, cholesky, panels
-from jbrnn.linalg.sparsity import Pattern, Places, StepBlocks
+from jbrnn.linalg.sparsity import Pattern, Places, StepBlocks, added, at
 
 
 def assembled(pattern: Pattern, places: Places, blocks: Array) -> Array:
@@ -34,7 +34,7 @@ def assembled(pattern: Pattern, places: Places, blocks: Array) -> Array:
     oriented = jnp.where(places.is_transposed[:, None, None], blocks.mT, blocks)
     oriented += jnp.where(places.is_diagonal[:, None, None], blocks.mT, 0)
     zeros = jnp.zeros_like(blocks, shape=(pattern.size, *blocks.shape[1:]))
-    return _added(zeros, places.positions, oriented)
+    return added(zeros, places.positions, oriented)
 
 
 def selected(matrix: Array, places: Places) -> Array:
@@ -66,25 +66,29 @@ class Elimination:
         chex.assert_shape(matrix, (pattern.size, None, None))
 
         def eliminate(matrix: Array, step: Array) -> Array:
+            """Each result is written back before it is read, or a CPU would compute it again."""
             pivots = pattern.pivots_of(step)
+            matrix = matrix.at[pivots].set(_factors(matrix, pivots, pattern), mode="drop")
+
             blocks = pattern.blocks_of(step)
+            start = pattern.pivots + blocks.start
+            below = lax.dynamic_slice_in_dim(matrix, start, pattern.blocks_at_once)
+            whitened = batches.product_each(below, at(matrix, blocks.columns).mT)
+            whitened = jnp.where(blocks.is_real[:, None, None], whitened, below)
+            matrix = lax.dynamic_update_slice_in_dim(matrix, _apart(whitened), start, axis=0)
+
             updates = pattern.updates_of(step)
-            factors = lax.optimization_barrier(batches.inverse_factor_each(_at(matrix, pivots)))
-            below = _of_step(matrix, pattern.pivots + blocks.start, blocks)
-            whitened = batches.product_each(below, _at(factors, blocks.columns - pivots[0]).mT)
-            # So that the compiler reads the matrix first, and then updates it in place.
-            whitened = lax.optimization_barrier(whitened)
-            lefts = _at(whitened, updates.lefts)
-            rights = _at(whitened, updates.rights)
-            return _added(matrix, updates.targets, -batches.product_each(lefts, rights.mT))
+            lefts = at(matrix, pattern.pivots + updates.lefts)
+            rights = at(matrix, pattern.pivots + updates.rights)
+            return added(matrix, updates.targets, _apart(-batches.product_each(lefts, rights.mT)))
 
         matrix = _sweep(pattern, eliminate, matrix)
-        pivots, below, rest = jnp.split(matrix, [pattern.pivots, pattern.start_of_rest])
-        pivot_factors = lax.optimization_barrier(batches.inverse_factor_each(pivots))
+        pivot_factors, below, rest = jnp.split(matrix, [pattern.pivots, pattern.start_of_rest])
         multipliers = below
         if pattern.steps:
-            factors = _at(pivot_factors, pattern.columns)
-            multipliers = batches.product_each(batches.product_each(below, factors.mT), factors)
+            multipliers = batches.product_each(below, at(pivot_factors, pattern.columns))
+        else:
+            pivot_factors = batches.inverse_factor_each(pivot_factors)
         rest_factor, of_rest = _factorized_rest(rest, pattern.rest, adds_jitter)
         of_pivots = -2 * jnp.log(jnp.diagonal(pivot_factors, axis1=1, axis2=2)).sum()
         return cls(
@@ -107,8 +111,8 @@ class Elimination:
         def substitute(x: Array, step: Array) -> Array:
             blocks = pattern.blocks_of(step)
             multipliers = _of_step(self.multipliers, blocks.start, blocks)
-            products = batches.product_each(multipliers, _at(x, blocks.columns))
-            return _added(x, blocks.rows, -lax.optimization_barrier(products))
+            products = batches.product_each(multipliers, at(x, blocks.columns))
+            return added(x, blocks.rows, _apart(-products))
 
         x = jnp.zeros_like(rhs).at[pattern.ranks].set(rhs, unique_indices=True)
         of_pivots, of_rest = jnp.split(_sweep(pattern, substitute, x), [pattern.pivots])
@@ -123,14 +127,14 @@ class Elimination:
         def substitute(x: Array, step: Array) -> Array:
             blocks = pattern.blocks_of(step)
             multipliers = _of_step(self.multipliers, blocks.start, blocks)
-            products = batches.product_each(multipliers.mT, _at(x, blocks.rows))
-            return _added(x, blocks.columns, -lax.optimization_barrier(products))
+            products = batches.product_each(multipliers.mT, at(x, blocks.rows))
+            return added(x, blocks.columns, _apart(-products))
 
         of_pivots, of_rest = jnp.split(whitened, [pattern.pivots])
         columns = of_rest.reshape(len(self.rest_factor), whitened.shape[2])
         of_rest = (columns.T @ self.rest_factor).T.reshape(of_rest.shape)
         x = jnp.concatenate([batches.product_each(self.pivot_factors.mT, of_pivots), of_rest])
-        return _at(_sweep(pattern, substitute, x, reverse=True), pattern.ranks)
+        return at(_sweep(pattern, substitute, x, reverse=True), pattern.ranks)
 
     def selected_inverse(self) -> Array:
         """Returns the blocks of C^-1 within the pattern, as an array of blocks."""
@@ -142,17 +146,19 @@ class Elimination:
             targets, lefts, rights = pattern.updates_of(step)
             multipliers = _of_step(self.multipliers, blocks.start, blocks)
             is_real = targets < pattern.size
-            later = _at(inverse, targets)
+            lefts -= blocks.start
+            rights -= blocks.start
+            later = at(inverse, targets)
             mirrored = jnp.where((lefts == rights)[:, None, None], 0, later.mT)
-            by_lefts = batches.product_each(later, _at(multipliers, rights))
-            by_rights = batches.product_each(mirrored, _at(multipliers, lefts))
+            by_lefts = batches.product_each(later, at(multipliers, rights))
+            by_rights = batches.product_each(mirrored, at(multipliers, lefts))
             below = jnp.zeros_like(multipliers)
-            below = _added(below, jnp.where(is_real, lefts, len(below)), -by_lefts)
-            below = _added(below, jnp.where(is_real, rights, len(below)), -by_rights)
+            below = added(below, jnp.where(is_real, lefts, len(below)), -by_lefts)
+            below = added(below, jnp.where(is_real, rights, len(below)), -by_rights)
             numbers = blocks.start + jnp.arange(len(below), dtype=jnp.int32)
             positions = jnp.concatenate([pattern.pivots + numbers, blocks.columns])
             changes = jnp.concatenate([below, -batches.product_each(multipliers.mT, below)])
-            return _added(inverse, positions, lax.optimization_barrier(changes))
+            return added(inverse, positions, _apart(changes))
 
         of_pivots = batches.product_each(self.pivot_factors.mT, self.pivot_factors)
         of_rest = self.rest_factor
@@ -176,14 +182,15 @@ def _sweep(
     return last
 
 
-def _at(values: Array, positions: Array) -> Array:
-    """Returns the values at some positions. One beyond the end gives the last value."""
-    return values.at[positions].get(mode="clip", wrap_negative_indices=False)
+def _apart(changes: Array) -> Array:
+    """Makes the compiler read an array first, so that it can then change it in place."""
+    return lax.optimization_barrier(changes)
 
 
-def _added(values: Array, positions: Array, changes: Array) -> Array:
-    """Adds changes at some positions, and drops those beyond the end."""
-    return values.at[positions].add(changes, mode="drop", wrap_negative_indices=False)
+def _factors(matrix: Array, pivots: Array, pattern: Pattern) -> Array:
+    """Returns F for a step's pivots. Those that only fill it up repeat the first one."""
+    real = jnp.where(pivots < pattern.size, pivots, pivots[0])
+    return _apart(batches.inverse_factor_each(at(matrix, real)))
 
 
 def _of_step(values: Array, start: Array, blocks: StepBlocks) -> Array:

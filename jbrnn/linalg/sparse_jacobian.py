@@ -7,32 +7,38 @@ k      How many nodes a row touches.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jbrnn.linalg import batches, block_elimination
+from jbrnn.core import rows, trees
+from jbrnn.linalg import batches, sparsity
 from jbrnn.linalg.bordered import Bordered, Parts, SelectedInverse
 from jbrnn.linalg.jacobian import stacked
-from jbrnn.linalg.sparsity import Pattern, Places
+from jbrnn.linalg.sparsity import Pattern
 
 
 class Footprint(NamedTuple):
-    """The nodes that each row touches, (n, k), and the places of all its pairs of them."""
+    """Where some rows lie in the sparse matrix.
+
+    Attributes:
+        nodes: Those that each row touches, (n, k).
+        positions: The block of each ordered pair of them, (n, k, k). It is beyond the end for a
+            pair above the diagonal, whose block is not held.
+    """
 
     nodes: Array
-    places: Places
+    positions: Array
 
     @classmethod
     def of(cls, pattern: Pattern, nodes: Array) -> "Footprint":
-        later, earlier = np.tril_indices(nodes.shape[1])
-        return cls(nodes, pattern.places(nodes[:, later].ravel(), nodes[:, earlier].ravel()))
+        places = pattern.places(*jnp.broadcast_arrays(nodes[:, :, None], nodes[:, None]))
+        return cls(nodes, jnp.where(places.is_transposed, pattern.size, places.positions))
 
 
 class SparseJacobian(NamedTuple):
     """J for some rows.
 
     Attributes:
-        blocks: Each row's derivatives in its nodes, (n, k, q, b).
+        blocks: Each row's derivatives in its nodes, (n, q, k b).
         border: Its derivatives in the shared parameters, (n, q, s).
     """
 
@@ -42,59 +48,63 @@ class SparseJacobian(NamedTuple):
 
     def scaled(self, factors: Array) -> "SparseJacobian":
         """Multiplies each of a row's q residuals by a factor."""
-        blocks = self.blocks * factors[None, None, :, None]
-        return self._replace(blocks=blocks, border=self.border * factors[None, :, None])
+        factors = factors[None, :, None]
+        return self._replace(blocks=factors * self.blocks, border=factors * self.border)
 
     def times(self, vectors: Parts) -> Array:
         """Returns J times r vectors, (n, q, r)."""
-        of_rows = vectors.nodes[self.footprint.nodes]
-        return _products(self.blocks, of_rows).sum(axis=1) + self._border_times(vectors.border)
+        n, q, width = self.blocks.shape
+        r = vectors.border.shape[1]
+        of_rows = vectors.nodes[self.footprint.nodes].reshape(n, width, r)
+        of_border = (stacked(self.border) @ vectors.border).reshape(n, q, r)
+        return batches.product_each(self.blocks, of_rows) + of_border
 
-    def transpose_times(self, values: Array, nodes: int) -> Parts:
+    def transpose_times(self, values: Array, nodes: int, b: int) -> Parts:
         """Returns J' times values, (n, q, r), for a matrix of so many nodes."""
-        n, k, _, b = self.blocks.shape
+        touched = self.footprint.nodes.ravel()
         r = values.shape[2]
-        products = _products(self.blocks.mT, values[:, None]).reshape(n * k, b, r)
+        products = batches.product_each(self.blocks.mT, values).reshape(len(touched), b, r)
         zeros = jnp.zeros_like(products, shape=(nodes, b, r))
-        by_node = zeros.at[self.footprint.nodes.ravel()].add(products, mode="promise_in_bounds")
+        by_node = sparsity.added(zeros, touched, products)
         return Parts(by_node, stacked(self.border).T @ stacked(values))
 
-    def column_squares(self, nodes: int) -> Parts:
-        """Returns each column's sum of squares, as one vector."""
-        squared = self._replace(blocks=self.blocks**2, border=self.border**2)
-        ones = jnp.ones_like(self.border, shape=(*self.border.shape[:2], 1))
-        return squared.transpose_times(ones, nodes)
+    def gram(self, pattern: Pattern, b: int) -> Bordered:
+        """Returns J'J. The rows' products are made for a chunk at a time."""
+        n, k = self.footprint.nodes.shape
+        size = self._rows_at_once()
 
-    def gram(self, pattern: Pattern) -> Bordered:
-        """Returns J'J."""
-        n, k, _, b = self.blocks.shape
-        later, earlier = np.tril_indices(k)
-        products = _products(self.blocks[:, later].mT, self.blocks[:, earlier])
-        halves = np.where(later == earlier, 0.5, 1).astype(products.dtype)
-        products = (halves[None, :, None, None] * products).reshape(n * len(later), b, b)
-        blocks = block_elimination.assembled(pattern, self.footprint.places, products)
-        return Bordered(blocks, self.transpose_times(self.border, pattern.nodes))
+        def add_chunk(number: Array, matrix: Array) -> Array:
+            start = jnp.minimum(number * size, n - size)
+            blocks = lax.dynamic_slice_in_dim(self.blocks, start, size)
+            positions = lax.dynamic_slice_in_dim(self.footprint.positions, start, size)
+            is_new = start + jnp.arange(size, dtype=start.dtype) >= number * size
+            positions = jnp.where(is_new[:, None, None], positions, pattern.size)
+            products = batches.product_each(blocks.mT, blocks).reshape(size, k, b, k, b)
+            return sparsity.added(
+                matrix, positions.ravel(), products.swapaxes(2, 3).reshape(-1, b, b)
+            )
+
+        matrix = jnp.zeros_like(self.blocks, shape=(pattern.size, b, b))
+        if k:
+            matrix = trees.varying_like(matrix, (self, pattern))
+            matrix = lax.fori_loop(0, -(-n // size), add_chunk, matrix)
+        return Bordered(matrix, self.transpose_times(self.border, pattern.nodes, b))
 
     def leverages(self, inverse: SelectedInverse) -> Array:
         """Returns the diagonal of J H^-1 J', (n, q)."""
-        n, k, _, b = self.blocks.shape
-        later, earlier = np.tril_indices(k)
-        between = block_elimination.selected(inverse.blocks, self.footprint.places)
-        lefts = _products(self.blocks[:, later], between.reshape(n, len(later), b, b))
-        by_pair = jnp.sum(lefts * self.blocks[:, earlier], axis=3)
-        counts = np.where(later == earlier, 1, 2).astype(by_pair.dtype)
-        of_nodes = jnp.sum(counts[None, :, None] * by_pair, axis=1)
-        return of_nodes + jnp.sum(self.times(inverse.factor) ** 2, axis=2)
 
-    def _border_times(self, vectors: Array) -> Array:
-        n, q, _ = self.border.shape
-        return (stacked(self.border) @ vectors).reshape(n, q, vectors.shape[1])
+        def of_chunk(part: SparseJacobian) -> Array:
+            n, _, width = part.blocks.shape
+            nodes, positions = part.footprint
+            held = inverse.blocks.at[positions].get(mode="fill", fill_value=0)
+            # A block below the diagonal counts for the one above it too.
+            held = jnp.where((nodes[:, :, None] == nodes[:, None])[..., None, None], held, 2 * held)
+            lefts = batches.product_each(part.blocks, held.swapaxes(2, 3).reshape(n, width, width))
+            of_nodes = jnp.sum(lefts * part.blocks, axis=2)
+            return of_nodes + jnp.sum(part.times(inverse.factor) ** 2, axis=2)
 
+        return rows.each(of_chunk, self, chunk=self._rows_at_once())
 
-def _products(first: Array, second: Array) -> Array:
-    """Returns the products of matrices with two leading axes, which may broadcast."""
-    n, k, rows, inner = first.shape
-    columns = second.shape[3]
-    second = jnp.broadcast_to(second, (n, k, inner, columns)).reshape(n * k, inner, columns)
-    products = batches.product_each(first.reshape(n * k, rows, inner), second)
-    return products.reshape(n, k, rows, columns)
+    def _rows_at_once(self) -> int:
+        n, _, width = self.blocks.shape
+        return min(max(sparsity.numbers_at_once() // max(width**2, 1), 1), n)

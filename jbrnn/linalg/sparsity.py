@@ -19,9 +19,8 @@ from jbrnn.linalg import elimination_order
 from jbrnn.linalg.elimination_order import Order
 from jbrnn.runtime import device
 
-_STEPS_PER_STAGE = 3  # On average. More would cost launches, and fewer would be mostly padding.
-_MOST_AT_ONCE = 2**19
-_CHEAP_AT_ONCE = 2**21  # The numbers that a GPU updates in the time of a step's launches.
+_STEPS_PER_STAGE = 3  # On a CPU, on average. More would cost calls, and fewer be mostly padding.
+_CHEAP_ON_A_GPU = 2**21  # The numbers that it updates in the time of a step's launches.
 
 
 class Places(NamedTuple):
@@ -57,7 +56,8 @@ class StepUpdates(NamedTuple):
 
     Attributes:
         targets: Their positions, which are beyond the array's end where they only fill the step up.
-        lefts, rights: The two factors, among the step's blocks. The left one has the later row.
+        lefts, rights: The two factors, among all blocks below pivots.
+            The left one has the later row.
     """
 
     targets: Array
@@ -97,12 +97,10 @@ class Pattern:
     @classmethod
     def of(cls, order: Order, block_size: int = 1) -> "Pattern":
         """Returns the pattern of an order, in arrays of the host."""
-        cheap = 0 if device.on_cpu() else _CHEAP_AT_ONCE // block_size**2
         degrees = np.bincount(order.columns, minlength=order.pivots)
         column_starts = np.cumsum(np.pad(degrees, (1, 0)))
         update_starts = np.cumsum(np.pad(degrees * (degrees + 1) // 2, (1, 0)))
-        blocks_at_once = _step_size(column_starts, order.stage_ends, cheap)
-        updates_at_once = _step_size(update_starts, order.stage_ends, cheap)
+        blocks_at_once, updates_at_once = _step_shape(order, degrees, block_size)
         bounds = [0]
         for end in order.stage_ends:
             while bounds[-1] < end:
@@ -181,9 +179,9 @@ class Pattern:
         return jnp.where(self.ranks < self.pivots, self.ranks, in_rest)
 
     def pivots_of(self, step: Array) -> Array:
-        """Returns a step's pivots, filled up with the last of them."""
+        """Returns a step's pivots, filled up with positions beyond the array's end."""
         numbers = self.pivot_starts[step] + jnp.arange(self.pivots_at_once, dtype=jnp.int32)
-        return jnp.minimum(numbers, self.pivot_starts[step + 1] - 1)
+        return jnp.where(numbers < self.pivot_starts[step + 1], numbers, self.size)
 
     def blocks_of(self, step: Array) -> StepBlocks:
         """Returns the blocks below a step's pivots."""
@@ -208,8 +206,8 @@ class Pattern:
 
         return StepUpdates(
             targets=jnp.where(is_real, of_step(self.targets), self.size),
-            lefts=jnp.where(is_real, of_step(self.lefts) - self.block_starts[step], 0),
-            rights=jnp.where(is_real, of_step(self.rights) - self.block_starts[step], 0),
+            lefts=of_step(self.lefts),
+            rights=of_step(self.rights),
         )
 
     def _below_pivot(self, row: Array, column: Array) -> Array:
@@ -228,12 +226,34 @@ class Pattern:
         return jnp.where(is_there, self.pivots + position, self.size)
 
 
-def _step_size(starts: np.ndarray, stage_ends: np.ndarray, cheap: int) -> int:
-    """Returns how many blocks or updates a step takes. It must hold those of any one pivot."""
-    by_stage = np.diff(starts[stage_ends], prepend=0)
-    whole_stage = int(by_stage.max(initial=1))
-    usual = min(starts[-1] // max(_STEPS_PER_STAGE * len(stage_ends), 1), _MOST_AT_ONCE)
-    return int(max(usual, min(whole_stage, cheap), np.diff(starts).max(initial=1), 1))
+def numbers_at_once() -> int:
+    """Returns the most numbers that one step updates. They should fit into a CPU's cache."""
+    return 2**17 if device.on_cpu() else 2**25
+
+
+def at(values: Array, positions: Array) -> Array:
+    """Returns the values at some positions. One beyond the end gives the last value."""
+    return values.at[positions].get(mode="clip", wrap_negative_indices=False)
+
+
+def added(values: Array, positions: Array, changes: Array) -> Array:
+    """Adds changes at some positions, and drops those beyond the end."""
+    return values.at[positions].add(changes, mode="drop", wrap_negative_indices=False)
+
+
+def _step_shape(order: Order, degrees: np.ndarray, block_size: int) -> tuple[int, int]:
+    """Returns how many blocks and updates a step takes. It must hold those of any one pivot."""
+    if not degrees.any():
+        return 1, 1
+    by_pivot = np.stack([degrees, degrees * (degrees + 1) // 2])
+    by_stage = np.add.reduceat(by_pivot, np.r_[0, order.stage_ends[:-1]], axis=1)
+    usual = by_stage.mean(axis=1) / _STEPS_PER_STAGE
+    if not device.on_cpu():
+        cheap = np.maximum(by_stage.mean(axis=1), _CHEAP_ON_A_GPU // block_size**2)
+        usual = np.minimum(by_stage.max(axis=1), cheap)
+    usual = usual * min(numbers_at_once() / block_size**2 / usual[1], 1)
+    blocks, updates = np.maximum(usual, by_pivot.max(axis=1))
+    return int(blocks), int(updates)
 
 
 def _reach(starts: np.ndarray, pivot: int, capacity: int) -> int:

@@ -3,7 +3,7 @@
 from jbrnn.core.rows import Rows
 from jbrnn.lm.acceleration import Geodesic
 from jbrnn.lm.covariance import Covariance
-from jbrnn.lm.damping import Damping, Marquardt, Nielsen, Scaled, Trial
+from jbrnn.lm.damping import Damping, Eager, Marquardt, Nielsen, Scaled, Trial
 from jbrnn.lm.iteration import Method, State, init, minimize, step
 from jbrnn.lm.linearization import Inverse, Linearization
 from jbrnn.lm.problem import Problem
@@ -16,6 +16,7 @@ __all__ = [
     "Covariance",
     "Damping",
     "Dual",
+    "Eager",
     "Geodesic",
     "Info",
     "Inverse",

@@ -83,11 +83,12 @@ class Nielsen(Damping):
     """
 
     _least_mu: ClassVar[float] = 1e-12
+    _least_factor: ClassVar[float] = 1 / 3
 
     def update(self, trial: Trial, accepted: Array) -> Array:
         ratio = jnp.clip(trial.decrease / trial.predicted, 0, 1)
         ratio = jnp.where(_within_rounding(trial), 1, ratio)
-        down = jnp.maximum(1 / 3, 1 - (2 * ratio - 1) ** 3)
+        down = jnp.maximum(self._least_factor, 1 - (2 * ratio - 1) ** 3)
         up = jnp.exp2(1 + trial.rejections.astype(ratio.dtype))
         return jnp.maximum(trial.mu * jnp.where(accepted, down, up), self._least_mu)
 
@@ -114,6 +115,17 @@ class Scaled(Nielsen):
     def check_fields(self) -> None:
         super().check_fields()
         checks.within("memory", self.memory, 0, 1)
+
+
+class Eager(Scaled):
+    """`Scaled` from a lower mu, which falls tenfold after a step that the model predicted well.
+
+    The slowest modes of a large sparse problem have far less curvature than H's diagonal, and do
+    not move until mu has fallen below it.
+    """
+
+    mu: Array | float | None = dataclasses.field(default=1e-4, kw_only=True)
+    _least_factor: ClassVar[float] = 0.1
 
 
 class Marquardt(Damping):

@@ -23,7 +23,6 @@ from jbrnn.lm import bounds
 from jbrnn.lm.linearization import Linearization
 from jbrnn.lm.problem import Problem
 from jbrnn.lm.solvers import Solver
-from jbrnn.runtime import device
 from jbrnn.runtime.precision import full_precision
 
 _MOST_ITERATIONS = 2000
@@ -49,13 +48,22 @@ def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[A
     is_active = bounds.active(constant_problem, linearization.params, linearization.gradient)
     if is_active is None:
         is_active = jnp.zeros_like(linearization.params, bool)
-    precondition = _preconditioner(solver, linearization, is_active)
-
-    params = axes.varying_like(point, problem, problem.split_axis)
-    _, gradient_change = jax.jvp(
-        lambda changed: _gradient(changed, params), (problem,), tangents[:1]
+    axis = problem.split_axis
+    # One solve cannot mix the shards' values with common ones, so every shard has its own copy.
+    linearization, is_active, params = trees.varying_like(
+        (linearization, is_active, point), problem
     )
-    _, hessian_times = jax.linearize(functools.partial(_gradient, problem), params)
+    inverse_times = _preconditioner(solver, linearization, is_active)
+
+    def precondition(vector: Array) -> Array:
+        """Shards must agree to the bit to leave the loop together, which their GPUs may not."""
+        return trees.varying_like(axes.first(inverse_times(vector), axis), params)
+
+    def gradient_at(problem: Problem, params: Array) -> Array:
+        return trees.varying_like(_gradient(problem, params), params)
+
+    _, gradient_change = jax.jvp(lambda at: gradient_at(at, params), (problem,), tangents[:1])
+    _, hessian_times = jax.linearize(functools.partial(gradient_at, problem), params)
     diagonal = linearization.diagonal()
 
     def among_free_parameters(vector: Array) -> Array:
@@ -63,18 +71,15 @@ def _minimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[A
         return jnp.where(is_active, (diagonal + 1) * vector, product)
 
     rhs = bounds.without_active(is_active, gradient_change)
-    if problem.split_axis is None:
-        solve = functools.partial(_by_conjugate_gradients, precondition)
-        change = lax.custom_linear_solve(among_free_parameters, rhs, solve, symmetric=True)
-    else:  # That cannot mix the shards' values with common ones.
-        change = _by_whole_hessian(among_free_parameters, rhs, params)
+    solve = functools.partial(_by_conjugate_gradients, precondition)
+    change = lax.custom_linear_solve(among_free_parameters, rhs, solve, symmetric=True)
 
     gradient = bounds.without_active(is_active, linearization.gradient)
     decrement = gradient @ precondition(gradient)
     is_level = decrement <= jnp.finfo(point.dtype).eps ** 0.5 * abs(linearization.objective)
     has_run_out = (status == Status.RUNNING) | (status == Status.EPOCH_LIMIT)
     sign = jnp.where(has_run_out & ~is_level, jnp.nan, -1).astype(point.dtype)
-    return point, sign * bounds.without_active(is_active, change)
+    return point, axes.common(sign * bounds.without_active(is_active, change), axis)
 
 
 def _preconditioner(
@@ -102,14 +107,6 @@ def _by_conjugate_gradients(
     solution, _ = cg(times, rhs, M=precondition, tol=tolerance, maxiter=iterations)
     # Conjugate gradients answer a NaN with their start, which is 0.
     return jnp.where(jnp.isfinite(rhs - times(solution)).all(), solution, jnp.nan)
-
-
-def _by_whole_hessian(times: Callable[[Array], Array], rhs: Array, params: Array) -> Array:
-    m = len(params)
-    remedy = "Differentiate a fit whose rows are not split."
-    device.require_memory(3 * m**2 * params.dtype.itemsize, "This derivative", remedy)
-    identity = trees.varying_like(jnp.eye(m, dtype=params.dtype), params)
-    return jnp.linalg.solve(lax.map(times, identity), rhs)
 
 
 def _gradient(problem: Problem, params: Array) -> Array:

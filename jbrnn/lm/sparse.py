@@ -5,7 +5,7 @@ The parameters are cut into nodes of one size, and a border of those that any ro
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -62,13 +62,19 @@ class SparseResiduals(NamedTuple):
 
     def transpose_times(self, structure: Structure, values: Array) -> Array:
         """Returns J' times values, (n, q), for the rows of all shards."""
-        parts = self.jacobian.transpose_times(values[:, :, None], structure.pattern.nodes)
+        parts = self.jacobian.transpose_times(values[:, :, None], *structure.of_nodes.shape)
         return axes.add(structure.joined(parts)[:, 0], self.axis)
+
+    def column_sums(self, structure: Structure, function: Callable[[Array], Array]) -> Array:
+        """Returns the sums of a function of J's entries, (m,), for the rows of all shards."""
+        footprint, blocks, border = self.jacobian
+        changed = SparseJacobian(footprint, function(blocks), function(border))
+        return self._replace(jacobian=changed).transpose_times(structure, jnp.ones_like(self.rhs))
 
     def gram(self, structure: Structure, factors: Array | None = None) -> Bordered:
         """Returns J'J for the rows of all shards, after any factors on the q residuals."""
         jacobian = self.jacobian if factors is None else self.jacobian.scaled(factors)
-        return axes.add(jacobian.gram(structure.pattern), self.axis)
+        return axes.add(jacobian.gram(structure.pattern, structure.of_nodes.shape[1]), self.axis)
 
 
 def row_sums(structure: Structure, sets: Sequence[SparseResiduals]) -> RowSums:
@@ -141,7 +147,8 @@ class SparseCurvature:
         """
         constant, precision = lax.stop_gradient((self, precision))
         limits = jnp.finfo(precision.dtype)
-        roundings = _JITTER + jnp.sqrt(constant._terms())
+        terms = trees.total(each.column_sums(self.structure, jnp.ones_like) for each in self.sets)
+        roundings = _JITTER + jnp.sqrt(terms)
         least = roundings * limits.eps * constant.diagonal() + float(limits.tiny) ** 0.5
 
         def fails(retries: Array) -> Array:
@@ -151,17 +158,6 @@ class SparseCurvature:
 
         first = trees.varying_like(jnp.zeros((), least.dtype), least)
         return least * jnp.exp2(3 * lax.while_loop(fails, lambda retries: retries + 1, first))
-
-    def _terms(self) -> Array:
-        """Returns how many residuals each parameter has a part in."""
-
-        def of_set(residuals: SparseResiduals) -> Array:
-            footprint, blocks, border = residuals.jacobian
-            ones = SparseJacobian(footprint, jnp.ones_like(blocks), jnp.ones_like(border))
-            counted = residuals._replace(jacobian=ones)
-            return counted.transpose_times(self.structure, jnp.ones_like(residuals.rhs))
-
-        return trees.total(map(of_set, self.sets))
 
 
 class SparseCovariance(Covariance):

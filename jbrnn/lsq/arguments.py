@@ -54,7 +54,7 @@ class Given(NamedTuple):
     params: PyTree
     args: Any
     rows: PyTree
-    index: Any  # type: ignore[assignment]
+    index: Any
     noise: Any
     bounds: Any
     loss: str | losses.Rho
@@ -69,12 +69,12 @@ class _Set(NamedTuple):
     key: str
     function: Callable[..., PyTree]
     rows: PyTree
-    index: Any  # type: ignore[assignment]
+    index: Any
     noise: Any
 
 
 class _Args(NamedTuple):
-    """The further arguments: the traced ones with their names, and `_Call`'s fields for the rest."""
+    """The further arguments: the traced ones with their names, and the rest as in `_Call`."""
 
     traced: list[Any]
     names: list[str]

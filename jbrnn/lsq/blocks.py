@@ -24,13 +24,13 @@ class Entry(NamedTuple):
 
     Attributes:
         block: The shapes of one block.
-        count: How many blocks there are.
+        blocks: How many blocks there are.
         first_node, nodes_each: The first block's first node, and how many nodes a block takes.
     """
 
     name: Hashable
     block: Unravel
-    count: int
+    blocks: int
     first_node: int
     nodes_each: int
 
@@ -78,7 +78,7 @@ class Cut:
 
     @property
     def nodes(self) -> int:
-        return sum(entry.count * entry.nodes_each for entry in self.entries)
+        return sum(entry.blocks * entry.nodes_each for entry in self.entries)
 
     def flat_positions(self, unravel: Unravel) -> tuple[np.ndarray, np.ndarray]:
         """Returns where the numbers of the nodes and of the border are in the flat parameters."""
@@ -87,7 +87,7 @@ class Cut:
         of_nodes = []
         for entry in self.entries:
             leaves = jax.tree.leaves(positions.pop(entry.name))
-            by_block = np.hstack([leaf.reshape(entry.count, -1) for leaf in leaves])
+            by_block = np.hstack([leaf.reshape(entry.blocks, -1) for leaf in leaves])
             filling = entry.nodes_each * self.b - entry.block.size
             filled = np.pad(by_block, ((0, 0), (0, filling)), constant_values=m)
             of_nodes.append(filled.reshape(-1, self.b))
@@ -108,7 +108,7 @@ def nodes_of_rows(reads: tuple[Read, ...], index: Index, n: int) -> Any:
 
 
 def for_a_row(params: PyTree, reads: tuple[Read, ...], index: Index, nodes: Array) -> PyTree:
-    """Returns the parameters as a row's function gets them, with the values of its nodes, (k, b)."""
+    """Returns the parameters as a row's function gets them, with these nodes, (k, b)."""
     changes = {}
     for entry, fixed in reads:
         shape = index[entry.name].shape if fixed is None else (len(fixed),)

@@ -208,13 +208,7 @@ def _inverse(problem: Sum, solver: lm.Solver, params: Array) -> Inverse:
 
 def _noise(term: Term, residuals: PyTree) -> PyTree:
     """Returns one function's variances in the structure of its residuals."""
-    assert term.variances is not None
-    by_row = term.rows.x.variances
-    if term.function.is_whole:
-        by_row = trees.take(by_row, 0)
-    both = zip(term.variances, by_row, strict=True)
-    leaves = [number if each is None else each for number, each in both]
-    return jax.tree.unflatten(jax.tree.structure(residuals), leaves)
+    return jax.tree.unflatten(jax.tree.structure(residuals), term.noise())
 
 
 def _settled(method: lm.Method, problem: Sum, params: Array) -> lm.Method:

@@ -1,4 +1,4 @@
-"""Checks the `index` argument, which says the blocks of parameters that each row's function gets."""
+"""Checks the `index` argument, which names the blocks of parameters that each row gets."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
@@ -17,7 +17,7 @@ Index: TypeAlias = dict[Hashable, Any]
 
 
 def with_arrays(params: PyTree, given: list[Any]) -> PyTree:
-    """Returns the parameters with a list as an array, in each entry that one of these indexes names.
+    """Returns the parameters with a list as an array, in each entry that has an index.
 
     A list is otherwise a pytree, and its first axis would be that of each of its items.
     """

@@ -35,7 +35,7 @@ class Inverse(Protocol):
         """Returns those of H^-1."""
 
     def sandwich(self, variances: list[Array], pooled: Array) -> Marginals:
-        """Returns those of H^-1 J' diag(variances) J H^-1. What no residual moves takes `pooled`."""
+        """Returns those of H^-1 J' diag(variances) J H^-1. A free direction takes `pooled`."""
 
 
 def free_parameters(problem: Sum, params: Array) -> Array:

@@ -126,8 +126,8 @@ def _blocks_read(
 ) -> PyTree:
     arguments = jax.tree.unflatten(structure, shapes)
     traced = jax.make_jaxpr(call)(*arguments).jaxpr
-    first = jax.tree.structure(arguments[0])
-    read = [_slices_of(traced, variable) for variable in traced.invars[: first.num_leaves]]
+    leaves, first = jax.tree.flatten(arguments[0])
+    read = [_slices_of(traced, variable) for variable in traced.invars[: len(leaves)]]
     return jax.tree.unflatten(first, read)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -73,7 +73,7 @@ class Term(lm.Problem):
         return jnp.concatenate(self._arrays(self._for_a_row(params, x), x))
 
     def as_returned(self, params: Array) -> PyTree:
-        """Returns the function's own results for this shard's rows."""
+        """Returns the function's own results."""
 
         def of_row(params: Array, record: Record) -> PyTree:
             return self.function.call(self._for_a_row(params, record), record.values, self.args)
@@ -81,8 +81,13 @@ class Term(lm.Problem):
         def of_chunk(part: Rows) -> PyTree:
             return self._by_row(of_row, params, part)
 
-        results = rows.each(of_chunk, self.rows, chunk=self._chunk())
-        return trees.take(results, 0) if self.function.is_whole else results
+        return self._for_the_caller(rows.each(of_chunk, self.rows, chunk=self._chunk()))
+
+    def noise(self) -> list[Array]:
+        """Returns each array's variance, or its variances by residual."""
+        assert self.variances is not None
+        both = zip(self.variances, self._for_the_caller(self.rows.x.variances), strict=True)
+        return [number if by_residual is None else by_residual for number, by_residual in both]
 
     def array_sizes(self, params: Array) -> list[int]:
         """Returns how many of one row's residuals are in each array that the function gives."""
@@ -147,14 +152,14 @@ class Term(lm.Problem):
         of_rows = parts.nodes[footprint.nodes].reshape(n, k * b)
         border = parts.border[:, 0]
 
-        def residuals(point: tuple[Array, Array], record: Record) -> Array:
+        def residuals(point: Sequence[Array], record: Record) -> Array:
             nodes, border = point
             entries = self.function.unravel(params) | sparsity.cut.border(border)
             entries = blocks.for_a_row(entries, reads, record.index, nodes.reshape(k, b))
             return jnp.concatenate(self._arrays(entries, record))
 
         def at_each_rows_point(points: Array) -> Array:
-            return jax.vmap(residuals)(tuple(jnp.split(points, [k * b], axis=1)), self.rows.x)
+            return jax.vmap(residuals)(jnp.split(points, [k * b], axis=1), self.rows.x)
 
         derivative = self._derivative(residuals, q, k * b + len(border))
         columns, values = jax.vmap(derivative, ((0, None), 0))((of_rows, border), self.rows.x)
@@ -162,8 +167,14 @@ class Term(lm.Problem):
         columns = differences.completed(jnp.dstack(columns), at_each_rows_point, points, values)
         loss, factors = self._weighed(values, self.rows)
         in_nodes, in_border = jnp.split(factors[:, :, None] * columns, [k * b], axis=2)
-        jacobian = SparseJacobian(footprint, in_nodes.reshape(n, q, k, b).swapaxes(1, 2), in_border)
+        jacobian = SparseJacobian(footprint, in_nodes, in_border)
         return SparseResiduals(jacobian, -factors * values, loss, self.rows.axis)
+
+    def _for_the_caller(self, by_row: PyTree) -> PyTree:
+        """Returns arrays with the rows of all shards, or without that axis for a whole function."""
+        if self.function.is_whole:
+            return trees.take(by_row, 0)
+        return jax.tree.map(lambda values: axes.concatenated(values, self.rows.axis), by_row)
 
     def _for_a_row(self, params: Array, record: Record) -> PyTree:
         return indexing.gathered(self.function.unravel(params), record.index)
@@ -274,7 +285,7 @@ class Sum(lm.Problem):
         sparsity = self.sparsity
         assert sparsity is not None
         by_set = zip(self.row_sets, sparsity.reads, sparsity.footprints, strict=True)
-        sets = [term.by_blocks(params, sparsity, *others) for term, *others in by_set]
+        sets = [term.by_blocks(params, sparsity, reads, where) for term, reads, where in by_set]
         return sparsity.structure, sets
 
     def objective_size(self, linearization: lm.Linearization) -> Array:

@@ -47,7 +47,7 @@ class Sets(NamedTuple):
 
 
 def marginals(problem: Sum, inverse: Inverse, params: Array) -> Marginals:
-    """Returns the variances of a minimum, which are infinite if no residual is left to show them."""
+    """Returns the variances of a minimum, which are infinite without a degree of freedom."""
     if problem.variances is not None:
         return inverse.marginals()
     terms = problem.row_sets

@@ -54,8 +54,8 @@ def least_squares(
         index: Makes the problem sparse, for a dict of `params`. For each name in it, row i gets
             `params[name][index[name][i]]`, and it gets the other entries whole. An index is (n,),
             or (n, k) for k blocks a row. For a dict of functions, a dict of such dicts.
-        noise: The residuals' known variances, or "learn" for those with the most evidence. It is one
-            value for all, or one for each function or each array that a function returns. Without
+        noise: The residuals' known variances, or "learn" for those with the most evidence. It is
+            one value for all, or one for each function or each array that it returns. Without
             it, all residuals weigh the same, and the errors come from their scatter.
         loss: "linear" for squares, "huber", "soft_l1", "cauchy", "arctan", or an elementwise
             function of (residual / scale)^2.
@@ -63,7 +63,8 @@ def least_squares(
         steps: The most steps to take.
         solver: "primal", "dual", "qr", "iterative" or a `jbrnn.lm.Solver`. "auto" goes by shape,
             and with an `index` it eliminates by blocks.
-        damping: A `jbrnn.lm.Damping`. The default, `Scaled()`, suits parameters of any units.
+        damping: A `jbrnn.lm.Damping`. The default suits parameters of any units. It is `Scaled()`,
+            or `Eager()` with an `index`.
         stopping: A `jbrnn.lm.Stopping`. The default, `Tolerance()`, goes on to the rounding.
         acceleration: Whether steps bend with the residuals' curvature, or a `jbrnn.lm.Geodesic`.
         jacobian: "forward" or "reverse" differentiation. "auto" takes the cheaper.
@@ -92,8 +93,9 @@ def least_squares(
     else:
         parts.require("An acceleration that is no bool", acceleration, lm.Geodesic, "Geodesic()")
         geodesic = acceleration
-    rules = (lm.Scaled() if damping is None else damping, stopping or lm.Tolerance())
-    method = lm.Method(solvers.checked(solver), *rules, geodesic)
+    if damping is None:
+        damping = lm.Scaled() if index is None else lm.Eager()
+    method = lm.Method(solvers.checked(solver), damping, stopping or lm.Tolerance(), geodesic)
     method.check_parts()
     steps = checks.whole_number("steps", steps, most=1_000_000)
     given = arguments.Given(

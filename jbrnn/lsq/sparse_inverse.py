@@ -70,11 +70,10 @@ class SparseInverse(NamedTuple):
         ]
 
     def column_squares(self, number: int, is_chosen: Array) -> Array:
-        structure = self.curvature.structure
-        residuals = self.curvature.sets[number]
-        jacobian = residuals.jacobian.scaled(is_chosen.astype(self.jitter.dtype))
-        squares = structure.joined(jacobian.column_squares(structure.pattern.nodes))
-        return axes.add(squares[:, 0], residuals.axis)
+        def chosen_squares(entries: Array) -> Array:
+            return jnp.where(is_chosen[None, :, None], entries**2, 0)
+
+        return self.curvature.sets[number].column_sums(self.curvature.structure, chosen_squares)
 
     def marginals(self) -> Marginals:
         return self._without_jitter(self._marginals_of(self.selected))

@@ -1,4 +1,4 @@
-"""The host's part of a sparse fit: which entries are cut into nodes, and their elimination order."""
+"""The host's part of a sparse fit: the entries to cut into nodes, and the elimination order."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ class RowSet(NamedTuple):
 
     name: str
     label: str
-    index: Index
+    index: Index  # type: ignore[assignment]
     rows: int
     shard_rows: int
     residuals: int

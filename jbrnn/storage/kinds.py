@@ -16,6 +16,7 @@ from jbrnn.likelihoods import sites
 from jbrnn.likelihoods.predictive import compound, counted, exponentiated, mixture, probabilities
 from jbrnn.linalg import jacobian
 from jbrnn.lm import covariance, dual, iterative, primal
+from jbrnn.lsq import solution
 from jbrnn.networks import additive, dense, fixed, intercept, network, subset
 from jbrnn.posterior import calibration, model
 from jbrnn.priors import partition
@@ -191,6 +192,11 @@ TABLE: dict[str, tuple[Any, str]] = {
         baselines.Competitive,
         "centers labels inertia sizes epochs status columns dtype",
     ),
+    "Solution": (
+        solution.Solution,
+        "params cost status steps history stderr covariance residuals noise",
+    ),
+    "Steps": (solution.History, "cost mu trials"),
     "Filters": (upscale.Filters, "weights counts shrinkage rmse status window"),
 }
 _KINDS = {cls: kind for kind, (cls, _) in TABLE.items()}

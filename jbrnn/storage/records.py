@@ -64,6 +64,9 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "", *, load: b
         entries = kinds.entries_of_registered(value)
         fields = {key: within(content, key) for key, content in entries.items()}
         return {"kind": "Registered", "name": cls.__name__, "fields": fields}
+    if isinstance(value, jax.Array | np.ndarray) and np.iscomplexobj(value):
+        parts = np.asarray(jax.device_get(value))
+        return {"kind": "complex", "parts": within(np.stack([parts.real, parts.imag]), "parts")}
     if isinstance(value, jax.Array | np.ndarray):
         arrays[path] = np.asarray(jax.device_get(value))
         return {"kind": "array", "name": path}
@@ -73,7 +76,7 @@ def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "", *, load: b
         return {"kind": "dtype", "name": value.name}
     if isinstance(value, dict):  # By position, since a user's key may not suit a file's name.
         values = [within(part, i) for i, part in enumerate(value.values())]
-        return {"kind": "dict", "keys": list(value), "values": values}
+        return {"kind": "dict", "keys": [within(key, "key") for key in value], "values": values}
     if isinstance(value, tuple) or (isinstance(value, list) and not load):
         return [within(part, i) for i, part in enumerate(value)]
     if isinstance(value, list):
@@ -98,13 +101,16 @@ def decode(encoded: Any, outside: Callable[[str, Any], Any]) -> Any:
     match encoded["kind"]:
         case "array" | "code" as kind:
             return outside(kind, encoded["name"])
+        case "complex":
+            return jax.lax.complex(*decode(encoded["parts"], outside))
         case "zeros":
             dtype = np.dtype("int32") if encoded["dtype"] == "int32" else _DTYPES[encoded["dtype"]]
             return outside("zeros", jax.ShapeDtypeStruct(encoded["shape"], dtype))
         case "dtype":
             return outside("dtype", _DTYPES[encoded["name"]])
         case "dict":
-            return dict(zip(encoded["keys"], decode(encoded["values"], outside), strict=True))
+            keys = decode(encoded["keys"], outside)
+            return dict(zip(keys, decode(encoded["values"], outside), strict=True))
         case "list":
             return list(decode(encoded["values"], outside))
         case "Registered":

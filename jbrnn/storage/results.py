@@ -17,6 +17,7 @@ from jbrnn.brnn import CrossValidation, Model, Predictive, Selection
 from jbrnn.genetics.herds import GenomicModel
 from jbrnn.likelihoods.base import Likelihood
 from jbrnn.likelihoods.predictive.compound import Compound
+from jbrnn.lsq.solution import Solution
 from jbrnn.networks import modules
 from jbrnn.networks.network import Network
 from jbrnn.posterior import distribution
@@ -39,6 +40,7 @@ Result = (
     | upscale.Filters
     | GenomicModel
     | FormulaRecord
+    | Solution
 )
 
 
@@ -51,8 +53,8 @@ def save(
 
     Args:
         path: Where to, by custom with the ending .npz. Or an open binary file.
-        result: What `fit`, `select`, `cross_validate`, `predictive`, `mixed.fit`, `xcm.fit`,
-            `upscale.fit` or a baseline returned.
+        result: What `fit`, `select`, `cross_validate`, `predictive`, `least_squares`,
+            `mixed.fit`, `xcm.fit`, `upscale.fit` or a baseline returned.
         notes: Anything of your own that JSON can hold. `jbrnn.storage.notes` reads it back.
 
     Returns:
@@ -63,8 +65,7 @@ def save(
     if not isinstance(result, Result):
         raise ValueError(
             f"save(path, result) takes the result of a fit, not a {type(result).__name__}. For "
-            "an estimator, pass its model_; for a State, pass finish(state). The Solution of "
-            "least_squares holds your own parameters, so pickle it instead."
+            "an estimator, pass its model_; for a State, pass finish(state)."
         )
     if isinstance(result, Function):
         raise ValueError("The function's posterior is the model's, at some rows. Save the model.")

@@ -50,6 +50,8 @@ def answers(result):
     if isinstance(result, mixed.MixedModel):
         tables = result.predictive(PLOTS), result.fixed, *result.random.values()
         return [np.array(result.log_likelihood), *(table.to_numpy() for table in tables)]
+    if isinstance(result, jbrnn.Solution):
+        return jax.tree.leaves(result)
     if isinstance(result, jbrnn.Selection):
         return [result.scores, *answers(result.model)]
     if isinstance(result, jbrnn.CrossValidation):
@@ -64,6 +66,10 @@ def answers(result):
     if isinstance(result, upscale.Filters):
         return [upscale.apply(result, 100 + 100 * X), result.shrinkage]
     return [result.mean, result.std]
+
+
+def line(p, row):
+    return p["levels"] + p["slope"] * row[0] - row[1]
 
 
 def results():
@@ -158,6 +164,9 @@ def results():
     held = {"line": np.diag([0.2, 0.1]), "animal": 0.3}  # At 0, the answers would be rounding.
     pedigree = {"animal": PEDIGREE}
     yield "formula", mixed.fit(formula, PLOTS, pedigree=pedigree, residual="site", variances=held)
+    lines = {"levels": np.zeros(3), "slope": 0.0}
+    given = {"rows": (X[:, 0], Y), "index": {"levels": np.arange(12) % 3}, "noise": "learn"}
+    yield "solution", jbrnn.least_squares(line, lines, **given, steps=12)
     yield "clusters", jbrnn.xcm.fit(key, FRAME, 3)
     yield "directions", jbrnn.xcm.fit(key, X, 3, metric="cosine", options=jbrnn.xcm.Options.quick())
     yield "backprop", baselines.backprop(key, FRAME, both, neurons=2, slope=2, epochs=8)
