@@ -14,7 +14,7 @@ from jbrnn.cli import app
 from tests.cases import ROOT, python
 
 BASE_PAGES = "fitting", "jax", "models", "r", "clustering", "extending", "kernels"
-BASE_PAGES += ("least-squares", "posterior", "baselines", "processes", "large-tables")
+BASE_PAGES += ("least-squares", "sparse", "posterior", "baselines", "processes", "large-tables")
 WITHOUT_EXTRAS = "import sys; sys.modules.update(dict.fromkeys(['typer', 'sklearn', 'pandas']))"
 
 

@@ -118,7 +118,7 @@ def by_gtsam(case: Bundle | Graph, goal: float) -> Callable[[], Reached]:
             values.insert(key, gtsam.PinholeCameraCal3Bundler(pose, lens))
         first_point = len(case.cameras)
         for key, point in enumerate(case.points, first_point):
-            values.insert_point3(key, point)
+            values.insertPoint3(key, point)
         noise = gtsam.noiseModel.Unit.Create(2)
         for pixel, camera, point in zip(*case[2:], strict=True):
             keys = camera, first_point + point

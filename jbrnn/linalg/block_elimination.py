@@ -117,7 +117,7 @@ class Elimination:
         x = jnp.zeros_like(rhs).at[pattern.ranks].set(rhs, unique_indices=True)
         of_pivots, of_rest = jnp.split(_sweep(pattern, substitute, x), [pattern.pivots])
         columns = of_rest.reshape(len(self.rest_factor), rhs.shape[2])
-        of_rest = (self.rest_factor @ columns).reshape(of_rest.shape)
+        of_rest = _apart(self.rest_factor @ columns).reshape(of_rest.shape)
         return jnp.concatenate([batches.product_each(self.pivot_factors, of_pivots), of_rest])
 
     def backward(self, whitened: Array) -> Array:
@@ -132,7 +132,7 @@ class Elimination:
 
         of_pivots, of_rest = jnp.split(whitened, [pattern.pivots])
         columns = of_rest.reshape(len(self.rest_factor), whitened.shape[2])
-        of_rest = (columns.T @ self.rest_factor).T.reshape(of_rest.shape)
+        of_rest = _apart(columns.T @ self.rest_factor).T.reshape(of_rest.shape)
         x = jnp.concatenate([batches.product_each(self.pivot_factors.mT, of_pivots), of_rest])
         return at(_sweep(pattern, substitute, x, reverse=True), pattern.ranks)
 
@@ -150,11 +150,11 @@ class Elimination:
             rights -= blocks.start
             later = at(inverse, targets)
             mirrored = jnp.where((lefts == rights)[:, None, None], 0, later.mT)
-            by_lefts = batches.product_each(later, at(multipliers, rights))
-            by_rights = batches.product_each(mirrored, at(multipliers, lefts))
+            by_lefts = _apart(-batches.product_each(later, at(multipliers, rights)))
+            by_rights = _apart(-batches.product_each(mirrored, at(multipliers, lefts)))
             below = jnp.zeros_like(multipliers)
-            below = added(below, jnp.where(is_real, lefts, len(below)), -by_lefts)
-            below = added(below, jnp.where(is_real, rights, len(below)), -by_rights)
+            below = added(below, jnp.where(is_real, lefts, len(below)), by_lefts)
+            below = added(below, jnp.where(is_real, rights, len(below)), by_rights)
             numbers = blocks.start + jnp.arange(len(below), dtype=jnp.int32)
             positions = jnp.concatenate([pattern.pivots + numbers, blocks.columns])
             changes = jnp.concatenate([below, -batches.product_each(multipliers.mT, below)])
@@ -182,9 +182,12 @@ def _sweep(
     return last
 
 
-def _apart(changes: Array) -> Array:
-    """Makes the compiler read an array first, so that it can then change it in place."""
-    return lax.optimization_barrier(changes)
+def _apart(values: Array) -> Array:
+    """Gives values a kernel of their own on a GPU.
+
+    Within a scatter they would be slow, and the array that they read could not change in place.
+    """
+    return lax.optimization_barrier(values)
 
 
 def _factors(matrix: Array, pivots: Array, pattern: Pattern) -> Array:

@@ -9,16 +9,22 @@ With the Schur complement S = G - B' C^-1 B and Y = C^-1 B, the inverse is
            [0     0]     [ I]
 """
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jbrnn.core import trees
 from jbrnn.core.trees import pytree
 from jbrnn.linalg import batches, cholesky
 from jbrnn.linalg.block_elimination import Elimination
 from jbrnn.linalg.jacobian import stacked
 from jbrnn.linalg.sparsity import Pattern
+from jbrnn.runtime.precision import full_precision
+
+_MOST_JITTER = 8**6  # As a multiple of the first.
 
 
 class Parts(NamedTuple):
@@ -113,3 +119,56 @@ class Factorization:
         if s:
             factor = self.backward(factor)
         return SelectedInverse(self.elimination.selected_inverse(), factor)
+
+
+def with_enough_jitter(
+    pattern: Pattern, matrix: Bordered, jitter: Parts
+) -> tuple[Factorization, Array]:
+    """Factorizes H plus a multiple of a diagonal, which grows eightfold after each failure.
+
+    Returns:
+        The factorization, and that multiple. For a derivative, it is a constant.
+    """
+    factors, multiple = _retried(pattern, matrix, jitter)
+    return _with_pattern(factors, pattern), multiple
+
+
+def _with_pattern(factorization: Factorization, pattern: Any) -> Factorization:
+    elimination = dataclasses.replace(factorization.elimination, pattern=pattern)
+    return dataclasses.replace(factorization, elimination=elimination)
+
+
+def _factors(pattern: Pattern, matrix: Bordered, jitter: Parts, multiple: Array) -> Factorization:
+    """Returns the factorization without its pattern, which a loop would copy."""
+    added = Parts(multiple * jitter.nodes, multiple * jitter.border)
+    return _with_pattern(Factorization.of(pattern, matrix.plus_diagonal(pattern, added)), None)
+
+
+@jax.custom_jvp
+def _retried(pattern: Pattern, matrix: Bordered, jitter: Parts) -> tuple[Factorization, Array]:
+    @jax.jit  # So that it is traced once, for its shapes and for the loop.
+    def attempt(multiple: Array) -> Factorization:
+        return _factors(pattern, matrix, jitter, multiple)
+
+    def must_try(last: tuple[Factorization, Array]) -> Array:
+        factors, multiple = last
+        return (multiple < 1) | (~jnp.isfinite(factors.log_det) & (multiple < _MOST_JITTER))
+
+    def retry(last: tuple[Factorization, Array]) -> tuple[Factorization, Array]:
+        _, multiple = last
+        return attempt(8 * multiple), 8 * multiple
+
+    untried = trees.varying_like(jnp.full((), 1 / 8, matrix.blocks.dtype), (matrix, jitter))
+    return trees.loop(must_try, retry, (trees.zeros_like_result(attempt, untried), untried))
+
+
+@_retried.defjvp
+@full_precision
+def _retried_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple:
+    """JAX cannot reverse the retries, so the last attempt is differentiated alone."""
+    pattern, matrix, jitter = primals
+    _, multiple = _retried(*lax.stop_gradient(primals))
+    factors, changes = jax.jvp(
+        lambda matrix: _factors(pattern, matrix, jitter, multiple), [matrix], [tangents[1]]
+    )
+    return (factors, multiple), (changes, jnp.zeros_like(multiple))

@@ -85,7 +85,8 @@ class Solver(TracedPart):
 
     def invert(self, linearization: Linearization, precision: Array | None) -> Inverse:
         """Inverts J'J + diag(precision). With None it adds only what rounding requires."""
-        return trees.cast(linearization.curvature.invert(precision), linearization.params.dtype)
+        inverse = linearization.curvature.invert(precision)
+        return trees.floats_as(inverse, linearization.params.dtype)
 
     def for_posterior(self) -> Self:
         """Returns the solver for the last linearization, from which the error bars come."""
@@ -160,12 +161,6 @@ class Sparse(Primal):
         assert isinstance(curvature, sparse.SparseCurvature)
         structure = curvature.structure
         return [functools.partial(each.transpose_times, structure) for each in curvature.sets]
-
-    def preconditioner(
-        self, linearization: Linearization, precision: Array
-    ) -> Callable[[Array], Array]:
-        assert isinstance(linearization.curvature, sparse.SparseCurvature)
-        return linearization.curvature.invert(precision).covariance.matvec
 
     def _row_sums(self, problem: Problem, params: Array) -> RowSums:
         return sparse.row_sums(*problem.sparse_residuals(params))

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jbrnn.core import axes, trees
 from jbrnn.core.axes import Axis
 from jbrnn.core.trees import pytree, static
+from jbrnn.linalg import bordered
 from jbrnn.linalg.bordered import Bordered, Factorization, Parts
 from jbrnn.linalg.sparse_jacobian import SparseJacobian
 from jbrnn.linalg.sparsity import Pattern
@@ -23,7 +24,6 @@ from jbrnn.lm.linearization import Inverse, RowSums
 from jbrnn.lm.residuals import Loss
 
 _JITTER = 16  # In roundings of the diagonal.
-_MOST_RETRIES = 6
 
 
 class Structure(NamedTuple):
@@ -128,8 +128,8 @@ class SparseCurvature:
     def invert(self, precision: Array | None) -> Inverse:
         if precision is None:
             precision = jnp.zeros_like(self.diagonal())
-        added = precision + self.enough_jitter(precision)
-        factorization = Factorization.of(self.structure.pattern, self.plus(added))
+        factorization, jitter = self.with_enough_jitter(precision)
+        added = precision + jitter
         variances = factorization.selected_inverse().diagonal(self.structure.pattern)
         effective = 1 - added * self.structure.joined(variances)[:, 0]
         log_det = factorization.log_det - jnp.log(added).sum()
@@ -139,25 +139,20 @@ class SparseCurvature:
         """Returns J'J + diag(diagonal), with 1 for the entries that only fill a node up."""
         return self.matrix.plus_diagonal(self.structure.pattern, self.structure.split(diagonal, 1))
 
-    def enough_jitter(self, precision: Array) -> Array:
-        """Returns what J'J + diag(precision) needs to stay definite under its rounding, (m,).
+    def with_enough_jitter(self, precision: Array) -> tuple[Factorization, Array]:
+        """Factorizes J'J + diag(precision), and also returns the jitter that covers its rounding.
 
-        The rounding of a sum grows as the root of the number of its terms. The jitter grows
-        eightfold after each failure.
+        The rounding of a sum grows as the root of the number of its terms.
         """
-        constant, precision = lax.stop_gradient((self, precision))
+        structure = self.structure
         limits = jnp.finfo(precision.dtype)
-        terms = trees.total(each.column_sums(self.structure, jnp.ones_like) for each in self.sets)
-        roundings = _JITTER + jnp.sqrt(terms)
-        least = roundings * limits.eps * constant.diagonal() + float(limits.tiny) ** 0.5
-
-        def fails(retries: Array) -> Array:
-            matrix = constant.plus(precision + least * jnp.exp2(3 * retries))
-            log_det = Factorization.of(self.structure.pattern, matrix).log_det
-            return ~jnp.isfinite(log_det) & (retries < _MOST_RETRIES)
-
-        first = trees.varying_like(jnp.zeros((), least.dtype), least)
-        return least * jnp.exp2(3 * lax.while_loop(fails, lambda retries: retries + 1, first))
+        terms = trees.total(each.column_sums(structure, jnp.ones_like) for each in self.sets)
+        rounding = (_JITTER + jnp.sqrt(terms)) * limits.eps * self.diagonal()
+        jitter = lax.stop_gradient(rounding + float(limits.tiny) ** 0.5)
+        factorization, multiple = bordered.with_enough_jitter(
+            structure.pattern, self.plus(precision), structure.split(jitter)
+        )
+        return factorization, multiple * jitter
 
 
 class SparseCovariance(Covariance):

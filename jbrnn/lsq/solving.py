@@ -18,6 +18,7 @@ from jbrnn.runtime import blas, device
 from jbrnn.runtime import progress as host
 from jbrnn.runtime.progress import Progress
 
+# Pickles of a `Solution` from before `save` took one name both classes in this module.
 __all__ = ["History", "Solution", "least_squares"]
 
 

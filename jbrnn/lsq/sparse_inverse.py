@@ -52,9 +52,8 @@ class SparseInverse(NamedTuple):
         curvature = linearization.curvature
         assert isinstance(curvature, SparseCurvature)
         held = lax.stop_gradient(bounds.holding(is_free == 0, linearization))
-        jitter = curvature.enough_jitter(held)
+        factorization, jitter = curvature.with_enough_jitter(held)
         matrix = curvature.plus(held + jitter)
-        factorization = Factorization.of(curvature.structure.pattern, matrix)
         selected = factorization.selected_inverse()
         return cls(problem, curvature, matrix, jitter, is_free, factorization, selected)
 

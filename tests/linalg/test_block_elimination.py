@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jbrnn.linalg import block_elimination, elimination_order, refinement
+from jbrnn.linalg import block_elimination, bordered, elimination_order, refinement
 from jbrnn.linalg.block_elimination import Elimination
-from jbrnn.linalg.elimination_order import Budget
+from jbrnn.linalg.bordered import Bordered, Parts
+from jbrnn.linalg.elimination_order import Budget, Tradeoff
 from jbrnn.linalg.sparsity import Pattern
 
 NONE = np.zeros(0, int)
@@ -82,3 +83,23 @@ def test_refinement_in_single_precision_reaches_double_and_lanczos_the_determina
     estimates = refinement.log_det_estimates(system(float), rhs)
     exact = np.linalg.slogdet(dense)[1] - np.log(diagonal).sum()
     assert abs(estimates.mean() - exact) < 3 * estimates.std() / 8 < abs(exact) / 5
+
+
+def test_jitter_grows_until_a_bordered_matrix_is_definite():
+    first, second, blocks, dense = random_matrix(0, 30, 40, 2)
+    order = elimination_order.find(30, first, second, NONE, Budget(30, 10**6), Tradeoff(0, 0.3))
+    pattern = jax.device_put(Pattern.of(order))
+    coupling = np.random.default_rng(0).normal(size=(60, 1))
+    corner = coupling.T @ np.linalg.solve(dense, coupling) - 0.02
+    jitter = Parts(np.zeros((30, 2, 1)), np.full((1, 1), 1e-3))
+
+    def log_det(corner):
+        held = block_elimination.assembled(pattern, pattern.places(first, second), blocks)
+        matrix = Bordered(held, Parts(coupling.reshape(30, 2, 1), corner))
+        factorization, multiple = bordered.with_enough_jitter(pattern, matrix, jitter)
+        return factorization.log_det, multiple
+
+    (value, multiple), gradient = jax.jit(jax.value_and_grad(log_det, has_aux=True))(corner)
+    assert multiple == 64
+    assert value == pytest.approx(np.linalg.slogdet(dense)[1] + np.log(0.044))
+    assert gradient[0, 0] == pytest.approx(1 / 0.044)
