@@ -23,9 +23,6 @@ from jbrnn.linalg.sparsity import Pattern
 from jbrnn.runtime import compiling, device, tuning
 
 _LEAST_LEVELS = 32  # Levels are filled up, so that small problems share a compilation.
-_MOST_REST = 40_000  # A larger dense matrix has about 2^31 entries.
-_BYTES_PER_ENTRY = 80  # Of the dense rest, with all that is computed from it.
-_BYTES_PER_UPDATE = 120  # On the host, while the pattern is made.
 
 
 class _Quick(NamedTuple):
@@ -78,9 +75,7 @@ def pattern_of(
     quick = _CPU if device.on_cpu() else _GPU
     budget = Budget(quick.budget.rest // outputs, quick.budget.updates // outputs**2)
     if at_any_cost:
-        entries = (device.memory() or 2**34) // _BYTES_PER_ENTRY
-        updates = (device.host_memory() or 2**34) // _BYTES_PER_UPDATE
-        budget = Budget(min(int(entries**0.5), _MOST_REST) // outputs, min(updates, 2**30))
+        budget = Budget.of_memory(outputs)
 
     design = layout.design(x)
     pairs = []

@@ -14,10 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jbrnn.runtime import device
+
 _MOST_DEGREE = 512
 _LOW_DEGREE = 0.5  # The quantile up to which a degree is low.
 _LEAST_PROGRESS = 0.004  # The share of all nodes that makes a stage worth its cost.
 _SELECTION_ROUNDS = 6
+_MOST_REST = 40_000  # A larger dense matrix has about 2^31 entries.
+_BYTES_PER_ENTRY = 80  # Of the dense rest, with all that is computed from it.
+_BYTES_PER_UPDATE = 120  # On the host, while the pattern is made.
 
 
 class Budget(NamedTuple):
@@ -25,6 +30,13 @@ class Budget(NamedTuple):
 
     rest: int
     updates: int
+
+    @classmethod
+    def of_memory(cls, block_size: int) -> "Budget":
+        """Returns the most that the default device and the host can hold."""
+        entries = (device.memory() or 2**34) // _BYTES_PER_ENTRY
+        updates = (device.host_memory() or 2**34) // _BYTES_PER_UPDATE
+        return cls(min(int(entries**0.5), _MOST_REST) // block_size, min(updates, 2**30))
 
 
 class Tradeoff(NamedTuple):

@@ -1,6 +1,5 @@
 """Checks the arguments of `least_squares`, and places them."""
 
-import dataclasses
 import numbers
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
@@ -14,37 +13,12 @@ from jbrnn.core import axes, checks
 from jbrnn.core.derivatives import refused
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree, Unravel
-from jbrnn.lsq import captured, host_numbers, limits, losses, precision, probing, sparse_plan
+from jbrnn.lsq import calls, captured, host_numbers, limits, losses, precision, probing, sparse_plan
 from jbrnn.lsq import index as indexing
 from jbrnn.lsq import noise as noises
 from jbrnn.lsq.noise import Noise
-from jbrnn.lsq.problem import Function, Record, Sum
-
-
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    """A user's function, with those of its arguments that are compiled in."""
-
-    function: Callable[..., PyTree]
-    structure: Any
-    fixed: tuple[Any, ...]  # For each leaf of `args`: None, or its type and itself.
-    captured: Hashable  # What it reads from outside. A change there compiles it again.
-
-    def __call__(self, params: PyTree, row: PyTree, traced: list[Array]) -> PyTree:
-        given = iter(traced)
-        leaves = [next(given) if leaf is None else leaf[1] for leaf in self.fixed]
-        args = jax.tree.unflatten(self.structure, leaves)
-        return self.function(params, *([] if row is None else [row]), *args)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Converted:
-    """A call that takes the traced values of its closure as arguments too."""
-
-    call: Callable[..., PyTree]
-
-    def __call__(self, params: PyTree, row: PyTree, traced: tuple[Any, Any]) -> PyTree:
-        return self.call(params, row, traced[0], *traced[1])
+from jbrnn.lsq.problem import Sum
+from jbrnn.lsq.term import Function, Record
 
 
 class Given(NamedTuple):
@@ -73,26 +47,6 @@ class _Set(NamedTuple):
     noise: Any
 
 
-class _Args(NamedTuple):
-    """The further arguments: the traced ones with their names, and the rest as in `_Call`."""
-
-    traced: list[Any]
-    names: list[str]
-    structure: Any
-    fixed: tuple[Any, ...]
-
-    @classmethod
-    def of(cls, args: tuple[Any, ...]) -> "_Args":
-        leaves, structure = jax.tree.flatten_with_path(args)
-        traced = [(path, leaf) for path, leaf in leaves if _is_traced(leaf)]
-        return cls(
-            traced=[_as_array(leaf) for _, leaf in traced],
-            names=["args" + jax.tree_util.keystr(path) for path, _ in traced],
-            structure=structure,
-            fixed=tuple(None if _is_traced(leaf) else _hashable(leaf) for _, leaf in leaves),
-        )
-
-
 class _Parsed(NamedTuple):
     """One function's part of the problem, and what a sparse plan would need of it."""
 
@@ -117,7 +71,7 @@ def parse(given: Given, *, may_be_sparse: bool) -> tuple[Sum, PyTree]:
     params = _by_label(given.params)
     host_numbers.require_unmasked("args", args)
     host_numbers.require_unmasked("rows", rows)
-    further = _Args.of(args)
+    further = calls.Args.of(args)
     sets = _sets(given._replace(rows=rows, noise=_plain(given.noise)))
     arrays = [a for a in jax.tree.leaves((params, args)) if hasattr(a, "dtype")]
     dtype = checks.working_dtype(*arrays, *jax.tree.leaves([each.rows for each in sets]))
@@ -135,7 +89,7 @@ def parse(given: Given, *, may_be_sparse: bool) -> tuple[Sum, PyTree]:
     problem = Sum(
         rows=tuple(each.rows for each in parsed),
         args=tuple(each.args for each in parsed),
-        scale=_as_array(given.scale).astype(dtype),
+        scale=calls.as_array(given.scale).astype(dtype),
         bounds=bounds,
         variances=None if given.noise is None else tuple(each.variances for each in parsed),
         sparsity=sparsity,
@@ -146,7 +100,7 @@ def parse(given: Given, *, may_be_sparse: bool) -> tuple[Sum, PyTree]:
     return problem, start
 
 
-def _parsed(row_set: _Set, given: Given, start: PyTree, further: _Args) -> _Parsed:
+def _parsed(row_set: _Set, given: Given, start: PyTree, further: calls.Args) -> _Parsed:
     """Checks one function with its rows, index and noise."""
     dtype = jax.tree.leaves(start)[0].dtype
     name = f"residuals{row_set.key}"
@@ -161,7 +115,9 @@ def _parsed(row_set: _Set, given: Given, start: PyTree, further: _Args) -> _Pars
 
     outside = list(captured.values(row_set.function))
     fingerprint = captured.fingerprint(outside)
-    call = _Call(_by_identity(row_set.function), further.structure, further.fixed, fingerprint)
+    call = calls.Call(
+        calls.by_identity(row_set.function), further.structure, further.fixed, fingerprint
+    )
     paths = [path for path, _ in jax.tree.leaves_with_path(row_set.rows)]
     names = [f"rows{row_set.key}{jax.tree_util.keystr(path)}" for path in paths] + further.names
     x, args = _converted(call, for_a_row, row_set.rows, further.traced, names)
@@ -188,7 +144,7 @@ def _parsed(row_set: _Set, given: Given, start: PyTree, further: _Args) -> _Pars
             reads={entry: _union(read[entry]) for entry in indexed - set(index)},
         )
 
-    closed, closed_args = _closed(call, *of_a_row)
+    closed, closed_args = calls.closed(call, *of_a_row)
     function = Function(
         call=closed,
         unravel=Unravel.of(start),
@@ -212,7 +168,7 @@ def _union(read: PyTree) -> tuple[int, ...] | None:
 
 
 def _converted(
-    call: _Call, start: PyTree, rows: PyTree, traced: list[Any], names: list[str]
+    call: calls.Call, start: PyTree, rows: PyTree, traced: list[Any], names: list[str]
 ) -> tuple[PyTree, list[Any]]:
     """Returns the rows and the traced arguments in the start's dtype, but for some integers."""
     dtype = jax.tree.leaves(start)[0].dtype
@@ -286,15 +242,6 @@ def _sets(given: Given) -> list[_Set]:
     return [each._replace(rows=_rows(f"rows{each.key}", each.rows)) for each in sets]
 
 
-def _by_identity(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """An object that holds arrays cannot be a key of JAX's cache, so it is compiled each time."""
-    try:
-        hash(function)
-    except TypeError:
-        return lambda *arguments: function(*arguments)
-    return function
-
-
 def _rows(label: str, rows: PyTree) -> PyTree:
     if rows is None:
         return None
@@ -334,30 +281,3 @@ def _start(params: PyTree, dtype: np.dtype) -> PyTree:
     if not Unravel.of(start).size:
         raise ValueError(f"params must hold at least one number to fit, not {params!r}.")
     return start
-
-
-def _closed(call: _Call, start: PyTree, row: PyTree, traced: PyTree) -> tuple[Any, PyTree]:
-    """Under a transform, whatever the function closes over becomes an argument, as `args` are."""
-    converted, closure = jax.closure_convert(call, start, row, traced)
-    return (_Converted(converted), (traced, closure)) if closure else (call, traced)
-
-
-def _is_traced(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OUSM":
-        raise ValueError(f"args holds an array of {leaf.dtype}. Pass only the columns of numbers.")
-    is_array = hasattr(leaf, "__array__") or isinstance(leaf, Array)
-    return is_array or isinstance(leaf, float | complex)
-
-
-def _as_array(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, Array) else np.asarray(leaf)
-
-
-def _hashable(leaf: Any) -> tuple[type, Any]:
-    try:
-        hash(leaf)
-    except TypeError:
-        raise ValueError(
-            f"args holds a {type(leaf).__name__}: neither an array nor hashable."
-        ) from None
-    return type(leaf), leaf

@@ -18,9 +18,10 @@ from jbrnn.lm import implicit, iterative, loop, solvers
 from jbrnn.lm.loop import Recording
 from jbrnn.lsq import reweighting, sandwich
 from jbrnn.lsq.inverses import DenseInverse, Inverse
-from jbrnn.lsq.problem import Sum, Term
+from jbrnn.lsq.problem import Sum
 from jbrnn.lsq.solution import History, Solution
 from jbrnn.lsq.sparse_inverse import SparseInverse
+from jbrnn.lsq.term import Term
 from jbrnn.runtime import compiling, device, tuning
 from jbrnn.runtime import progress as host
 from jbrnn.runtime.progress import Progress, Report, Runner

@@ -8,7 +8,8 @@ from jax import Array, lax
 from jbrnn import lm
 from jbrnn.core import trees
 from jbrnn.lm import bounds
-from jbrnn.lsq.problem import Sum, Term
+from jbrnn.lsq.problem import Sum
+from jbrnn.lsq.term import Term
 
 
 class Marginals(NamedTuple):

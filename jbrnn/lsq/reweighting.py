@@ -17,8 +17,9 @@ from jax import Array
 
 from jbrnn.core import numerics
 from jbrnn.lsq.inverses import Inverse
-from jbrnn.lsq.problem import Sum, Term
+from jbrnn.lsq.problem import Sum
 from jbrnn.lsq.sandwich import FEWEST, Sets
+from jbrnn.lsq.term import Term
 
 _MOST_CHANGE = 10  # In one round, of a set's variance beside the others'.
 # With fewer degrees of freedom a variance no longer falls, and with far fewer it no longer rises.

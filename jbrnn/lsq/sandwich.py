@@ -22,7 +22,8 @@ from jax import Array
 from jbrnn.core import axes
 from jbrnn.lsq import losses
 from jbrnn.lsq.inverses import Inverse, Marginals
-from jbrnn.lsq.problem import Sum, Term
+from jbrnn.lsq.problem import Sum
+from jbrnn.lsq.term import Term
 
 # A set with fewer degrees of freedom than this cannot show a variance, and takes the pooled one.
 FEWEST = 3

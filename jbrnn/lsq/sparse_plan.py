@@ -21,9 +21,6 @@ from jbrnn.runtime import compiling, device
 
 _MOST_FIXED = 16  # The blocks that a function may read from an entry that it gets whole.
 _MOST_DENSE = 1000  # The numbers with an index that may have to join the border.
-_MOST_REST = 40_000  # A larger dense matrix has about 2^31 entries.
-_BYTES_PER_ENTRY = 80  # Of the dense rest, with all that is computed from it.
-_BYTES_PER_UPDATE = 120  # On the host, while the pattern is made.
 _COPIES = 6  # Of the Jacobian and of the rows' products, that a fit holds at once.
 
 
@@ -171,7 +168,7 @@ def _structure(
     none = np.zeros(0, np.int32)
     pairs = [(none, none), *(each.pairs() for each in coupling)]
     first, second = map(np.concatenate, zip(*pairs, strict=True))
-    budget = _budget(cut.b)
+    budget = Budget.of_memory(cut.b)
     order = elimination_order.find(cut.nodes, first, second, none, budget, _tradeoff(cut.b))
     if order is None:
         raise ValueError(
@@ -184,12 +181,6 @@ def _structure(
     places = np.argsort(np.concatenate([of_nodes.ravel(), of_border]), kind="stable")
     arrays: Any = of_nodes, of_border, places[: unravel.size].astype(np.int32)
     return Structure(Pattern.of(order, cut.b), *arrays)
-
-
-def _budget(b: int) -> Budget:
-    entries = (device.memory() or 2**34) // _BYTES_PER_ENTRY
-    updates = (device.host_memory() or 2**34) // _BYTES_PER_UPDATE
-    return Budget(rest=min(int(entries**0.5), _MOST_REST) // b, updates=min(updates, 2**30))
 
 
 def _tradeoff(b: int) -> Tradeoff:
