@@ -24,7 +24,21 @@ from jbrnn.linalg.jacobian import stacked
 from jbrnn.linalg.sparsity import Pattern
 from jbrnn.runtime.precision import full_precision
 
+_MOST_SUMS = 25
 _MOST_JITTER = 8**6  # As a multiple of the first.
+
+
+def column_products(first: Array, second: Array) -> Array:
+    """Returns first' second, over their first two axes.
+
+    A product of a few long columns adds its terms in turn, and equal terms all round the same way.
+    A sum adds them as a tree.
+    """
+    first = stacked(first)
+    second = stacked(second)
+    if first.shape[1] * second.shape[1] > _MOST_SUMS:
+        return first.T @ second
+    return jnp.sum(first.T[:, None] * second.T[None], axis=2)
 
 
 class Parts(NamedTuple):
@@ -93,7 +107,7 @@ class Factorization:
         log_det = elimination.log_det
         if len(corner_factor):
             whitened = elimination.forward(matrix.columns.nodes)
-            complement = matrix.columns.border - stacked(whitened).T @ stacked(whitened)
+            complement = matrix.columns.border - column_products(whitened, whitened)
             corner_factor, of_corner = cholesky.plain_inverse_factor(complement)
             log_det += of_corner
         return cls(
@@ -103,7 +117,7 @@ class Factorization:
     def solve(self, rhs: Parts) -> Parts:
         """Returns H^-1 rhs."""
         of_nodes = self.elimination.forward(rhs.nodes)
-        reduced = rhs.border - stacked(self.whitened).T @ stacked(of_nodes)
+        reduced = rhs.border - column_products(self.whitened, of_nodes)
         return self.backward(Parts(of_nodes, self.corner_factor @ reduced))
 
     def backward(self, whitened: Parts) -> Parts:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jbrnn.core import rows, trees
 from jbrnn.linalg import batches, sparsity
-from jbrnn.linalg.bordered import Bordered, Parts, SelectedInverse
+from jbrnn.linalg.bordered import Bordered, Parts, SelectedInverse, column_products
 from jbrnn.linalg.jacobian import stacked
 from jbrnn.linalg.sparsity import Pattern
 
@@ -66,7 +66,7 @@ class SparseJacobian(NamedTuple):
         products = batches.product_each(self.blocks.mT, values).reshape(len(touched), b, r)
         zeros = jnp.zeros_like(products, shape=(nodes, b, r))
         by_node = sparsity.added(zeros, touched, products)
-        return Parts(by_node, stacked(self.border).T @ stacked(values))
+        return Parts(by_node, column_products(self.border, values))
 
     def gram(self, pattern: Pattern, b: int) -> Bordered:
         """Returns J'J. The rows' products are made for a chunk at a time."""

@@ -5,7 +5,7 @@ The parameters are cut into nodes of one size, and a border of those that any ro
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -61,15 +61,15 @@ class SparseResiduals(NamedTuple):
     axis: Axis | None
 
     def transpose_times(self, structure: Structure, values: Array) -> Array:
-        """Returns J' times values, (n, q), for the rows of all shards."""
-        parts = self.jacobian.transpose_times(values[:, :, None], *structure.of_nodes.shape)
-        return axes.add(structure.joined(parts)[:, 0], self.axis)
+        """Returns J' times values, (n, q) or (n, q, r), for the rows of all shards."""
+        parts = self.jacobian.transpose_times(jnp.atleast_3d(values), *structure.of_nodes.shape)
+        return axes.add(structure.joined(parts).reshape(-1, *values.shape[2:]), self.axis)
 
-    def column_sums(self, structure: Structure, function: Callable[[Array], Array]) -> Array:
-        """Returns the sums of a function of J's entries, (m,), for the rows of all shards."""
-        footprint, blocks, border = self.jacobian
-        changed = SparseJacobian(footprint, function(blocks), function(border))
-        return self._replace(jacobian=changed).transpose_times(structure, jnp.ones_like(self.rhs))
+    def column_squares(self, structure: Structure, factors: Array) -> Array:
+        """Returns the diagonal of `gram`, (m,)."""
+        footprint, blocks, border = self.jacobian.scaled(factors)
+        squared = self._replace(jacobian=SparseJacobian(footprint, blocks**2, border**2))
+        return squared.transpose_times(structure, jnp.ones_like(self.rhs))
 
     def gram(self, structure: Structure, factors: Array | None = None) -> Bordered:
         """Returns J'J for the rows of all shards, after any factors on the q residuals."""
@@ -103,10 +103,13 @@ class SparseCurvature:
     axis: Axis | None = static()
 
     def matvec(self, vector: Array) -> Array:
-        parts = self.structure.split(vector)
+        return self.times(vector[:, None])[:, 0]
+
+    def times(self, vectors: Array) -> Array:
+        """Returns J' (J vectors), (m, r), which does not have the rounding of J'J."""
+        parts = self.structure.split(vectors)
         return trees.total(
-            each.transpose_times(self.structure, each.jacobian.times(parts)[:, :, 0])
-            for each in self.sets
+            each.transpose_times(self.structure, each.jacobian.times(parts)) for each in self.sets
         )
 
     def diagonal(self) -> Array:
@@ -140,14 +143,10 @@ class SparseCurvature:
         return self.matrix.plus_diagonal(self.structure.pattern, self.structure.split(diagonal, 1))
 
     def with_enough_jitter(self, precision: Array) -> tuple[Factorization, Array]:
-        """Factorizes J'J + diag(precision), and also returns the jitter that covers its rounding.
-
-        The rounding of a sum grows as the root of the number of its terms.
-        """
+        """Factorizes J'J + diag(precision), and returns the jitter for its rounding too."""
         structure = self.structure
         limits = jnp.finfo(precision.dtype)
-        terms = trees.total(each.column_sums(structure, jnp.ones_like) for each in self.sets)
-        rounding = (_JITTER + jnp.sqrt(terms)) * limits.eps * self.diagonal()
+        rounding = _JITTER * limits.eps * self.diagonal()
         jitter = lax.stop_gradient(rounding + float(limits.tiny) ** 0.5)
         factorization, multiple = bordered.with_enough_jitter(
             structure.pattern, self.plus(precision), structure.split(jitter)

@@ -77,7 +77,12 @@ def parse(given: Given, *, may_be_sparse: bool) -> tuple[Sum, PyTree]:
     dtype = checks.working_dtype(*arrays, *jax.tree.leaves([each.rows for each in sets]))
     start = _start(indexing.with_arrays(params, [each.index for each in sets]), dtype)
 
-    parsed = [_parsed(each, given, start, further) for each in sets]
+    try:
+        parsed = [_parsed(each, given, start, further) for each in sets]
+    except IndexError as error:
+        if given.index is not None:
+            error.add_note("For a name in the index, params[name] is already the row's own block.")
+        raise
     indexed = frozenset(name for each in parsed for name in each.rows.x.index)
     functions = tuple(each.function for each in parsed)
     sparsity = None

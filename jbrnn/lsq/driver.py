@@ -155,9 +155,13 @@ def _reweighted(problem: Sum, method: lm.Method, state: _State) -> _State:
     update = reweighting.update(problem, inverse, now.params, state.rounds)
     variances = axes.first(update.variances, problem.split_axis)
     has_settled = rows.every(update.has_settled, problem.split_axis)
+    is_held_back = ~rows.every(~update.is_held_back, problem.split_axis)
+    is_stalled = is_held_back & (now.status == Status.CONVERGED)
+    ending = status.first([(is_stalled, Status.STALLED)], otherwise=now.status)
+    settled = state._replace(method=now._replace(status=ending))
     fresh = lm.init(problem, now.params, method=method)
     resumed = fresh._replace(steps=now.steps, mu=jnp.minimum(now.mu, fresh.mu))
-    return trees.where(has_settled, state, _State(resumed, variances, state.rounds + 1))
+    return trees.where(has_settled, settled, _State(resumed, variances, state.rounds + 1))
 
 
 def _solution(

@@ -3,12 +3,16 @@
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbrnn import lm
 from jbrnn.core import trees
+from jbrnn.linalg.jacobian import stacked
 from jbrnn.lm import bounds
+from jbrnn.lsq import resolution
 from jbrnn.lsq.problem import Sum
+from jbrnn.lsq.resolution import Resolution
 from jbrnn.lsq.term import Term
 
 
@@ -17,6 +21,11 @@ class Marginals(NamedTuple):
 
     variances: Array
     covariance: Array
+
+    def scaled(self, factors: Array, shared: np.ndarray) -> "Marginals":
+        """Multiplies each variance by a factor. The covariance is of the `shared` positions."""
+        scales = jnp.sqrt(factors[shared])
+        return Marginals(factors * self.variances, scales[:, None] * self.covariance * scales[None])
 
 
 class Inverse(Protocol):
@@ -31,6 +40,9 @@ class Inverse(Protocol):
 
     def column_squares(self, number: int, is_chosen: Array) -> Array:
         """Returns the diagonal of J'J, (m,), for some of one function's q residuals."""
+
+    def resolution(self) -> Resolution:
+        """Returns what rounding has hidden from the inverse."""
 
     def marginals(self) -> Marginals:
         """Returns those of H^-1."""
@@ -47,13 +59,18 @@ def free_parameters(problem: Sum, params: Array) -> Array:
 
 
 class DenseInverse(NamedTuple):
-    """H^-1 as R'R, which inverts H + diag(rounding). A fixed parameter has a column of zeros."""
+    """H^-1 as R'R, which inverts H + diag(rounding). A fixed parameter has a column of zeros.
+
+    Attributes:
+        is_from_qr: Whether R has the precision of J itself, and not that of J'J.
+    """
 
     problem: Sum
     params: Array
     root: Array
     rounding: Array
     rank: Array
+    is_from_qr: bool
 
     @classmethod
     def at(cls, problem: Sum, solver: lm.Solver, params: Array) -> "DenseInverse":
@@ -66,7 +83,8 @@ class DenseInverse(NamedTuple):
         held = lax.stop_gradient(bounds.holding(is_free == 0, linearization))
         inverse = solver.invert(linearization, rounding + held)
         root = inverse.covariance.inverse_factor * is_free[None]  # type: ignore[attr-defined]
-        return cls(problem, params, root, rounding, jnp.round(inverse.effective.sum()))
+        rank = jnp.round(inverse.effective.sum())
+        return cls(problem, params, root, rounding, rank, isinstance(solver, lm.QR))
 
     def leverages(self) -> list[Array]:
         def of_chunk(jacobian: Array) -> Array:
@@ -79,6 +97,18 @@ class DenseInverse(NamedTuple):
             return jnp.sum(jnp.where(is_chosen[None, :, None], jacobian**2, 0), axis=(0, 1))
 
         return self.problem.row_sets[number].over_jacobian(of_chunk, self.params)
+
+    def resolution(self) -> Resolution:
+        problem, params, root = lax.stop_gradient((self.problem, self.params, self.root))
+
+        def gram_times(vectors: Array) -> Array:
+            def of_chunk(jacobian: Array) -> Array:
+                return stacked(jacobian).T @ (stacked(jacobian) @ vectors)
+
+            return trees.total(term.over_jacobian(of_chunk, params) for term in problem.row_sets)
+
+        draws = root.T @ resolution.white_noise(len(root), root.dtype)
+        return resolution.of_inverse(draws, gram_times, lambda vectors: root.T @ (root @ vectors))
 
     def marginals(self) -> Marginals:
         return self._marginals_of(self.root.T @ self.root)
@@ -98,7 +128,9 @@ class DenseInverse(NamedTuple):
 
     def _marginals_of(self, covariance: Array) -> Marginals:
         variances = jnp.diagonal(covariance)
+        shared = self.problem.shared_positions()
         if self.problem.indexed:
-            shared = self.problem.shared_positions()
             covariance = covariance[shared][:, shared]
-        return Marginals(variances, covariance)
+        if self.is_from_qr and not self.problem.learns_noise:  # Learning goes up to the rounding.
+            return Marginals(variances, covariance)
+        return Marginals(variances, covariance).scaled(self.resolution().inflation, shared)

@@ -41,7 +41,7 @@ def checked(label: str, given: Any, shapes: PyTree, n: int | None, dtype: np.dty
     except (TypeError, ValueError):
         raise ValueError(
             f'{label} must be a variance or "{LEARN}", or have one of those for each array of the '
-            f"residuals, {jax.tree.map(lambda array: array.shape, shapes)}."
+            f"residuals, whose shapes are {jax.tree.map(lambda array: array.shape, shapes)}."
         ) from None
     values = jax.tree.leaves(spread, is_leaf=lambda node: node is None)
     variances: list[Any] = []

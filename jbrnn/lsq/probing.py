@@ -140,9 +140,9 @@ def _slices_of(traced: Any, variable: Any) -> frozenset[int] | None:
         for number in (i for i, operand in enumerate(step.invars) if operand is variable):
             taken = None
             if step.primitive.name == "slice" and variable.aval.ndim:
-                taken = frozenset(
-                    range(step.params["start_indices"][0], step.params["limit_indices"][0])
-                )
+                start = step.params["start_indices"][0]
+                stride, *_ = step.params["strides"] or (1,)
+                taken = frozenset(range(start, step.params["limit_indices"][0], stride))
             elif step.primitive.name == "jit":
                 inner = getattr(step.params["jaxpr"], "jaxpr", step.params["jaxpr"])
                 taken = _slices_of(inner, inner.invars[number])

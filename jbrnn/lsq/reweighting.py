@@ -27,6 +27,8 @@ _MOST_CHANGE = 10  # In one round, of a set's variance beside the others'.
 _LEAST_TO_FALL = 0.05
 _LEAST_TO_RISE = 0.001
 _FIRST_SHARE = 0.01  # Of the curvature, that a set leaves to the others after the first round.
+_MOST_BLUR = 1e-3  # Of the inverse, up to which a set that dominates may gain more weight.
+_EXACT = 1e-3  # A set whose variance would fall by this much again counts as exact.
 # The change, in standard errors, below which a variance has settled. It grows from the first to the
 # last with the rounds, since rounding limits how well the leverages are known.
 _FIRST_TOLERANCE = 1e-5
@@ -38,10 +40,16 @@ _MEAN_CLIPPED_SQUARE = 1 - _TAILS - 2 * _CLIP * _DENSITY + _CLIP**2 * _TAILS  # 
 
 
 class Update(NamedTuple):
-    """Each function's next variances, and whether those that it had have settled."""
+    """Each function's next variances.
+
+    Attributes:
+        has_settled: Whether those that it had need no change.
+        is_held_back: Whether rounding keeps one from a value that the evidence clearly prefers.
+    """
 
     variances: tuple[Array, ...]
     has_settled: Array
+    is_held_back: Array
 
 
 def update(problem: Sum, inverse: Inverse, params: Array, rounds: Array) -> Update:
@@ -55,29 +63,43 @@ def update(problem: Sum, inverse: Inverse, params: Array, rounds: Array) -> Upda
     squares = _by_set(sets, [_squares(term, params) for term in terms])
     freedom = jnp.maximum(counts - _by_set(sets, inverse.leverages()), 0)
 
-    pooled = jnp.ones((), params.dtype)
+    pooled = of_others = jnp.ones((), params.dtype)
     if is_learned.all():
-        pooled = jnp.where(freedom.sum() > _LEAST_TO_FALL, squares.sum() / freedom.sum(), 1)
+        pooled = _pooled(squares.sum(), freedom.sum(), 1)
+        of_others = _pooled(_sums_of_the_others(squares), _sums_of_the_others(freedom), pooled)
     ratios = numerics.safe_divide(squares, freedom)
     least_freedom = jnp.where(ratios < pooled, _LEAST_TO_FALL, _LEAST_TO_RISE)
     ratios = jnp.where((freedom > least_freedom) & (counts > FEWEST), ratios, pooled)
-    ratios = jnp.clip(ratios, pooled / _MOST_CHANGE, pooled * _MOST_CHANGE)
+    wanted = jnp.where(is_learned, ratios, 1)
+    ratios = jnp.clip(wanted, pooled / _MOST_CHANGE, pooled * _MOST_CHANGE)
 
     curvatures = _curvatures(inverse, sets)
     limits = jnp.finfo(params.dtype)
-    least_share = jnp.where(rounds == 0, _FIRST_SHARE, float(limits.eps) ** 0.5)
-    ratios = jnp.maximum(ratios, pooled * least_share / _shares_of_the_others(curvatures))
-    rounding = (16 * limits.eps) ** 2 * (curvatures @ params**2) / np.maximum(counts, 1)
-    ratios = jnp.maximum(ratios, rounding + float(limits.tiny) ** 0.5 / variances)
-    ratios = jnp.where(is_learned, ratios, 1)
+    ratios = jnp.maximum(ratios, of_others * _least_ratios(inverse, curvatures, rounds))
+    rounding = (64 * limits.eps) ** 2 * (curvatures @ params**2) / np.maximum(counts, 1)
+    floors = rounding + float(limits.tiny) ** 0.5 / variances
+    is_limited = (ratios > floors) & (wanted > _EXACT)
+    ratios = jnp.where(is_learned, jnp.maximum(ratios, floors), 1)
 
-    changes = abs(jnp.log(ratios)) * jnp.sqrt(jnp.maximum(freedom, _LEAST_TO_FALL) / 2)
+    errors = jnp.sqrt(2 / jnp.maximum(freedom, _LEAST_TO_FALL))  # Of each variance's logarithm.
     tolerance = _FIRST_TOLERANCE * jnp.exp2(rounds.astype(params.dtype) / 5)
     ends = np.cumsum([len(each.counts) for each in sets])
     return Update(
         variances=tuple(jnp.split(variances * ratios, ends[:-1])),
-        has_settled=~jnp.any(changes > jnp.minimum(tolerance, _LAST_TOLERANCE)),
+        has_settled=~jnp.any(
+            abs(jnp.log(ratios)) > errors * jnp.minimum(tolerance, _LAST_TOLERANCE)
+        ),
+        is_held_back=jnp.any(is_limited & (jnp.log(ratios / wanted) > errors)),
     )
+
+
+def _pooled(squares: Array, freedom: Array, otherwise: Array | float) -> Array:
+    return jnp.where(freedom > _LEAST_TO_FALL, numerics.safe_divide(squares, freedom), otherwise)
+
+
+def _sums_of_the_others(by_set: Array) -> Array:
+    """Returns each set's sum over the others, which a difference from the total would round off."""
+    return (1 - jnp.eye(len(by_set), dtype=by_set.dtype)) @ by_set
 
 
 def _by_set(sets: list[Sets], by_residual: list[Array]) -> Array:
@@ -101,12 +123,21 @@ def _curvatures(inverse: Inverse, sets: list[Sets]) -> Array:
     )
 
 
-def _shares_of_the_others(curvatures: Array) -> Array:
-    """Returns the other sets' mean share of the curvature, in the parameters that they also move.
+def _least_ratios(inverse: Inverse, curvatures: Array, rounds: Array) -> Array:
+    """Returns how far each variance may fall beside the others, before rounding loses those.
 
-    Exact constraints would take an infinite weight, beside which rounding loses all other sets.
+    That takes a set that dominates the curvature, as exact constraints do, and an inverse that has
+    begun to blur. After the first round no set dominates much, whatever its units were.
     """
-    others = (1 - jnp.eye(len(curvatures), dtype=curvatures.dtype)) @ curvatures
+    shares = _shares_of_the_others(curvatures)
+    by_share = float(jnp.finfo(shares.dtype).eps) ** 0.5 / shares
+    by_blur = jnp.minimum(jnp.sqrt(inverse.resolution().blur / _MOST_BLUR), 1)
+    return jnp.where(rounds == 0, _FIRST_SHARE / shares, jnp.minimum(by_share, by_blur))
+
+
+def _shares_of_the_others(curvatures: Array) -> Array:
+    """Returns the other sets' mean share of the curvature, where they move the same parameters."""
+    others = _sums_of_the_others(curvatures)
     is_common = (curvatures > 0) & (others > 0)
     shares = jnp.where(is_common, numerics.safe_divide(others, others + curvatures), 0)
     common = is_common.sum(axis=1, dtype=shares.dtype)

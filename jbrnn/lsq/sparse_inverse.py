@@ -1,12 +1,8 @@
 """The marginals of a sparse H^-1, which is never formed.
 
-What is inverted is H + E, where the diagonal E only covers H's rounding. With Z = (H + E)^-1:
-
-- The variances and leverages need Z only where H has a block (Takahashi's recurrence).
-- The sandwich Z M Z is the derivative of Z when H changes by -M.
-- A direction that the residuals leave free, such as a gauge, has the variance 1 / E, which need not
-  look large. Z E keeps such directions and shrinks all others, so a few products with it show which
-  parameters take part in one. Their variances are multiplied by 1 / eps.
+What is inverted is H + E, where the diagonal E only covers H's rounding. Its inverse Z is needed
+only where H has a block, for the variances and the leverages. The sandwich Z M Z is the derivative
+of Z when H changes by -M.
 """
 
 from typing import NamedTuple
@@ -17,16 +13,13 @@ from jax import Array, lax
 
 from jbrnn import lm
 from jbrnn.core import axes, numerics, trees
-from jbrnn.linalg.bordered import Bordered, Factorization, SelectedInverse
+from jbrnn.linalg.bordered import Bordered, Factorization, Parts, SelectedInverse
 from jbrnn.lm import bounds
 from jbrnn.lm.sparse import SparseCurvature
-from jbrnn.lsq import inverses
+from jbrnn.lsq import inverses, resolution
 from jbrnn.lsq.inverses import Marginals
 from jbrnn.lsq.problem import Sum
-
-_PROBES = 8
-# The share of a variance that Z E Z E Z E Z must keep. Eight probes miss it once in ten million.
-_UNDETERMINED = 0.01
+from jbrnn.lsq.resolution import Resolution
 
 
 class SparseInverse(NamedTuple):
@@ -69,10 +62,22 @@ class SparseInverse(NamedTuple):
         ]
 
     def column_squares(self, number: int, is_chosen: Array) -> Array:
-        def chosen_squares(entries: Array) -> Array:
-            return jnp.where(is_chosen[None, :, None], entries**2, 0)
+        factors = is_chosen.astype(self.jitter.dtype)
+        return self.curvature.sets[number].column_squares(self.curvature.structure, factors)
 
-        return self.curvature.sets[number].column_sums(self.curvature.structure, chosen_squares)
+    def resolution(self) -> Resolution:
+        curvature, factorization = lax.stop_gradient((self.curvature, self.factorization))
+        structure = curvature.structure
+
+        def inverse_times(vectors: Array) -> Array:
+            return structure.joined(factorization.solve(structure.split(vectors)))
+
+        in_nodes = structure.of_nodes.size
+        noise = resolution.white_noise(in_nodes + len(structure.of_border), self.jitter.dtype)
+        of_nodes, of_border = jnp.split(trees.varying_like(noise, factorization), [in_nodes])
+        white = Parts(of_nodes.reshape(*structure.of_nodes.shape, -1), of_border)
+        draws = structure.joined(factorization.backward(white))
+        return resolution.of_inverse(draws, curvature.times, inverse_times)
 
     def marginals(self) -> Marginals:
         return self._without_jitter(self._marginals_of(self.selected))
@@ -101,24 +106,7 @@ class SparseInverse(NamedTuple):
     def _without_jitter(self, marginals: Marginals) -> Marginals:
         """Takes E's effect out, and keeps the covariance of the parameters without an index."""
         structure = self.curvature.structure
-        factors = self.is_free * lax.stop_gradient(self)._inflation()
         shared = self.problem.shared_positions()
         in_border = structure.places[shared] - structure.of_nodes.size
-        scales = jnp.sqrt(factors[shared])
-        covariance = scales[:, None] * marginals.covariance[in_border][:, in_border] * scales[None]
-        return Marginals(factors * marginals.variances, covariance)
-
-    def _inflation(self) -> Array:
-        """Returns each variance without E over that with it, from H^-1 = Z + Z E Z + ..."""
-        structure = self.curvature.structure
-        dtype = self.jitter.dtype
-
-        def shrunk(vectors: Array, _: None) -> tuple[Array, Array]:
-            solved = structure.joined(self.factorization.solve(structure.split(vectors)))
-            return self.jitter[:, None] * solved, jnp.mean(solved**2, axis=1)
-
-        signs = numerics.random_signs(jax.random.key(0), len(self.jitter), _PROBES, dtype)
-        probes = trees.varying_like(jnp.sqrt(self.jitter)[:, None] * signs, self.factorization)
-        _, terms = lax.scan(shrunk, probes, length=2)
-        first_order, third_order = terms / self._marginals_of(self.selected).variances[None]
-        return jnp.where(third_order > _UNDETERMINED, 1 / jnp.finfo(dtype).eps, 1 + first_order)
+        marginals = marginals._replace(covariance=marginals.covariance[in_border][:, in_border])
+        return marginals.scaled(self.is_free * self.resolution().inflation, shared)

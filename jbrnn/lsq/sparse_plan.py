@@ -75,9 +75,9 @@ def _entries_to_cut(start: PyTree, sets: Sequence[RowSet]) -> list[Hashable]:
         for name, fixed in row_set.reads.items():
             if fixed is None or len(fixed) > _MOST_FIXED:
                 causes[name] = (
-                    f"{row_set.name} reads params[{name!r}] whole, which would make its matrix "
-                    f"dense. Give it a row for each block or pair that it reads, and name those "
-                    f"in {row_set.label}[{name!r}]."
+                    f"{row_set.name} reads params[{name!r}] by more than a few constant slices, "
+                    "which would make its matrix dense. Give it a row for each block or pair that "
+                    f"it reads, and name those in {row_set.label}[{name!r}]."
                 )
     sparse = [name for name in names if name not in causes]
     traced = [

@@ -78,6 +78,23 @@ def test_learned_variances_have_the_most_evidence_in_any_units(unit):
     np.testing.assert_allclose(result.covariance, covariance, rtol=1e-3)
 
 
+def test_an_instrument_may_be_any_number_of_times_finer_than_another():
+    errors = (Y - X @ [1, 2, 3]) * np.repeat([1e-6, 1], 30)
+    result = least_squares(two_instruments, np.zeros(3), (X, X @ [1, 2, 3] + errors), noise="learn")
+    _, (squares,), *_ = np.linalg.lstsq(X[:30], errors[:30])
+    assert result.status == Status.CONVERGED
+    assert result.noise["fine"] / squares == pytest.approx(1 / 27, rel=1e-3)
+
+
+def test_a_prior_too_strong_for_float32_ends_as_stalled():
+    def smoothing(f, y):
+        return f - y, jnp.diff(f, 2)
+
+    y = np.sin(np.linspace(0, 2, 400)) + np.random.default_rng(0).normal(0, 0.1, 400)
+    result = least_squares(smoothing, np.zeros(400, "f4"), (y.astype("f4"),), noise="learn")
+    assert result.status == Status.STALLED
+
+
 def test_exact_constraints_do_not_drown_the_measurements():
     x = np.r_[np.tile([1.0, 1, 0], (30, 1)), X[30:]]
     result = least_squares(

@@ -95,10 +95,42 @@ def test_a_gauge_gives_huge_errors_only_to_what_it_leaves_open(dtype, rtol):
     assert result.stderr["heights"].min() > 1e4
 
 
+def trend(p, row):
+    t, y = row
+    return p["levels"] + p["slope"] * t - y
+
+
+def test_float32_has_the_errors_of_a_long_sum_right_or_else_huge():
+    curves = np.repeat(np.arange(20_000), 10)
+    times = np.tile(np.linspace(0, 1, 10), 20_000)
+    y = np.random.default_rng(0).normal(size=200_000).astype("f4")
+    start = {"levels": np.zeros(20_000, "f4"), "slope": np.float32(0)}
+
+    def fit(t):
+        rows = t.astype("f4"), y
+        return least_squares(trend, start, rows=rows, index={"levels": curves}, noise=0.9)
+
+    late = fit(50 + times)
+    error = (0.9 / np.sum((times - 0.5) ** 2)) ** 0.5
+    assert float(late.stderr["slope"]) == pytest.approx(error, rel=0.01)
+    slope = (times - 0.5) @ y / np.sum((times - 0.5) ** 2)
+    assert float(late.params["slope"]) == pytest.approx(slope, abs=error / 5)
+    assert flat(fit(1 + 0 * times).stderr).min() > 1e6
+
+
+def test_the_normal_equations_give_no_plausible_error_to_what_float32_hides():
+    x = np.random.default_rng(0).normal(size=(200, 14)).astype("f4")
+    x[:, 1] = x[:, 0] + 1e-4 * x[:, 1]
+    result = least_squares(lambda p, x: x @ p - 1, np.zeros(14, "f4"), (x,), noise=1.0)
+    exact = np.linalg.norm(np.linalg.pinv(x.astype(float)), axis=1)
+    assert np.all(np.asarray(result.stderr[:2]) > 1000 * exact[:2])
+    np.testing.assert_allclose(result.stderr[2:], exact[2:], rtol=0.02)
+
+
 def test_an_anchor_that_reads_one_block_of_a_whole_entry_stays_sparse(monkeypatch):
     monkeypatch.setattr(sparse_plan, "_MOST_DENSE", 0)
     result = least_squares(
-        {"rises": levelling, "anchor": jax.jit(lambda p: p["heights"][-1] - 7)},
+        {"rises": levelling, "anchor": jax.jit(lambda p: p["heights"][::30][1] - 7)},
         FLAT,
         rows={"rises": RISES, "anchor": None},
         index={"rises": {"heights": PAIRS}},
@@ -222,7 +254,7 @@ def test_the_published_minima_are_reached(read, squares, optimized):
                 "rows": {"a": RISES, "b": None},
                 "index": {"a": {"heights": PAIRS}},
             },
-            r"residuals\['b'\] reads params\['heights'\] whole",
+            r"residuals\['b'\] reads params\['heights'\] by more than a few",
         ),
     ],
 )
