@@ -24,7 +24,7 @@ from jbrnn.linalg.jacobian import stacked
 from jbrnn.linalg.sparsity import Pattern
 from jbrnn.runtime.precision import full_precision
 
-_MOST_SUMS = 25
+_STRETCH = 64
 _MOST_JITTER = 8**6  # As a multiple of the first.
 
 
@@ -32,13 +32,18 @@ def column_products(first: Array, second: Array) -> Array:
     """Returns first' second, over their first two axes.
 
     A product of a few long columns adds its terms in turn, and equal terms all round the same way.
-    A sum adds them as a tree.
+    So it is taken over short stretches, whose results are added as a tree.
     """
     first = stacked(first)
     second = stacked(second)
-    if first.shape[1] * second.shape[1] > _MOST_SUMS:
-        return first.T @ second
-    return jnp.sum(first.T[:, None] * second.T[None], axis=2)
+    stretch = max(_STRETCH, 2 * second.shape[1])  # The results are then smaller than the columns.
+    count = -(-len(first) // stretch)
+
+    def in_stretches(columns: Array) -> Array:
+        padded = jnp.pad(columns, ((0, count * stretch - len(columns)), (0, 0)))
+        return padded.reshape(count, stretch, columns.shape[1])
+
+    return jnp.sum(in_stretches(first).mT @ in_stretches(second), axis=0)
 
 
 class Parts(NamedTuple):

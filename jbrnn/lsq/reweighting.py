@@ -76,7 +76,7 @@ def update(problem: Sum, inverse: Inverse, params: Array, rounds: Array) -> Upda
     curvatures = _curvatures(inverse, sets)
     limits = jnp.finfo(params.dtype)
     ratios = jnp.maximum(ratios, of_others * _least_ratios(inverse, curvatures, rounds))
-    rounding = (64 * limits.eps) ** 2 * (curvatures @ params**2) / np.maximum(counts, 1)
+    rounding = float(limits.eps) ** 1.5 * (curvatures @ params**2) / np.maximum(counts, 1)
     floors = rounding + float(limits.tiny) ** 0.5 / variances
     is_limited = (ratios > floors) & (wanted > _EXACT)
     ratios = jnp.where(is_learned, jnp.maximum(ratios, floors), 1)
