@@ -55,7 +55,8 @@ def measure(run: harness.Run) -> None:
         _, seconds = timing.once(solve, stopping=Below())
         _record(run, name, "jbrnn, to convergence", 2 * whole.cost, whole.steps, seconds, first)
         goal = GOALS.get(name, 2 * float(whole.cost) * (1 + 1e-5))
-        ours = timing.warm(functools.partial(solve, stopping=Below(goal=goal)), run.size(7, 1))
+        repeats = run.size((3, 3.0), (1, 0.0))  # At least so many calls, and so many seconds.
+        ours = timing.warm(functools.partial(solve, stopping=Below(goal=goal)), *repeats)
         _record(run, name, "jbrnn", 2 * ours.result.cost, ours.result.steps, ours.seconds)
         for peer in filter(importlib.util.find_spec, (p for p in PEERS if p in run.flags.peers)):
             if peer != "scipy" and isinstance(case, graphs.Decays):
@@ -63,7 +64,7 @@ def measure(run: harness.Run) -> None:
             call = PEERS[peer](case, goal)
             reached, seconds = timing.once(call)
             if seconds < 5:
-                seconds = timing.warm(call, run.size(3, 1)).seconds
+                seconds = timing.warm(call, *repeats).seconds
             _record(run, name, peer, *reached, seconds)
 
 
