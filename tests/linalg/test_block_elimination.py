@@ -44,7 +44,7 @@ def test_it_gives_the_determinant_the_solution_and_the_inverses_blocks(nodes, pa
     kept = np.arange(nodes - 5, nodes)
     order = elimination_order.find(nodes, first, second, kept, Budget(nodes, 10**7))
     pattern = Pattern.of(order)
-    assert (pattern.steps > 3) == (pairs > 500)
+    assert (pattern.steps > 1) == (pairs > 500)
     assert order.ranks[kept].min() >= pattern.pivots
 
     rhs = np.random.default_rng(1).normal(size=(nodes, b, 2))

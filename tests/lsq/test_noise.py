@@ -1,6 +1,7 @@
 """Known and learned noise, against weighted least squares and the evidence in closed form."""
 
 import io
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -156,6 +157,14 @@ def test_a_solution_is_saved_whole():
     loaded = jbrnn.load(io.BytesIO(file.getvalue()))
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), loaded, result)
     np.testing.assert_allclose(loaded.residuals[0].imag, Y[3:6].mean() - Y[3:6])
+
+
+def test_a_pickle_with_the_first_formats_names_and_fields_opens():
+    result = jax.device_get(least_squares(two_instruments, np.zeros(3), (X, Y), noise="learn"))
+    del vars(result)["residuals"], vars(result)["noise"]
+    loaded = pickle.loads(pickle.dumps(result, 0).replace(b"lsq.solution", b"lsq.solving"))
+    jax.tree.map(np.testing.assert_array_equal, loaded, result)
+    assert loaded.residuals is None
 
 
 @pytest.mark.parametrize(
