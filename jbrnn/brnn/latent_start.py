@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jbrnn.auto.counting import Counting
 from jbrnn.auto.policy import Policy
+from jbrnn.brnn import within_effects
 from jbrnn.brnn.request import Arguments, Spec, WarmStart
 from jbrnn.core import cells, numerics, rows, trees
 from jbrnn.core.rows import Rows
@@ -132,6 +133,7 @@ def _start(
     if fixed.is_zero(spec.mean_function):
         offset, variance = _about_zero(spec, offset, variance)
     terms = arguments.terms.in_dtype(data.x.dtype).for_rows_in(training.x_scaling)
+    variance = _within_fixed_effects(spec, terms, data, variance)
     model = trees.take(arguments.start, 0) if spec.members > 1 else arguments.start
     if model is None:
         terms = _with_random_starts(arguments.key, terms, data)
@@ -152,6 +154,18 @@ def _about_zero(spec: Spec, constant: Array, variance: Array) -> tuple[Array, Ar
     if spec.likelihood.has_additive_noise and not fixed.columns_of(spec.mean_function):
         variance += constant**2
     return jnp.zeros_like(constant), variance
+
+
+def _within_fixed_effects(spec: Spec, terms: Terms, data: Rows, variance: Array) -> Array:
+    """Returns the variance that any fixed effects leave.
+
+    A formula and absorbed effects cannot resolve a tiny one, and are refused where they have it.
+    """
+    effects = fixed.columns_of(spec.mean_function)
+    is_checked = terms.absorbed or isinstance(terms.kernels[-1], Residuals)
+    if is_checked or not effects or not spec.likelihood.has_additive_noise:
+        return variance
+    return within_effects.capped(variance, data, effects)
 
 
 def _with_random_starts(key: Array, terms: Terms, data: Rows) -> Terms:

@@ -25,6 +25,9 @@ from jbrnn.latent import sparse_design
 from jbrnn.latent.sparse_design import Design, Grouping, Layout
 from jbrnn.linalg import batches, block_diagonal
 
+# Of a trait's variance, that fixed effects must leave. The equations' floors are 0.4% of that.
+LEAST_SHARE = 1e-7
+
 
 class RandomPrior(NamedTuple):
     """A random grouping's prior. Its methods take and return effects by level, (L, k q, c).

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jbrnn.latent.henderson import LEAST_SHARE
 from jbrnn.networks import fixed
 from jbrnn.pipeline import architecture
 from jbrnn.pipeline.dataset import Dataset
@@ -53,6 +54,7 @@ class Design(NamedTuple):
         design = cls._learned(data, recipe, rows, None)
         learning.review(design.encoder, data.table, rows)
         _require_estimable(design.encoder, data.table, design.x, len(rows))
+        _require_resolved(design)
         return design
 
     def on(self, rows: np.ndarray) -> "Design":
@@ -169,3 +171,22 @@ def _require_estimable(encoder: Encoder, table: Table, x: np.ndarray, rows: int)
                 f"{setting('fixed')}: {name!r} has one slope. If its numbers name levels, add "
                 f"{setting('categorical', name)}."
             )
+
+
+def _require_resolved(design: Design) -> None:
+    """Refuses a trait of which an absorbed effect leaves so little that it drowns in rounding."""
+    encoder = design.encoder
+    for name in encoder.absorbed:
+        (position,) = encoder.positions[name]
+        for trait in design.y.reshape(len(design.x), -1).T:
+            is_seen = ~np.isnan(trait)
+            columns = np.c_[trait, design.x[:, encoder.fixed_features]][is_seen]
+            y, others = np.hsplit(_within_levels(columns, design.x[is_seen, position]), [1])
+            coefficients, *_ = np.linalg.lstsq(others, y)
+            if np.var(y - others @ coefficients) < LEAST_SHARE * np.var(trait[is_seen]):
+                raise ValueError(
+                    f"{design.data.table.path}: {name!r} and the other fixed effects leave under "
+                    f"{LEAST_SHARE:g} of a target's variance, which is too little to divide "
+                    "accurately. Subtract their rough values from it first, and keep them in "
+                    f"{setting('fixed')}."
+                )

@@ -77,6 +77,17 @@ def close(found, expected, tolerance):
     np.testing.assert_allclose(np.array(found) / unit, expected / unit, atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("name", EACH[:2])
+def test_vast_fixed_effects_leave_the_variances_as_they_are(name):
+    model, x, y, _ = case(name)
+    moved = (y.T + 1e7 * (x[:, 0] / 10 + x[:, 1])).T
+    settings = {"kernel": TERMS, "fixed": [0, 1], "options": TIGHT}
+    vast = jbrnn.fit(KEY, x, moved, observed=~np.isnan(y), **settings)
+    assert vast.status == Status.CONVERGED
+    for term, variance in model.variances.items():
+        np.testing.assert_allclose(vast.variances[term], variance, atol=2e-3 * np.max(variance))
+
+
 @pytest.mark.parametrize("name", EACH)
 def test_the_variances_are_remls_and_the_components_are_blups(name):
     model, x, _, dense = case(name)

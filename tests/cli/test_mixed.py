@@ -150,6 +150,10 @@ def test_a_large_herd_by_flags_absorbs_its_herds_and_saves_no_matrix(run, optimi
         ranking[["genetic_value", "reliability"]], expected[["value", "reliability"]], atol=2e-3
     )
 
+    with_vast_herds = records.assign(milk=records.milk + 100 * pd.factorize(records.herd)[0])
+    with_vast_herds.to_csv("records.csv", index=False)
+    assert "'herd' and the other fixed effects leave under 1e-07" in run(line).err
+
     pathlib.Path("new.csv").write_text("animal,sire,dam,herd,age\ncalf,6499,6500,h7,0\n")
     calf = run("predict m.npz new.csv --pedigree new.csv --json").json["predictions"]
     assert calf["genetic_value"] == pytest.approx([ranking.genetic_value[[6499, 6500]].mean()])

@@ -8,11 +8,10 @@ import numpy as np
 
 from jbrnn.brnn import Model
 from jbrnn.genetics import Estimate
+from jbrnn.latent.henderson import LEAST_SHARE
 from jbrnn.pipeline.formula.design import Design
 from jbrnn.pipeline.formula.random_part import Grouping
 from jbrnn.tables.messages import listed
-
-_LEAST_SHARE = 1e-7  # Of a trait's variance. The equations' floors are 0.4% of that.
 
 
 class Place(NamedTuple):
@@ -57,9 +56,9 @@ def require_resolved(design: Design, model: Model) -> None:
     kernels: tuple = model.terms.kernels
     diagonals = [np.diagonal(jax.device_get(each.covariance), 0, -2, -1) for each in kernels]
     shares = np.concatenate([each.reshape(-1, q) for each in diagonals]).max(axis=0)
-    for name in np.array(design.response.traits)[shares < _LEAST_SHARE]:
+    for name in np.array(design.response.traits)[shares < LEAST_SHARE]:
         raise ValueError(
-            f"The fixed effects leave under {_LEAST_SHARE:g} of the variance of {name}, which is "
+            f"The fixed effects leave under {LEAST_SHARE:g} of the variance of {name}, which is "
             "too little to divide accurately. Subtract their rough values from it first, and keep "
             "them in the formula."
         )
