@@ -16,7 +16,7 @@ from jbrnn.core.trees import PyTree
 from jbrnn.linalg import triangles
 from jbrnn.lm import implicit, iterative, loop, solvers
 from jbrnn.lm.loop import Recording
-from jbrnn.lsq import reweighting, sandwich
+from jbrnn.lsq import reweighting, sandwich, shortfall
 from jbrnn.lsq.inverses import DenseInverse, Inverse
 from jbrnn.lsq.problem import Sum
 from jbrnn.lsq.solution import History, Solution
@@ -31,9 +31,15 @@ _SMALL_FALL = 0.01  # The share of the cost. After a step that gains less, the n
 
 
 class _State(NamedTuple):
-    """The method's state, with the variances and how often they have been updated."""
+    """The method's state, with what the fit keeps beside it.
+
+    Attributes:
+        fall: How far the last step lowered the cost.
+        variances, rounds: Any that are learned, and how often they have been updated.
+    """
 
     method: lm.State
+    fall: Array
     variances: tuple[Array, ...] | None
     rounds: Array
 
@@ -127,7 +133,8 @@ def _programs(problem: Sum) -> _Programs:
 
 def _recording(problem: Sum, params: Array, method: lm.Method, steps: int) -> Recording:
     first = lm.init(problem, params, method=method)
-    state = _State(first, problem.variances if problem.learns_noise else None, first.steps)
+    variances = problem.variances if problem.learns_noise else None
+    state = _State(first, jnp.zeros_like(first.mu), variances, first.steps)
     return Recording.of(state, History(first.mu, first.mu, first.steps), steps)
 
 
@@ -140,9 +147,9 @@ def _with_variances(problem: Sum, state: _State) -> Sum:
 def _step(problem: Sum, method: lm.Method, state: _State) -> tuple[_State, History]:
     problem = _with_variances(problem, state)
     stepped, info = lm.step(problem, state.method, method=method)
-    state = state._replace(method=stepped)
+    state = state._replace(method=stepped, fall=info.previous - info.objective)
     if problem.learns_noise:
-        is_near = info.previous - info.objective <= _SMALL_FALL * info.size
+        is_near = state.fall <= _SMALL_FALL * info.size
         is_due = is_near | (stepped.status == Status.CONVERGED)
         state = lax.cond(is_due, lambda: _reweighted(problem, method, state), lambda: state)
     return state, History(info.objective, stepped.mu, info.trials)
@@ -161,7 +168,9 @@ def _reweighted(problem: Sum, method: lm.Method, state: _State) -> _State:
     settled = state._replace(method=now._replace(status=ending))
     fresh = lm.init(problem, now.params, method=method)
     resumed = fresh._replace(steps=now.steps, mu=jnp.minimum(now.mu, fresh.mu))
-    return trees.where(has_settled, settled, _State(resumed, variances, state.rounds + 1))
+    return trees.where(
+        has_settled, settled, _State(resumed, state.fall, variances, state.rounds + 1)
+    )
 
 
 def _solution(
@@ -176,7 +185,16 @@ def _solution(
         (failed, Status.BAD_START),
         (state.status == Status.RUNNING, if_running),
     ]
-    errors, covariance = _errors(problem, method.solver, params)
+    errors = covariance = None
+    if _has_inverse(problem, method.solver, params):
+        inverse = _inverse(problem, method.solver, params)
+        errors, covariance = _errors(problem, inverse, params)
+        if not isinstance(method.solver, lm.QR):
+            has_converged = state.status == Status.CONVERGED
+            is_short = shortfall.is_short(problem, inverse, last.fall, has_converged)
+            endings.append((is_short, Status.STALLED))
+    elif not isinstance(method.solver, lm.Iterative):
+        errors = jnp.inf + 0 * params
     residuals = [term.as_returned(params) for term in problem.row_sets]
     noise = None
     if problem.variances is not None:
@@ -194,14 +212,17 @@ def _solution(
     )
 
 
-def _errors(problem: Sum, solver: lm.Solver, params: Array) -> tuple[Array | None, Array | None]:
-    """Returns the standard errors and the covariance, as far as the solver can give them."""
+def _has_inverse(problem: Sum, solver: lm.Solver, params: Array) -> bool:
+    """Returns whether the solver gives errors, and there are enough residuals for finite ones."""
     if isinstance(solver, lm.Iterative):
-        return None, None
+        return False
     least_residuals = len(params) + (problem.variances is None)
-    if problem.sparsity is None and problem.size(params) < least_residuals:
-        return jnp.inf + 0 * params, None
-    marginals = sandwich.marginals(problem, _inverse(problem, solver, params), params)
+    return problem.sparsity is not None or problem.size(params) >= least_residuals
+
+
+def _errors(problem: Sum, inverse: Inverse, params: Array) -> tuple[Array, Array | None]:
+    """Returns the standard errors, and the covariance of any parameters without an index."""
+    marginals = sandwich.marginals(problem, inverse, params)
     return marginals.variances**0.5, marginals.covariance if marginals.covariance.size else None
 
 

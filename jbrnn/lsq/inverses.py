@@ -9,7 +9,7 @@ from jax import Array, lax
 from jbrnn import lm
 from jbrnn.core import trees
 from jbrnn.linalg.jacobian import stacked
-from jbrnn.lm import bounds
+from jbrnn.lm import bounds, qr
 from jbrnn.lsq import resolution
 from jbrnn.lsq.problem import Sum
 from jbrnn.lsq.resolution import Resolution
@@ -35,6 +35,16 @@ class Inverse(Protocol):
     def rank(self) -> Array:
         """How many directions of the parameters the residuals determine."""
 
+    @property
+    def linearization(self) -> lm.Linearization:
+        """That of the problem at those parameters."""
+
+    def times(self, vectors: Array) -> Array:
+        """Returns H^-1 vectors, (m, r), as far as rounding allows."""
+
+    def gram_times(self, vectors: Array) -> Array:
+        """Returns J' (J vectors), (m, r), which does not have the rounding of J'J."""
+
     def leverages(self) -> list[Array]:
         """Returns the sums over the rows of the diagonal of J H^-1 J'."""
 
@@ -59,18 +69,13 @@ def free_parameters(problem: Sum, params: Array) -> Array:
 
 
 class DenseInverse(NamedTuple):
-    """H^-1 as R'R, which inverts H + diag(rounding). A fixed parameter has a column of zeros.
-
-    Attributes:
-        is_from_qr: Whether R has the precision of J itself, and not that of J'J.
-    """
+    """H^-1 as R'R, which inverts H + diag(rounding). A fixed parameter has a column of zeros."""
 
     problem: Sum
-    params: Array
+    linearization: lm.Linearization
     root: Array
     rounding: Array
     rank: Array
-    is_from_qr: bool
 
     @classmethod
     def at(cls, problem: Sum, solver: lm.Solver, params: Array) -> "DenseInverse":
@@ -84,7 +89,26 @@ class DenseInverse(NamedTuple):
         inverse = solver.invert(linearization, rounding + held)
         root = inverse.covariance.inverse_factor * is_free[None]  # type: ignore[attr-defined]
         rank = jnp.round(inverse.effective.sum())
-        return cls(problem, params, root, rounding, rank, isinstance(solver, lm.QR))
+        return cls(problem, linearization, root, rounding, rank)
+
+    @property
+    def params(self) -> Array:
+        return self.linearization.params
+
+    @property
+    def is_from_qr(self) -> bool:
+        """Whether R has the precision of J itself, and not that of J'J."""
+        return isinstance(self.linearization.curvature, qr.QRCurvature)
+
+    def times(self, vectors: Array) -> Array:
+        return self.root.T @ (self.root @ vectors)
+
+    def gram_times(self, vectors: Array) -> Array:
+        def of_chunk(jacobian: Array) -> Array:
+            return stacked(jacobian).T @ (stacked(jacobian) @ vectors)
+
+        terms = self.problem.row_sets
+        return trees.total(term.over_jacobian(of_chunk, self.params) for term in terms)
 
     def leverages(self) -> list[Array]:
         def of_chunk(jacobian: Array) -> Array:
@@ -99,16 +123,9 @@ class DenseInverse(NamedTuple):
         return self.problem.row_sets[number].over_jacobian(of_chunk, self.params)
 
     def resolution(self) -> Resolution:
-        problem, params, root = lax.stop_gradient((self.problem, self.params, self.root))
-
-        def gram_times(vectors: Array) -> Array:
-            def of_chunk(jacobian: Array) -> Array:
-                return stacked(jacobian).T @ (stacked(jacobian) @ vectors)
-
-            return trees.total(term.over_jacobian(of_chunk, params) for term in problem.row_sets)
-
-        draws = root.T @ resolution.white_noise(len(root), root.dtype)
-        return resolution.of_inverse(draws, gram_times, lambda vectors: root.T @ (root @ vectors))
+        held = lax.stop_gradient(self)
+        draws = held.root.T @ resolution.white_noise(len(held.root), held.root.dtype)
+        return resolution.of_inverse(draws, held.gram_times, held.times)
 
     def marginals(self) -> Marginals:
         return self._marginals_of(self.root.T @ self.root)

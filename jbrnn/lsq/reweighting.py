@@ -63,34 +63,43 @@ def update(problem: Sum, inverse: Inverse, params: Array, rounds: Array) -> Upda
     squares = _by_set(sets, [_squares(term, params) for term in terms])
     freedom = jnp.maximum(counts - _by_set(sets, inverse.leverages()), 0)
 
-    pooled = of_others = jnp.ones((), params.dtype)
+    pooled = jnp.ones((), params.dtype)
+    of_others = pooled
     if is_learned.all():
         pooled = _pooled(squares.sum(), freedom.sum(), 1)
         of_others = _pooled(_sums_of_the_others(squares), _sums_of_the_others(freedom), pooled)
-    ratios = numerics.safe_divide(squares, freedom)
-    least_freedom = jnp.where(ratios < pooled, _LEAST_TO_FALL, _LEAST_TO_RISE)
-    ratios = jnp.where((freedom > least_freedom) & (counts > FEWEST), ratios, pooled)
-    wanted = jnp.where(is_learned, ratios, 1)
-    ratios = jnp.clip(wanted, pooled / _MOST_CHANGE, pooled * _MOST_CHANGE)
+    wanted = jnp.where(is_learned, _mackay_ratios(squares, freedom, counts, pooled), 1)
 
     curvatures = _curvatures(inverse, sets)
-    limits = jnp.finfo(params.dtype)
+    ratios = jnp.clip(wanted, pooled / _MOST_CHANGE, pooled * _MOST_CHANGE)
     ratios = jnp.maximum(ratios, of_others * _least_ratios(inverse, curvatures, rounds))
-    rounding = float(limits.eps) ** 1.5 * (curvatures @ params**2) / np.maximum(counts, 1)
-    floors = rounding + float(limits.tiny) ** 0.5 / variances
+    floors = _floors(curvatures, params, counts, variances)
     is_limited = (ratios > floors) & (wanted > _EXACT)
     ratios = jnp.where(is_learned, jnp.maximum(ratios, floors), 1)
 
     errors = jnp.sqrt(2 / jnp.maximum(freedom, _LEAST_TO_FALL))  # Of each variance's logarithm.
     tolerance = _FIRST_TOLERANCE * jnp.exp2(rounds.astype(params.dtype) / 5)
+    tolerance = jnp.minimum(tolerance, _LAST_TOLERANCE)
     ends = np.cumsum([len(each.counts) for each in sets])
     return Update(
         variances=tuple(jnp.split(variances * ratios, ends[:-1])),
-        has_settled=~jnp.any(
-            abs(jnp.log(ratios)) > errors * jnp.minimum(tolerance, _LAST_TOLERANCE)
-        ),
+        has_settled=~jnp.any(abs(jnp.log(ratios)) > errors * tolerance),
         is_held_back=jnp.any(is_limited & (jnp.log(ratios / wanted) > errors)),
     )
+
+
+def _mackay_ratios(squares: Array, freedom: Array, counts: np.ndarray, pooled: Array) -> Array:
+    """Returns each new variance over the old. A set that cannot show its own takes `pooled`."""
+    ratios = numerics.safe_divide(squares, freedom)
+    least_freedom = jnp.where(ratios < pooled, _LEAST_TO_FALL, _LEAST_TO_RISE)
+    return jnp.where((freedom > least_freedom) & (counts > FEWEST), ratios, pooled)
+
+
+def _floors(curvatures: Array, params: Array, counts: np.ndarray, variances: Array) -> Array:
+    """Returns the ratios that would take each variance to the rounding of its fitted values."""
+    limits = jnp.finfo(params.dtype)
+    rounding = float(limits.eps) ** 1.5 * (curvatures @ params**2) / np.maximum(counts, 1)
+    return rounding + float(limits.tiny) ** 0.5 / variances
 
 
 def _pooled(squares: Array, freedom: Array, otherwise: Array | float) -> Array:

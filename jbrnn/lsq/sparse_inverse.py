@@ -31,7 +31,7 @@ class SparseInverse(NamedTuple):
     """
 
     problem: Sum
-    curvature: SparseCurvature
+    linearization: lm.Linearization
     matrix: Bordered
     jitter: Array
     is_free: Array
@@ -48,12 +48,24 @@ class SparseInverse(NamedTuple):
         factorization, jitter = curvature.with_enough_jitter(held)
         matrix = curvature.plus(held + jitter)
         selected = factorization.selected_inverse()
-        return cls(problem, curvature, matrix, jitter, is_free, factorization, selected)
+        return cls(problem, linearization, matrix, jitter, is_free, factorization, selected)
+
+    @property
+    def curvature(self) -> SparseCurvature:
+        assert isinstance(self.linearization.curvature, SparseCurvature)
+        return self.linearization.curvature
 
     @property
     def rank(self) -> Array:
         effective = 1 - self.jitter * self._marginals_of(self.selected).variances
         return jnp.round(self.is_free @ effective)
+
+    def times(self, vectors: Array) -> Array:
+        structure = self.curvature.structure
+        return structure.joined(self.factorization.solve(structure.split(vectors)))
+
+    def gram_times(self, vectors: Array) -> Array:
+        return self.curvature.times(vectors)
 
     def leverages(self) -> list[Array]:
         return [
@@ -66,18 +78,15 @@ class SparseInverse(NamedTuple):
         return self.curvature.sets[number].column_squares(self.curvature.structure, factors)
 
     def resolution(self) -> Resolution:
-        curvature, factorization = lax.stop_gradient((self.curvature, self.factorization))
-        structure = curvature.structure
-
-        def inverse_times(vectors: Array) -> Array:
-            return structure.joined(factorization.solve(structure.split(vectors)))
-
+        held = lax.stop_gradient(self)
+        structure = held.curvature.structure
+        factorization = held.factorization
         in_nodes = structure.of_nodes.size
         noise = resolution.white_noise(in_nodes + len(structure.of_border), self.jitter.dtype)
         of_nodes, of_border = jnp.split(trees.varying_like(noise, factorization), [in_nodes])
         white = Parts(of_nodes.reshape(*structure.of_nodes.shape, -1), of_border)
         draws = structure.joined(factorization.backward(white))
-        return resolution.of_inverse(draws, curvature.times, inverse_times)
+        return resolution.of_inverse(draws, held.gram_times, held.times)
 
     def marginals(self) -> Marginals:
         return self._without_jitter(self._marginals_of(self.selected))

@@ -127,6 +127,33 @@ def test_the_normal_equations_give_no_plausible_error_to_what_float32_hides():
     np.testing.assert_allclose(result.stderr[2:], exact[2:], rtol=0.02)
 
 
+@pytest.mark.parametrize("is_sparse", [True, slow(False)])
+def test_a_chain_that_float32_cannot_bend_has_not_converged(is_sparse, optimized):
+    n = 1000
+    bends = np.random.default_rng(0).normal(0, 1e-3, n - 2).astype("f4")
+    ends = np.array([0, n // 2, n - 1])
+    heights = np.float32([1, -1, 2])
+    given = {
+        "residuals": {
+            "heights": lambda p, height: 10 * (p["f"] - height),
+            "bends": lambda p, bend: 1000 * (jnp.diff(p["f"], 2) - bend),
+        },
+        "rows": {"heights": heights, "bends": bends},
+        "index": {"heights": {"f": ends}, "bends": {"f": np.c_[: n - 2, 1 : n - 1, 2:n]}},
+    }
+    if not is_sparse:
+        given = {
+            "residuals": lambda p: jnp.r_[
+                10 * (p["f"][ends] - heights), 1000 * (jnp.diff(p["f"], 2) - bends)
+            ]
+        }
+    result = least_squares(params={"f": np.zeros(n, "f4")}, noise=1.0, **given)
+    jacobian = np.r_[10 * np.eye(n)[ends], 1000 * np.diff(np.eye(n), 2, axis=0)]
+    _, (least,), *_ = np.linalg.lstsq(jacobian, np.r_[10 * heights, 1000 * bends])
+    assert 2 * float(result.cost) > 2 * least
+    assert result.status == Status.STALLED
+
+
 def test_an_anchor_that_reads_one_block_of_a_whole_entry_stays_sparse(monkeypatch):
     monkeypatch.setattr(sparse_plan, "_MOST_DENSE", 0)
     result = least_squares(
