@@ -36,7 +36,7 @@ def column_products(first: Array, second: Array) -> Array:
     """
     first = stacked(first)
     second = stacked(second)
-    stretch = max(_STRETCH, 2 * second.shape[1])  # The results are then smaller than the columns.
+    stretch = _stretch(len(first), second.shape[1])
     count = -(-len(first) // stretch)
 
     def in_stretches(columns: Array) -> Array:
@@ -44,6 +44,13 @@ def column_products(first: Array, second: Array) -> Array:
         return padded.reshape(count, stretch, columns.shape[1])
 
     return jnp.sum(in_stretches(first).mT @ in_stretches(second), axis=0)
+
+
+def _stretch(length: int, width: int) -> int:
+    """Returns a stretch's length. One that divides the columns' saves a padded copy of them."""
+    least = max(_STRETCH, 2 * width)  # The results are then smaller than the columns.
+    divisors = (stretch for stretch in range(least, 2 * least) if length % stretch == 0)
+    return next(divisors, least)
 
 
 class Parts(NamedTuple):
