@@ -1,8 +1,9 @@
 """Sparse least squares beside GTSAM, SciPy and jaxls: bundles, pose graphs and global fits.
 
-Every method runs until the sum of squares reaches a goal, or for 60 steps or 30 seconds. The goal
-is a published one, or else lies within 1e-5 of jbrnn's minimum. Only jbrnn's times include standard
-errors. GTSAM is on PyPI, and jaxls at github.com/brentyi/jaxls. Those that are missing are skipped.
+Every method runs until the sum of squares reaches a goal, but SciPy for at most 30 seconds and the
+other peers for 60 steps. The goal is a published one, or else lies within 1e-5 of jbrnn's minimum.
+Only jbrnn's times include standard errors. GTSAM is the package `gtsam`, and jaxls is at
+github.com/brentyi/jaxls. Those that are missing are skipped.
 """
 
 import argparse
