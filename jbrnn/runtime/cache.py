@@ -29,7 +29,7 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
 
-from jbrnn.runtime import blas, device, process
+from jbrnn.runtime import blas, device, process, xla_log
 
 _MOST_BYTES = 2**30
 _PACKAGES = {"jbrnn", "jax", "jaxlib", "numpy", "ml_dtypes", "builtins", "copyreg"}
@@ -95,9 +95,10 @@ def load(path: pathlib.Path) -> Compiled | None:
             _LIBRARIES[name]()
         backend = device.default().client
         devices = {each.id: each for each in backend.devices()}
-        compiled = serialize_executable.deserialize_and_load(
-            serialized, arguments, results, backend, [devices[i] for i in ids]
-        )
+        with xla_log.without_false_alarms():  # The key has matched the processor's features.
+            compiled = serialize_executable.deserialize_and_load(
+                serialized, arguments, results, backend, [devices[i] for i in ids]
+            )
     except Exception:
         return None
     return compiled

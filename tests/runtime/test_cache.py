@@ -123,6 +123,19 @@ def test_a_damaged_entry_is_replaced_silently(folder, damage, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(("level", "is_logged"), [("0", True), ("1", False)])
+def test_loading_leaves_xlas_log_as_the_user_set_it(monkeypatch, level, is_logged):
+    monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", level)
+    monkeypatch.setenv("TF_CPP_VMODULE", "hlo_pass_pipeline=1")
+    result = python(
+        "import jax; from jbrnn.runtime import xla_log\n"
+        "with xla_log.without_false_alarms(): pass\n"
+        "jax.jit(jax.numpy.sin)(1.0)"
+    )
+    assert result.returncode == 0, result.stderr
+    assert ("hlo_pass_pipeline" in result.stderr) == is_logged
+
+
 def test_an_entry_under_another_name_is_not_used(folder):
     compiles(), compiles(n=4)
     first, second = folder.iterdir()
