@@ -245,6 +245,7 @@ def test_every_shop_gets_its_effect_in_a_large_table(monkeypatch, unit, shops, v
     assert 0.9 < intervals(model, x[new], y[new])[0] < 0.99
 
 
+@pytest.mark.slow  # test_coverage.py has smaller tables without noise, in blocks too.
 @pytest.mark.usefixtures("optimized")
 def test_thousands_of_rows_without_noise_have_finite_intervals_that_cover():
     x = np.random.default_rng(0).uniform(size=(3000, 4))
