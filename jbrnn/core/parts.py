@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, dataclass_transform
 import jax
 import numpy as np
 
-from jbrnn.core import checks
+from jbrnn.core import checks, nodes
 from jbrnn.core.trees import PyTree, static
 
 
@@ -49,7 +49,7 @@ class TracedPart(Part):
         super().__init_subclass__()
         traced = traced_names(cls)
         fixed = [field.name for field in dataclasses.fields(cls) if field.name not in traced]
-        jax.tree_util.register_dataclass(cls, traced, fixed)
+        nodes.register(cls, traced, fixed)
 
     def check_fields(self) -> None:
         """Refuses values out of range. __init__ cannot, as JAX also calls it with placeholders."""

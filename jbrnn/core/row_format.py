@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jbrnn.core import checks, trees
+from jbrnn.core import checks, nodes, trees
 from jbrnn.core.checks import Data, Values
 from jbrnn.core.trees import PyTree
 from jbrnn.runtime import compiling
@@ -104,10 +104,12 @@ class RowFormat:
 
     structure: Any
     leaves: tuple[LeafFormat, ...]
+    classes: tuple[type, ...] = dataclasses.field(default=(), repr=False)
 
     def __init__(self, tree: PyTree) -> None:
         leaves, structure = jax.tree.flatten(tree)
         object.__setattr__(self, "structure", structure)
+        object.__setattr__(self, "classes", nodes.classes(structure))
         object.__setattr__(self, "leaves", tuple(leaves))
 
     @classmethod

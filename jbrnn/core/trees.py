@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jbrnn.core import nodes
+
 PyTree: TypeAlias = Any
 T = TypeVar("T")
 
@@ -23,7 +25,11 @@ def static(**kwargs: Any) -> Any:
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
     """Makes a class a frozen, keyword-only dataclass that JAX can pass through its transforms."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
+    cls = dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    fixed = [field.name for field in fields if field.metadata.get("static")]
+    traced = [field.name for field in fields if field.name not in fixed]
+    return nodes.register(cls, traced, fixed)
 
 
 @dataclasses.dataclass(frozen=True)

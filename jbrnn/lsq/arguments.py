@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.core import axes, checks
+from jbrnn.core import axes, checks, nodes
 from jbrnn.core.derivatives import refused
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import PyTree, Unravel
@@ -120,8 +120,13 @@ def _parsed(row_set: _Set, given: Given, start: PyTree, further: calls.Args) -> 
 
     outside = list(captured.values(row_set.function))
     fingerprint = captured.fingerprint(outside)
+    of_arrays = jax.tree.structure((start, row_set.rows))
     call = calls.Call(
-        calls.by_identity(row_set.function), further.structure, further.fixed, fingerprint
+        function=calls.by_identity(row_set.function),
+        structure=further.structure,
+        classes=nodes.classes(of_arrays) + nodes.classes(further.structure),
+        fixed=further.fixed,
+        captured=fingerprint,
     )
     paths = [path for path, _ in jax.tree.leaves_with_path(row_set.rows)]
     names = [f"rows{row_set.key}{jax.tree_util.keystr(path)}" for path in paths] + further.names

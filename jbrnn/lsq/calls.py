@@ -17,6 +17,7 @@ class Call:
 
     function: Callable[..., PyTree]
     structure: Any
+    classes: tuple[type, ...]  # Those of the nodes in the parameters, the rows and `args`.
     fixed: tuple[Any, ...]  # For each leaf of `args`: None, or its type and itself.
     captured: Hashable  # What it reads from outside. A change there compiles it again.
 
