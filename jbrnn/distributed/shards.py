@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jbrnn.core.trees import PyTree
+from jbrnn.core.trees import PyTree, pytree
 from jbrnn.distributed.processes import AXIS, Processes
 from jbrnn.distributed.reading import Reader
 from jbrnn.distributed.sources import Piece, ahead
@@ -19,8 +19,7 @@ from jbrnn.runtime import compiling, device
 T = TypeVar("T")
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@pytree
 class Split:
     """An array whose rows are split over the devices. Every other array is whole on each."""
 
@@ -52,7 +51,9 @@ class Shards:
             reader.shapes.items(), zip(*processes.attempt(blocks), strict=True), strict=True
         )
         return {
-            name: Split(jax.make_array_from_single_device_arrays((length, *row), sharding, own))
+            name: Split(
+                rows=jax.make_array_from_single_device_arrays((length, *row), sharding, own)
+            )
             for (name, row), own in by_column
         }
 
@@ -124,7 +125,7 @@ def _mapped(
         out_specs=(*specs, PartitionSpec()),
         check_vma=any(split),  # Independent fits carry constants through loops that differ.
     )([leaf and leaf.rows for leaf in split], whole)
-    results = _merged([None if leaf is None else Split(leaf) for leaf in split], whole)
+    results = _merged([None if leaf is None else Split(rows=leaf) for leaf in split], whole)
     return jax.tree.unflatten(_structure(outline), results)
 
 
