@@ -43,21 +43,30 @@ class Program(Generic[T]):
         static: Sequence[str] = (),
         donate: Sequence[str] = (),
     ) -> None:
-        @functools.wraps(function)
-        def traceable(*args: Any, **kwargs: Any) -> T:
-            _require_right_sums()
-            _release_memory_maps()
-            return full_precision(function)(*args, **kwargs)
+        @functools.cache
+        def traceable(classes: int) -> Callable[..., T]:
+            """JAX keeps its traces by function, so each set of classes gets a copy of this one."""
+
+            @functools.wraps(function)
+            def copy(*args: Any, **kwargs: Any) -> T:
+                _require_right_sums()
+                _release_memory_maps()
+                return full_precision(function)(*args, **kwargs)
+
+            return copy
 
         @functools.cache
-        def jitted(**chosen: Any) -> Any:
+        def jitted(classes: int, **chosen: Any) -> Any:
             return jax.jit(
-                traceable, static_argnames=static, donate_argnames=donate, compiler_options=chosen
+                traceable(classes),
+                static_argnames=static,
+                donate_argnames=donate,
+                compiler_options=chosen,
             )
 
         functools.update_wrapper(self, function)
         self._function = function
-        self._jitted = jitted
+        self._jitted_by_classes = jitted
         self._tuning = tuning
         self._static = static
         self._names = tuple(inspect.signature(function).parameters)
@@ -65,20 +74,20 @@ class Program(Generic[T]):
     def __call__(self, *args: Any, **kwargs: Any) -> T:
         def run(chosen: dict[str, Any]) -> T:
             if not cache.is_enabled():
-                return self._jitted(**chosen)(*args, **kwargs)
+                return self._jitted(args, kwargs, **chosen)(*args, **kwargs)
             listed, named = self._arrays(args, kwargs)
             return self._compiled(args, kwargs, chosen)(*listed, **named)
 
         process.require_threads()
         if not (self._tuning or cache.is_enabled()):
-            return self._jitted()(*args, **kwargs)
+            return self._jitted(args, kwargs)(*args, **kwargs)
         # Settings go from the host to the default device, and from there to any others.
         with (
             jax.transfer_guard_host_to_device("allow"),
             jax.transfer_guard_device_to_device("allow"),
         ):
             if traced(args, kwargs):
-                return self._jitted()(*args, **kwargs)
+                return self._jitted(args, kwargs)(*args, **kwargs)
             if self._tuning:
                 args, kwargs = self._with_placed_scalars(args, kwargs)
             return with_options(self._tuning, run)
@@ -96,7 +105,18 @@ class Program(Generic[T]):
         thread = concurrent.futures.ThreadPoolExecutor(1)
         _loaded[key] = thread.submit(cache.compile_into, path, lowered)
         thread.shutdown(wait=False)
-        return self._jitted(**chosen).eval_shape(*args)
+        return self._jitted(args, {}, **chosen).eval_shape(*args)
+
+    def _jitted(self, args: Any, kwargs: Any, **chosen: Any) -> Any:
+        """Returns the `jit` for a call.
+
+        JAX 0.10 may take one of a user's dataclasses for another that has the same fields. Their
+        structures are equal, but the hashes of those differ.
+        """
+        classes = 0
+        if jax.__version_info__ < (0, 11):
+            classes = hash(jax.tree.structure(self._arrays(args, kwargs)))
+        return self._jitted_by_classes(classes, **chosen)
 
     def _compiled(self, args: Any, kwargs: Any, chosen: dict[str, Any]) -> Compiled:
         key, lowered, path = self._looked_up(args, kwargs, chosen)
@@ -125,7 +145,7 @@ class Program(Generic[T]):
         if saved:
             _loaded[key] = saved
             return key, None, None
-        return key, self._jitted(**chosen).lower(*args, **kwargs), path
+        return key, self._jitted(args, kwargs, **chosen).lower(*args, **kwargs), path
 
     def _with_placed_scalars(self, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
         def placed(name: str, value: Any) -> Any:

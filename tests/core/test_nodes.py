@@ -9,6 +9,7 @@ import pytest
 from jbrnn import kernels, least_squares, lm
 from jbrnn.core import trees
 from jbrnn.core.row_format import RowFormat
+from jbrnn.runtime import compiling
 
 
 def our_class(times):
@@ -35,6 +36,11 @@ def test_each_of_many_classes_runs_its_own_code():
     """A cache confuses two equal keys only where their hashes collide, so this needs many."""
     product = jax.jit(lambda node: node.factor * node.x)
     assert [product(our_class(times)(x=1.0)) for times in range(100)] == list(range(100))
+
+
+def test_a_program_tells_many_of_a_users_classes_apart():
+    product = compiling.Program(lambda node: node.factor * node.x)
+    assert [product(users_class(times)(1.0)) for times in range(100)] == list(range(100))
 
 
 def test_parts_with_the_same_fields_have_different_structures():
