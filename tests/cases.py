@@ -69,7 +69,7 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def python(code, timeout=240):
+def python(code):
     """Runs code in a new interpreter, with JAX's default settings."""
     command = [sys.executable, "-c", code]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -1,7 +1,9 @@
 """Tests run in float64 unless they say otherwise, and forbid silent promotion."""
 
+import functools
 import gc
 import json
+import math
 import os
 import signal
 from typing import NamedTuple
@@ -11,6 +13,8 @@ import jax
 import pytest
 
 from jbrnn.cli import app
+from jbrnn.runtime import compiling, progress
+from tests import overheads
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
@@ -27,6 +31,7 @@ if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
 # Tracing makes millions of objects that last, which Python would otherwise search again and again.
 gc.set_threshold(200_000, 50, 100)
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
+overheads.reuse_lowering_contexts()
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -35,6 +40,30 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    item.runtest = functools.partial(overheads.call_on_a_large_stack, item.runtest)
+
+
+def pytest_sessionfinish():
+    """Spares the end of a run from searching gigabytes of JAX's caches for garbage."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _slices_without_a_clock():
+    """A watched fit reports after 1, 3, 7, 15... steps, however long those take."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(progress, "_SECONDS", math.inf)
+        yield
+
+
+@pytest.fixture
+def programs_stay(monkeypatch):
+    """For tests that count compilations: if programs must be released, that happens first."""
+    compiling._release_memory_maps()
+    monkeypatch.setattr(compiling, "_release_memory_maps", lambda: None)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -172,6 +172,7 @@ def test_a_priors_update_is_the_fits():
     np.testing.assert_allclose(first.sum() + other, model.gamma, 1e-3)
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_a_stopping_rule_has_a_state_and_sees_the_evidence():
     class Past(lm.Stopping):
         level: float

@@ -74,6 +74,7 @@ def test_error_bars_are_float64_and_calibrated():
     np.testing.assert_allclose(high - mean, 1.644854 * std, 1e-6)
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_a_search_over_a_pipeline_compiles_once_and_pickles():
     regressor().fit(X, Y).predict(X)
     grid = {"brnnregressor__random_state": [0, 1], "brnnregressor__patience": [10, 20]}

@@ -124,6 +124,7 @@ def test_predictions_can_be_differentiated_with_respect_to_x():
     np.testing.assert_allclose(slope, rise[0] / 2e-6, rtol=1e-6)
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_a_states_values_are_the_models_and_can_be_replaced():
     state = brnn.step(brnn.init(jax.random.key(0), X, Y, neurons=4))[0]
     model, other = brnn.finish(state), fit()

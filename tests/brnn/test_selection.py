@@ -37,6 +37,7 @@ def test_an_ensemble_is_the_mixture_of_independent_fits():
     np.testing.assert_allclose(draws[1::3].mean(axis=0), means[1, :5], atol=0.02)
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_each_fold_is_the_fit_without_it_and_compiles_once():
     names, x = np.array(["b", "a", "c"]), X.copy()
     folds = names[np.digitize(np.arange(100), [20, 55])]

@@ -84,6 +84,7 @@ def test_a_fit_is_one_loop_with_no_callback():
     assert "callback" not in str(call)
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_other_values_do_not_compile_again():
     def work(seed, options, mu):
         x, y = sample(seed, rows=37)

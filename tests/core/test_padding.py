@@ -54,6 +54,7 @@ def test_padded_rows_change_no_fit():
     np.testing.assert_allclose(jbrnn.predict(long, NEW), jbrnn.predict(short, NEW), atol=1e-7)
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_any_number_of_rows_is_one_program():
     model = fit()
     whole = jbrnn.predictive(model, NEW)

@@ -181,6 +181,7 @@ def from_the_target(p):
     return p - TARGET
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_a_change_in_what_the_function_reads_is_seen_and_no_change_compiles_nothing():
     for level in 1.0, 2.0:
         TARGET[:] = level

@@ -117,6 +117,7 @@ def with_rare_categories(common, fold):
         pytest.param(35, "", BRNNRegressor(), marks=slow),
     ],
 )
+@pytest.mark.usefixtures("programs_stay")
 def test_folds_whose_rare_categories_differ_share_their_programs(run, common, flags, estimator):
     fold = np.arange(200) % 5
     frame, y = with_rare_categories(common, fold)

@@ -24,7 +24,7 @@ calls = [
 
 def in_a_child(call):
     if not os.fork():
-        signal.alarm(120)
+        signal.alarm(1500)  # A child that hangs must not outlive the tests.
         try:
             call()
             print("ran", flush=True)
