@@ -42,7 +42,11 @@ def test_the_examples_run_without_any_extra(page, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["command", "tables", "genomic", "mixed", "api", "format", "distributed", "baselines"]
+    "page",
+    [
+        *("command", "tables", "genomic", "mixed", "format", "distributed", "baselines"),
+        *("api", "method", "troubleshooting"),
+    ],
 )
 def test_the_examples_with_extras_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
