@@ -73,3 +73,8 @@ def python(code):
     """Runs code in a new interpreter, with JAX's default settings."""
     command = [sys.executable, "-c", code]
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def script(code):
+    """Runs code as `python` does, and sooner if it compiles much. JAX is imported first."""
+    return python(f"from tests import overheads; overheads.run_script({code!r})")

@@ -28,10 +28,7 @@ if os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1":
         flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         os.environ.setdefault("XLA_FLAGS", flags)
 
-# Tracing makes millions of objects that last, which Python would otherwise search again and again.
-gc.set_threshold(200_000, 50, 100)
-jax.config.update("jax_include_full_tracebacks_in_locations", False)
-overheads.reuse_lowering_contexts()
+overheads.cut()
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")

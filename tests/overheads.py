@@ -1,11 +1,27 @@
-"""Ways round two costs of tracing and lowering. Neither changes a program."""
+"""Ways round the costs of tracing and lowering. None of them changes a program."""
 
+import gc
 import threading
 
 import jax
 
 
-def reuse_lowering_contexts(uses=100):
+def cut():
+    """Makes tracing and lowering cheaper for the rest of this process."""
+    # Tracing makes millions of objects that last, which Python would search again and again.
+    gc.set_threshold(200_000, 50, 100)
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
+    _reuse_lowering_contexts()
+
+
+def run_script(code):
+    """Runs code as the whole of this process's work, with these costs cut."""
+    cut()
+    call_on_a_large_stack(lambda: exec(code, {"__name__": "__main__"}))
+    gc.freeze()  # Otherwise the interpreter searches JAX's caches for garbage as it ends.
+
+
+def _reuse_lowering_contexts(uses=100):
     """Lowers several programs in each MLIR context, as later releases of JAX do by themselves.
 
     JAX 0.10 makes a new one for every program, which takes half as long as compiling a small one.
@@ -18,6 +34,8 @@ def reuse_lowering_contexts(uses=100):
     thread = threading.local()
 
     def context():
+        if mlir.ir.Context.current is not None:  # A lowering inside another needs its own.
+            return new_context()
         if not getattr(thread, "uses_left", 0):
             thread.context = new_context()
             thread.uses_left = uses

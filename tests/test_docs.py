@@ -11,7 +11,7 @@ import jbrnn
 import jbrnn.plot
 import jbrnn.tables
 from jbrnn.cli import app
-from tests.cases import ROOT, python
+from tests.cases import ROOT, script
 
 BASE_PAGES = "fitting", "jax", "models", "r", "clustering", "extending", "kernels"
 BASE_PAGES += ("least-squares", "sparse", "posterior", "baselines", "processes", "large-tables")
@@ -30,14 +30,14 @@ def test_each_example_of_the_readme_runs_alone(index, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     block = examples("README.md")[index]
     needs_an_extra = "sklearn" in block or "mixed" in block
-    result = python(block if needs_an_extra else f"{WITHOUT_EXTRAS}\n{block}")
+    result = script(block if needs_an_extra else f"{WITHOUT_EXTRAS}\n{block}")
     assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("page", BASE_PAGES)
 def test_the_examples_run_without_any_extra(page, tmp_path):
     move = f"import os, jbrnn; os.chdir({str(tmp_path)!r})"
-    result = python("\n".join([WITHOUT_EXTRAS, move, *examples(f"docs/{page}.md")]))
+    result = script("\n".join([WITHOUT_EXTRAS, move, *examples(f"docs/{page}.md")]))
     assert result.returncode == 0, result.stderr
 
 

@@ -12,7 +12,7 @@ import pytest
 import jbrnn
 from jbrnn.core import numerics
 from jbrnn.runtime import cache, compiling, device
-from tests.cases import ROOT, X, compilations, fit, python
+from tests.cases import ROOT, X, compilations, fit, python, script
 
 
 @contextlib.contextmanager
@@ -233,7 +233,7 @@ print(sum("/compile/" in event for event in events))
 
 def test_a_new_process_with_a_similar_table_traces_and_compiles_nothing(folder, tmp_path):
     def events(**table):
-        result = python(RUNS.format(folder=str(tmp_path), **table))
+        result = script(RUNS.format(folder=str(tmp_path), **table))
         assert (result.returncode, result.stderr) == (0, "")
         return int(result.stdout.split()[-1])
 
