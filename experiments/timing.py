@@ -33,6 +33,14 @@ def warm(call: Callable[[], Any], repeats: int = 3, seconds: float = 0) -> Timed
     return Timed(result, first - statistics.median(times), statistics.median(times), min(times))
 
 
+def peak_memory(unit: float) -> float | None:
+    """Returns the device's peak so far in units of this many bytes, or None if it is not known."""
+    memory = jax.devices()[0].memory_stats() or {}
+    if "peak_bytes_in_use" not in memory:
+        return None
+    return memory["peak_bytes_in_use"] / unit
+
+
 def apart(function: Callable, *arguments: Any, **environment: object) -> Any:
     """Calls a function in a new process, with these environment variables."""
     variables = {name: str(value) for name, value in environment.items()}

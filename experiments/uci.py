@@ -32,37 +32,39 @@ def flags(parser: argparse.ArgumentParser) -> None:
 
 
 def score(run: harness.Run, name: str, method: str) -> None:
-    found, chosen = [], collections.Counter()
+    errors, densities, covered, seconds = [], [], [], []
+    chosen = collections.Counter()
     for index, (x, y, new, truth) in enumerate(list(run.table(name).parts())[: run.flags.splits]):
         key, began = run.key(index), time.perf_counter()
         if method in PEERS:
             mean, std = PEERS[method](x, y, new)
-            normal = scipy.stats.norm(mean, np.nan if std is None else std)
-            density, (low, high) = normal.logpdf(truth), normal.interval(0.95)
+            if std is not None:
+                normal = scipy.stats.norm(mean, std)
+                densities.append(normal.logpdf(truth).mean())
+                covered.append(scores.coverage(truth, *normal.interval(0.95)))
         else:
             if method == "fit":
                 model = jbrnn.fit(key, x, y)
             else:
                 members = run.size(8 if len(y) < 2000 else 4, 1)
                 candidates = run.size(CANDIDATES.values(), [4])
-                model, errors = jbrnn.select(
+                model, left_out = jbrnn.select(
                     key, x, y, candidates=candidates, by="loo", members=members
                 )
-                chosen[list(CANDIDATES)[np.nanargmin(errors)]] += 1
+                chosen[list(CANDIDATES)[np.nanargmin(left_out)]] += 1
             p = jbrnn.predictive(model, new)
             mean, density, low, high = np.array([p.mean, p.log_prob(truth), *p.interval(0.95)])
-        covered = scores.coverage(truth, low, high) if np.isfinite(low).all() else np.nan
-        found.append(
-            (scores.rmse(truth, mean), density.mean(), covered, time.perf_counter() - began)
-        )
-    errors, densities, covered, seconds = np.transpose(found)
+            densities.append(density.mean())
+            covered.append(scores.coverage(truth, low, high))
+        errors.append(scores.rmse(truth, mean))
+        seconds.append(time.perf_counter() - began)
     row = {
         "Set": name,
         "Method": method,
-        "RMSE": errors.mean(),
+        "RMSE": np.mean(errors),
         "Its standard error": scipy.stats.sem(errors),
-        "Log-likelihood": densities.mean(),
-        "95% intervals cover": covered.mean(),
+        "Log-likelihood": np.mean(densities) if densities else None,
+        "95% intervals cover": np.mean(covered) if covered else None,
         "Seconds a split": np.median(seconds),
         "Chosen": ", ".join(f"{choice} {count}" for choice, count in chosen.most_common()),
     }

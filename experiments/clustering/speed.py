@@ -79,8 +79,7 @@ def large(run: harness.Run) -> None:
         found, compiling, seconds, _ = timing.warm(functools.partial(fit, options=options), 1)
         row = {"Method": name, "s": seconds, "Inertia per row": found.inertia / n}
         row |= {"Compile, s": compiling, "Status": Status(int(found.status)).name}
-        peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", np.nan)
-        run.record(f"{n:,} rows", row | {"Device's peak so far, GB": peak / 1e9})
+        run.record(f"{n:,} rows", row | {"Device's peak so far, GB": timing.peak_memory(1e9)})
     if on_cpu:
         from sklearn.cluster import KMeans
 

@@ -163,9 +163,9 @@ def largest(run: harness.Run) -> None:
     x = made_up(run.key())
     for name, options in run.some({"quick()": QUICK, "default": DEFAULT}.items()):
         found = timing.warm(functools.partial(xcm.fit, run.key(), x, k, options=options), 1)
-        peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", np.nan)
+        peak = timing.peak_memory(x.nbytes)
         row = {"Setting": name, "s": found.seconds, "Compile, s": found.compiling}
-        row |= {"Inertia per row": found.result.inertia / n, "Peak, copies of x": peak / x.nbytes}
+        row |= {"Inertia per row": found.result.inertia / n, "Peak, copies of x": peak}
         run.record("The largest", row | {"Status": Status(int(found.result.status)).name})
 
 

@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from experiments import harness
+from experiments import harness, results, speed
 from tests.cases import ROOT
 
 PLOTS = {
@@ -25,9 +27,26 @@ PLOTS = {
 SAME_FITS = {"ablations.forms", "ablations.jacobians", "ablations.loops"}
 
 
+def is_finite(cell):
+    """Returns whether every number in a cell is finite. Text and None hold no number."""
+    numbers = (leaf for leaf in jax.tree.leaves(cell) if not isinstance(leaf, str))
+    return all(np.isfinite(number).all() for number in numbers)
+
+
 @pytest.fixture
-def quickly(tmp_path):
-    """Runs an experiment under JAX's usual settings, and gives the files that are there after."""
+def quickly(tmp_path, monkeypatch):
+    """Runs an experiment under JAX's usual settings, and gives the files that are there after.
+
+    It fails if a figure is NaN or infinite, which the file would show as an empty cell.
+    """
+    record = results.File.record
+    not_finite = []
+
+    def checked(file, title, row):
+        not_finite.extend((title, column) for column in row if not is_finite(row[column]))
+        record(file, title, row)
+
+    monkeypatch.setattr(results.File, "record", checked)
 
     def run(name, *flags):
         try:
@@ -35,6 +54,7 @@ def quickly(tmp_path):
                 harness.main(name, ["--quick", "--out", str(tmp_path), *flags])
         finally:
             jax.config.update("jax_enable_x64", True)
+        assert not_finite == []
         folder = tmp_path / "quick"
         return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*.*")}
 
@@ -55,6 +75,25 @@ def test_a_quick_run_writes_its_figures_and_draws_them(quickly, name, capsys):
         if name in SAME_FITS:  # Or their times would not compare.
             first, *others = (row["Log evidence"] for row in rows)
             assert others == pytest.approx([first] * len(others), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "figure",
+    [lambda: np.nan, lambda: np.float32("inf"), lambda: jnp.log(0.0), lambda: [np.r_[1, np.nan]]],
+)
+def test_a_figure_that_is_not_finite_fails_a_quick_run(quickly, monkeypatch, figure):
+    row = {"Method": "ours", "Peer": None, "Seconds": 1.0, "Error": figure()}
+    monkeypatch.setattr(speed, "measure", lambda run: run.record("Fits", row))
+    with pytest.raises(AssertionError, match=r"\[\('Fits', 'Error'\)\]"):
+        quickly("speed")
+
+
+def test_a_peer_without_error_bars_leaves_their_cells_empty(quickly):
+    files = quickly("uci", "--methods", "boosting")
+    (path,) = files.values()
+    (row,) = json.loads(path.read_text())["tables"]["UCI"]
+    assert row["RMSE"] > 0
+    assert row["Log-likelihood"] is row["95% intervals cover"] is None
 
 
 def test_a_seed_decides_the_figures_and_the_plots_need_only_those(quickly, capsys):
