@@ -14,11 +14,9 @@ import jbrnn
 from jbrnn import kernels
 from jbrnn.brnn import plan
 from jbrnn.sklearn import BRNNClassifier, BRNNRegressor
+from tests.cases import rmse
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::UserWarning"),  # The notes on gaps.
-    pytest.mark.usefixtures("optimized"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # The notes on gaps.
 
 NEW_ROWS = 1000
 OWN = {"kernel": kernels.Matern52(ard=True)}
@@ -72,6 +70,21 @@ def test_intervals_cover(monkeypatch, settings, unit, rows, form):
         complete, last = np.split(is_covered, 2)
         assert min(complete.mean(), last.mean()) > 0.87, name
         assert np.mean((high - low)[: NEW_ROWS // 2]) < widest, name
+
+
+def test_a_steep_function_without_noise_has_narrow_intervals_that_cover_in_blocks(monkeypatch):
+    """test_untidy_tables.py has the same on thousands of rows, as a slow test."""
+    monkeypatch.setattr(plan, "_UNIT", 96)
+    x = np.random.default_rng(0).uniform(size=(380 + NEW_ROWS, 3))
+    y = 30 * x[:, 0] * (2 + x[:, 1]) - 25 * np.log(x[:, 2] + 0.2) * x[:, 1]
+    model = BRNNRegressor(random_state=0).fit(x[:380], y[:380])
+    assert "4 local blocks" in jbrnn.summary(model.model_)
+    assert model.model_.status == jbrnn.Status.CONVERGED
+    mean, _ = model.predict(x[380:], return_std=True)
+    assert rmse(mean, y[380:]) < 0.05
+    low, high = model.predict_interval(x[380:])
+    assert np.mean((low <= y[380:]) & (y[380:] <= high)) > 0.87
+    assert np.mean(high - low) < 0.2
 
 
 @pytest.mark.parametrize(

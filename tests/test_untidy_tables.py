@@ -220,7 +220,6 @@ def test_a_date_gives_its_season_and_a_time_its_hour(step, period, cycle):
     assert rmse(model.predict(x[NEW]), y[NEW]) < 1.3
 
 
-@pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize(
     ("unit", "shops", "visits", "has_blocks"),
     [
@@ -229,7 +228,11 @@ def test_a_date_gives_its_season_and_a_time_its_hour(step, period, cycle):
         pytest.param(512, 250, 8, True, marks=pytest.mark.slow),
     ],
 )
-def test_every_shop_gets_its_effect_in_a_large_table(monkeypatch, unit, shops, visits, has_blocks):
+def test_every_shop_gets_its_effect_in_a_large_table(
+    monkeypatch, request, unit, shops, visits, has_blocks
+):
+    if shops * visits > 1000:
+        request.getfixturevalue("optimized")
     monkeypatch.setattr(plan, "_UNIT", unit)
     rng, shop = np.random.default_rng(0), np.arange((visits + 2) * shops) % shops
     old, new = slice(visits * shops), slice(visits * shops, None)
@@ -245,7 +248,7 @@ def test_every_shop_gets_its_effect_in_a_large_table(monkeypatch, unit, shops, v
     assert 0.9 < intervals(model, x[new], y[new])[0] < 0.99
 
 
-@pytest.mark.slow  # test_coverage.py has smaller tables without noise, in blocks too.
+@pytest.mark.slow  # test_coverage.py has such a function on 380 rows, in blocks too.
 @pytest.mark.usefixtures("optimized")
 def test_thousands_of_rows_without_noise_have_finite_intervals_that_cover():
     x = np.random.default_rng(0).uniform(size=(3000, 4))

@@ -109,7 +109,8 @@ class Module(nnx.Module):
 @jax.numpy_dtype_promotion("standard")
 def test_a_module_is_evaluated_with_its_statistics_and_left_as_it_is():
     module = Module(nnx.Rngs(0))
-    module(X + 3)
+    module.norm.mean[...] = np.float32([0.03, -0.02, 0.05, 0.01])  # Flax keeps these in float32.
+    module.norm.var[...] = np.float32([0.9, 1.1, 1.2, 0.8])
     model = jbrnn.laplace(module, None, X, Y, subset="last")
     assert not module.dropout.deterministic
     module.eval()

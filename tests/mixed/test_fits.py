@@ -264,9 +264,7 @@ def test_single_step_values_and_the_markers_tests():
     np.testing.assert_allclose(model.markers["animal"].z, z, atol=1e-4)
 
 
-def test_monte_carlo_finds_exact_reml_within_its_error_and_the_truth_within_theirs(
-    tmp_path, optimized
-):
+def test_monte_carlo_finds_exact_reml_within_its_error_and_the_truth_within_theirs(tmp_path):
     pedigree, records, values = populations.herd(5000, herds=100)
     formula = "milk ~ herd + age + (1 | animal)"
     exact, sampled = (
@@ -366,7 +364,7 @@ LME4 = {
 
 @pytest.mark.skipif("JBRNN_DATA" not in os.environ, reason="JBRNN_DATA names no folder of data")
 @pytest.mark.parametrize("name", LME4)
-def test_the_standard_examples_have_lme4s_results(name, optimized):
+def test_the_standard_examples_have_lme4s_results(name):
     formula, variances, fixed, log_likelihood = LME4[name]
     model = mixed.fit(formula, jbrnn.tables.read(f"{os.environ['JBRNN_DATA']}/mixed/{name}"))
     ours = np.concatenate([np.ravel(each) for each in model.variances.values()])
