@@ -36,8 +36,10 @@ def _reuse_lowering_contexts(uses=100):
     def context():
         if mlir.ir.Context.current is not None:  # A lowering inside another needs its own.
             return new_context()
-        if not getattr(thread, "uses_left", 0):
+        threads = threading.enumerate()  # A new one may be compiling a module of this context.
+        if not getattr(thread, "uses_left", 0) or threads != thread.threads:
             thread.context = new_context()
+            thread.threads = threads
             thread.uses_left = uses
         thread.uses_left -= 1
         return thread.context

@@ -74,13 +74,13 @@ def test_the_distributions_are_scipys_from_rare_events_to_millions(dtype):
     theirs = stats.nbinom(size, size / (size + mean))
     y, noise = np.floor(mean + theirs.std()), Noise(jnp.asarray(size, dtype), jnp.zeros(0))
     given, logs = jnp.asarray(y, dtype), jnp.asarray(np.log(mean), dtype)
-    found = NegativeBinomial().log_prob(given, logs, noise)
+    found = jax.jit(NegativeBinomial().log_prob)(given, logs, noise)
     np.testing.assert_allclose(found, theirs.logpmf(y), atol=1e-6 if dtype == "float64" else 0.1)
-    below = negative_binomial.cdf(given, jnp.asarray(mean, dtype), noise.beta)
+    below = jax.jit(negative_binomial.cdf)(given, jnp.asarray(mean, dtype), noise.beta)
     np.testing.assert_allclose(below, theirs.cdf(y), atol=0.005)
     if dtype == "float64":
         np.testing.assert_allclose(
-            Poisson().log_prob(given, logs, noise), stats.poisson.logpmf(y, mean)
+            jax.jit(Poisson().log_prob)(given, logs, noise), stats.poisson.logpmf(y, mean)
         )
 
 

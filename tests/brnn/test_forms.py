@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from jax.flatten_util import ravel_pytree
 
 import jbrnn
 from jbrnn.linalg import gram
@@ -14,39 +13,47 @@ from tests.cases import LINEAR, NEW, X, Y, as_general, fit, sample
 COUNTS = np.random.default_rng(5).integers(0, 4, 100).astype(float)
 
 
-def jacobian(dense, params, x):
-    theta, unravel = ravel_pytree(params)
-    return np.asarray(jax.jacfwd(lambda theta: dense.apply(unravel(theta), x)[:, 0])(theta))
+def outputs_and_jacobian(params, x):
+    """Returns those of one layer of tanh neurons, with the columns in the order of `flat`."""
+    (first, second), (hidden, last) = params
+    activations = np.tanh(x @ first + hidden)
+    by_hidden = (1 - activations**2) * second.T
+    by_first = (x[:, :, None] * by_hidden[:, None]).reshape(len(x), -1)
+    return activations @ second[:, 0] + last, np.c_[
+        by_first, activations, by_hidden, np.ones(len(x))
+    ]
 
 
-def laplace(model, dense, x, y, weights, new):
+def flat(params):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(params)])
+
+
+def laplace(model, x, y, weights, new):
     """The evidence, gamma, error bars and F at the model's own weights, alpha and beta."""
-    model = jax.tree.map(lambda a: a.astype(float), model)
+    model = jax.tree.map(lambda a: np.asarray(a, float), model)
     center, scale = (np.average(a, axis=0, weights=weights) for a in (x, x**2))
     xs, new_xs = ((a - center) / np.sqrt(scale - center**2) for a in (x, new))
     repeated = np.repeat(y, weights.astype(int))
     n, ys = len(repeated), (y - repeated.mean()) / repeated.std()
-    theta, beta = np.asarray(ravel_pytree(model.params)[0]), float(model.beta)
+    theta, beta = flat(model.params), float(model.beta)
     a = np.full(len(theta), 2 * model.alpha["other"])
     a[: model.params.weights[0].size] = 2 * model.alpha["layer1"]
-    j, new_j = jacobian(dense, model.params, xs), jacobian(dense, model.params, new_xs)
+    outputs, j = outputs_and_jacobian(model.params, xs)
+    _, new_j = outputs_and_jacobian(model.params, new_xs)
     hessian = 2 * beta * j.T @ (weights[:, None] * j) + np.diag(a)
-    f = (
-        beta * weights @ (ys - np.asarray(dense.apply(model.params, xs)[:, 0])) ** 2
-        + a @ theta**2 / 2
-    )
+    f = beta * weights @ (ys - outputs) ** 2 + a @ theta**2 / 2
     evidence = -f - np.linalg.slogdet(hessian / a)[1] / 2 + n / 2 * np.log(beta / np.pi)
     variance = 1 / (2 * beta) + np.sum(new_j * np.linalg.solve(hessian, new_j.T).T, axis=1)
     gamma = len(a) - a @ np.diag(np.linalg.inv(hessian))
     return evidence - n * np.log(repeated.std()), gamma, repeated.std() * np.sqrt(variance), f
 
 
-def check_posterior(model, dense, x, y, weights, new):
+def check_posterior(model, x, y, weights, new):
     scaled = model.x_scaling.apply(x), model.y_scaling.apply(y)
     settings = {"alpha": model.alpha, "beta": model.beta, "weights": weights}
     f = jbrnn.brnn.objective(model.params, *scaled, **settings)
     found = model.log_evidence, model.gamma, jbrnn.predictive(model, new).std, f
-    for pair in zip(found, laplace(model, dense, x, y, weights, new), strict=True):
+    for pair in zip(found, laplace(model, x, y, weights, new), strict=True):
         np.testing.assert_allclose(*pair, rtol=1e-8)
 
 
@@ -58,14 +65,14 @@ def test_float32_gives_the_evidence_to_within_a_few_units(rows, inputs, noise):
     if inputs > rows:  # Few directions and no noise, so that beta grows as far as it can.
         y = x @ x[:3].sum(axis=0)
     model = fit(x.astype("float32"), y.astype("float32"))
-    evidence, _, std, _ = laplace(model, Dense((4,)), x, y, np.ones(rows), x[:10] / 2)
+    evidence, _, std, _ = laplace(model, x, y, np.ones(rows), x[:10] / 2)
     assert abs(float(model.log_evidence) - evidence) < 8
     np.testing.assert_allclose(jbrnn.predictive(model, x[:10] / 2).std, std, rtol=0.05)
 
 
 @pytest.mark.parametrize("solver", ["primal", "dual"])
 def test_the_posterior_is_laplaces(solver):
-    check_posterior(fit(weights=COUNTS, solver=solver), Dense((4,)), X, Y, COUNTS, NEW)
+    check_posterior(fit(weights=COUNTS, solver=solver), X, Y, COUNTS, NEW)
 
 
 @pytest.mark.parametrize(("neurons", "method"), [(6, gram.Pairs), (4, gram.Quarters)])
@@ -79,8 +86,8 @@ def test_the_tuned_primal_paths_give_the_duals_fit(monkeypatch, neurons, method)
     x, y = sample(inputs=9)
     settings = {"neurons": neurons, "weights": COUNTS, "options": jbrnn.Options(epochs=12)}
     primal, dual = (fit(x, y, solver=solver, **settings) for solver in ("primal", "dual"))
-    np.testing.assert_allclose(*(ravel_pytree(m.params)[0] for m in (primal, dual)), atol=1e-8)
-    check_posterior(primal, Dense((neurons,)), x, y, COUNTS, sample(seed=1, inputs=9)[0])
+    np.testing.assert_allclose(*(flat(m.params) for m in (primal, dual)), atol=1e-8)
+    check_posterior(primal, x, y, COUNTS, sample(seed=1, inputs=9)[0])
 
 
 def test_the_general_forms_take_the_same_steps_as_the_short_cuts():
@@ -92,7 +99,7 @@ def test_the_general_forms_take_the_same_steps_as_the_short_cuts():
         for solver in ("primal", "dual")
     )
     for other in others:
-        np.testing.assert_allclose(*(ravel_pytree(m.params)[0] for m in (tuned, other)), atol=1e-8)
+        np.testing.assert_allclose(*(flat(m.params) for m in (tuned, other)), atol=1e-8)
         np.testing.assert_allclose(*(m.history.log_evidence for m in (tuned, other)), rtol=1e-8)
         np.testing.assert_allclose(*(jbrnn.predictive(m, NEW).std for m in (tuned, other)), 1e-7)
 

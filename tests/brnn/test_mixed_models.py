@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.polynomial.hermite_e import hermegauss
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 import jbrnn
 from jbrnn import Status, kernels
@@ -243,7 +243,7 @@ def test_a_linear_network_with_empty_cells_is_a_ridge_regression_for_each_column
         weights = np.linalg.solve(a.T @ a + np.eye(4) / 4, a.T @ y)
         np.testing.assert_allclose(jbrnn.effects(model).mean[:, j], weights[:3], 1e-6)
         covariance = a @ a.T + np.eye(len(a)) / 4
-        evidence += jax.scipy.stats.multivariate_normal.logpdf(y, 0 * y, covariance)
+        evidence += stats.multivariate_normal.logpdf(y, 0 * y, covariance)
     assert model.log_evidence == pytest.approx(float(evidence), 1e-9)
     assert fit(jnp.full((100, 2), jnp.nan), ~GAPS).status == Status.NONFINITE_INPUT
 

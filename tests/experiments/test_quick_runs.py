@@ -71,6 +71,7 @@ def test_a_quick_run_writes_its_figures_and_draws_them(quickly, name, capsys):
     assert found["tables"]
     for title, rows in found["tables"].items():
         assert title in printed
+        assert not any(row.get("Failure") for row in rows)
         assert all(any(isinstance(cell, float | list) for cell in row.values()) for row in rows)
         if name in SAME_FITS:  # Or their times would not compare.
             first, *others = (row["Log evidence"] for row in rows)
