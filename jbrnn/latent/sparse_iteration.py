@@ -193,6 +193,7 @@ class Iterated(HendersonFactorization):
             jnp.zeros((*shape, 1), equations.precision.dtype),
             jnp.zeros((*shape, _KEPT_BATCHES * _DRAWS_AT_ONCE), jnp.int8),
         )
+        nothing = trees.varying_like(nothing, (self, key))
         (remainders, estimates, kept), _ = lax.scan(add_batch, nothing, jnp.arange(_BATCHES))
 
         by_level = []

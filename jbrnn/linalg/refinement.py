@@ -94,6 +94,7 @@ def log_det_estimates(system: System, probes: Array) -> Array:
         ratios = numerics.safe_divide(following.squares, now.squares)
         return following, (jnp.where(now.squares > rounding, lengths, 0), ratios)
 
+    first = trees.varying_like(first, first)
     _, (lengths, ratios) = jax.lax.scan(step, first, length=_LANCZOS_STEPS)
     return first.squares * jax.lax.map(lambda each: _quadrature(*each), (lengths.T, ratios.T))
 
