@@ -28,7 +28,7 @@ def bandwidth(values: np.ndarray, memory: str | None) -> float:
 
 def passes(fit) -> tuple[float, list[tuple[float, float]]]:
     """A fit's seconds, and the gigabytes and seconds of each of its sums over the stream."""
-    found, fold = [], Batches.fold
+    found, fold = [], Batches.reduce
 
     def timed(self, joins, values):
         columns = {leaf for leaf in jax.tree.leaves(values) if isinstance(leaf, Column)}
@@ -37,7 +37,7 @@ def passes(fit) -> tuple[float, list[tuple[float, float]]]:
         found.append((size / 1e9, seconds))
         return totals
 
-    with mock.patch.object(Batches, "fold", timed):
+    with mock.patch.object(Batches, "reduce", timed):
         return timing.once(fit)[1], found
 
 

@@ -1,4 +1,8 @@
-"""A fit's state on disk. docs/format.md describes the file."""
+"""A fit's state on disk. docs/format.md describes the file.
+
+A fit's *identity* is a dict of all that decides its result, as JSON. A checkpoint holds the
+identity of the fit that wrote it, and no other fit may go on from it.
+"""
 
 import base64
 import dataclasses
@@ -17,22 +21,29 @@ import numpy as np
 from jbrnn.core import checks
 from jbrnn.core.trees import PyTree
 from jbrnn.distributed.processes import Processes
-from jbrnn.storage import archive, code, records
+from jbrnn.storage import archive, probes, records
 
 T = TypeVar("T")
 
 Path: TypeAlias = str | os.PathLike[str] | None
 
+_HASH_DIGITS = 16
+
 
 @dataclasses.dataclass
 class Checkpoint:
-    """The first host reads and writes it, so the hosts need no common file system."""
+    """A fit's file. The first host alone reads and writes it, so no file system need be shared.
+
+    Attributes:
+        path: Where the file is. With None, there is nothing to read and nothing is written.
+        seconds: The least time between two writes, apart from the last.
+    """
 
     processes: Processes
     path: Path
     seconds: float
-    identity: dict[str, Any] = dataclasses.field(default_factory=dict)  # Of the fit, as JSON.
-    _written: float = -np.inf
+    identity: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _last_write: float = -np.inf
 
     def __post_init__(self) -> None:
         checks.within("checkpoint_seconds", self.seconds, 0)
@@ -41,94 +52,138 @@ class Checkpoint:
         if not isinstance(self.path, str | os.PathLike):
             raise ValueError(f"checkpoint must be a file's path, not {self.path!r}.")
         path = pathlib.Path(self.path)
-        writable = not path.is_dir() and os.access(path.resolve().parent, os.W_OK)
-        if self.processes.rank == 0 and not writable:
+        is_writable = not path.is_dir() and os.access(path.resolve().parent, os.W_OK)
+        if self.processes.rank == 0 and not is_writable:
             raise ValueError(f"checkpoint must name a file in a folder that can be written: {path}")
 
     def saved_identity(self) -> dict[str, Any]:
-        """Returns that of the fit in the file, which is empty if there is no such fit."""
-
-        def on_first_host() -> dict[str, Any]:
-            if self.path is None or self.processes.rank or not os.path.exists(self.path):
-                return {}
-            with archive.reading(self.path) as file:
-                return dict(file.manifest.get("checkpoint", {}))
-
-        return self.processes.ask(on_first_host)[0] if self.path is not None else {}
+        """Returns the identity of the fit in the file, which is empty if there is no such fit."""
+        return self._from_first_host(_identity_in) or {}
 
     def read(self, keys: T, defaults: Mapping[str, Any] | None = None) -> T | None:
-        """Returns the arrays under a tree of keys, if there is a file and it is this fit's.
+        """Returns the file's array for each key in a tree of keys, or None if there is no file.
 
         Args:
             defaults: The values of any keys that a file need not have.
+
+        Raises:
+            ValueError: If the file is not this fit's checkpoint.
         """
-        if self.path is None or (text := self.processes.ask(self._contents)[0]) is None:
+        text = self._from_first_host(_contents_as_text)
+        if self.path is None or text is None:
             return None
         stream = io.BytesIO(base64.b64decode(text))
         with archive.reading(stream, os.fspath(self.path)) as file:
-            if "checkpoint" not in file.manifest:
-                raise archive.Refusal("it is a result and not a checkpoint. Choose another path.")
-            if differing := _differences(file.manifest["checkpoint"], self.identity):
-                differing = ["dtype"] if "dtype" in differing else differing  # It changes others.
-                raise archive.Refusal(
-                    f"it is the checkpoint of a fit that differs in its {', '.join(differing)}. "
-                    "Delete it, or choose another path."
-                )
-            absent = {key: a for key, a in (defaults or {}).items() if not file.has_array(key)}
-            return jax.tree.map(lambda key: absent[key] if key in absent else file.array(key), keys)
+            self._require_this_fit(file.manifest)
 
-    def write(self, keyed: Callable[[], tuple[PyTree, PyTree]], *, now: bool = False) -> None:
-        """Replaces the file, if that is due, with the keys and the arrays of `keyed`."""
-        due = now or time.monotonic() - self._written >= self.seconds
-        if self.path is not None and self.processes.rank == 0 and due:
-            keys, values = map(jax.tree.leaves, keyed())
-            arrays = dict(zip(keys, map(np.asarray, jax.device_get(values)), strict=True))
-            archive.write(self.path, {"checkpoint": self.identity}, arrays, private=True)
-            self._written = time.monotonic()
+            def array_of(key: str) -> Any:
+                if defaults and key in defaults and not file.has_array(key):
+                    return defaults[key]
+                return file.array(key)
 
-    def _contents(self) -> str | None:
-        assert self.path is not None
-        if self.processes.rank or not os.path.exists(self.path):
+            return jax.tree.map(array_of, keys)
+
+    def write(
+        self, keys_and_arrays: Callable[[], tuple[PyTree, PyTree]], *, now: bool = False
+    ) -> None:
+        """Replaces the file, if that is due or is asked for `now`.
+
+        Args:
+            keys_and_arrays: Gives two trees of one structure. It is called only for a write.
+        """
+        is_due = now or time.monotonic() - self._last_write >= self.seconds
+        if self.path is None or self.processes.rank != 0 or not is_due:
+            return
+        keys, values = keys_and_arrays()
+        arrays = [np.asarray(value) for value in jax.device_get(jax.tree.leaves(values))]
+        by_key = dict(zip(jax.tree.leaves(keys), arrays, strict=True))
+        archive.write(self.path, {"checkpoint": self.identity}, by_key, private=True)
+        self._last_write = time.monotonic()
+
+    def _from_first_host(self, read: Callable[[pathlib.Path], T]) -> T | None:
+        """Returns to every host what the first one reads from the file, if there is a file."""
+        if self.path is None:
             return None
-        with archive.reading(self.path):  # Which refuses a foreign file before all of it is read.
-            return base64.b64encode(pathlib.Path(self.path).read_bytes()).decode()
+        path = pathlib.Path(self.path)
+
+        def answer() -> T | None:
+            if self.processes.rank == 0 and path.exists():
+                return read(path)
+            return None
+
+        return self.processes.ask(answer)[0]
+
+    def _require_this_fit(self, manifest: dict[str, Any]) -> None:
+        if "checkpoint" not in manifest:
+            raise archive.Refusal("it is a result and not a checkpoint. Choose another path.")
+        differing = _differences(manifest["checkpoint"], self.identity)
+        if "dtype" in differing:  # Other entries then differ only because of that.
+            differing = ["dtype"]
+        if differing:
+            raise archive.Refusal(
+                f"it is the checkpoint of a fit that differs in its {', '.join(differing)}. "
+                "Delete it, or choose another path."
+            )
 
 
-def digest(tree: PyTree) -> str:
-    """Of some arrays' values."""
+def hash_of_arrays(tree: PyTree) -> str:
+    """Returns a hash of the values of a tree's arrays and keys, whatever their dtypes are."""
     hashed = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
-        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        values = jax.device_get(jax.random.key_data(leaf) if is_key else leaf)
-        hashed.update(np.ascontiguousarray(values, "<f8").data)
-    return hashed.hexdigest()[:16]
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        hashed.update(np.ascontiguousarray(jax.device_get(leaf), "<f8").data)
+    return hashed.hexdigest()[:_HASH_DIGITS]
 
 
-def numbers(settings: Any, besides: Collection[str] = ()) -> dict[str, float]:
-    """A dataclass of scalars, as JSON."""
-    names = (field.name for field in dataclasses.fields(settings))
-    values = {name: getattr(settings, name) for name in names if name not in besides}
-    return {name: float(value) for name, value in jax.device_get(values).items()}
+def hash_of_settings(settings: Any) -> str | None:
+    """Returns a hash of settings or parts, or None for None.
 
+    A built-in part counts by its record in a model file, and any other by its class and fields.
+    """
 
-def describe(value: Any) -> str | None:
-    """A hash of settings and parts, by their keys in a model file or their classes and fields."""
-    if value is None:
+    def as_list(leaf: Any) -> Any:
+        if hasattr(leaf, "dtype"):
+            return jax.device_get(leaf).tolist()
+        return leaf
+
+    if settings is None:
         return None
-    plain = jax.tree.map(lambda a: jax.device_get(a).tolist() if hasattr(a, "dtype") else a, value)
-    text = json.dumps(records.encode(plain, {}, load=False))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    text = json.dumps(records.describe(jax.tree.map(as_list, settings)))
+    return hashlib.sha256(text.encode()).hexdigest()[:_HASH_DIGITS]
+
+
+def scalar_fields(settings: Any, besides: Collection[str] = ()) -> dict[str, float]:
+    """Returns the fields of a dataclass of scalars as floats, by name."""
+    names = [field.name for field in dataclasses.fields(settings) if field.name not in besides]
+    values = jax.device_get({name: getattr(settings, name) for name in names})
+    return {name: float(value) for name, value in values.items()}
+
+
+def _identity_in(path: pathlib.Path) -> dict[str, Any]:
+    with archive.reading(path) as file:
+        return dict(file.manifest.get("checkpoint", {}))
+
+
+def _contents_as_text(path: pathlib.Path) -> str:
+    with archive.reading(path):  # This refuses a foreign file before all of it is read.
+        return base64.b64encode(path.read_bytes()).decode()
 
 
 def _differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """Returns the names of the settings in which a checkpoint differs from the current fit.
+    """Returns the names of the entries in which a checkpoint's identity differs from the fit's.
 
-    Details count as far as the file has them. Another device may round a probe of code otherwise.
+    The "details" count only as far as the file has them. An entry whose name ends in "code" is a
+    probe of the user's code, which another device may round differently.
     """
-    details = saved.get("details", {})
-    differing = [name for name in details if details[name] != current.get("details", {}).get(name)]
-    for name, value in current.items():
-        is_close = name.endswith("code") and code.same(value, saved.get(name))
-        if name != "details" and value != saved.get(name) and not is_close:
+    differing = []
+    for name, value in saved.get("details", {}).items():
+        if value != current.get("details", {}).get(name):
             differing.append(name)
-    return [*dict.fromkeys(differing)]
+    for name, value in current.items():
+        if name == "details" or name in differing or value == saved.get(name):
+            continue
+        if name.endswith("code") and probes.agree(value, saved.get(name)):
+            continue
+        differing.append(name)
+    return differing

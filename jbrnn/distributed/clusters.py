@@ -1,4 +1,4 @@
-"""Clusters on several devices, or on a stream."""
+"""The entry point for `xcm.fit` on several devices or a stream, and the keys of its checkpoints."""
 
 import dataclasses
 from typing import Any
@@ -11,7 +11,8 @@ from jbrnn.core.checks import Data
 from jbrnn.core.layout import Layout
 from jbrnn.distributed import checkpoints
 from jbrnn.distributed.processes import Devices, Processes, explaining_lost_processes
-from jbrnn.distributed.reading import Reader
+from jbrnn.distributed.reader import Reader
+from jbrnn.distributed.row_summaries import Expectations
 from jbrnn.distributed.runner import DistributedRunner, require_host
 from jbrnn.distributed.sources import Piece, Stream
 from jbrnn.runtime import device
@@ -24,30 +25,46 @@ from jbrnn.xcm.lloyd import LloydState, Solution
 from jbrnn.xcm.options import genetic_patience
 from jbrnn.xcm.problem import State
 
-_whole = full_precision(driver.whole)
+_whole_fit = full_precision(driver.whole)
+
+_DESCENT = ("trial", "pace", "plain", "done", "steps")
+_HISTORY = ("epsilon", "tau", "gamma", "objective", "inertia", "evaluations")
 
 
-def _under(prefix: str, names: str) -> list[Any]:
-    return [prefix + name for name in names.split()]
+def _keys(prefix: str, *names: str) -> list[Any]:
+    return [prefix + name for name in names]
 
 
-_KEYS = State(  # The file format's key for each array.
+_KEYS = State(  # A checkpoint's key for each array.
     LloydState(
-        Solution(*_under("descent/best/", "centers inertia")),
-        *_under("descent/", "trial pace plain done steps"),
+        Solution(*_keys("descent/best/", "centers", "inertia")),
+        *_keys("descent/", *_DESCENT),
     ),
-    History(*_under("history/", "epsilon tau gamma objective inertia evaluations")),
-    *_under("", "rounds variance"),
+    History(*_keys("history/", *_HISTORY)),
+    *_keys("", "rounds", "variance"),
 )
 
 
-class _Runner(DistributedRunner):
-    def keyed(self, state: State) -> tuple[State, State]:
+class _ClusterRunner(DistributedRunner):
+    """The runner of `cluster`."""
+
+    has_targets = False
+    independent_fits = "starts"
+
+    def keys_and_arrays(self, state: State) -> tuple[State, State]:
         return _KEYS, state
 
     def save(self, state: Any, *, last: bool) -> None:
         if isinstance(state, State):  # The search among minima is not kept.
             super().save(state, last=last)
+
+    def rows_in_a_shard(self) -> int:
+        """Returns at least how many rows a device works on at once."""
+        if self.source.is_stream:  # The size of its batches is not yet chosen.
+            return 1
+        if self.splits_rows:
+            return max(1, self.axis.rows // len(self.processes.devices))
+        return self.axis.rows
 
 
 @device.of_data
@@ -67,7 +84,7 @@ def cluster(
     checkpoint_seconds: float = 60,
     progress: Progress = False,
 ) -> Clusters:
-    """`xcm.fit` on several devices and hosts, or on a stream. The labels are of this host's rows.
+    """Runs `xcm.fit` on several devices and hosts, or on a stream.
 
     Args:
         x, weights: This host's rows, of any number: (n, d) and (n,). Or x is a `Stream` of both.
@@ -84,53 +101,73 @@ def cluster(
     """
     require_host(key)
     processes = Processes.of(devices)
-    key, k = processes.attempt(lambda: (checks.key(key), checks.whole_number("k", k)))
+    key = processes.attempt(lambda: checks.key(key))
+    k = processes.attempt(lambda: checks.whole_number("k", k))
     processes.attempt(lambda: host.check(progress))
-    runner = _Runner(
-        processes, Piece(x, None, weights), over, "starts", checkpoint, checkpoint_seconds
+    runner = _ClusterRunner(
+        processes, Piece(x, None, weights), over, checkpoint, checkpoint_seconds
     )
-    sample, axis = runner.read(
-        check=lambda x, weights: metrics.require_directions("x", x, weights, metric)
-    )
-    shard_rows = (
-        1
-        if runner.source.streamed
-        else axis.rows // (len(processes.devices) if runner.by_rows else 1)
-    )
-    parsed = processes.attempt(
-        lambda: arguments.parse(
-            sample.x, k, sample.weights, centers, metric, options, axis, max(1, shard_rows)
-        )
-    )
-    names, few = checks.column_names(sample.x), parsed.x
-    shapes, dtype = {"x": few.shape[1:], "weights": ()}, checks.working_dtype(few)
-    reader = Reader(
-        runner.source, runner.lengths, Layout(names), shapes, dtype, checks.stored_dtype(few)
-    )
+
+    def check_piece(x: Data, weights: Data | None) -> None:
+        metrics.require_directions("x", x, weights, metric)
+
+    representative = runner.check_rows(Expectations(check=check_piece))
+
+    def parse() -> Arguments:
+        x, _, weights = representative
+        shard_rows = runner.rows_in_a_shard()
+        return arguments.parse(x, k, weights, centers, metric, options, runner.axis, shard_rows)
+
+    parsed = processes.attempt(parse)
     processes.require_same(lambda: {"use of progress": bool(progress)})
-    rows = runner.place(reader, _identity(key, parsed, options))
-    parsed = dataclasses.replace(parsed, **rows, workers=runner.workers)
+
+    names = checks.column_names(representative.x)
+    reader = Reader(
+        runner.source,
+        runner.lengths,
+        Layout(names),
+        shapes={"x": parsed.x.shape[1:], "weights": ()},
+        dtype=checks.working_dtype(parsed.x),
+        x_dtype=checks.stored_dtype(parsed.x),
+    )
+    rows = runner.place_rows(reader, _identity(key, parsed, options))
+    placed = dataclasses.replace(parsed, **rows, workers=runner.workers)
+
     if checkpoint is None and not progress:
-        found = runner.fetch(runner.call(_whole, key, parsed))
+        clusters = runner.fetch(runner.call(_whole_fit, key, placed))
     else:
-        found = driver.in_slices(key, parsed, runner, progress, runner.checkpoint.read(_KEYS))
-    labels = runner.placement.own_rows(found.labels, runner.lengths[processes.rank])
-    return dataclasses.replace(found, labels=labels, columns=names)
+        clusters = driver.in_slices(key, placed, runner, progress, runner.checkpoint.read(_KEYS))
+    labels = runner.placement.local_rows(clusters.labels)
+    return dataclasses.replace(clusters, labels=labels, columns=names)
 
 
 def _identity(key: Array, parsed: Arguments, given: Options) -> dict[str, Any]:
-    """What decides the fit. A setting that the first checkpoints lack is None at its default."""
-    later = {name: getattr(given, name) for name in ("search", "sample", "tolerance")}
-    later["tolerance"] = None if given.tolerance is None else float(jax.device_get(given.tolerance))
-    later["sample"], later["metric"] = given.sample and int(given.sample), parsed.metric
-    options = checkpoints.numbers(parsed.options, besides=later)
-    if given.patience is None:  # Those were all of the genetic search, whatever their shapes.
+    """Returns what decides a fit, besides its rows.
+
+    An entry that a file lacks counts as None. So the entries that the first checkpoints did not
+    have, from "search" on, are None at their defaults.
+    """
+    options = checkpoints.scalar_fields(parsed.options, besides=("search", "sample", "tolerance"))
+    if given.patience is None:  # The first checkpoints were all of the genetic search.
         options["patience"] = genetic_patience(axes.length(parsed.x, parsed.axis) * parsed.k)
-    return {
+    entries = {
         "method": "clusters",
-        "key": checkpoints.digest(key),
+        "key": checkpoints.hash_of_arrays(key),
         "dtype": checks.working_dtype(parsed.x).name,
         "k": parsed.k,
-        "centers": checkpoints.digest(parsed.centers),
+        "centers": checkpoints.hash_of_arrays(parsed.centers),
         "options": options,
-    } | {name: None if value in ("auto", "euclidean") else value for name, value in later.items()}
+        "search": None,
+        "sample": None,
+        "tolerance": None,
+        "metric": None,
+    }
+    if given.search != "auto":
+        entries["search"] = given.search
+    if given.sample is not None:
+        entries["sample"] = int(given.sample)
+    if given.tolerance is not None:
+        entries["tolerance"] = float(jax.device_get(given.tolerance))
+    if parsed.metric != "euclidean":
+        entries["metric"] = parsed.metric
+    return entries

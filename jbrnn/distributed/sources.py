@@ -1,21 +1,20 @@
-"""Where rows come from, and how they are cut into batches of one size."""
+"""Where a host's rows come from, and how they are cut into batches of one size.
 
-import collections
-import concurrent.futures
+A *piece* is some consecutive rows in whatever form the user gave them, such as arrays or frames.
+A *batch* is a list of pieces that go to a device together. `reader.py` turns it into arrays.
+"""
+
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 import numpy as np
 
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Named
-
-T = TypeVar("T")
-U = TypeVar("U")
-
-THREADS = min(16, os.cpu_count() or 1)
+from jbrnn.core.layout import Layout
 
 
 class Stream:
@@ -39,7 +38,9 @@ class Stream:
         pin: bool = False,
     ) -> None:
         self._source: Any = Piece(x, y, weights)
-        self._batch = None if batch is None else checks.whole_number("batch", batch)
+        self._batch: int | None = None
+        if batch is not None:
+            self._batch = checks.whole_number("batch", batch)
         checks.switch("pin", pin)
         self._pin = bool(pin)
 
@@ -54,13 +55,13 @@ class Stream:
         batch: int | None = None,
         pin: bool = False,
     ) -> "Stream":
-        """The rows of batches of any sizes, which must be the same each time that they are read.
+        """Returns a stream of batches of any sizes, which must be the same at every reading.
 
         Args:
             batches: Something to iterate over many times, or a function that starts an iteration.
                 A batch is a tuple (x, y) or (x, y, weights); for clusters, x or (x, None, weights).
         """
-        if isinstance(batches, Iterator) or not (callable(batches) or _iterable(batches)):
+        if not _can_be_read_again(batches):
             raise ValueError(
                 "A stream is read many times. Pass a list, or a function that starts the batches "
                 f"again (such as the generator's own), not a {type(batches).__name__}."
@@ -71,129 +72,201 @@ class Stream:
 
 
 class Piece(NamedTuple):
-    """Some rows, in whatever form they came."""
+    """Some consecutive rows, in whatever form they came."""
 
     x: Data
     y: Data | None
     weights: Data | None
 
-    def map(self, function: Callable[[Data], Data]) -> "Piece":
-        return Piece(*(None if a is None else function(a) for a in self))
-
-    def checked(self) -> "Piece":
-        """Slices of arrays of unequal lengths would hide the mistake."""
-        lengths = {n: _length(n, a) for n, a in self._asdict().items() if a is not None or n == "x"}
-        if len(set(lengths.values())) > 1:
-            text = " and ".join(f"{name} has {length:,}" for name, length in lengths.items())
-            raise ValueError(f"The arrays must have the same number of rows: {text}.")
-        return self.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a)
-
-    def cut(self, start: int, end: int) -> "Piece":
-        def rows(a: Data) -> Data:
-            if isinstance(a, Named):
-                return Named(a.values[start:end], a.columns)
-            return a.iloc[start:end] if hasattr(a, "iloc") else a[start:end]
-
-        return self.map(rows)
-
     @property
     def length(self) -> int:
         return _length("x", self.x)
 
+    def map(self, function: Callable[[Data], Data]) -> "Piece":
+        """Returns the piece with a function applied to each array that it has."""
+        present = {name: data for name, data in self._asdict().items() if data is not None}
+        return self._replace(**{name: function(data) for name, data in present.items()})
+
+    def checked(self) -> "Piece":
+        """Returns the piece on the host, or raises if its arrays' lengths differ.
+
+        Once the arrays were sliced, that mistake would be hidden.
+        """
+        lengths = {"x": self.length}
+        for name, data in (("y", self.y), ("weights", self.weights)):
+            if data is not None:
+                lengths[name] = _length(name, data)
+        if len(set(lengths.values())) > 1:
+            text = " and ".join(f"{name} has {length:,}" for name, length in lengths.items())
+            raise ValueError(f"The arrays must have the same number of rows: {text}.")
+        return self.map(_on_host)
+
+    def cut(self, start: int, end: int) -> "Piece":
+        """Returns the rows from `start` up to `end`."""
+
+        def rows_of(data: Data) -> Data:
+            if isinstance(data, Named):
+                return Named(data.values[start:end], data.columns)
+            if hasattr(data, "iloc"):
+                return data.iloc[start:end]
+            return data[start:end]
+
+        return self.map(rows_of)
+
+    def with_columns_of(self, layout: Layout) -> "Piece":
+        """Returns the piece with any named columns in the layout's order."""
+        names = layout.columns or checks.column_names(self.x) or ()
+        x = checks.in_order("x", self.x, layout.columns, len(names))
+        return self._replace(x=x, y=layout.in_order(self.y))
+
+    def naming(self, layout: Layout) -> Layout:
+        """Returns the layout with this piece's names of columns, wherever it has none."""
+        return dataclasses.replace(
+            layout,
+            columns=layout.columns or checks.column_names(self.x),
+            outputs=layout.outputs or checks.column_names(self.y),
+        )
+
+
+Batch: TypeAlias = list[Piece]
+
+
+class _Reading(NamedTuple):
+    """What is noted of one reading of a user's batches, to notice if the next one differs."""
+
+    first_row: str
+    length: int
+
 
 class Source:
-    """This host's rows. `targets` says whether they have a y."""
+    """This host's rows, which can be read any number of times.
 
-    def __init__(self, x: Data, y: Data | None, weights: Data | None, *, targets: bool) -> None:
-        self.streamed, self.targets = isinstance(x, Stream), targets
-        if self.streamed and (y is not None or weights is not None):
-            raise ValueError("A Stream holds its own y and weights. Pass them to Stream instead.")
-        self.batch: int | None = x._batch if self.streamed else None
-        self.pin = self.streamed and x._pin
-        self._rows = x._source if self.streamed else Piece(x, y, weights)
-        self._first: tuple[str, int] | None = None  # The first reading's first row and length.
+    Args:
+        rows: The arguments of a fit. Their x may be a `Stream`.
+        has_targets: Whether the method needs a y, or refuses one.
+
+    Attributes:
+        batch, pin: Those arguments of the `Stream`, if there is one.
+    """
+
+    def __init__(self, rows: Piece, *, has_targets: bool) -> None:
+        self.is_stream = isinstance(rows.x, Stream)
+        self.batch: int | None = None
+        self.pin = False
+        self._has_targets = has_targets
+        self._rows: Any = rows  # A piece, or the user's batches.
+        self._first_reading: _Reading | None = None
+        if isinstance(rows.x, Stream):
+            if rows.y is not None or rows.weights is not None:
+                raise ValueError(
+                    "A Stream holds its own y and weights. Pass them to Stream instead."
+                )
+            self.batch = rows.x._batch
+            self.pin = rows.x._pin
+            self._rows = rows.x._source
         if isinstance(self._rows, Piece):
-            if targets == (self._rows.y is None):
+            if has_targets and self._rows.y is None:
                 raise ValueError(
                     "A network needs y: pass x and y, Stream(x, y) or Stream.of(batches)."
-                    if targets
-                    else "Clusters have no y. For weights, pass Stream(x, weights=...)."
                 )
+            if not has_targets and self._rows.y is not None:
+                raise ValueError("Clusters have no y. For weights, pass Stream(x, weights=...).")
             self._rows = self._rows.checked()
 
     def pieces(self) -> Iterator[Piece]:
+        """Yields the rows in the pieces that the user gave them in."""
         if isinstance(self._rows, Piece):
             yield self._rows
-            return
-        mark, length = "", 0
-        for item in self._rows() if callable(self._rows) else self._rows:
-            piece = self._unpacked(item)
-            if piece.length and not length:
-                mark = str(np.asarray(piece.cut(0, 1).x).tolist())
+        else:
+            yield from self._read_users_batches()
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        """Yields batches of `size` rows each, and then one of any rows that are left."""
+        batch: Batch = []
+        missing = size
+        for piece in self.pieces():
+            start = 0
+            while start < piece.length:
+                end = min(start + missing, piece.length)
+                batch.append(piece.cut(start, end))
+                missing -= end - start
+                start = end
+                if missing == 0:
+                    yield batch
+                    batch = []
+                    missing = size
+        if batch:
+            yield batch
+
+    def _read_users_batches(self) -> Iterator[Piece]:
+        """Yields them as pieces, and raises if their first row or their length has changed."""
+        items = self._rows
+        if callable(items):
+            items = items()
+        expected = self._first_reading
+        first_row = ""
+        length = 0
+        for item in items:
+            piece = self._piece_of(item)
+            if length == 0 and piece.length > 0:
+                first_row = str(np.asarray(piece.cut(0, 1).x).tolist())
             length += piece.length
-            if self._first and length and (mark != self._first[0] or length > self._first[1]):
-                break
+            if expected is not None and length > 0:
+                has_changed = first_row != expected.first_row or length > expected.length
+                if has_changed:
+                    break
             yield piece
-        self._first = self._first or (mark, length)
-        if self._first != (mark, length):
+        reading = _Reading(first_row, length)
+        if expected is None:
+            self._first_reading = reading
+        elif reading != expected:
             raise ValueError(
                 "The stream's rows have changed since it was first read. It must give the same "
                 "rows in the same order every time: start it afresh, and without shuffling."
             )
 
-    def batches(self, size: int) -> Iterator[list[Piece]]:
-        """Pieces that add up to `size` rows, or fewer in the last batch."""
-        batch, room = [], size
-        for piece in self.pieces():
-            start = 0
-            while start < piece.length:
-                end = min(start + room, piece.length)
-                batch.append(piece.cut(start, end))
-                start, room = end, room - (end - start)
-                if not room:
-                    yield batch
-                    batch, room = [], size
-        if batch:
-            yield batch
+    def _piece_of(self, item: Any) -> Piece:
+        """Checks one of the user's batches, and returns a copy of it.
 
-    def _unpacked(self, item: Any) -> Piece:
-        parts = [*item] if isinstance(item, tuple | list) else [item]
-        if (
-            len(parts) > 3
-            or isinstance(item, Mapping)
-            or self.targets == ([*parts, None, None][1] is None)
-        ):
-            wanted = "(x, y) or (x, y, weights)" if self.targets else "x or (x, None, weights)"
+        The user may fill the same arrays again while this batch waits for its turn.
+        """
+        parts = [item]
+        if isinstance(item, tuple | list):
+            parts = list(item)
+        has_y = len(parts) > 1 and parts[1] is not None
+        if len(parts) > 3 or isinstance(item, Mapping) or has_y != self._has_targets:
+            if self._has_targets:
+                wanted = "(x, y) or (x, y, weights)"
+            else:
+                wanted = "x or (x, None, weights)"
             given = ", ".join(type(part).__name__ for part in parts[:4])
             raise ValueError(f"Each batch must be {wanted}, not ({given}).")
-        # Copied, because a reader may fill the same array again while this one waits its turn.
-        piece = Piece(*[*parts, None, None][:3]).checked()
-        return piece.map(lambda a: a.copy() if hasattr(a, "copy") else a)
+        absent = [None] * (3 - len(parts))
+        return Piece(*parts, *absent).checked().map(_copied)
 
 
-def ahead(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """`map` in threads, which stay a few items ahead of the caller."""
-    x64 = jax.enable_x64.value  # As a context, it holds in the caller's thread only.
-
-    def in_thread(item: T) -> U:
-        with jax.enable_x64(x64):
-            return work(item)
-
-    with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
-        waiting: collections.deque[concurrent.futures.Future[U]] = collections.deque()
-        for item in items:
-            waiting.append(pool.submit(in_thread, item))
-            if len(waiting) > 2 * THREADS:  # With fewer, one slow item leaves threads idle.
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-
-
-def _iterable(batches: Any) -> bool:
+def _can_be_read_again(batches: Any) -> bool:
+    if isinstance(batches, Iterator):
+        return False
+    if callable(batches):
+        return True
     return isinstance(batches, Iterable) and not isinstance(batches, str | np.ndarray)
 
 
+def _on_host(data: Data) -> Data:
+    if isinstance(data, jax.Array):
+        return np.asarray(data)
+    return data
+
+
+def _copied(data: Data) -> Data:
+    if hasattr(data, "copy"):
+        return data.copy()
+    return data
+
+
 def _length(name: str, data: Data) -> int:
+    """Returns an array's number of rows, or raises for what this host cannot slice."""
     if isinstance(data, jax.core.Tracer) or not getattr(data, "is_fully_addressable", True):
         raise ValueError(
             "jbrnn.distributed reads and places this host's rows itself. Under jit, or for an "
@@ -202,7 +275,7 @@ def _length(name: str, data: Data) -> int:
     if isinstance(data, str | os.PathLike):
         raise ValueError(f'{name} is a path. Open it first, as with np.load(path, mmap_mode="r").')
     if hasattr(data, "toarray"):
-        checks.as_numbers(name, data)
+        checks.as_numbers(name, data)  # It refuses a sparse matrix, with advice.
     try:
         return len(data)
     except TypeError:

@@ -1,6 +1,11 @@
-"""The writer and the reader of a fit's state in a checkpoint. docs/format.md lists the keys.
+"""The keys under which a checkpoint holds a network's state. docs/format.md lists them.
 
-Two arrays of a state are two entries each: the parameters and the gains of inducing rows.
+The keys form a tree of the same structure as the state, with a string in place of each array. Many
+keys are numbered in the order in which this module asks for them, so that order is the file format.
+
+A file holds three things differently from the state. The parameters are two entries, the weights
+and the thresholds. The gains of inducing rows are two entries, the first gain and any others. The
+log has only the epochs so far.
 """
 
 import dataclasses
@@ -32,8 +37,8 @@ def keys(state: State) -> State:
             "now/mu",
             "now/epochs",
             "now/status",
-            _Numbers("now/damping").of(optimizer.damping),
-            _Numbers("now/watch", "level", "idle").of(optimizer.stopping),
+            _NumberedKeys("now/damping").of(optimizer.damping),
+            _NumberedKeys("now/watch", "level", "idle").of(optimizer.stopping),
         )
     )
     best = None
@@ -41,7 +46,9 @@ def keys(state: State) -> State:
         best_point, _, _ = _point_keys("now/kept/point", state.hyper.latent, None)
         best = Best._make((best_point, "now/kept/loss", "now/kept/epochs"))
     log = jax.tree.map(lambda _: "log", state.log)
-    is_tied = None if state.is_tied is None else "now/tied"
+    is_tied = None
+    if state.is_tied is not None:
+        is_tied = "now/tied"
     return State._make(
         (optimizer_keys, point.hyper, "now/gamma", log, is_tied, best, round_end, notes)
     )
@@ -54,17 +61,17 @@ def optional(first: State) -> dict[str, np.ndarray]:
         return {}
     defaults: dict[str, np.ndarray] = {}
     for prefix in ("now/point", "now/kept/point"):
-        memory_keys = _Numbers(f"{prefix}/memory").of(latent.memory)
+        memory_keys = _NumberedKeys(f"{prefix}/memory").of(latent.memory)
         defaults |= zip(memory_keys, jax.device_get(latent.memory), strict=True)
     return defaults
 
 
 def as_written(state: State) -> State:
     """Returns a state of the host as a file has it, with the log of the epochs so far."""
-    m = state.hyper.occam.shape[-1]
+    weight_count = state.hyper.occam.shape[-1]
 
-    def in_two(params: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(np.split(params, [m], axis=-1))
+    def weights_and_thresholds(params: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(np.split(params, [weight_count], axis=-1))
 
     def first_and_others(gains: np.ndarray) -> tuple[np.ndarray, ...]:
         if gains.shape[-2] == 1:
@@ -72,7 +79,7 @@ def as_written(state: State) -> State:
         return gains[..., 0, :], gains[..., 1:, :]
 
     rows = state.log.rows[..., : state.steps.max(), :]
-    return _changed(state, in_two, first_and_others, rows)
+    return _changed(state, weights_and_thresholds, first_and_others, rows)
 
 
 def as_read(written: State, epochs: int) -> State:
@@ -83,12 +90,13 @@ def as_read(written: State, epochs: int) -> State:
         return np.concatenate([first[..., None, :], *others], axis=-2)
 
     rows = written.log.rows
-    padding = [*[(0, 0)] * (rows.ndim - 2), (0, epochs - rows.shape[-2]), (0, 0)]
+    padding = [(0, 0)] * rows.ndim
+    padding[-2] = (0, epochs - rows.shape[-2])
     joined_params = functools.partial(np.concatenate, axis=-1)
     return _changed(written, joined_params, joined_gains, np.pad(rows, padding))
 
 
-class _Numbers:
+class _NumberedKeys:
     """Keys that number the arrays under one prefix, of which the first may have names."""
 
     def __init__(self, prefix: str, *names: str) -> None:
@@ -96,64 +104,69 @@ class _Numbers:
         self._keys = (f"{prefix}/{label}" for label in labels)
 
     def next(self) -> Any:
+        """Returns the next key."""
         return next(self._keys)
 
     def of(self, tree: PyTree) -> PyTree:
+        """Returns the tree with the next keys in place of its leaves."""
         return jax.tree.map(lambda _: self.next(), tree)
 
 
 def _point_keys(prefix: str, latent: PyTree, notes: Notes | None) -> tuple[Point, Any, Any]:
     """Returns the keys of a point, and those of the round's end and of the notes."""
-    numbers = _Numbers(f"{prefix}/kernel")
+    numbered = _NumberedKeys(f"{prefix}/kernel")
     latent_keys: Any = None
     round_end = None
     notes_keys = None
     if isinstance(latent, VariationalState):
-        latent_keys, round_end = _variational_keys(numbers, latent)
+        latent_keys, round_end = _variational_keys(numbered, latent)
     elif isinstance(latent, REMLState):
-        latent_keys, score, round_end = _reml_keys(numbers, latent)
-        latent_keys = latent_keys._replace(memory=_Numbers(f"{prefix}/memory").of(latent.memory))
+        latent_keys, score, round_end = _reml_keys(numbered, latent)
+        memory_keys = _NumberedKeys(f"{prefix}/memory").of(latent.memory)
+        latent_keys = latent_keys._replace(memory=memory_keys)
     elif isinstance(latent, BlockState):
-        latent_keys = _Numbers(f"{prefix}/blocks").of(latent)
+        latent_keys = _NumberedKeys(f"{prefix}/blocks").of(latent)
         round_end = f"{prefix}/round_end"
     if notes is not None:
-        baseline, baseline_score, _ = _reml_keys(numbers, latent)
-        beta = numbers.next()
-        thresholds = numbers.next()
+        baseline, baseline_score, _ = _reml_keys(numbered, latent)
+        beta = numbered.next()
+        thresholds = numbered.next()
         notes_keys = Notes(score, Baseline(baseline, baseline_score, beta, thresholds))
     hyper = f"{prefix}/alpha", f"{prefix}/noise/beta", f"{prefix}/pull", latent_keys
     params = f"{prefix}/theta", f"{prefix}/noise/cuts"
     return Point._make((params, Hyperparameters._make(hyper))), round_end, notes_keys
 
 
-def _reml_keys(numbers: _Numbers, state: REMLState) -> tuple[REMLState, Any, Any]:
+def _reml_keys(numbered: _NumberedKeys, state: REMLState) -> tuple[REMLState, Any, Any]:
     """Returns the state's keys, and those of the referee's score and of the round's end."""
-    values = numbers.next()
-    sites = numbers.of(state.sites)
+    values = numbered.next()
+    sites = numbered.of(state.sites)
     step = newton.Step(
-        mu=numbers.next(),
-        gradient=numbers.next(),
-        change=numbers.next(),
-        predicted=numbers.next(),
-        effective=numbers.next(),
+        mu=numbered.next(),
+        gradient=numbered.next(),
+        change=numbered.next(),
+        predicted=numbered.next(),
+        effective=numbered.next(),
     )
-    log_evidence = numbers.next()
-    score = numbers.next()
-    rounds = numbers.next()
-    round_end = numbers.next()
+    log_evidence = numbered.next()
+    score = numbered.next()
+    rounds = numbered.next()
+    round_end = numbered.next()
     return REMLState(values, sites, step, log_evidence, rounds), score, round_end
 
 
-def _variational_keys(numbers: _Numbers, state: VariationalState) -> tuple[VariationalState, Any]:
+def _variational_keys(
+    numbered: _NumberedKeys, state: VariationalState
+) -> tuple[VariationalState, Any]:
     """Returns the state's keys, and that of the round's end."""
-    gains: Any = (numbers.next(),)
-    v = numbers.next()
-    params = numbers.next()
-    inverse_factors = numbers.of(state.inverse_factors)
-    objective = numbers.next()
-    round_end = numbers.next()
+    gains: Any = (numbered.next(),)
+    v = numbered.next()
+    params = numbered.next()
+    inverse_factors = numbered.of(state.inverse_factors)
+    objective = numbered.next()
+    round_end = numbered.next()
     if state.gains.shape[-2] > 1:
-        gains += (numbers.next(),)
+        gains += (numbered.next(),)
     return VariationalState(gains, v, params, inverse_factors, objective), round_end
 
 
@@ -168,6 +181,8 @@ def _changed(
             latent = latent._replace(gains=of_gains(latent.gains))
         return Point(of_params(point.params), point.hyper._replace(latent=latent))
 
-    best = state.best and state.best._replace(point=of_point(state.best.point))
+    best = state.best
+    if best is not None:
+        best = best._replace(point=of_point(best.point))
     log = dataclasses.replace(state.log, rows=rows)
     return state.at(of_point(state.point))._replace(best=best, log=log)

@@ -23,7 +23,7 @@ from jbrnn.pipeline import columns
 from jbrnn.pipeline.predictions import Rows
 from jbrnn.pipeline.roles import Roles
 from jbrnn.runtime import cache
-from jbrnn.storage import code, migrations
+from jbrnn.storage import migrations, user_code
 from jbrnn.tables import identifiers
 from jbrnn.tables.dialect import Dialect
 from jbrnn.tables.encoding.encoder import Encoder, Impute
@@ -54,7 +54,8 @@ class Estimator(BaseEstimator):
         if "model_" in state:
             file = io.BytesIO()
             storage.save(file, self.model_)
-            state["model_"] = file.getvalue(), code.own(getattr(self.model_, "mean_function", None))
+            code = user_code.load_arguments(getattr(self.model_, "mean_function", None))
+            state["model_"] = file.getvalue(), code
         if "_encoder" in state:
             state["_encoder"] = self._encoder.record()
         return state

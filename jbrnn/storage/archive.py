@@ -1,4 +1,9 @@
-"""The container: a zip file of one JSON manifest and plain .npy arrays."""
+"""The container of model files and checkpoints: a zip file of JSON and plain .npy arrays.
+
+The JSON is the *manifest*, which says what the arrays are. While a file is open, an error has one
+of three causes. The file may be damaged, it may be sound but meet a `Refusal`, or the user's own
+code may have failed. `reading` reports each in its own way.
+"""
 
 import contextlib
 import json
@@ -21,7 +26,8 @@ MOST_BYTES = 2**36
 MOST_MANIFEST_BYTES = 2**28
 
 _MANIFEST = "jbrnn.json"
-_HEADERS = {
+_ARRAY_HEADER_BYTES = 128
+_HEADER_READERS = {
     (1, 0): np.lib.format.read_array_header_1_0,
     (2, 0): np.lib.format.read_array_header_2_0,
 }
@@ -45,7 +51,7 @@ class Refusal(ValueError):
     """A file that is valid, but cannot be loaded as asked."""
 
 
-class _Passing(Exception):
+class _ErrorInUsersCode(Exception):
     """Carries an error of the user's own code past `reading`, which would blame the file."""
 
 
@@ -58,35 +64,38 @@ def users_code(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         error.add_note(f"This came from your own {what}, while a file was being loaded.")
-        raise _Passing(error) from None
+        raise _ErrorInUsersCode(error) from None
 
 
 class Archive:
     """An open file, whose version and size have been checked."""
 
     def __init__(self, zipped: zipfile.ZipFile) -> None:
-        self.zipped = zipped
+        self._zipped = zipped
         if _MANIFEST not in zipped.namelist():
             raise Refusal("it is not a file that jbrnn.save wrote.")
         total = sum(entry.file_size for entry in zipped.infolist())
-        _require_size(total, zipped.getinfo(_MANIFEST).file_size)
-        if total > (room := device.host_memory() or total):
-            raise Refusal(f"it holds {total / 1e9:,.1f} GB, and memory is {room / 1e9:,.1f} GB.")
+        _require_sizes(total, zipped.getinfo(_MANIFEST).file_size)
+        memory = device.host_memory()
+        if memory and total > memory:
+            raise Refusal(f"it holds {total / 1e9:,.1f} GB, and memory is {memory / 1e9:,.1f} GB.")
         self.manifest = json.loads(zipped.read(_MANIFEST))
-        if (version := self.manifest["version"]) > VERSION:
+        version = self.manifest["version"]
+        if version > VERSION:
             raise Refusal(
                 f"it has format {version}, from a newer release. This one reads up to format "
                 f"{VERSION}, so upgrade jbrnn."
             )
 
     def has_array(self, name: str) -> bool:
-        return f"{name}.npy" in self.zipped.namelist()
+        return f"{name}.npy" in self._zipped.namelist()
 
     def array(self, name: str) -> np.ndarray:
-        """The header is checked first, so that it cannot ask for more than the entry holds."""
-        entry = self.zipped.getinfo(f"{name}.npy")
-        with self.zipped.open(entry) as stream:
-            shape, _, dtype = _HEADERS[np.lib.format.read_magic(stream)](stream)
+        """Reads an array. Its header is checked first, lest it ask for more than the entry has."""
+        entry = self._zipped.getinfo(f"{name}.npy")
+        with self._zipped.open(entry) as stream:
+            read_header = _HEADER_READERS[np.lib.format.read_magic(stream)]
+            shape, _, dtype = read_header(stream)
             size = stream.tell() + math.prod(shape) * dtype.itemsize
             if dtype.kind not in "biuf" or size != entry.file_size:
                 raise ValueError(f"{name} is not a whole array of numbers")
@@ -100,7 +109,8 @@ def write(
 ) -> None:
     """Writes an archive. At a path, one that is `private` can be read by its owner alone."""
     text = json.dumps({"version": VERSION, **manifest}, separators=(",", ":")).encode()
-    _require_size(len(text) + sum(a.nbytes + 128 for a in arrays.values()), len(text))
+    array_bytes = sum(array.nbytes + _ARRAY_HEADER_BYTES for array in arrays.values())
+    _require_sizes(len(text) + array_bytes, len(text))
     opened: Any = contextlib.nullcontext(file)
     if _is_path(file):
         opened = atomic.writing(file, private=private)
@@ -114,14 +124,22 @@ def write(
 
 @contextlib.contextmanager
 def reading(file: File, name: str = "the file") -> Iterator[Archive]:
-    """Opens a file. A fault of its own in the block comes out as a ValueError that names it."""
-    name = os.fspath(file) if _is_path(file) else name
-    with open(name, "rb") if _is_path(file) else contextlib.nullcontext(file) as stream:
+    """Opens a file. Within the block, a fault of the file's becomes a ValueError that names it.
+
+    Args:
+        name: What to call a file that is already open.
+    """
+    with contextlib.ExitStack() as stack:
+        stream: Any = file
+        if _is_path(file):
+            name = os.fspath(file)
+            stream = stack.enter_context(open(name, "rb"))
         try:
             with _unzipped(stream) as zipped:
                 yield Archive(zipped)
-        except _Passing as passing:
-            raise passing.args[0] from passing.args[0].__cause__
+        except _ErrorInUsersCode as carrier:
+            (original,) = carrier.args
+            raise original from original.__cause__
         except Refusal as error:
             raise ValueError(f"Cannot load {name}: {error}") from None
         except _DAMAGE as error:
@@ -138,19 +156,22 @@ def _unzipped(stream: Any) -> zipfile.ZipFile:
     try:
         return zipfile.ZipFile(stream)
     except zipfile.BadZipFile:
-        cause = (
-            "is cut short or damaged" if begins_as_zip else "is not a file that jbrnn.save wrote"
-        )
-        raise Refusal(f"it {cause}.") from None
+        if begins_as_zip:
+            raise Refusal("it is cut short or damaged.") from None
+        raise Refusal("it is not a file that jbrnn.save wrote.") from None
 
 
-def _require_size(total: int, manifest: int) -> None:
-    for size, most, what in (total, MOST_BYTES, "data"), (manifest, MOST_MANIFEST_BYTES, "text"):
+def _require_sizes(total_bytes: int, manifest_bytes: int) -> None:
+    limits = [("data", total_bytes, MOST_BYTES), ("text", manifest_bytes, MOST_MANIFEST_BYTES)]
+    for what, size, most in limits:
         if size > most:
             raise Refusal(f"{size / 1e9:,.2f} GB of {what} is over the {most / 1e9:,.2f} allowed.")
 
 
 def _is_path(file: Any) -> TypeGuard[str | os.PathLike[str]]:
-    if not isinstance(file, str | os.PathLike) and not hasattr(file, "seek"):
-        raise ValueError(f"The first argument must be a path, not a {type(file).__name__}.")
-    return isinstance(file, str | os.PathLike)
+    """Returns True for a path and False for an open file, and raises for anything else."""
+    if isinstance(file, str | os.PathLike):
+        return True
+    if hasattr(file, "seek"):
+        return False
+    raise ValueError(f"The first argument must be a path, not a {type(file).__name__}.")

@@ -1,4 +1,8 @@
-"""A formula's model as a file holds it. Its own class lies above this layer, and needs extras."""
+"""A formula's model as a file holds it.
+
+Its own class, `jbrnn.mixed.MixedModel`, lies above this layer and needs optional packages. So it is
+imported only when such a file is loaded.
+"""
 
 import abc
 import pkgutil
@@ -20,7 +24,7 @@ class FormulaRecord(NamedTuple):
 
 
 class SavedAsFormula(abc.ABC):
-    """What `save` asks of that class."""
+    """A result that `save` writes as a `FormulaRecord`."""
 
     @abc.abstractmethod
     def as_record(self) -> FormulaRecord:

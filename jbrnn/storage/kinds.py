@@ -1,4 +1,7 @@
-"""The kinds of record in a file, and their keys. With `models.py`, this is the file format.
+"""The kinds of record in a file, and their keys.
+
+A *record* is how a file holds one object. Its *kind* stands for the object's class, and each of its
+*keys* stands for a field. With `models.py` and `latent_terms.py`, the table here is the format.
 
 A field can be renamed by changing what follows its key. Changing a key needs a new version and a
 migration, and the samples in tests/storage say so. Adding a kind or an optional key needs neither.
@@ -39,9 +42,10 @@ class Key(NamedTuple):
     is_optional: bool
 
 
-_NORMAL = "mean std outside? layout"
-_READING = "scaled? hold?"
-_LENGTHS = f"columns variance? length ard {_READING}"
+# Keys that several kinds have.
+_PREDICTIVE = "mean std outside? layout"
+_KERNEL_SETTINGS = "scaled? hold?"
+_STATIONARY = f"columns variance? length ard {_KERNEL_SETTINGS}"
 
 # Each kind's class and keys. "key=field" is a key whose field has another name, and "?" marks one
 # that is optional.
@@ -58,31 +62,34 @@ TABLE: dict[str, tuple[Any, str]] = {
     "Sites": (sites.Sites, "precision shift constant"),
     "LinearKernel": (
         kernels.Linear,
-        f"columns variance? center=column_means norm=row_norm {_READING}",
+        f"columns variance? center=column_means norm=row_norm {_KERNEL_SETTINGS}",
     ),
-    "GaussianKernel": (kernels.Gaussian, _LENGTHS),
-    "Matern52Kernel": (kernels.Matern52, _LENGTHS),
-    "Matern32Kernel": (kernels.Matern32, _LENGTHS),
-    "RationalQuadraticKernel": (kernels.RationalQuadratic, f"{_LENGTHS} alpha"),
-    "PeriodicKernel": (kernels.Periodic, f"columns variance? period length {_READING}"),
+    "GaussianKernel": (kernels.Gaussian, _STATIONARY),
+    "Matern52Kernel": (kernels.Matern52, _STATIONARY),
+    "Matern32Kernel": (kernels.Matern32, _STATIONARY),
+    "RationalQuadraticKernel": (kernels.RationalQuadratic, f"{_STATIONARY} alpha"),
+    "PeriodicKernel": (kernels.Periodic, f"columns variance? period length {_KERNEL_SETTINGS}"),
     "DeepKernel": (
         kernels.Deep,
         "columns variance? kernel neurons features network params keeps_inputs prior_sd "
-        + _READING,
+        + _KERNEL_SETTINGS,
     ),
-    "LaplaceKernel": (kernels.Laplace, _LENGTHS),
+    "LaplaceKernel": (kernels.Laplace, _STATIONARY),
     "PiecewiseKernel": (
         kernels.Piecewise,
-        f"{_LENGTHS} pieces knots heights learns_heights? factors?",
+        f"{_STATIONARY} pieces knots heights learns_heights? factors?",
     ),
     "ModulatedKernel": (
         modulated.Modulated,
-        f"columns variance? smooth steps weights has_noise {_READING}",
+        f"columns variance? smooth steps weights has_noise {_KERNEL_SETTINGS}",
     ),
     "ModulatedWeights": (modulated.Weights, "of_inputs of_pieces biases to_features to_logs"),
-    "FactorKernel": (kernels.Factor, f"columns variance? {_READING}"),
-    "GivenKernel": (kernels.Given, f"columns variance? matrix rate?=prior_rate {_READING}"),
-    "RelatedKernel": (kernels.Related, f"columns variance? matrix rate?=prior_rate {_READING}"),
+    "FactorKernel": (kernels.Factor, f"columns variance? {_KERNEL_SETTINGS}"),
+    "GivenKernel": (kernels.Given, f"columns variance? matrix rate?=prior_rate {_KERNEL_SETTINGS}"),
+    "RelatedKernel": (
+        kernels.Related,
+        f"columns variance? matrix rate?=prior_rate {_KERNEL_SETTINGS}",
+    ),
     "Relationships": (
         relationships.Relationships,
         "parents inbreeding mendelian cohorts genotyped?",
@@ -93,9 +100,12 @@ TABLE: dict[str, tuple[Any, str]] = {
     ),
     "RandomEffectsKernel": (
         groupings.RandomEffects,
-        f"columns variance? slots blocks covariance relationships {_READING}",
+        f"columns variance? slots blocks covariance relationships {_KERNEL_SETTINGS}",
     ),
-    "ResidualsKernel": (groupings.Residuals, f"columns variance? sites reml covariance {_READING}"),
+    "ResidualsKernel": (
+        groupings.Residuals,
+        f"columns variance? sites reml covariance {_KERNEL_SETTINGS}",
+    ),
     "Slot": (groupings.Slot, "level covariate"),
     "Groupings": (sparse_design.Layout, "groupings codes"),
     "Grouping": (sparse_design.Grouping, "term slots levels first_node first_slot"),
@@ -105,8 +115,8 @@ TABLE: dict[str, tuple[Any, str]] = {
         "sqrt_precision sqrt_covariance targets constant correlation",
     ),
     "MixedModel": (formulas.FormulaRecord, "model design markers"),
-    "SumKernel": (kernels.Sum, f"columns? variance? parts {_READING}"),
-    "ProductKernel": (kernels.Product, f"columns? variance? parts {_READING}"),
+    "SumKernel": (kernels.Sum, f"columns? variance? parts {_KERNEL_SETTINGS}"),
+    "ProductKernel": (kernels.Product, f"columns? variance? parts {_KERNEL_SETTINGS}"),
     "GenomicModel": (herds.GenomicModel, "model reference additive?"),
     "Reference": (
         markers.Reference,
@@ -114,7 +124,7 @@ TABLE: dict[str, tuple[Any, str]] = {
     ),
     "CentredGaussianKernel": (
         markers.CentredGaussian,
-        f"columns variance? base norm mean {_READING}",
+        f"columns variance? base norm mean {_KERNEL_SETTINGS}",
     ),
     "Warped": (warping.Warped, "center scale inner outer"),
     "Logged": (warping.Logged, "center scale ceiling"),
@@ -156,20 +166,20 @@ TABLE: dict[str, tuple[Any, str]] = {
     "Dual": (dual.DualCovariance, "root=inverse_factor jacobian precision"),
     "Jacobian": (jacobian.Jacobian, "blocks"),
     "Block": (jacobian.Block, "slopes=sensitivities inputs first=is_first"),
-    "Normal": (brnn.Predictive, _NORMAL),
-    "Exponentiated": (exponentiated.Exponentiated, f"{_NORMAL} logs=of_logarithm ceiling"),
+    "Normal": (brnn.Predictive, _PREDICTIVE),
+    "Exponentiated": (exponentiated.Exponentiated, f"{_PREDICTIVE} logs=of_logarithm ceiling"),
     "Mixture": (
         mixture.Mixture,
-        f"{_NORMAL} centers doubts=output_stds scales=noise_scales noise",
+        f"{_PREDICTIVE} centers doubts=output_stds scales=noise_scales noise",
     ),
-    "Counted": (counted.Counted, f"{_NORMAL} means sizes"),
+    "Counted": (counted.Counted, f"{_PREDICTIVE} means sizes"),
     "Compound": (
         compound.Compound,
-        f"{_NORMAL} outputs=output_means roots=output_factors betas likelihood targets",
+        f"{_PREDICTIVE} outputs=output_means roots=output_factors betas likelihood targets",
     ),
     "Probabilities": (
         probabilities.Probabilities,
-        f"{_NORMAL} logs=log_probs ordered=are_ordered",
+        f"{_PREDICTIVE} logs=log_probs ordered=are_ordered",
     ),
     "CrossValidation": (brnn.CrossValidation, "predictive scores folds status epochs gamma labels"),
     "Selection": (brnn.Selection, "model scores"),
@@ -211,8 +221,9 @@ _INHERITED: dict[type, dict[str, str]] = {
 
 def keys(kind: str) -> list[Key]:
     """Returns the keys of one of the table's kinds."""
+    _, entries = TABLE[kind]
     listed = []
-    for entry in TABLE[kind][1].split():
+    for entry in entries.split():
         key, _, field = entry.partition("=")
         name = key.removesuffix("?")
         listed.append(Key(name, field or name, is_optional=key != name))
@@ -231,12 +242,16 @@ def keys_of_class(cls: Any) -> dict[str, str]:
 
 
 def entries_of_registered(value: Any) -> dict[str, Any]:
-    """Returns those of a user's class. A kernel's settings are optional, as in the table."""
+    """Returns the entries of an object of a user's class, by key.
+
+    A kernel's settings are left out at their defaults, as those of the built-in kernels are.
+    """
     cls = type(value)
     entries = {key: getattr(value, field) for field, key in keys_of_class(cls).items()}
-    for name in ("scaled", "hold"):
-        if isinstance(value, kernels.Kernel) and _is_default(cls, name, entries[name]):
-            del entries[name]
+    if isinstance(value, kernels.Kernel):
+        for name in ("scaled", "hold"):
+            if _is_default(cls, name, entries[name]):
+                del entries[name]
     return entries
 
 
@@ -255,17 +270,19 @@ def record_of(value: Any) -> Record | None:
 
 def value_of(record: Record) -> Any:
     """Undoes `record_of`."""
-    present = [
-        key for key in keys(record.kind) if key.name in record.entries or not key.is_optional
-    ]
     cls, _ = TABLE[record.kind]
-    return cls(**{key.field: record.entries[key.name] for key in present})
+    fields = {}
+    for key in keys(record.kind):
+        if key.name in record.entries or not key.is_optional:
+            fields[key.field] = record.entries[key.name]
+    return cls(**fields)
 
 
 def _is_default(cls: Any, field: str, content: Any) -> bool:
-    default = (
-        cls._field_defaults.get(field) if issubclass(cls, tuple) else getattr(cls, field, None)
-    )
+    if issubclass(cls, tuple):
+        default = cls._field_defaults.get(field)
+    else:
+        default = getattr(cls, field, None)
     if default is None:
         return content is None
     return content == default

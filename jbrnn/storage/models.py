@@ -12,11 +12,11 @@ import numpy as np
 from jbrnn.latent.local_posterior import LocalPosterior
 from jbrnn.posterior import members
 from jbrnn.posterior.model import Model, SecondMember
-from jbrnn.storage import processes
+from jbrnn.storage import latent_terms
 from jbrnn.storage.kinds import Record, present
 
 # A release that cannot use a part of a model refuses its kind, and does not read the rest.
-MODELS = ("Model", "KernelModel", "ModelWithRidge")
+KINDS = ("Model", "KernelModel", "ModelWithRidge")
 
 
 def record_of(model: Model) -> Record:
@@ -46,8 +46,9 @@ def record_of(model: Model) -> Record:
         "members": model.members,
         "layout": model.layout,
     }
+    if model.standardize is not True:
+        entries |= present(standardize=model.standardize)
     entries |= present(
-        standardize=None if model.standardize is True else model.standardize,
         range=model.input_range,
         pattern=model.residual_correlation,
         beaten=model.beaten_network,
@@ -56,13 +57,13 @@ def record_of(model: Model) -> Record:
         second=_second_to_save(model),
     )
     if model.latent is not None:
-        return Record(
-            "KernelModel", entries | {"process": processes.record_of(model, model.latent)}
-        )
+        process = latent_terms.record_of(model, model.latent)
+        return Record("KernelModel", entries | {"process": process})
     if model.ridge is None:
         return Record("Model", entries)
     if np.any(members.choices_of_ridge(model)):
         return Record("ModelWithRidge", entries | {"ridge": model.ridge})
+    # A ridge regression that has won in no member is all zeros, so only its shapes are kept.
     shapes = jax.tree.map(lambda zeros: jax.ShapeDtypeStruct(zeros.shape, zeros.dtype), model.ridge)
     return Record("Model", entries | {"ridge": shapes})
 
@@ -70,6 +71,9 @@ def record_of(model: Model) -> Record:
 def model_of(record: Record) -> Model:
     """Undoes `record_of`."""
     entries = record.entries
+    ridge = entries.get("ridge")
+    if record.kind == "ModelWithRidge" and ridge is None:
+        raise ValueError("it lacks its ridge regression")
     model = Model(
         params=entries["params"],
         alpha=entries["alpha"],
@@ -84,7 +88,7 @@ def model_of(record: Record) -> Model:
         y_scaling=entries["y_scaling"],
         relevance=entries["relevance"],
         thresholds=entries["thresholds"],
-        ridge=entries["ridge"] if record.kind == "ModelWithRidge" else entries.get("ridge"),
+        ridge=ridge,
         occam=entries["pull"],
         shift=entries["shift"],
         count=entries["count"],
@@ -103,7 +107,7 @@ def model_of(record: Record) -> Model:
         room=entries.get("room"),
     )
     if record.kind == "KernelModel" or "process" in entries:
-        model = processes.with_process(model, entries["process"])
+        model = latent_terms.with_latent_term(model, entries["process"])
     if "second" in entries:
         model = dataclasses.replace(model, second=_loaded_second(entries["second"], model))
     return model
@@ -118,6 +122,7 @@ def _second_to_save(model: Model) -> SecondMember | None:
 
 
 def _loaded_second(second: SecondMember, first: Model) -> SecondMember:
+    """Undoes `_second_to_save`."""
     if not isinstance(first.latent, LocalPosterior):
         return second
     return _with_training_rows(second, first.latent.training_x)

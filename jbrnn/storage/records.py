@@ -1,24 +1,44 @@
-"""Between results and JSON with arrays beside it. Only listed and registered kinds can be built."""
+"""Turns results into JSON with arrays beside it, and back.
+
+`kinds.py` defines records. A value's *path* is the keys and positions that lead to it from the
+result, as in "params/weights/0", and an array is saved under its path. Reading builds only objects
+of the listed kinds and of the classes that the user has registered, so a file cannot run any code.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import numpy as np
 
 from jbrnn.core.parts import Part
 from jbrnn.posterior.model import Model
-from jbrnn.storage import kinds, models, processes
+from jbrnn.storage import kinds, latent_terms, models
 from jbrnn.storage.archive import Refusal, users_code
 from jbrnn.storage.kinds import Record
 
 P = TypeVar("P", bound=type)
 
-_DTYPES = {name: np.dtype(name) for name in ("float32", "float64")}
-_CODE = ("network", "activation")  # The keys that may hold a user's functions.
+_FLOATS = {name: np.dtype(name) for name in ("float32", "float64")}
+_DTYPES_OF_ZEROS = _FLOATS | {"int32": np.dtype("int32")}
 
 _registered: dict[str, type] = {}
+
+
+class Contents(Protocol):
+    """Supplies what a file's JSON only refers to."""
+
+    def array(self, name: str) -> Any:
+        """Returns the array that was saved under this path."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        """Returns an array of zeros that was saved as its shape."""
+
+    def dtype(self, saved: np.dtype) -> np.dtype:
+        """Returns the dtype that floats of the saved dtype are loaded in."""
+
+    def code(self, name: str) -> Any:
+        """Returns the user's "network" or "activation"."""
 
 
 def register(cls: P) -> P:
@@ -43,98 +63,129 @@ def register(cls: P) -> P:
     return cls
 
 
-def encode(value: Any, arrays: dict[str, np.ndarray], path: str = "", *, load: bool = True) -> Any:
-    """Returns the value as JSON. Its arrays are added to `arrays`, named by where they are.
+def encode(value: Any) -> tuple[Any, dict[str, np.ndarray]]:
+    """Returns a value as JSON that `decode` reads, and the value's arrays by their paths."""
+    encoder = _Encoder(is_for_a_file=True)
+    return encoder.encode(value, ""), encoder.arrays
 
-    Without `load` it only has to tell values apart, so any part and any function will do.
+
+def describe(value: Any) -> Any:
+    """Returns JSON that tells a value without arrays from others, but cannot be decoded.
+
+    A part need not be registered for this, and a function counts by its name.
     """
-
-    def within(part: Any, step: object) -> Any:
-        return encode(part, arrays, f"{path}/{step}".lstrip("/"), load=load)
-
-    cls = type(value)
-    record = _record_of(value)
-    if record is not None:
-        entries = {key: within(content, key) for key, content in record.entries.items()}
-        return {"kind": record.kind, **entries}
-    is_users = _has_fields(cls) and not cls.__module__.startswith("jbrnn.")
-    if isinstance(value, Part) or (is_users and load and not _is_code(path)):
-        if load and cls.__qualname__ != getattr(_registered.get(cls.__name__), "__qualname__", ""):
-            raise ValueError(f"To save this, first call jbrnn.storage.register({cls.__name__}).")
-        entries = kinds.entries_of_registered(value)
-        fields = {key: within(content, key) for key, content in entries.items()}
-        return {"kind": "Registered", "name": cls.__name__, "fields": fields}
-    if isinstance(value, jax.Array | np.ndarray) and np.iscomplexobj(value):
-        parts = np.asarray(jax.device_get(value))
-        return {"kind": "complex", "parts": within(np.stack([parts.real, parts.imag]), "parts")}
-    if isinstance(value, jax.Array | np.ndarray):
-        arrays[path] = np.asarray(jax.device_get(value))
-        return {"kind": "array", "name": path}
-    if isinstance(value, jax.ShapeDtypeStruct):
-        return {"kind": "zeros", "shape": value.shape, "dtype": value.dtype.name}
-    if isinstance(value, np.dtype):
-        return {"kind": "dtype", "name": value.name}
-    if isinstance(value, dict):  # By position, since a user's key may not suit a file's name.
-        values = [within(part, i) for i, part in enumerate(value.values())]
-        return {"kind": "dict", "keys": [within(key, "key") for key in value], "values": values}
-    if isinstance(value, tuple) or (isinstance(value, list) and not load):
-        return [within(part, i) for i, part in enumerate(value)]
-    if isinstance(value, list):
-        return {"kind": "list", "values": [within(part, i) for i, part in enumerate(value)]}
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if not load:
-        return getattr(value, "__name__", cls.__name__)
-    if _is_code(path):
-        return {"kind": "code", "name": path.rpartition("/")[2]}
-    raise ValueError(f"{path} is a {cls.__name__}, which cannot be saved.")
+    return _Encoder(is_for_a_file=False).encode(value, "")
 
 
-def decode(encoded: Any, outside: Callable[[str, Any], Any]) -> Any:
-    """Undoes `encode`. `outside(kind, name)` gives the arrays, the dtype and the user's code."""
+def decode(encoded: Any, contents: Contents) -> Any:
+    """Undoes `encode`."""
+
+    def decode_entries(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: decode(entry, contents) for key, entry in entries.items()}
+
     if isinstance(encoded, list):
-        return tuple(decode(part, outside) for part in encoded)
+        return tuple(decode(item, contents) for item in encoded)
     if not isinstance(encoded, dict):
         return encoded
-    match encoded["kind"]:
-        case "array" | "code" as kind:
-            return outside(kind, encoded["name"])
+    kind = encoded["kind"]
+    match kind:
+        case "array":
+            return contents.array(encoded["name"])
+        case "code":
+            return contents.code(encoded["name"])
         case "complex":
-            return jax.lax.complex(*decode(encoded["parts"], outside))
+            real, imaginary = decode(encoded["parts"], contents)
+            return jax.lax.complex(real, imaginary)
         case "zeros":
-            dtype = np.dtype("int32") if encoded["dtype"] == "int32" else _DTYPES[encoded["dtype"]]
-            return outside("zeros", jax.ShapeDtypeStruct(encoded["shape"], dtype))
+            return contents.zeros(tuple(encoded["shape"]), _DTYPES_OF_ZEROS[encoded["dtype"]])
         case "dtype":
-            return outside("dtype", _DTYPES[encoded["name"]])
+            return contents.dtype(_FLOATS[encoded["name"]])
         case "dict":
-            keys = decode(encoded["keys"], outside)
-            return dict(zip(keys, decode(encoded["values"], outside), strict=True))
+            keys = decode(encoded["keys"], contents)
+            values = decode(encoded["values"], contents)
+            return dict(zip(keys, values, strict=True))
         case "list":
-            return list(decode(encoded["values"], outside))
+            return list(decode(encoded["values"], contents))
         case "Registered":
-            return _registered_part(encoded["name"], _decoded_entries(encoded["fields"], outside))
-        case kind if kind in kinds.TABLE:
-            return kinds.value_of(Record(kind, _decoded_entries(encoded, outside)))
-        case kind if kind in models.MODELS:
-            return models.model_of(Record(kind, _decoded_entries(encoded, outside)))
-        case kind if kind in processes.KINDS:
-            return Record(kind, _decoded_entries(encoded, outside))
+            return _registered_object(encoded["name"], decode_entries(encoded["fields"]))
+    if kind in kinds.TABLE:
+        return kinds.value_of(Record(kind, decode_entries(encoded)))
+    if kind in models.KINDS:
+        return models.model_of(Record(kind, decode_entries(encoded)))
+    if kind in latent_terms.KINDS:  # It stays a record, until its model is built.
+        return Record(kind, decode_entries(encoded))
     raise Refusal("it is damaged, or holds a kind of result from a newer release.")
 
 
-def _has_fields(cls: type) -> bool:
-    return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
+@dataclasses.dataclass
+class _Encoder:
+    """Encodes a value and all that it holds, and collects the arrays."""
 
+    is_for_a_file: bool
+    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
-def _is_code(path: str) -> bool:
-    """Returns whether a place is that of the functions of a mean's network or of a kernel's."""
-    _, _, name = path.rpartition("/")
-    return (name in _CODE and "network/" in path) or (name == "network" and "kernels/" in path)
+    def encode(self, value: Any, path: str) -> Any:
+        record = _record_of(value)
+        if record is not None:
+            return {"kind": record.kind, **self._encode_entries(record.entries, path)}
+        if self._is_of_users_class(value, path):
+            return self._encode_users_object(value, path)
+        if isinstance(value, jax.Array | np.ndarray):
+            return self._encode_array(np.asarray(jax.device_get(value)), path)
+        if isinstance(value, jax.ShapeDtypeStruct):
+            return {"kind": "zeros", "shape": value.shape, "dtype": value.dtype.name}
+        if isinstance(value, np.dtype):
+            return {"kind": "dtype", "name": value.name}
+        if isinstance(value, dict):  # Its values go by position, since a key may not suit a path.
+            values = self._encode_items(value.values(), path)
+            keys = [self.encode(key, _joined(path, "key")) for key in value]
+            return {"kind": "dict", "keys": keys, "values": values}
+        if isinstance(value, list) and self.is_for_a_file:
+            return {"kind": "list", "values": self._encode_items(value, path)}
+        if isinstance(value, tuple | list):
+            return self._encode_items(value, path)
+        if isinstance(value, np.generic):
+            return value.item()
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if not self.is_for_a_file:
+            return getattr(value, "__name__", type(value).__name__)
+        if _is_path_of_code(path):
+            return {"kind": "code", "name": _last_key(path)}
+        raise ValueError(f"{path} is a {type(value).__name__}, which cannot be saved.")
+
+    def _encode_entries(self, entries: dict[str, Any], path: str) -> dict[str, Any]:
+        return {key: self.encode(entry, _joined(path, key)) for key, entry in entries.items()}
+
+    def _encode_items(self, items: Any, path: str) -> list[Any]:
+        return [self.encode(item, _joined(path, index)) for index, item in enumerate(items)]
+
+    def _encode_array(self, array: np.ndarray, path: str) -> dict[str, Any]:
+        if np.iscomplexobj(array):
+            parts = np.stack([array.real, array.imag])
+            return {"kind": "complex", "parts": self._encode_array(parts, _joined(path, "parts"))}
+        self.arrays[path] = array
+        return {"kind": "array", "name": path}
+
+    def _is_of_users_class(self, value: Any, path: str) -> bool:
+        """Returns whether a value that has no kind is kept as its class's name and its fields."""
+        if isinstance(value, Part):
+            return True
+        if not self.is_for_a_file or _is_path_of_code(path):
+            return False
+        cls = type(value)
+        return _has_fields(cls) and not cls.__module__.startswith("jbrnn.")
+
+    def _encode_users_object(self, value: Any, path: str) -> dict[str, Any]:
+        cls = type(value)
+        if self.is_for_a_file and not _is_registered(cls):
+            raise ValueError(f"To save this, first call jbrnn.storage.register({cls.__name__}).")
+        fields = self._encode_entries(kinds.entries_of_registered(value), path)
+        return {"kind": "Registered", "name": cls.__name__, "fields": fields}
 
 
 def _record_of(value: Any) -> Record | None:
+    """Returns the record of a value of any built-in kind."""
     if isinstance(value, Record):
         return value
     if isinstance(value, Model):
@@ -142,14 +193,38 @@ def _record_of(value: Any) -> Record | None:
     return kinds.record_of(value)
 
 
-def _decoded_entries(encoded: dict[str, Any], outside: Callable[[str, Any], Any]) -> dict[str, Any]:
-    return {key: decode(part, outside) for key, part in encoded.items()}
+def _has_fields(cls: type) -> bool:
+    """Returns whether a class is a dataclass or a named tuple."""
+    return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
 
 
-def _registered_part(name: str, entries: dict[str, Any]) -> Any:
+def _is_registered(cls: type) -> bool:
+    """Classes are compared by name, since a notebook may define the same one again."""
+    registered = _registered.get(cls.__name__)
+    return registered is not None and registered.__qualname__ == cls.__qualname__
+
+
+def _registered_object(name: str, entries: dict[str, Any]) -> Any:
     cls = _registered.get(name)
     if cls is None:
         raise Refusal(f"it has a {name} of your own. Call jbrnn.storage.register({name}).")
-    fields = {key: field for field, key in kinds.keys_of_class(cls).items()}
+    field_of_key = {key: field for field, key in kinds.keys_of_class(cls).items()}
+    fields = {field_of_key.get(key, key): value for key, value in entries.items()}
     with users_code(name):
-        return cls(**{fields.get(key, key): value for key, value in entries.items()})
+        return cls(**fields)
+
+
+def _joined(path: str, key: str | int) -> str:
+    return f"{path}/{key}".lstrip("/")
+
+
+def _last_key(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _is_path_of_code(path: str) -> bool:
+    """Returns whether a path leads to a mean's network or activation, or to a kernel's network."""
+    key = _last_key(path)
+    if "network/" in path and key in ("network", "activation"):
+        return True
+    return "kernels/" in path and key == "network"

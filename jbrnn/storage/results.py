@@ -1,6 +1,6 @@
 """Saving and loading any fitted result."""
 
-import contextlib
+import dataclasses
 import json
 import math
 from collections.abc import Callable, Mapping
@@ -23,10 +23,11 @@ from jbrnn.networks.network import Network
 from jbrnn.posterior import distribution
 from jbrnn.posterior.function import Function
 from jbrnn.runtime import cache, device
-from jbrnn.storage import archive, code, privacy, records
-from jbrnn.storage.archive import File, Refusal
-from jbrnn.storage.code import Fitted
+from jbrnn.storage import archive, privacy, probes, records, user_code
+from jbrnn.storage.archive import Archive, File, Refusal
 from jbrnn.storage.formulas import FormulaRecord, SavedAsFormula
+from jbrnn.storage.kinds import present
+from jbrnn.storage.user_code import Fitted
 from jbrnn.upscale import blocks
 from jbrnn.xcm import Clusters
 
@@ -42,6 +43,8 @@ Result = (
     | FormulaRecord
     | Solution
 )
+
+_ARRAYS_ON_THE_HOST = ("reference/calls", "reference/center")  # Of a `GenomicModel`.
 
 
 def save(
@@ -75,18 +78,13 @@ def save(
         notes = json.loads(json.dumps(dict(notes or {})))
     except (TypeError, ValueError) as error:
         raise ValueError(f"notes must be a dict of what JSON can hold: {error}.") from None
-    arrays: dict[str, np.ndarray] = {}
-    record = records.encode(_with_model(result, code.flattened), arrays)
-    if (model := _model_in(result)) is not None and (outputs := code.probe(model)) is not None:
-        arrays["probe"] = outputs
-    if (outputs := _likelihood_probe(result)) is not None:
-        arrays["likelihood_probe"] = outputs
-    if (outputs := code.probe_kernels(model)) is not None:
-        arrays["kernel_probe"] = outputs
+    record, arrays = records.encode(_with_model_changed(result, user_code.flattened))
+    arrays |= _probes_of(result)
     manifest = {"result": record, "probe": "probe" in arrays, "notes": notes}
     archive.write(path, manifest, arrays, private=privacy.training_data(result) is not None)
+    model = _model_in(result)
     if model is not None:
-        cache.remember(_outline(model))
+        cache.remember(_outline(model))  # Loading it again then needs no trial prediction.
 
 
 def load(
@@ -119,7 +117,9 @@ def load(
     4.5
     """
     result = read(path, dtype, network, activation)
-    return result.on_markers() if isinstance(result, GenomicModel) else result
+    if isinstance(result, GenomicModel):
+        return result.on_markers()
+    return result
 
 
 def read(
@@ -128,66 +128,35 @@ def read(
     network: Network | None = None,
     activation: Callable[[Array], Array] | None = None,
 ) -> Any:
-    """`load`, but the command's model of genotypes stays as it was saved."""
-    if dtype is not None and (dtype := np.dtype(dtype)) not in (np.float32, np.float64):
-        raise ValueError(f"dtype must be float32 or float64, not {dtype}.")
+    """Does what `load` does, but leaves the command's model of genotypes as it was saved."""
+    wanted_dtype = None
+    if dtype is not None:
+        wanted_dtype = np.dtype(dtype)
+        if wanted_dtype not in (np.float32, np.float64):
+            raise ValueError(f"dtype must be float32 or float64, not {wanted_dtype}.")
     network = modules.as_network(network)
     if network is not None and not isinstance(network, Network):
         raise ValueError(f"network must be a jbrnn.Network(init, apply), not {network!r}.")
-    given = {"network": network, "activation": activation}
-
-    def working(saved: np.dtype) -> np.dtype:
-        wanted = saved if dtype is None else np.dtype(dtype)
-        if jax.dtypes.canonicalize_dtype(wanted) != wanted:
-            raise Refusal(
-                'float64 needs jax.config.update("jax_enable_x64", True). Call that first, or '
-                'pass dtype="float32" to round the result.'
-            )
-        return wanted
-
-    def outside(kind: str, name: Any) -> Any:
-        if kind == "dtype":
-            return working(name)
-        if kind == "code":
-            if given[name] is None:
-                raise Refusal(f"its {name} is your own. Pass it again, as load(path, {name}=...).")
-            return given[name]
-        if kind == "zeros":
-            return _zeros(name.shape, working(name.dtype) if _is_float(name) else name.dtype)
-        array = file.array(name)
-        if name == "scores" and file.manifest["result"]["kind"] == "Selection":
-            return array  # They are the host's.
-        array = _cast(array, working(array.dtype)) if _is_float(array) else array
-        return array if name in ("reference/calls", "reference/center") else jax.device_put(array)
+    given_code = {"network": network, "activation": activation}
 
     with archive.reading(path) as file:
         if "checkpoint" in file.manifest:
             raise Refusal("it is a checkpoint. For its result, run the fit that wrote it again.")
-        if file.manifest["result"]["kind"] == "MixedModel":
-            dtype = None  # Its calls turn float64 on for themselves.
+        record = file.manifest["result"]
+        if record["kind"] == "MixedModel":  # Its calls turn float64 on for themselves.
             with jax.enable_x64(), cache.enabled():
-                return records.decode(file.manifest["result"], outside).restored()
-        result = _with_model(records.decode(file.manifest["result"], outside), code.restored)
+                return records.decode(record, _Contents(file, None, given_code)).restored()
+        result = records.decode(record, _Contents(file, wanted_dtype, given_code))
+        result = _with_model_changed(result, user_code.restored)
         if not isinstance(result, Result):
             raise ValueError("it holds no result")
-        if (model := _model_in(result)) is not None and file.manifest["probe"]:
-            code.verify(model, file.array("probe"))
-        outputs = _likelihood_probe(result, archive.users_code("likelihood"))
-        if outputs is not None and not code.same(outputs, file.array("likelihood_probe")):
-            raise Refusal("the likelihood registered is not the one that it was fitted with.")
-        with archive.users_code("kernel"):
-            outputs = code.probe_kernels(model)
-        if outputs is not None and not code.same(outputs, file.array("kernel_probe")):
-            raise Refusal(
-                "the kernel registered is not the one that it was fitted with, or a Deep kernel's "
-                "network is not."
-            )
-        _try_out(model or result)
+        _require_same_code(result, file)
+        _try_a_prediction(_model_in(result) or result)
         return result
 
 
 def notes(path: File) -> dict[str, Any]:
-    """The notes that were saved with a result.
+    """Returns the notes that were saved with a result.
 
     Args:
         path: As in `load`.
@@ -199,38 +168,50 @@ def notes(path: File) -> dict[str, Any]:
         return dict(file.manifest["notes"])
 
 
-def _model_in(result: Any) -> Fitted | None:
-    model = result.model if isinstance(result, Selection | GenomicModel) else result
-    return model if isinstance(model, Fitted) else None
+@dataclasses.dataclass(frozen=True)
+class _Contents:
+    """The `records.Contents` of an open file, in the dtype and with the code that `load` got."""
+
+    file: Archive
+    wanted_dtype: np.dtype | None
+    given_code: dict[str, Any]
+
+    def array(self, name: str) -> np.ndarray | Array:
+        array = self.file.array(name)
+        if name == "scores" and self.file.manifest["result"]["kind"] == "Selection":
+            return array  # They are the host's, and keep their dtype.
+        if array.dtype.kind == "f":
+            array = _converted(array, self.dtype(array.dtype))
+        if name in _ARRAYS_ON_THE_HOST:
+            return array
+        return jax.device_put(array)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        if dtype.kind == "f":
+            dtype = self.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
+        if size > min(archive.MOST_BYTES, device.host_memory() or size):
+            raise ValueError("it asks for more zeros than memory holds")
+        return jax.device_put(np.zeros(shape, dtype))
+
+    def dtype(self, saved: np.dtype) -> np.dtype:
+        dtype = saved
+        if self.wanted_dtype is not None:
+            dtype = self.wanted_dtype
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise Refusal(
+                'float64 needs jax.config.update("jax_enable_x64", True). Call that first, or '
+                'pass dtype="float32" to round the result.'
+            )
+        return dtype
+
+    def code(self, name: str) -> Any:
+        if self.given_code[name] is None:
+            raise Refusal(f"its {name} is your own. Pass it again, as load(path, {name}=...).")
+        return self.given_code[name]
 
 
-def _likelihood_probe(result: Any, context: Any = None) -> np.ndarray | None:
-    holder = _model_in(result) or getattr(result, "predictive", result)
-    if not isinstance(holder, Model | Compound):
-        return None
-    assert isinstance(holder.likelihood, Likelihood)
-    with context or contextlib.nullcontext():
-        return code.probe_likelihood(holder.likelihood, holder.targets)
-
-
-def _with_model(result: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(result, Selection):
-        return result._replace(model=change(result.model))
-    return change(result) if isinstance(result, Fitted) else result
-
-
-def _is_float(array: np.ndarray | jax.ShapeDtypeStruct) -> bool:
-    return array.dtype.kind == "f"
-
-
-def _zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    size = math.prod(shape) * dtype.itemsize
-    if size > min(archive.MOST_BYTES, device.host_memory() or size):
-        raise ValueError("it asks for more zeros than memory holds")
-    return jax.device_put(np.zeros(shape, dtype))
-
-
-def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     try:
         with np.errstate(over="raise", under="ignore"):
             return array.astype(dtype, copy=False)
@@ -238,31 +219,101 @@ def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         raise Refusal(f"it holds numbers too large for {dtype}.") from None
 
 
-def _outline(result: Any) -> Any:
-    """All that `_try_out` depends on."""
-    leaves, structure = jax.tree.flatten(result)
-    return structure, [(np.shape(a), getattr(a, "dtype", None)) for a in leaves]
+def _model_in(result: Any) -> Fitted | None:
+    """Returns the model that a result is or holds, if it has one."""
+    if isinstance(result, Selection | GenomicModel):
+        result = result.model
+    if isinstance(result, Fitted):
+        return result
+    return None
 
 
-def _try_out(result: Result) -> None:
-    """Traces a prediction, which fails if the arrays do not belong together."""
+def _with_model_changed(result: Any, change: Callable[[Any], Any]) -> Any:
+    """Returns the result with a change made to any model that can have a user's network."""
+    if isinstance(result, Selection):
+        return result._replace(model=change(result.model))
+    if isinstance(result, Fitted):
+        return change(result)
+    return result
+
+
+def _likelihood_in(result: Any) -> tuple[Likelihood, int] | None:
+    """Returns any likelihood of a model or of predictions, with the number of columns in y."""
+    holder = _model_in(result) or getattr(result, "predictive", result)
+    if not isinstance(holder, Model | Compound):
+        return None
+    assert isinstance(holder.likelihood, Likelihood)
+    return holder.likelihood, holder.targets
+
+
+def _probes_of(result: Any) -> dict[str, np.ndarray]:
+    """Returns the probes of any code of the user's, by their names in a file."""
+    by_name = {}
+    model = _model_in(result)
+    if model is not None:
+        by_name["probe"] = probes.of_network(model)
+    likelihood_and_targets = _likelihood_in(result)
+    if likelihood_and_targets is not None:
+        by_name["likelihood_probe"] = probes.of_likelihood(*likelihood_and_targets)
+    by_name["kernel_probe"] = probes.of_kernels(model)
+    return present(**by_name)
+
+
+def _require_same_code(result: Any, file: Archive) -> None:
+    """Refuses a network, a likelihood or a kernel whose probe is not the one in the file."""
+    model = _model_in(result)
+    if model is not None and file.manifest["probe"]:
+        probe = probes.of_network(model)
+        if not probes.agree(probe, file.array("probe")):
+            raise Refusal("the network or activation given is not the one that it was fitted with.")
+
+    likelihood_and_targets = _likelihood_in(result)
+    if likelihood_and_targets is not None:
+        with archive.users_code("likelihood"):
+            probe = probes.of_likelihood(*likelihood_and_targets)
+        if probe is not None and not probes.agree(probe, file.array("likelihood_probe")):
+            raise Refusal("the likelihood registered is not the one that it was fitted with.")
+
+    with archive.users_code("kernel"):
+        probe = probes.of_kernels(model)
+    if probe is not None and not probes.agree(probe, file.array("kernel_probe")):
+        raise Refusal(
+            "the kernel registered is not the one that it was fitted with, or a Deep kernel's "
+            "network is not."
+        )
+
+
+def _try_a_prediction(result: Result) -> None:
+    """Traces a prediction, which fails if a file's arrays do not belong together."""
     if not isinstance(result, Model | Baseline | upscale.Filters):
         return
-    if cache.remembers(outline := _outline(result)):
+    outline = _outline(result)
+    if cache.remembers(outline):
         return
-    axes = result.status.ndim
-    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[axes:], a.dtype), result)
-    if isinstance(one, upscale.Filters):
-        if one.window not in (None, *blocks.WINDOWS) or one.weights.shape != (
-            blocks.CLASSES,
-            len(one.taps),
-            4,
-        ):
-            raise ValueError("its filters do not fit their window")
-    elif isinstance(one, Model):
-        row = jax.ShapeDtypeStruct((1, *one.x_scaling.scale.shape), one.dtype)
-        jax.eval_shape(distribution.at_rows, one, row)
+    leading_axes = result.status.ndim
+
+    def type_in_one_member(array: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape[leading_axes:], array.dtype)
+
+    member = jax.tree.map(type_in_one_member, result)
+    if isinstance(member, upscale.Filters):
+        _require_filters_of_their_window(member)
+    elif isinstance(member, Model):
+        row = jax.ShapeDtypeStruct((1, *member.x_scaling.scale.shape), member.dtype)
+        jax.eval_shape(distribution.at_rows, member, row)
     else:
-        row = jax.ShapeDtypeStruct((1, baselines.prediction.inputs(one)), one.dtype)
-        jax.eval_shape(baselines.prediction.at_rows, one, row)
+        row = jax.ShapeDtypeStruct((1, baselines.prediction.inputs(member)), member.dtype)
+        jax.eval_shape(baselines.prediction.at_rows, member, row)
     cache.remember(outline)
+
+
+def _require_filters_of_their_window(filters: upscale.Filters) -> None:
+    has_known_window = filters.window in (None, *blocks.WINDOWS)
+    if not has_known_window or filters.weights.shape != (blocks.CLASSES, len(filters.taps), 4):
+        raise ValueError("its filters do not fit their window")
+
+
+def _outline(result: Any) -> Any:
+    """Returns a result's structure, shapes and dtypes, which decide its trial prediction."""
+    leaves, structure = jax.tree.flatten(result)
+    return structure, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]

@@ -14,8 +14,8 @@ from jbrnn import distributed, lm, xcm
 from jbrnn.brnn.arguments import parse
 from jbrnn.distributed import Stream
 from jbrnn.distributed.checkpoints import Checkpoint
+from jbrnn.distributed.network_checkpoints import identity
 from jbrnn.distributed.processes import Processes
-from jbrnn.distributed.resuming import identity
 from jbrnn.likelihoods import Ordinal, StudentT
 from tests import parts
 from tests.distributed.shared import BRIEF, KEY, SETTINGS, X, Y, alone, assert_same, clusters_alone
@@ -48,7 +48,7 @@ def test_a_network_goes_on_where_it_was_cut_off(tmp_path):
     with pytest.raises(Cut):
         fit(path, progress=cut_off)
     assert_same(fit(path, progress=lambda epochs, _: heard.append(epochs)), alone())
-    assert 3 <= heard[0] < 12
+    assert heard[0] == 4
     assert_same(fit(path), alone())  # From the finished state.
     assert [each.name for each in tmp_path.iterdir()] == ["fit.npz"]
 
@@ -152,13 +152,14 @@ def test_the_states_of_a_users_parts_are_kept(tmp_path):
     settings = options(damping=parts.Diagonal(), stopping=lm.Tolerance())
     with pytest.raises(Cut):
         fit(tmp_path / "fit.npz", progress=cut_off, **settings)
-    assert_same(fit(tmp_path / "fit.npz", **settings), jbrnn.fit(KEY, X, Y, **SETTINGS | settings))
+    assert_same(fit(tmp_path / "fit.npz", **settings), fit(tmp_path / "unbroken.npz", **settings))
 
 
 def test_other_code_under_the_same_name_is_refused(tmp_path):
-    fit(tmp_path / "fit.npz", activation=lambda z: jnp.tanh(z))
+    kept = {"checkpoint": tmp_path / "fit.npz", "devices": 1}
+    distributed.fit(KEY, X, Y, activation=lambda z: jnp.tanh(z), **kept, **SETTINGS)
     with pytest.raises(ValueError, match=r"differs in its groups or code"):
-        fit(tmp_path / "fit.npz", activation=lambda z: jnp.sin(z))
+        distributed.fit(KEY, X, Y, activation=lambda z: jnp.sin(z), **kept, **SETTINGS)
 
 
 def test_other_files_are_refused_and_kept(tmp_path):

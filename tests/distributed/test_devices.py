@@ -51,7 +51,7 @@ def test_rows_that_do_not_divide(case, count):
     assert found.covariance.form_name == ("dual" if case == "wide" else "primal")
 
 
-def test_the_model_is_an_ordinary_one_and_other_values_compile_nothing():
+def test_the_model_is_an_ordinary_one_and_other_values_compile_nothing(programs_stay):
     model = distributed.fit(KEY, jnp.asarray(X), Y.tolist(), **SETTINGS)
     assert model.beta.devices() == {jax.devices()[0]}
     np.testing.assert_allclose(jbrnn.predict(model, NEW), jbrnn.predict(alone(), NEW), atol=1e-7)
@@ -64,8 +64,9 @@ def test_the_model_is_an_ordinary_one_and_other_values_compile_nothing():
 def test_the_default_size_follows_all_rows_and_not_the_padding():
     rows = distributed.sources.Piece(*sample(rows=383), None)
     processes = distributed.processes.Processes.of(None)
-    runner = distributed.runner.DistributedRunner(processes, rows, "rows", "members", None, 0)
-    parsed, _ = distributed.networks._parse(KEY, *runner.read(), None, {}, False)
+    runner = distributed.network_checkpoints.NetworkRunner(processes, rows, "rows", None, 0)
+    representative = runner.check_rows(distributed.row_summaries.Expectations())
+    parsed, _ = distributed.networks._parse(KEY, representative, runner, {}, has_gaps=False)
     assert parsed.spec.mean_function.neurons == (8,)  # One more row would make it 16.
 
 

@@ -36,8 +36,8 @@ def test_a_sum_inside_an_unknown_construct_is_refused():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda patch: patch.delitem(jaxprs._KINDS, "psum"),
-        lambda patch: patch.delitem(jaxprs._KINDS, "pmax"),
+        lambda patch: patch.delitem(jaxprs._COLLECTIVES, "psum"),
+        lambda patch: patch.delitem(jaxprs._COLLECTIVES, "pmax"),
         lambda patch: patch.delitem(jaxprs._CONTROLS, "jit"),
         lambda patch: patch.setitem(jaxprs._CONTROLS, "while", ("while", "test", "body")),
         lambda patch: patch.delattr("jax.extend.core.jaxprs_in_params"),

@@ -12,10 +12,10 @@ from jax import lax
 import jbrnn
 from jbrnn import distributed, xcm
 from jbrnn.core.layout import Layout
-from jbrnn.distributed import Stream, inspection
+from jbrnn.distributed import Stream, row_summaries
 from jbrnn.distributed.processes import AXIS, Processes
-from jbrnn.distributed.reading import Reader
-from jbrnn.distributed.sources import Source
+from jbrnn.distributed.reader import Reader
+from jbrnn.distributed.sources import Piece, Source
 from jbrnn.distributed.streams import Batches
 from jbrnn.likelihoods import Ordinal, StudentT
 from tests.distributed.shared import GRADES, KEY, LLOYD, SETTINGS, X, Y, alone, assert_same, devices
@@ -89,10 +89,10 @@ def test_clusters(shape, options):
 
 
 def batches_of(x, size):
-    source = Source(Stream(x, batch=size), None, None, targets=False)
+    source = Source(Piece(Stream(x, batch=size), None, None), has_targets=False)
     reader = Reader(source, [len(x)], Layout(), {"x": x.shape[1:], "weights": ()}, x.dtype)
     batches = Batches(Processes.of(1), reader)
-    return batches, batches.columns(reader)["x"]
+    return batches, batches.columns()["x"]
 
 
 def test_float32_sums_keep_their_digits_over_many_batches():
@@ -121,11 +121,11 @@ def test_any_program_runs_as_it_does_under_vmap():
     by_row, common = batches.call(program, x, limits)
     mapped = jax.vmap(program, (0, None), (0, None), axis_name=AXIS)
     expected = jax.jit(mapped)(X.reshape(7, 7, 3), limits)
-    assert_same((batches.own_rows(by_row, 49), common), (expected[0].ravel(), expected[1]))
+    assert_same((batches.local_rows(by_row), common), (expected[0].ravel(), expected[1]))
 
 
 def test_a_bad_value_is_found_by_its_row(monkeypatch):
-    monkeypatch.setattr(inspection, "_VALUES", 30)
+    monkeypatch.setattr(row_summaries, "_VALUES_AT_ONCE", 30)
     with pytest.raises(ValueError, match="from row 40: x holds infinity at row 2, column 1"):
         fit(Stream(np.where(X[42, 1] == X, np.inf, X), Y))
 

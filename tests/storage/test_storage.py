@@ -9,6 +9,7 @@ import os
 import pickle
 import zipfile
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jbrnn
-from jbrnn.storage import archive, kinds, models, processes, records, results
+from jbrnn.storage import archive, kinds, latent_terms, models, records, results
 from tests.cases import NEW, X, fit
 from tests.parts import Gamma, Poisson
 from tests.storage.samples import CODE, FOLDER, answers
@@ -27,6 +28,11 @@ from tests.storage.samples import X as FEW
 
 SAMPLES = sorted(FOLDER.glob("format*/*.npz"))
 PRIMAL = FOLDER / "format1" / "primal.npz"
+
+
+@functools.cache
+def primal():
+    return jbrnn.load(PRIMAL)
 
 
 def dumped(result, **settings):
@@ -77,7 +83,7 @@ def test_the_current_formats_samples_have_every_kind_and_are_written_alike():
         old, new = (zipfile.ZipFile(f).read("jbrnn.json") for f in (path, io.BytesIO(again)))
         assert json.loads(new) == json.loads(old)
         text += old.decode()
-    listed = [*kinds.TABLE, *models.MODELS, *processes.KINDS, "zeros"]
+    listed = [*kinds.TABLE, *models.KINDS, *latent_terms.KINDS, "zeros"]
     assert [kind for kind in listed if f'"kind":"{kind}"' not in text] == []
 
 
@@ -88,13 +94,12 @@ class Pair(NamedTuple):
 
 
 def test_lists_and_registered_named_tuples_come_back_and_others_are_refused():
-    arrays = {}
     value = {"a": [Pair(1.5, [2, (3,)])]}
-    back = records.decode(json.loads(json.dumps(records.encode(value, arrays))), None)
+    back = records.decode(json.loads(json.dumps(records.encode(value)[0])), None)
     assert jax.tree.structure(back) == jax.tree.structure(value)
     assert back == value
     with pytest.raises(ValueError, match=r"register\(Other\)"):
-        records.encode(collections.namedtuple("Other", "a")(1), arrays)
+        records.encode(collections.namedtuple("Other", "a")(1))
 
 
 def test_a_fresh_model_comes_back_whole_and_numpy_can_read_it(tmp_path):
@@ -112,11 +117,12 @@ def test_a_fresh_model_comes_back_whole_and_numpy_can_read_it(tmp_path):
     st.lists(st.text(), min_size=3, max_size=3), st.floats(), st.dictionaries(st.text(), st.text())
 )
 def test_any_names_numbers_and_notes_come_back(names, number, notes):
-    model = fit()
+    model = primal()
     layout = dataclasses.replace(model.layout, columns=tuple(names))
     model = dataclasses.replace(model, layout=layout, gamma=np.array(number))
     data = dumped(model, notes=notes)
-    assert_same(loaded(data), model)
+    with mock.patch.object(results, "_try_a_prediction"):  # Each name would be traced anew.
+        assert_same(loaded(data), model)
     assert jbrnn.storage.notes(io.BytesIO(data)) == notes
 
 
@@ -134,7 +140,7 @@ def test_damage_anywhere_is_an_error_or_changes_nothing(place, flip):
     if isinstance(result, str):
         assert result.startswith("Cannot load")
     else:
-        assert_same(result, jbrnn.load(PRIMAL))
+        assert_same(result, primal())
 
 
 class Trap:
@@ -277,18 +283,18 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path, mon
     (link := tmp_path / "link.npz").symlink_to(path)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(np.lib.format, "write_array", interrupt)
-        jbrnn.save(path, fit())
+        jbrnn.save(path, primal())
     assert (path.read_text(), len(os.listdir(tmp_path))) == ("old", 2)
-    jbrnn.save(link, fit())
-    assert_same(jbrnn.load(path), fit())
+    jbrnn.save(link, primal())
+    assert_same(jbrnn.load(path), primal())
     assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
 
 
 def test_what_is_no_result_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match=r"save\(path, result\)"):
-        jbrnn.save(fit(), tmp_path / "model.npz")
+        jbrnn.save(primal(), tmp_path / "model.npz")
     with pytest.raises(ValueError, match="notes must be"):
-        dumped(fit(), notes={"x": X})
+        dumped(primal(), notes={"x": X})
 
 
 @pytest.mark.parametrize(
@@ -324,6 +330,6 @@ def test_a_users_kernel_keeps_the_keys_of_the_fields_that_it_inherits():
 
     fields = {"columns": [0], "variance": None, "_center": 0.5, "_norm": 2.0}
     saved = {"kind": "Registered", "name": "Markers", "fields": fields}
-    kernel = records.decode(saved, pytest.fail)
+    kernel = records.decode(saved, None)
     assert (kernel.column_means, kernel.row_norm) == (0.5, 2)
-    assert records.encode(kernel, {}) == saved
+    assert records.encode(kernel) == (saved, {})

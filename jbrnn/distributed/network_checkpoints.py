@@ -13,7 +13,7 @@ from jbrnn.brnn.request import Arguments
 from jbrnn.brnn.start import Fit
 from jbrnn.core import trees
 from jbrnn.distributed import state_keys
-from jbrnn.distributed.checkpoints import describe, digest, numbers
+from jbrnn.distributed.checkpoints import hash_of_arrays, hash_of_settings, scalar_fields
 from jbrnn.distributed.runner import DistributedRunner
 from jbrnn.inference.no_latent import WholeFit
 from jbrnn.inference.plateau import Plateau
@@ -22,59 +22,82 @@ from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.local import Local
 from jbrnn.priors.base import BY_NAME
 from jbrnn.runtime.precision import full_precision
-from jbrnn.storage import code, processes
+from jbrnn.storage import latent_terms, probes
 
 
 def identity(arguments: Arguments) -> dict[str, Any]:
-    """Returns what decides a fit, besides its rows. An entry that a file lacks counts as None."""
+    """Returns what decides a fit, besides its rows.
+
+    An entry that a file lacks counts as None. So the entries that the first checkpoints did not
+    have, from "alpha" on, are None at their defaults.
+    """
     table = arguments.table
     spec = arguments.spec
-    start = arguments.start
-    solver, damping, stopping, _ = arguments.method
     row = jax.ShapeDtypeStruct((table.inputs,), table.dtype)
     params = jax.eval_shape(spec.mean_function.init, arguments.key, row)
     partition = spec.partition(params, table.inputs)
-    named = [name for name, prior in BY_NAME.items() if prior == spec.prior]
-    default_damping = describe(jax.tree.map(table.dtype.type, lm.Nielsen()))
-    exact = type(solver) in (lm.Solver, lm.Primal, lm.Dual)
-    probe = code.probe_likelihood(spec.likelihood, table.outputs)
-    return {
+    prior_names = [name for name, prior in BY_NAME.items() if prior == spec.prior]
+    start_partition = None
+    if arguments.start is not None:
+        start_partition = arguments.start.partition
+    entries = {
         "method": "network",
-        "key": digest(arguments.key),
+        "key": hash_of_arrays(arguments.key),
         "dtype": table.dtype.name,
         "network": str(spec.mean_function),
         "likelihood": str(spec.likelihood),
-        "prior": list(getattr(spec.prior, "names", None) or named or partition.shapes),
+        "prior": list(getattr(spec.prior, "names", None) or prior_names or partition.shapes),
         "members": spec.members,
-        "options": numbers(arguments.rules)
-        | (numbers(stopping) if type(stopping) is Plateau else {}),
-        "validation": digest(arguments.validation),
-        "start": digest(start),
+        "options": scalar_fields(arguments.rules),
+        "validation": hash_of_arrays(arguments.validation),
+        "start": hash_of_arrays(arguments.start),
         "details": {
-            "network": describe(spec.mean_function),
-            "likelihood": describe(spec.likelihood),
-            "prior": describe(partition),
-            "start": describe(start and start.partition),
+            "network": hash_of_settings(spec.mean_function),
+            "likelihood": hash_of_settings(spec.likelihood),
+            "prior": hash_of_settings(partition),
+            "start": hash_of_settings(start_partition),
         },
-        "alpha": describe(arguments.alpha),
-        "beta": describe(arguments.beta),
+        "alpha": hash_of_settings(arguments.alpha),
+        "beta": hash_of_settings(arguments.beta),
         "kernel": _latent_identity(arguments),
-        "standardize": None if spec.standardize is True else spec.standardize,
-        "damping": None if describe(damping) == default_damping else describe(damping),
-        "stopping": None if type(stopping) is Plateau else describe(stopping),
-        "solver": None if exact else describe(solver.replace(mixed_precision=False)),
-        "likelihood's code": None if probe is None else probe.tolist(),
+        "standardize": None,
+        "damping": None,
+        "stopping": None,
+        "solver": None,
+        "likelihood's code": None,
     }
+    if spec.standardize is not True:
+        entries["standardize"] = spec.standardize
+
+    solver, damping, stopping, _ = arguments.method
+    default_damping = jax.tree.map(table.dtype.type, lm.Nielsen())
+    if hash_of_settings(damping) != hash_of_settings(default_damping):
+        entries["damping"] = hash_of_settings(damping)
+    if type(stopping) is Plateau:
+        entries["options"] = scalar_fields(arguments.rules) | scalar_fields(stopping)
+    else:
+        entries["stopping"] = hash_of_settings(stopping)
+    if type(solver) not in (lm.Solver, lm.Primal, lm.Dual):  # These all take the same steps.
+        entries["solver"] = hash_of_settings(solver.replace(mixed_precision=False))
+
+    probe = probes.of_likelihood(spec.likelihood, table.outputs)
+    if probe is not None:
+        entries["likelihood's code"] = probe.tolist()
+    return entries
 
 
 class NetworkRunner(DistributedRunner):
     """The runner of `jbrnn.distributed.fit`."""
 
-    def keyed(self, state: State) -> tuple[State, State]:
+    has_targets = True
+    independent_fits = "members"
+
+    def keys_and_arrays(self, state: State) -> tuple[State, State]:
         state = jax.device_get(state)
         return state_keys.keys(state), state_keys.as_written(state)
 
     def resume(self, problem: Fit, first: State) -> State:
+        """Returns the checkpoint's state if there is one, and otherwise the first state."""
         saved = self.checkpoint.read(state_keys.keys(first), state_keys.optional(first))
         if saved is None:
             return first
@@ -87,7 +110,8 @@ class NetworkRunner(DistributedRunner):
         if jax.tree.map(np.shape, state) != jax.tree.map(np.shape, first):
             raise ValueError(f"{path} is the checkpoint of a fit of other shapes.")
         state = jax.device_put(state)
-        if not jax.device_get(self.fetch(self.call(_has_logged_error, problem, first, state))):
+        is_same_fit = self.fetch(self.call(_has_logged_error, problem, first, state))
+        if not jax.device_get(is_same_fit):
             raise ValueError(
                 f"{path} is the checkpoint of a fit that differs in its groups or code: its "
                 "weights no longer give the error that they gave. Delete it, or choose another "
@@ -97,20 +121,23 @@ class NetworkRunner(DistributedRunner):
 
 
 def _latent_identity(arguments: Arguments) -> list[Any] | None:
-    """Returns a hash of any terms, the rows that they are learned on and the inducing rows.
+    """Returns the identity of any latent term.
 
-    Local blocks add their settings.
+    It lists a hash of the terms, the number of rows that they are learned on, and the number of
+    inducing rows. Local blocks add their settings.
     """
     if arguments.terms is None:
         return None
     form = arguments.form
-    terms = jax.tree.map(digest, dataclasses.replace(arguments.terms, x_scaling=None))
-    return [
-        describe(processes.terms_record(terms, arguments.spec.policy)),
-        form.sample_size(arguments.table.length),
-        form.size if isinstance(form, Inducing) else 0,
-        *([repr(form)] if isinstance(form, Local) else []),
-    ]
+    terms = jax.tree.map(hash_of_arrays, dataclasses.replace(arguments.terms, x_scaling=None))
+    record = latent_terms.terms_record(terms, arguments.spec.policy)
+    inducing_rows = 0
+    if isinstance(form, Inducing):
+        inducing_rows = form.size
+    entries = [hash_of_settings(record), form.sample_size(arguments.table.length), inducing_rows]
+    if isinstance(form, Local):
+        entries.append(repr(form))
+    return entries
 
 
 def has_inducing_rows(identity: dict[str, Any]) -> bool:
@@ -132,7 +159,8 @@ def _has_logged_error(fit: Fit, first: State, state: State) -> Array:
     training = fit.setup.training
     history = state.log.read(state.steps)
     beta = jnp.where(state.steps > 1, history.beta[state.steps - 2], first.hyper.beta)
-    errors = WholeFit(training).problem(training.mean, beta).loss(state.optimizer.params).aux
+    problem = WholeFit(training).problem(training.mean, beta)
+    rmse = training.rmse(problem.loss(state.optimizer.params).aux)
     tolerance = 1e-4 * training.y_scaling.scale
-    is_close = jnp.isclose(training.rmse(errors), history.rmse[-1], 1e-3, tolerance, True)
+    is_close = jnp.isclose(rmse, history.rmse[-1], rtol=1e-3, atol=tolerance, equal_nan=True)
     return is_close.all() | (state.steps == 0)

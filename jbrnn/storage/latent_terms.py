@@ -1,6 +1,7 @@
 """The writer and the reader of a model's latent term. docs/format.md says what each key holds.
 
-A file leaves out a large factor that follows from the rows, and the reader computes it again.
+A file calls the latent term its *process*, and has a kind of process for each way of predicting.
+It leaves out a large factor that follows from the rows, and the reader computes it again.
 """
 
 import dataclasses
@@ -31,28 +32,36 @@ from jbrnn.networks.network import MeanFunction
 from jbrnn.posterior.calibration import Calibration
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling, device
-from jbrnn.storage import code
+from jbrnn.storage import user_code
 from jbrnn.storage.kinds import Record, present
 
 KINDS = (
-    *("Process", "BareProcess", "LocalProcess", "CoupledProcess", "SolvedProcess"),
-    *("SparseProcess", "Terms"),
+    "Process",
+    "BareProcess",
+    "LocalProcess",
+    "CoupledProcess",
+    "SolvedProcess",
+    "SparseProcess",
+    "Terms",
 )
 
-_MOST_CENTERS = 512  # Of a factor that is kept, since computing it would take longer than reading.
+_MOST_ROWS_OF_A_KEPT_FACTOR = 512  # So small a factor is read more quickly than it is computed.
 
 
 def terms_record(terms: Terms, policy: Policy) -> Record:
     """Returns the record of some terms, which also says who chose them."""
-    entries = {
+    entries: dict[str, Any] = {
         "kernels": terms.kernels,
         "variances": terms.variances,
         **present(correlations=terms.correlations),
         "names": terms.names,
         "automatic": policy == AutomaticModel(),
-        **present(beside_effects=policy == BesideEffects() or None, rank=terms.rank),
-        **present(absorbed=terms.absorbed or None),
     }
+    if policy == BesideEffects():
+        entries["beside_effects"] = True
+    entries |= present(rank=terms.rank)
+    if terms.absorbed:
+        entries["absorbed"] = terms.absorbed
     return Record("Terms", entries)
 
 
@@ -61,15 +70,7 @@ def record_of(model: Model, latent: LatentPosterior) -> Record:
 
     A likelihood has either an inflation or a sharpness, so one key holds whichever it has.
     """
-    calibration = jax.device_get(model.calibration)
-    if isinstance(latent, LocalPosterior):
-        kind, of_reduction = "LocalProcess", _local_entries(latent)
-    elif isinstance(latent, SparsePosterior):
-        kind, of_reduction = "SparseProcess", _sparse_entries(latent, model.noise_correlation)
-    elif isinstance(latent.reduction, CholeskyReduction) and _is_left_out(latent):
-        kind, of_reduction = "BareProcess", {"noise": latent.reduction.noise_stds}
-    else:
-        kind, of_reduction = _reduction_entries(latent.reduction, model.noise_correlation)
+    of_form = _record_of_form(latent, model.noise_correlation)
     entries = {
         "terms": terms_record(latent.terms, automatic.of_model(model)),
         "x": latent.x,
@@ -79,23 +80,54 @@ def record_of(model: Model, latent: LatentPosterior) -> Record:
         "calibration": np.ones(model.beta.shape, model.beta.dtype),
         "beta": model.fitted_beta,
         "share": np.ones(model.count.shape, model.count.dtype),
-        **of_reduction,
+        **of_form.entries,
         **present(errors=model.variance_error_factor),
     }
+    calibration = jax.device_get(model.calibration)
     if calibration is not None:
         entries["calibration"] = np.asarray(calibration.inflation * calibration.sharpness)
         entries["share"] = calibration.weight_scale
         entries |= present(profile=calibration.profile)
-    return Record(kind, entries)
+    return Record(of_form.kind, entries)
 
 
-def _is_left_out(latent: LatentPosterior) -> bool:
+def _record_of_form(latent: LatentPosterior, correlation: Array | None) -> Record:
+    """Returns the kind of a process, with those of its entries that depend on its form."""
+    if isinstance(latent, LocalPosterior):
+        return Record("LocalProcess", _local_entries(latent))
+    if isinstance(latent, SparsePosterior):
+        return Record("SparseProcess", _sparse_entries(latent, correlation))
+    unused = dict.fromkeys(("noise", "spread", "missed"))
+    coupled = unused | {"correlation": correlation, "mixing": None, "gains": None}
+    match latent.reduction:
+        case CholeskyReduction(_, noise_stds) if _leaves_out_factor(latent):
+            return Record("BareProcess", {"noise": noise_stds})
+        case CholeskyReduction(factors, noise_stds):
+            return Record("Process", unused | {"root": factors, "noise": noise_stds})
+        case InducingReduction(prior_factors, factors, absorbed):
+            entries = {"root": prior_factors, "spread": factors, "missed": absorbed}
+            return Record("Process", unused | entries)
+        case TraitsReduction(factor, noise_factors):
+            return Record("CoupledProcess", coupled | {"root": factor, "noise": noise_factors})
+        case KroneckerReduction(row_factor, mixing, gains, noise_factors):
+            root: Any = np.expand_dims(jax.device_get(row_factor), -3)
+            entries = {"root": root, "noise": noise_factors, "mixing": mixing, "gains": gains}
+            return Record("CoupledProcess", coupled | entries)
+        case SolvedReduction(factorization):
+            return Record("SolvedProcess", {"factorization": factorization})
+    raise ValueError(f"A model with a {type(latent.reduction).__name__} cannot be saved.")
+
+
+def _leaves_out_factor(latent: LatentPosterior) -> bool:
     """Returns whether a factor is large, and follows from what the file holds besides."""
-    needs_more = latent.terms.codes or any(map(code.has_users_code, latent.terms.multiplicands))
-    return latent.x.shape[-2] > _MOST_CENTERS and not needs_more
+    terms = latent.terms
+    if terms.codes or any(user_code.is_in_kernel(kernel) for kernel in terms.multiplicands):
+        return False
+    return latent.x.shape[-2] > _MOST_ROWS_OF_A_KEPT_FACTOR
 
 
 def _local_entries(latent: LocalPosterior) -> dict[str, Any]:
+    """Returns the entries of local blocks. The inducing rows' posterior follows from them."""
     assert isinstance(latent.reduction, InducingReduction)
     return {
         "rows": latent.training_x,
@@ -111,6 +143,7 @@ def _local_entries(latent: LocalPosterior) -> dict[str, Any]:
 
 
 def _local_posterior(terms: Terms, entries: dict[str, Any]) -> LocalPosterior:
+    """Undoes `_local_entries`."""
     weight_factors, whitening = jax.device_get((entries["weight_factors"], entries["whitening"]))
     absorbed = np.zeros(whitening.shape[:-2], whitening.dtype)
     factors, absorbed = jax.device_put((weight_factors @ whitening, absorbed))
@@ -147,11 +180,15 @@ def _sparse_entries(latent: SparsePosterior, correlation: Array | None) -> dict[
     }
     if not isinstance(factorization, Iterated):
         return entries
-    sampled = {"draws": factorization.draws, "sampled": factorization.errors}
-    return entries | sampled | {"solutions": latent.solutions}
+    return entries | {
+        "draws": factorization.draws,
+        "sampled": factorization.errors,
+        "solutions": latent.solutions,
+    }
 
 
 def _sparse_posterior(terms: Terms, entries: dict[str, Any]) -> SparsePosterior:
+    """Undoes `_sparse_entries`, by setting up the equations again."""
     is_exact = "solutions" not in entries
     form = Sparse(is_exact, distinct=entries["distinct"], flat_precision=entries["flat"])
     rows = sparse_analysis.Fitted(terms, entries["x"], entries["sites"], entries["columns"])
@@ -162,9 +199,10 @@ def _sparse_posterior(terms: Terms, entries: dict[str, Any]) -> SparsePosterior:
 
 
 def _factorized_again(terms: Terms, x: Array, noise_stds: Array) -> Reduction:
-    n = x.shape[-2]
-    footprint = dense.Dense().footprint(n, noise_stds.size // n, len(terms.kernels))
-    subject = f"This model's kernel on {n:,} rows"
+    """Computes the factor that a "BareProcess" has left out, if the device has room for it."""
+    rows = x.shape[-2]
+    footprint = dense.Dense().footprint(rows, noise_stds.size // rows, len(terms.kernels))
+    subject = f"This model's kernel on {rows:,} rows"
     device.require_memory(footprint.working * x.dtype.itemsize, subject, "Load it elsewhere.")
     return _reduction_of_each_member(terms, x, noise_stds)
 
@@ -176,34 +214,8 @@ def _reduction_of_each_member(terms: Terms, x: Array, noise_stds: Array) -> Redu
     return dense.reduction_of(terms, x, noise_stds)
 
 
-def _reduction_entries(
-    reduction: Reduction, correlation: Array | None
-) -> tuple[str, dict[str, Any]]:
-    """Returns the kind of a process, and the keys that depend on its form."""
-    unused = dict.fromkeys(("noise", "spread", "missed"))
-    coupled = unused | {"correlation": correlation, "mixing": None, "gains": None}
-    match reduction:
-        case CholeskyReduction(factors, noise_stds):
-            return "Process", unused | {"root": factors, "noise": noise_stds}
-        case InducingReduction(prior_factors, factors, absorbed):
-            return "Process", unused | {
-                "root": prior_factors,
-                "spread": factors,
-                "missed": absorbed,
-            }
-        case TraitsReduction(factor, noise_factors):
-            return "CoupledProcess", coupled | {"root": factor, "noise": noise_factors}
-        case KroneckerReduction(row_factor, mixing, gains, noise_factors):
-            root = np.expand_dims(jax.device_get(row_factor), -3)
-            entries = {"root": root, "noise": noise_factors, "mixing": mixing, "gains": gains}
-            return "CoupledProcess", coupled | entries
-        case SolvedReduction(factorization):
-            return "SolvedProcess", {"factorization": factorization}
-    raise ValueError(f"A model with a {type(reduction).__name__} cannot be saved.")
-
-
-def with_process(model: Model, process: Record) -> Model:
-    """Returns the model with the latent term of a `record_of`."""
+def with_latent_term(model: Model, process: Record) -> Model:
+    """Returns the model with the latent term that `record_of` has written."""
     entries = process.entries
     of_terms = entries["terms"].entries
     terms = Terms(
@@ -245,6 +257,7 @@ def with_process(model: Model, process: Record) -> Model:
 
 
 def _reduction_of(terms: Terms, process: Record) -> Reduction:
+    """Undoes `_record_of_form`, for the forms whose posterior is a plain `LatentPosterior`."""
     entries = process.entries
     if process.kind == "BareProcess":
         return _factorized_again(terms, entries["x"], entries["noise"])
@@ -266,9 +279,15 @@ def _calibration_of(
 ) -> Calibration:
     factor = entries["calibration"]
     ones = jax.device_put(np.ones(factor.shape, factor.dtype))
+    if likelihood.has_additive_noise:
+        inflation = factor
+        sharpness = ones
+    else:
+        inflation = ones
+        sharpness = factor
     return Calibration(
-        inflation=factor if likelihood.has_additive_noise else ones,
-        sharpness=ones if likelihood.has_additive_noise else factor,
+        inflation=inflation,
+        sharpness=sharpness,
         fitted_beta=entries["beta"],
         weight_scale=entries["share"],
         profile=entries.get("profile"),
