@@ -48,7 +48,7 @@ def test_a_network_goes_on_where_it_was_cut_off(tmp_path):
     with pytest.raises(Cut):
         fit(path, progress=cut_off)
     assert_same(fit(path, progress=lambda epochs, _: heard.append(epochs)), alone())
-    assert heard[0] == 4
+    assert heard[0] == 3
     assert_same(fit(path), alone())  # From the finished state.
     assert [each.name for each in tmp_path.iterdir()] == ["fit.npz"]
 

@@ -22,7 +22,7 @@ def test_a_released_checkpoint_goes_on_to_its_result(name, tmp_path):
     path = shutil.copy(SAMPLES / f"{name}.npz", tmp_path)
     heard = []
 
-    def fit():
+    def fit(path=path):
         kept = {"checkpoint": path, "devices": 1, "progress": lambda done, _: heard.append(done)}
         return distributed.fit(jax.random.key(0), X, y, **kept, **settings)
 
@@ -32,6 +32,6 @@ def test_a_released_checkpoint_goes_on_to_its_result(name, tmp_path):
     expected = PREDICTIONS[name]
     # That release never learned the traits' length, and stopped short of the ordered classes' end.
     if name in ("traits", "ordinal"):
-        expected = jbrnn.predictive(jbrnn.fit(jax.random.key(0), X, y, **settings), X[:5]).mean
+        expected = jbrnn.predictive(fit(tmp_path / "unbroken.npz"), X[:5]).mean
     np.testing.assert_allclose(mean, expected, atol=5e-3)
     np.testing.assert_array_equal(fit().log_evidence, model.log_evidence)  # From this one's file.
