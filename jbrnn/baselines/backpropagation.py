@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.baselines import arguments, descent, sizing
+from jbrnn.baselines import arguments, descent, sizing, squared_error
 from jbrnn.baselines.results import Backprop
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Table
@@ -80,87 +80,116 @@ def backprop(
     >>> model.history.loss.shape, bool(model.loss < model.history.loss[0])
     ((101,), True)
     """
-    import optax
-
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(
-            f"optimizer must be made by optax, as optax.adam(0.01), not {optimizer!r}."
-        )
-    if optimizer is not None and rate is not None:
-        raise ValueError("Pass rate for plain gradient descent, or optimizer, but not both.")
+    _check_optimizer(optimizer, rate)
     if network is not None and (neurons is not None or slope is not None):
         raise ValueError("Pass neurons and slope for the built-in network, or network, not both.")
     checks.switch("standardize", standardize)
     if tolerance is not None:
         checks.within("tolerance", tolerance, 0)
-    columns, scalings = checks.column_names(x), None
+
+    columns = checks.column_names(x)
+    scalings = None
+    start_params = start
     if isinstance(start, Backprop):
         checks.single(start.status, "start")
         x = checks.in_order("x", x, start.columns, len(start.x_scaling.scale))
+        columns = start.columns
+        scalings = (start.x_scaling, start.y_scaling)
+        start_params = start.params
         if network is None and neurons is None and isinstance(start.mean_function, General):
             network = start.mean_function.network
-        slope = start.slope if slope is None else slope
-        columns, scalings, start = start.columns, (start.x_scaling, start.y_scaling), start.params
-    key, table = checks.key(key), arguments.table(x, y, weights, axis_name)
-    if neurons is None and network is None and isinstance(start, Layers):
-        neurons = tuple(np.size(biases) for biases in start.biases[:-1])
-    built = _network(table, neurons, network)
-    shapes = _shapes(built, table.inputs, table.dtype)
+        if slope is None:
+            slope = start.slope
+    if slope is None:
+        slope = 1
+
+    key = checks.key(key)
+    table = arguments.table(x, y, weights, axis_name)
+    mean_function = _mean_function(table, neurons, network, start_params)
+    shapes = _parameter_shapes(mean_function, table.inputs, table.dtype)
     config = descent.Config(
-        built,
-        optimizer,
-        checks.whole_number("epochs", epochs, least=0, most=_MAX_EPOCHS),
-        _block_size(table, shapes, block),
-        bool(standardize),
+        network=mean_function,
+        optimizer=optimizer,
+        epochs=checks.whole_number("epochs", epochs, least=0, most=_MAX_EPOCHS),
+        block=_block_size(table, shapes, block),
+        standardize=bool(standardize),
     )
-    settings = descent.Settings(
-        arguments.positive("slope", 1 if slope is None else slope, table.dtype),
-        None if rate is None else arguments.positive("rate", rate, table.dtype),
-        None if tolerance is None else checks.place(tolerance, table.dtype),
-        None if start is None else _checked_start(start, shapes),
-        scalings,
-    )
+
+    slope = arguments.positive("slope", slope, table.dtype)
+    if rate is not None:
+        rate = arguments.positive("rate", rate, table.dtype)
+    if tolerance is not None:
+        tolerance = checks.place(tolerance, table.dtype)
+    if start_params is not None:
+        start_params = _checked_start(start_params, shapes)
+    settings = descent.Settings(slope, rate, tolerance, start_params, scalings)
     result = descent.run(key, table, settings, config)
     return dataclasses.replace(result, columns=columns)
 
 
-def _network(table: Table, neurons: Sizes | None, network: Network | None) -> Dense | General:
-    shape, activation = (table.length, table.inputs, table.outputs), None
-    if network is None:
-        neurons, activation = (
-            sizing.default_neurons(*shape) if neurons is None else neurons,
-            "sigmoid",
+def _check_optimizer(optimizer: object, rate: float | Array | None) -> None:
+    import optax
+
+    if optimizer is None:
+        return
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(
+            f"optimizer must be made by optax, as optax.adam(0.01), not {optimizer!r}."
         )
-    built = architecture(
+    if rate is not None:
+        raise ValueError("Pass rate for plain gradient descent, or optimizer, but not both.")
+
+
+def _mean_function(
+    table: Table, neurons: Sizes | None, network: Network | None, start: PyTree | None
+) -> Dense | General:
+    """Returns the user's network, or one of sigmoids whose sizes are by default the start's."""
+    shape = (table.length, table.inputs, table.outputs)
+    activation = None
+    if network is None:
+        activation = "sigmoid"
+        if neurons is None and isinstance(start, Layers):
+            neurons = tuple(np.size(biases) for biases in start.biases[:-1])
+        elif neurons is None:
+            neurons = sizing.default_neurons(*shape)
+    mean_function = architecture(
         shape, None, neurons=neurons, activation=activation, groups=None, network=network
     )
-    assert isinstance(built, Dense | General)
-    return built
+    assert isinstance(mean_function, Dense | General)
+    return mean_function
 
 
 @functools.lru_cache
-def _shapes(network: Dense | General, inputs: int, dtype: np.dtype) -> PyTree:
+def _parameter_shapes(network: Dense | General, inputs: int, dtype: np.dtype) -> PyTree:
     return jax.eval_shape(
         lambda: descent.init_params(jax.random.key(0), network, jnp.ones(inputs, dtype))
     )
 
 
 def _block_size(table: Table, shapes: PyTree, block: int | None) -> int:
-    """The rows in a block. A layer is taken to be as wide as its arrays' longest side."""
-    leaves, size = jax.tree.leaves(shapes), table.dtype.itemsize
-    by_row = size * (table.inputs + sum(max(a.shape, default=1) for a in leaves))
-    block = device.chunk_rows(by_row) if block is None else checks.whole_number("block", block)
-    block, count = min(block, len(table.x)), sum(a.size for a in leaves)
+    """Returns how many rows pass through at once, or raises if the device cannot hold them."""
+    itemsize = table.dtype.itemsize
+    bytes_by_row = itemsize * (table.inputs + squared_error.total_width(shapes))
+    if block is None:
+        block = device.chunk_rows(bytes_by_row)
+    else:
+        block = checks.whole_number("block", block)
+    block = min(block, len(table.x))
+
+    # The parameters come with a gradient and up to two moments, and the inputs with a scaled copy.
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     device.require_memory(
-        size * (4 * count + 2 * table.x.size) + block * by_row,
-        f"Training {count:,} parameters on blocks of {block:,} rows",
+        itemsize * (4 * parameters + 2 * table.x.size) + block * bytes_by_row,
+        f"Training {parameters:,} parameters on blocks of {block:,} rows",
         "Use a smaller network or block.",
     )
     return block
 
 
 def _checked_start(start: PyTree, shapes: PyTree) -> PyTree:
-    expected, actual = (str(jax.tree.structure(tree)) for tree in (shapes, start))
+    """Returns the starting parameters on the device, if they have the network's shapes."""
+    expected = str(jax.tree.structure(shapes))
+    actual = str(jax.tree.structure(start))
     if expected != actual:
         raise ValueError(f"start must have the network's structure, {expected}, not {actual}.")
 

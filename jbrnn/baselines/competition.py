@@ -5,6 +5,7 @@ import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,8 +20,26 @@ from jbrnn.runtime import compiling, device
 
 
 class _Layer(NamedTuple):
+    """The neurons' weights, (k, d), and the weight of the rows that each has won so far, (k,)."""
+
     centers: Array
-    wins: Array  # The weight of the rows that each neuron has won so far.
+    wins: Array
+
+
+class _Settings(NamedTuple):
+    """The learning rate and the starting centres, or None for their defaults."""
+
+    rate: Array | None
+    centers: Array | None
+
+
+class _State(NamedTuple):
+    """The layer after an epoch, each row's winner, and whether the epoch changed any winner."""
+
+    layer: _Layer
+    labels: Array
+    epoch: Array
+    has_changed: Array
 
 
 @device.of_data
@@ -59,45 +78,39 @@ def competitive(
     >>> layer.centers.round().tolist(), layer.labels.tolist()
     ([[1.0], [12.0]], [0, 0, 1, 1])
     """
-    key, columns, k = checks.key(key), checks.column_names(x), checks.whole_number("k", k)
+    key = checks.key(key)
+    columns = checks.column_names(x)
+    k = checks.whole_number("k", k)
     x, weights = checks.points(x, weights)
-    axis, dtype, d = axes.named(axis_name, len(x)), checks.working_dtype(x), x.size // len(x)
-    if k > (n := axes.length(x, axis)):
+    axis = axes.named(axis_name, len(x))
+    n = axes.length(x, axis)
+    if k > n:
         raise ValueError(f"k can be at most the number of rows: k is {k} and x has {n}.")
     checks.switch("shuffle", shuffle)
     if rate is not None:
         checks.within("rate", rate, 0, 1)
-        rate = checks.place(rate, dtype)
     if centers is not None:
-        centers = checks.array("centers", checks.in_order("centers", centers, columns, d), k, d)
-        centers = checks.place(centers, dtype)
-    result = _fit(
-        key, x, weights, axis, (rate, centers), arguments.epoch_limit(epochs), k, bool(shuffle)
-    )
+        d = x.size // len(x)
+        centers = checks.in_order("centers", centers, columns, d)
+        centers = checks.array("centers", centers, k, d)
+    dtype = checks.working_dtype(x)
+    settings = _Settings(arguments.placed(rate, dtype), arguments.placed(centers, dtype))
+    result = _fit(key, x, weights, axis, settings, arguments.epoch_limit(epochs), k, bool(shuffle))
     return dataclasses.replace(result, columns=columns)
 
 
 def winners(centers: Array, x: Array) -> Array:
-    """Each row's nearest neuron, or k for a row that is not finite."""
-    nearest = jax.vmap(functools.partial(_winner, centers))
-    found = rows.each(nearest, x, chunk=device.chunk_rows(centers.nbytes))
-    return jnp.where(jnp.isfinite(x).all(axis=1) & jnp.isfinite(centers).all(), found, len(centers))
+    """Returns each row's nearest neuron, (n,), or k for a row that is not finite."""
+    chex.assert_shape(x, (None, centers.shape[1]))
+    of_block = jax.vmap(functools.partial(_winner, centers))
+    nearest = rows.each(of_block, x, chunk=device.chunk_rows(centers.nbytes))
+    is_finite = jnp.isfinite(x).all(axis=1) & jnp.isfinite(centers).all()
+    return jnp.where(is_finite, nearest, len(centers))
 
 
 def _winner(centers: Array, row: Array) -> Array:
-    return lax.argmin(jnp.sum((centers - row[None]) ** 2, axis=1), 0, jnp.int32)
-
-
-def _sample_distinct(key: Array, x: Array, weights: Array, k: int) -> Array:
-    """k rows drawn by weight, no two alike while there are others."""
-
-    def draw(scores: Array, _: None) -> tuple[Array, Array]:
-        row = x[jnp.argmax(scores)]
-        last = jnp.minimum(scores, jnp.finfo(x.dtype).min)  # Still above the rows of weight 0.
-        return jnp.where((x == row[None]).all(axis=1), last, scores), row
-
-    scores = jnp.log(weights) + jax.random.gumbel(key, weights.shape, x.dtype)
-    return lax.scan(draw, trees.varying_like(scores, x), length=k)[1]
+    squared_distances = jnp.sum((centers - row[None]) ** 2, axis=1)
+    return lax.argmin(squared_distances, 0, jnp.int32)
 
 
 @compiling.program("k", "shuffle")
@@ -106,56 +119,98 @@ def _fit(
     local_x: Array,
     weights: Array | None,
     axis: axes.Axis | None,
-    settings: tuple,
+    settings: _Settings,
     epochs: Array,
     k: int,
     shuffle: bool,
 ) -> Competitive:
     local_x, weights = checks.typed_points(local_x, weights)
-    settings = trees.cast(settings, local_x.dtype)
-    key, (rate, centers) = axes.first((key, settings), axis)
+    key, settings = axes.first((key, trees.cast(settings, local_x.dtype)), axis)
     input_status = checks.status_of_points(local_x, weights, axis)
-    x, _, weights, *_ = rows.gather(Rows(rows.mask(local_x, weights), weights, weights, axis))
+    is_valid = input_status == Status.RUNNING.value
+
+    # The rule takes one row after another, so every shard runs it on all of them.
+    gathered = rows.gather(Rows(rows.mask(local_x, weights), weights, weights, axis))
+    x = gathered.x
+    weights = gathered.weights
     start_key, order_key = jax.random.split(key)
+    centers = settings.centers
     if centers is None:
         centers = _sample_distinct(start_key, x, weights, k)
 
-    def update(layer: _Layer, index: Array) -> tuple[_Layer, None]:
-        row, weight = x[index], weights[index]
-        winner = _winner(layer.centers, row)
-        wins = layer.wins[winner] + weight
-        step_size = weight / wins if rate is None else 1 - (1 - rate) ** weight
-        move = jnp.where(weight > 0, step_size, 0) * (row - layer.centers[winner])
-        return _Layer(layer.centers.at[winner].add(move), layer.wins.at[winner].set(wins)), None
-
-    def epoch(carry: tuple[_Layer, Array, Array, Array]) -> tuple[_Layer, Array, Array, Array]:
-        layer, before, epochs_run, _ = carry
+    def epoch(state: _State) -> _State:
         order = jnp.arange(len(x), dtype=jnp.int32)
         if shuffle:
-            order = jax.random.permutation(jax.random.fold_in(order_key, epochs_run), order)
-        layer = lax.scan(update, layer, order)[0]
+            order = jax.random.permutation(jax.random.fold_in(order_key, state.epoch), order)
+        layer = _show_rows(state.layer, x, weights, order, settings.rate)
         labels = winners(layer.centers, x)
-        return layer, labels, epochs_run + 1, ((labels != before) & (weights > 0)).any()
+        has_changed = ((labels != state.labels) & (weights > 0)).any()
+        return _State(layer, labels, state.epoch + 1, has_changed)
 
-    layer = _Layer(centers, jnp.zeros(k, x.dtype))
-    first = layer, winners(centers, x), jnp.int32(0), input_status == 0
-    first = trees.varying_like(first, (key, x, weights, rate, epochs))
-    layer, labels, epochs_run, moving = trees.loop(lambda c: c[3] & (c[2] < epochs), epoch, first)
-    centers = jnp.where(input_status == 0, layer.centers, jnp.nan)
-    inertia = jnp.sum(weights * jnp.sum((x - centers[labels]) ** 2, axis=1))
-    sizes = rows.by_label(weights[:, None], jnp.minimum(labels, k - 1), k)[:, 0]
+    first = _State(
+        layer=_Layer(centers, wins=jnp.zeros(k, x.dtype)),
+        labels=winners(centers, x),
+        epoch=jnp.int32(0),
+        has_changed=is_valid,
+    )
+    first = trees.varying_like(first, (key, x, weights, settings.rate, epochs))
+    last = trees.loop(lambda state: state.has_changed & (state.epoch < epochs), epoch, first)
+
+    centers = jnp.where(is_valid, last.layer.centers, jnp.nan)
+    inertia = jnp.sum(weights * jnp.sum((x - centers[last.labels]) ** 2, axis=1))
+    sizes = rows.by_label(weights[:, None], jnp.minimum(last.labels, k - 1), k)[:, 0]
     cases: list[status.Case] = [
-        (input_status != 0, input_status),
+        (~is_valid, input_status),
         (~jnp.isfinite(inertia), Status.NUMERICAL_FAILURE),
         ((sizes == 0).any(), Status.EMPTY_CLUSTER),
-        (moving, Status.EPOCH_LIMIT),
+        (last.has_changed, Status.EPOCH_LIMIT),
     ]
     return Competitive(
         centers=centers,
         labels=winners(centers, local_x),
         inertia=inertia,
-        sizes=jnp.where(input_status == 0, sizes, jnp.nan),
-        epochs=epochs_run,
+        sizes=jnp.where(is_valid, sizes, jnp.nan),
+        epochs=last.epoch,
         status=status.first(cases, Status.CONVERGED),
         dtype=x.dtype,
     )
+
+
+def _show_rows(layer: _Layer, x: Array, weights: Array, order: Array, rate: Array | None) -> _Layer:
+    """Moves the winner of each row towards it, for the rows in this order.
+
+    A row of weight w moves its winner as far as w copies of it would in succession.
+    """
+
+    def update(layer: _Layer, index: Array) -> tuple[_Layer, None]:
+        row = x[index]
+        weight = weights[index]
+        winner = _winner(layer.centers, row)
+        wins = layer.wins[winner] + weight
+        if rate is None:
+            fraction = weight / wins
+        else:
+            fraction = 1 - (1 - rate) ** weight
+        step = jnp.where(weight > 0, fraction, 0) * (row - layer.centers[winner])
+        return _Layer(layer.centers.at[winner].add(step), layer.wins.at[winner].set(wins)), None
+
+    layer, _ = lax.scan(update, layer, order)
+    return layer
+
+
+def _sample_distinct(key: Array, x: Array, weights: Array, k: int) -> Array:
+    """Draws k rows by weight, (k, d), by the Gumbel-max trick.
+
+    Once a row is drawn, all its copies go to the back of the queue, but stay ahead of the rows of
+    weight 0. So no two are alike while there are others.
+    """
+
+    def draw(scores: Array, _: None) -> tuple[Array, Array]:
+        row = x[jnp.argmax(scores)]
+        is_copy = (x == row[None]).all(axis=1)
+        lowest = jnp.minimum(scores, jnp.finfo(x.dtype).min)
+        return jnp.where(is_copy, lowest, scores), row
+
+    scores = jnp.log(weights) + jax.random.gumbel(key, weights.shape, x.dtype)
+    _, drawn = lax.scan(draw, trees.varying_like(scores, x), length=k)
+    return drawn

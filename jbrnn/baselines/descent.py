@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.baselines.loss import SquaredError
 from jbrnn.baselines.results import Backprop, History
+from jbrnn.baselines.squared_error import SquaredError
 from jbrnn.core import axes, checks, rows, scaling, status, trees
 from jbrnn.core.checks import Table
 from jbrnn.core.rows import Rows
@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # Reading a model file imports this package, and optax is slo
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The static settings."""
+    """The settings that a program is compiled for. They are the arguments of `backprop`."""
 
     network: Dense | General
     optimizer: "optax.GradientTransformation | None"
@@ -37,7 +37,13 @@ class Config:
 
 
 class Settings(NamedTuple):
-    """The traced settings."""
+    """The settings that may change without a new compilation. None asks for the default.
+
+    Attributes:
+        slope, rate, tolerance: As in `backprop`.
+        start: The starting parameters.
+        scalings: Those of x and of y, from a fit that is resumed.
+    """
 
     slope: Array
     rate: Array | None
@@ -56,51 +62,41 @@ class _State(NamedTuple):
 
 @compiling.program("config")
 def run(key: Array, table: Table, settings: Settings, config: Config) -> Backprop:
-    x, y, weights, axis, _ = table.rows()
-    y, settings = y.reshape(len(y), -1), trees.cast(settings, x.dtype)
-    key, (slope, rate, tolerance, params, scalings) = axes.first((key, settings), axis)
-    input_status = checks.status_of(x, y, weights=weights, axis=axis)
-    if tolerance is None:
-        span = 2 * scaling.unit_range(y, weights, axis).scale
-        tolerance = 0.1 * jnp.where(span == 0, 1, span)
-
-    fit_scaling = scaling.standard if config.standardize else scaling.identity
-    x_scaling, y_scaling = fit_scaling(x, weights, axis), fit_scaling(y, weights, axis)
-    if scalings is not None:  # The earlier fit's, except for the columns that were constant in it.
-        x_scaling, y_scaling = (
-            trees.where(earlier.scale == 0, own, earlier)
-            for own, earlier in zip((x_scaling, y_scaling), scalings, strict=True)
-        )
-    x, y = rows.mask(x_scaling.apply(x), weights), rows.mask(y_scaling.apply(y), weights)
-    constant, data = y_scaling.scale == 0, Rows(x, y, weights, axis)
-    tolerance, total_weight = (
-        tolerance / jnp.where(constant, 1, y_scaling.scale),
-        rows.count(weights, axis),
-    )
-    objective = SquaredError(
-        config.network, slope, data, total_weight, tolerance, constant, config.block
-    )
-
+    """Scales the rows, and takes full-batch gradient steps on their squared error."""
     import optax
 
-    if params is None:
-        params = init_params(key, config.network, (x_scaling.scale != 0).astype(x.dtype))
-    if (optimizer := config.optimizer) is None:
-        rate = 1 / objective.max_curvature(params) if rate is None else rate
-        optimizer = optax.sgd(rate)
-    last = _descend(
-        objective, optax.with_extra_args_support(optimizer), params, input_status, config.epochs
-    )
+    x, y, weights, axis, _ = table.rows()
+    y = y.reshape(len(y), -1)
+    key, settings = axes.first((key, trees.cast(settings, x.dtype)), axis)
+    input_status = checks.status_of(x, y, weights=weights, axis=axis)
 
+    data = Rows(x, y, weights, axis)
+    x_scaling, y_scaling = _scalings(data, settings.scalings, config.standardize)
+    objective = _objective(data, x_scaling, y_scaling, settings, config)
+
+    params = settings.start
+    if params is None:
+        is_varying = (x_scaling.scale != 0).astype(x.dtype)
+        params = init_params(key, config.network, is_varying)
+    optimizer = config.optimizer
+    rate = settings.rate
+    if optimizer is None:
+        if rate is None:
+            rate = 1 / objective.max_curvature(params)
+        optimizer = optax.sgd(rate)
+    optimizer = optax.with_extra_args_support(optimizer)
+    last = _descend(objective, optimizer, params, input_status, config.epochs)
+
+    # The entries after the last epoch repeat it.
     entries = jnp.minimum(jnp.arange(config.epochs + 1, dtype=jnp.int32), last.epoch)
     history = trees.take(last.history, entries)
+    is_valid = input_status == Status.RUNNING.value
     params, history = jax.tree.map(
-        lambda a: jnp.where(input_status == Status.RUNNING.value, a, jnp.nan),
-        (last.params, history),
+        lambda leaf: jnp.where(is_valid, leaf, jnp.nan), (last.params, history)
     )
     return Backprop(
         params=params,
-        slope=slope,
+        slope=settings.slope,
         rate=rate,
         loss=history.loss[-1],
         missed=history.missed[-1],
@@ -108,23 +104,75 @@ def run(key: Array, table: Table, settings: Settings, config: Config) -> Backpro
         status=last.status,
         history=history,
         x_scaling=x_scaling,
-        y_scaling=jax.tree.map(lambda a: a.reshape(table.y.shape[1:]), y_scaling),
+        y_scaling=jax.tree.map(lambda leaf: leaf.reshape(table.y.shape[1:]), y_scaling),
         mean_function=config.network,
         dtype=x.dtype,
     )
 
 
-def init_params(key: Array, network: Dense | General, varying: Array) -> PyTree:
-    """A custom network's own init, or Glorot's. A constant input uses no random numbers."""
+def init_params(key: Array, network: Dense | General, is_varying: Array) -> PyTree:
+    """Returns a custom network's own start, or Glorot's uniform weights with biases of 0.
+
+    Args:
+        is_varying: 1 for each input that varies and 0 for a constant one, (p,).
+    """
     if isinstance(network, General):
-        return network.init(key, varying)
-    sizes, weights = (len(varying), *network.neurons, network.outputs), []
-    for layer, shape in enumerate(itertools.pairwise(sizes)):
-        draws = jax.random.uniform(jax.random.fold_in(key, layer), shape, varying.dtype, -1, 1)
-        draws = draws[jnp.cumsum(varying.astype(jnp.int32)) - 1] * varying[:, None]
-        weights.append(draws * math.sqrt(6) / jnp.sqrt(varying.sum() + shape[1]))
-        varying = jnp.ones(shape[1], varying.dtype)
-    return Layers(tuple(weights), tuple(jnp.zeros(size, varying.dtype) for size in sizes[1:]))
+        return network.init(key, is_varying)
+    dtype = is_varying.dtype
+    sizes = (len(is_varying), *network.neurons, network.outputs)
+    weights = []
+    for layer, (fan_in, fan_out) in enumerate(itertools.pairwise(sizes)):
+        draws = jax.random.uniform(jax.random.fold_in(key, layer), (fan_in, fan_out), dtype, -1, 1)
+        # A constant input takes no random numbers, so the others start as if it were absent.
+        rank_among_varying = jnp.cumsum(is_varying.astype(jnp.int32)) - 1
+        draws = draws[rank_among_varying] * is_varying[:, None]
+        weights.append(draws * math.sqrt(6) / jnp.sqrt(is_varying.sum() + fan_out))
+        is_varying = jnp.ones(fan_out, dtype)
+    biases = [jnp.zeros(size, dtype) for size in sizes[1:]]
+    return Layers(tuple(weights), tuple(biases))
+
+
+def _scalings(
+    data: Rows, earlier: tuple[Scaling, Scaling] | None, standardize: bool
+) -> tuple[Scaling, Scaling]:
+    """Returns the scalings of x and of y.
+
+    A fit that is resumed keeps its earlier ones, except for the columns that were constant then.
+    """
+    if standardize:
+        learn = scaling.standard
+    else:
+        learn = scaling.identity
+    x_scaling = learn(data.x, data.weights, data.axis)
+    y_scaling = learn(data.y, data.weights, data.axis)
+    if earlier is not None:
+        earlier_x, earlier_y = earlier
+        x_scaling = trees.where(earlier_x.scale == 0, x_scaling, earlier_x)
+        y_scaling = trees.where(earlier_y.scale == 0, y_scaling, earlier_y)
+    return x_scaling, y_scaling
+
+
+def _objective(
+    data: Rows, x_scaling: Scaling, y_scaling: Scaling, settings: Settings, config: Config
+) -> SquaredError:
+    """Returns the squared error of the scaled rows, with the tolerance in the same units."""
+    x, y, weights, axis, _ = data
+    tolerance = settings.tolerance
+    if tolerance is None:
+        y_range = 2 * scaling.unit_range(y, weights, axis).scale
+        tolerance = 0.1 * jnp.where(y_range == 0, 1, y_range)
+    is_constant = y_scaling.scale == 0
+    scaled_x = rows.mask(x_scaling.apply(x), weights)
+    scaled_y = rows.mask(y_scaling.apply(y), weights)
+    return SquaredError(
+        network=config.network,
+        slope=settings.slope,
+        data=Rows(scaled_x, scaled_y, weights, axis),
+        total_weight=rows.count(weights, axis),
+        tolerance=tolerance / jnp.where(is_constant, 1, y_scaling.scale),
+        is_constant=is_constant,
+        block=config.block,
+    )
 
 
 def _descend(
@@ -134,22 +182,15 @@ def _descend(
     input_status: Array,
     epochs: int,
 ) -> _State:
-    """Each iteration evaluates the weights, and takes a step unless they are the last."""
+    """Runs the epochs. Each evaluates the parameters, and takes a step unless they are the last."""
     import optax
 
-    def iterate(state: _State) -> _State:
+    def epoch(state: _State) -> _State:
         entry, gradient = objective.evaluate(state.params)
-        history = jax.tree.map(lambda a, value: a.at[state.epoch].set(value), state.history, entry)
-        at_limit = state.epoch == epochs
-        outcome = status.first(
-            [
-                (~jnp.isfinite(entry.loss), Status.DIVERGED),
-                (entry.missed == 0, Status.CONVERGED),
-                (at_limit & (entry.loss > 10 * (1 + history.loss[0])), Status.DIVERGED),
-                (at_limit, Status.EPOCH_LIMIT),
-            ],
-            otherwise=Status.RUNNING,
+        history = jax.tree.map(
+            lambda series, value: series.at[state.epoch].set(value), state.history, entry
         )
+        outcome = _status(entry, first_loss=history.loss[0], is_at_limit=state.epoch == epochs)
         step, optimizer_state = optimizer.update(
             gradient,
             state.optimizer_state,
@@ -158,16 +199,36 @@ def _descend(
             grad=gradient,
             value_fn=objective.loss,
         )
-        running = outcome == Status.RUNNING.value
-        params = trees.where(running, optax.apply_updates(state.params, step), state.params)
+        is_running = outcome == Status.RUNNING.value
+        stepped = optax.apply_updates(state.params, step)
         return _State(
-            params, optimizer_state, history, state.epoch + running.astype(jnp.int32), outcome
+            params=trees.where(is_running, stepped, state.params),
+            optimizer_state=optimizer_state,
+            history=history,
+            epoch=state.epoch + is_running.astype(jnp.int32),
+            status=outcome,
         )
 
     zeros = jnp.zeros(epochs + 1, objective.total_weight.dtype)
     first = _State(
-        params, optimizer.init(params), History(zeros, zeros), jnp.int32(0), input_status
+        params=params,
+        optimizer_state=optimizer.init(params),
+        history=History(loss=zeros, missed=zeros),
+        epoch=jnp.int32(0),
+        status=input_status,
     )
-    like = first, objective.slope, objective.tolerance, objective.data
-    first = axes.varying_like(first, like, objective.data.axis)
-    return trees.loop(lambda state: state.status == Status.RUNNING.value, iterate, first)
+    loop_inputs = (first, objective.slope, objective.tolerance, objective.data)
+    first = axes.varying_like(first, loop_inputs, objective.data.axis)
+    return trees.loop(lambda state: state.status == Status.RUNNING.value, epoch, first)
+
+
+def _status(entry: History, first_loss: Array, is_at_limit: Array) -> Array:
+    """Returns how a fit stands. A loss that ends far above its start has diverged, if finite."""
+    has_grown = entry.loss > 10 * (1 + first_loss)
+    cases: list[status.Case] = [
+        (~jnp.isfinite(entry.loss), Status.DIVERGED),
+        (entry.missed == 0, Status.CONVERGED),
+        (is_at_limit & has_grown, Status.DIVERGED),
+        (is_at_limit, Status.EPOCH_LIMIT),
+    ]
+    return status.first(cases, otherwise=Status.RUNNING)

@@ -19,11 +19,29 @@ from jbrnn.runtime import compiling, device
 
 
 class ThresholdUnits(NamedTuple):
-    weights: Array  # (p, q)
-    threshold: Array  # (q,)
+    """The weights, (p, q), and the thresholds, (q,), of q outputs."""
+
+    weights: Array
+    threshold: Array
 
     def fire(self, row: Array) -> Array:
+        """Returns which outputs are 1 for a row, (p,)."""
         return jnp.sum(row[:, None] * self.weights, axis=0) > self.threshold
+
+
+class _Settings(NamedTuple):
+    """The learning rate, and what is known of the weights and the threshold, or None."""
+
+    rate: Array
+    start_weights: Array | None
+    start_threshold: Array | None
+    fixed_threshold: Array | None
+
+
+class _State(NamedTuple):
+    units: ThresholdUnits
+    epoch: Array
+    has_moved: Array
 
 
 @device.of_data
@@ -63,11 +81,14 @@ def perceptron(
     >>> Status(int(gate.status)).name
     'NOT_SEPARATED'
     """
-    columns, learned = checks.column_names(x), None
+    columns = checks.column_names(x)
+    start_threshold = None
     if isinstance(start, Perceptron):
         checks.single(start.status, "start")
         x = checks.in_order("x", x, start.columns, len(start.weights))
-        columns, learned, start = start.columns, start.threshold, start.weights
+        columns = start.columns
+        start_threshold = start.threshold
+        start = start.weights
     table = arguments.table(x, y, weights, axis_name)
     if not isinstance(y, Array) and not isinstance(weights, Array):
         _check_labels(np.asarray(checks.as_numbers("y", y)), weights)
@@ -76,93 +97,139 @@ def perceptron(
         checks.within("threshold", threshold, -np.inf, ends=False)
     if start is not None:
         start = checks.array("start", start, table.inputs, *table.y.shape[1:])
-    initial = jax.tree.map(lambda a: checks.place(a, table.dtype), (start, learned, threshold))
-    rate = arguments.positive("rate", rate, table.dtype)
-    result = _fit(table, (rate, *initial), arguments.epoch_limit(epochs), bool(standardize))
+    settings = _Settings(
+        rate=arguments.positive("rate", rate, table.dtype),
+        start_weights=arguments.placed(start, table.dtype),
+        start_threshold=arguments.placed(start_threshold, table.dtype),
+        fixed_threshold=arguments.placed(threshold, table.dtype),
+    )
+    result = _fit(table, settings, arguments.epoch_limit(epochs), bool(standardize))
     return dataclasses.replace(result, columns=columns)
 
 
 def _check_labels(y: np.ndarray, weights: Data | None) -> None:
-    bad = (y != 0) & (y != 1)
+    """Raises for the first row that counts and whose y is neither 0 nor 1."""
+    is_bad = (y != 0) & (y != 1)
     if weights is not None:
-        bad[checks.as_numbers("weights", weights) == 0] = False
-    if len(places := np.argwhere(bad)):
+        is_bad[checks.as_numbers("weights", weights) == 0] = False
+    if is_bad.any():
+        place = tuple(np.argwhere(is_bad)[0])
         raise ValueError(
-            f"y must hold only 0 and 1, but has {y[tuple(places[0])]} at row {places[0][0]}. "
+            f"y must hold only 0 and 1, but has {y[place]} at row {place[0]}. "
             "Pass y == label, or a column of those for each class."
         )
 
 
 @compiling.program("standardize")
-def _fit(table: Table, settings: tuple, epochs: Array, standardize: bool) -> Perceptron:
+def _fit(table: Table, settings: _Settings, epochs: Array, standardize: bool) -> Perceptron:
     x, y, weights, axis, _ = table.rows()
-    settings = trees.cast(settings, x.dtype)
-    rate, start, learned, fixed = axes.first(settings, axis)
-    y, shape = y.reshape(len(y), -1), (x.shape[1], table.outputs)
-    input_status = checks.status_of(x, y, weights=weights, axis=axis)
-    labels = rows.every((rows.mask(y, weights) == 0) | (y == 1), axis)
-    input_status = status.first(
-        [(input_status != 0, input_status), (~labels, Status.BAD_LABELS)], Status.RUNNING
-    )
-    x, y, weights, *_ = rows.gather(
-        Rows(rows.mask(x, weights), rows.mask(y, weights), weights, axis)
-    )
-    center, inverse_variance = _preconditioner(
-        x, weights, centered=fixed is None, standardize=standardize
-    )
+    y = y.reshape(len(y), -1)
+    settings = axes.first(trees.cast(settings, x.dtype), axis)
+    input_status = _input_status(Rows(x, y, weights, axis))
+    is_valid = input_status == Status.RUNNING.value
 
-    def update(units: ThresholdUnits, row: tuple[Array, ...]) -> tuple[ThresholdUnits, None]:
-        x, y, weight = row
-        error = rate * weight * (y - units.fire(x).astype(y.dtype))
-        change = jnp.outer((x - center) * inverse_variance, error)
-        shift = jnp.sum(center[:, None] * change, axis=0) - error if fixed is None else 0
-        return ThresholdUnits(units.weights + change, units.threshold + shift), None
+    # The rule takes one row after another, so every shard runs it on all of them.
+    data = rows.gather(Rows(rows.mask(x, weights), rows.mask(y, weights), weights, axis))
+    first = _State(_starting_units(data, settings), epoch=jnp.int32(0), has_moved=is_valid)
+    last = _learn(first, data, settings, epochs, standardize)
 
-    def epoch(carry: tuple[ThresholdUnits, Array, Array]) -> tuple[ThresholdUnits, Array, Array]:
-        units = lax.scan(update, carry[0], (x, y, weights))[0]
-        moved = jnp.stack([(a != b).any() for a, b in zip(units, carry[0], strict=True)]).any()
-        return units, carry[1] + 1, moved
-
-    threshold = next(a for a in (fixed, learned, 0) if a is not None)
-    first = ThresholdUnits(
-        jnp.zeros(shape, x.dtype) if start is None else start.reshape(shape),
-        jnp.full(shape[1], threshold, x.dtype),
-    )
-    carry = trees.varying_like(
-        (first, jnp.int32(0), input_status == 0), (x, y, weights, rate, epochs)
-    )
-    units, epochs_run, _ = trees.loop(lambda carry: carry[2] & (carry[1] < epochs), epoch, carry)
-    wrong = (jax.vmap(units.fire)(x) != (y == 1)).any(axis=1)
-    missed, finite = jnp.where(wrong, weights, 0).sum(), jnp.isfinite(jnp.vstack(units)).all()
-    units, missed = jax.tree.map(
-        lambda a: jnp.where(input_status == 0, a, jnp.nan), (units, missed)
-    )
+    is_wrong = (jax.vmap(last.units.fire)(data.x) != (data.y == 1)).any(axis=1)
+    missed = jnp.where(is_wrong, data.weights, 0).sum()
     cases: list[status.Case] = [
-        (input_status != 0, input_status),
-        (~finite, Status.DIVERGED),
+        (~is_valid, input_status),
+        (~jnp.isfinite(jnp.vstack(last.units)).all(), Status.DIVERGED),
         (missed > 0, Status.NOT_SEPARATED),
     ]
+    units, missed = jax.tree.map(
+        lambda leaf: jnp.where(is_valid, leaf, jnp.nan), (last.units, missed)
+    )
+    output_shape = table.y.shape[1:]
     return Perceptron(
-        weights=units.weights.reshape(-1, *table.y.shape[1:]),
-        threshold=units.threshold.reshape(table.y.shape[1:]),
+        weights=units.weights.reshape(-1, *output_shape),
+        threshold=units.threshold.reshape(output_shape),
         missed=missed,
-        epochs=epochs_run,
+        epochs=last.epoch,
         status=status.first(cases, Status.CONVERGED),
         dtype=x.dtype,
     )
 
 
-def _preconditioner(
-    x: Array, weights: Array, *, centered: bool, standardize: bool
-) -> tuple[Array, Array]:
-    """Each column's centre, and 1 over its mean square from there.
+def _input_status(data: Rows) -> Array:
+    """Returns `RUNNING` if the rows that count are finite and have only 0s and 1s in y."""
+    x, y, weights, axis, _ = data
+    of_values = checks.status_of(x, y, weights=weights, axis=axis)
+    is_binary = rows.every((rows.mask(y, weights) == 0) | (y == 1), axis)
+    cases: list[status.Case] = [
+        (of_values != Status.RUNNING.value, of_values),
+        (~is_binary, Status.BAD_LABELS),
+    ]
+    return status.first(cases, Status.RUNNING)
 
-    Both are rounded to a few bits. Whole numbers then stay exact, and so do their many ties.
+
+def _starting_units(data: Rows, settings: _Settings) -> ThresholdUnits:
+    """Returns the weights and thresholds that were given, with 0 for those that were not."""
+    dtype = data.x.dtype
+    inputs = data.x.shape[1]
+    outputs = data.y.shape[1]
+    if settings.start_weights is None:
+        weights = jnp.zeros((inputs, outputs), dtype)
+    else:
+        weights = settings.start_weights.reshape(inputs, outputs)
+    if settings.fixed_threshold is not None:
+        threshold = jnp.full(outputs, settings.fixed_threshold, dtype)
+    elif settings.start_threshold is not None:
+        threshold = jnp.full(outputs, settings.start_threshold, dtype)
+    else:
+        threshold = jnp.zeros(outputs, dtype)
+    return ThresholdUnits(weights, threshold)
+
+
+def _learn(
+    first: _State, data: Rows, settings: _Settings, epochs: Array, standardize: bool
+) -> _State:
+    """Applies Rosenblatt's rule to each row in turn, until an epoch leaves the units unchanged.
+
+    The rule acts on standardized inputs, and each update is converted to x's own units.
     """
-    if not standardize:
-        return jnp.zeros_like(x[0]), jnp.ones_like(x[0])
-    center, scale = scaling.standard(x, weights)
-    scale = scale if centered else jnp.hypot(center, scale)
-    unit = jnp.ldexp(jnp.ones_like(scale), jnp.frexp(scale * 2**0.5)[1] - 1)
-    center = jnp.round(4 * center / unit) * unit / 4 if centered else jnp.zeros_like(center)
-    return center, jnp.where(scale == 0, 0, 1 / unit / unit)
+    learns_threshold = settings.fixed_threshold is None
+    if standardize:
+        center, inverse_variance = _preconditioner(data, centered=learns_threshold)
+    else:
+        center = jnp.zeros_like(data.x[0])
+        inverse_variance = jnp.ones_like(data.x[0])
+
+    def update(units: ThresholdUnits, row: tuple[Array, ...]) -> tuple[ThresholdUnits, None]:
+        x, y, weight = row
+        error = settings.rate * weight * (y - units.fire(x).astype(y.dtype))
+        step = jnp.outer((x - center) * inverse_variance, error)
+        threshold = units.threshold
+        if learns_threshold:
+            threshold += jnp.sum(center[:, None] * step, axis=0) - error
+        return ThresholdUnits(units.weights + step, threshold), None
+
+    def epoch(state: _State) -> _State:
+        before = state.units
+        after, _ = lax.scan(update, before, (data.x, data.y, data.weights))
+        has_moved = (after.weights != before.weights).any()
+        has_moved |= (after.threshold != before.threshold).any()
+        return _State(after, state.epoch + 1, has_moved)
+
+    first = trees.varying_like(first, (data.x, data.y, data.weights, settings.rate, epochs))
+    return trees.loop(lambda state: state.has_moved & (state.epoch < epochs), epoch, first)
+
+
+def _preconditioner(data: Rows, *, centered: bool) -> tuple[Array, Array]:
+    """Returns each column's centre, and 1 over its mean square from there, both (p,).
+
+    The scale is rounded to a power of two, and the centre to a quarter of that. Whole numbers then
+    stay exact, and so do their many ties. Unless it is `centered`, the centre is 0.
+    """
+    mean, scale = scaling.standard(data.x, data.weights)
+    if not centered:
+        scale = jnp.hypot(mean, scale)
+    _, exponent = jnp.frexp(scale * 2**0.5)
+    rounded_scale = jnp.ldexp(jnp.ones_like(scale), exponent - 1)
+    inverse_variance = jnp.where(scale == 0, 0, 1 / rounded_scale / rounded_scale)
+    if not centered:
+        return jnp.zeros_like(mean), inverse_variance
+    return jnp.round(4 * mean / rounded_scale) * rounded_scale / 4, inverse_variance

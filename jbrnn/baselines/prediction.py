@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn.baselines import competition, loss
+from jbrnn.baselines import competition, squared_error
 from jbrnn.baselines.perceptron_rule import ThresholdUnits
-from jbrnn.baselines.results import Backprop, Baseline, Competitive
+from jbrnn.baselines.results import Backprop, Baseline, Competitive, Perceptron
 from jbrnn.core import checks, rows
 from jbrnn.core.checks import Data
 from jbrnn.runtime import compiling, device
@@ -45,22 +45,37 @@ def predict(model: Baseline, x: Data) -> Array:
 
 
 def inputs(model: Baseline) -> int:
+    """Returns how many columns the model takes."""
     if isinstance(model, Backprop):
         return len(model.x_scaling.scale)
-    return model.centers.shape[1] if isinstance(model, Competitive) else len(model.weights)
+    if isinstance(model, Competitive):
+        return model.centers.shape[1]
+    return len(model.weights)
 
 
 @compiling.program()
 def at_rows(model: Baseline, x: Array) -> Array:
+    """Computes what `predict` returns, for rows that are checked and on the device."""
     x = x.astype(model.dtype).reshape(len(x), inputs(model))
     if isinstance(model, Competitive):
         return competition.winners(model.centers, x)
     if isinstance(model, Backprop):
-        network = functools.partial(loss.outputs, model.mean_function, model.params, model.slope)
-        width = sum(max(a.shape, default=1) for a in jax.tree.leaves(model.params))
-        scaled = rows.each(network, model.x_scaling.apply(x), chunk=device.chunk_rows(8 * width))
-        return model.y_scaling.invert(scaled.reshape(len(x), *model.y_scaling.scale.shape))
+        return _network_outputs(model, x)
+    return _perceptron_outputs(model, x)
+
+
+def _network_outputs(model: Backprop, x: Array) -> Array:
+    network = functools.partial(
+        squared_error.outputs, model.mean_function, model.params, model.slope
+    )
+    block = device.chunk_rows(8 * squared_error.total_width(model.params))
+    scaled = rows.each(network, model.x_scaling.apply(x), chunk=block)
+    return model.y_scaling.invert(scaled.reshape(len(x), *model.y_scaling.scale.shape))
+
+
+def _perceptron_outputs(model: Perceptron, x: Array) -> Array:
+    """Computes the 0s and 1s. A comparison hides NaN, so that is put back."""
     units = ThresholdUnits(model.weights.reshape(x.shape[1], -1), model.threshold.ravel())
-    finite = jnp.isfinite(x).all(axis=1, keepdims=True) & jnp.isfinite(units.weights).all()
-    fired = jnp.where(finite, jax.vmap(units.fire)(x).astype(x.dtype), jnp.nan)
-    return fired.reshape(len(x), *model.threshold.shape)
+    fired = jax.vmap(units.fire)(x).astype(x.dtype)
+    is_finite = jnp.isfinite(x).all(axis=1, keepdims=True) & jnp.isfinite(units.weights).all()
+    return jnp.where(is_finite, fired, jnp.nan).reshape(len(x), *model.threshold.shape)

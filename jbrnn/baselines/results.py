@@ -58,9 +58,8 @@ class Backprop:
     dtype: np.dtype = static()
 
     def __repr__(self) -> str:
-        return (
-            f"Backprop({self.mean_function}, {shown(self, 'status', 'epochs', 'loss', 'missed')})"
-        )
+        figures = shown(self, "status", "epochs", "loss", "missed")
+        return f"Backprop({self.mean_function}, {figures})"
 
 
 @pytree

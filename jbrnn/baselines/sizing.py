@@ -4,9 +4,11 @@ import math
 
 from jbrnn.core import checks
 
+_MOST_DEFAULT_NEURONS = 64
+
 
 def hidden_size(rows: int, inputs: int, outputs: int = 1) -> tuple[int, int]:
-    """The fewest and the most neurons that the rule suggests.
+    """Returns the fewest and the most neurons that the rule suggests.
 
     For n rows, p inputs and q outputs it puts the number of weights between q n / (1 + log2 n) and
     (n + q) (p + q + 1) + q. Each neuron has p + q of them.
@@ -22,12 +24,15 @@ def hidden_size(rows: int, inputs: int, outputs: int = 1) -> tuple[int, int]:
     >>> hidden_size(87, 16, 2)
     (1, 94)
     """
-    sizes = {"rows": rows, "inputs": inputs, "outputs": outputs}
-    n, p, q = (checks.whole_number(name, size, most=2**53) for name, size in sizes.items())
-    lower, upper = q * n / (1 + math.log2(n)), (n + q) * (p + q + 1) + q
-    return max(1, round(lower / (p + q))), round(upper / (p + q))
+    n = checks.whole_number("rows", rows, most=2**53)
+    p = checks.whole_number("inputs", inputs, most=2**53)
+    q = checks.whole_number("outputs", outputs, most=2**53)
+    fewest_weights = q * n / (1 + math.log2(n))
+    most_weights = (n + q) * (p + q + 1) + q
+    return max(1, round(fewest_weights / (p + q))), round(most_weights / (p + q))
 
 
 def default_neurons(rows: int, inputs: int, outputs: int) -> int:
-    """The geometric mean of the rule's bounds, capped at 64 because it grows quickly."""
-    return min(round(math.sqrt(math.prod(hidden_size(rows, inputs, outputs)))), 64)
+    """Returns the geometric mean of the rule's bounds, capped because it grows quickly."""
+    fewest, most = hidden_size(rows, inputs, outputs)
+    return min(round(math.sqrt(fewest * most)), _MOST_DEFAULT_NEURONS)
