@@ -2,6 +2,6 @@
 
 from jbrnn.upscale.doubling import apply, halve
 from jbrnn.upscale.filters import Filters
-from jbrnn.upscale.fitting import fit
+from jbrnn.upscale.training import fit
 
 __all__ = ["Filters", "apply", "fit", "halve"]

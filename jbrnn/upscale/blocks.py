@@ -4,7 +4,10 @@ Arrays here have rows and columns as their last two axes, with a margin around t
 interest. Results leave the margin out.
 """
 
+import functools
 import itertools
+import operator
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import jax.numpy as jnp
@@ -23,45 +26,57 @@ HALVING_MARGIN = len(_CUBIC) // 2 - 1
 
 
 def taps(window: int | None) -> tuple[Offset, ...]:
-    """The block or the window, without the pixel itself."""
-    if window is None:
-        return tuple(filter(any, BLOCK))
-    side = range(-(window // 2), window // 2 + 1)
-    return tuple(filter(any, itertools.product(side, side)))
+    """Returns the offsets that a filter reads: the block or the window, less the pixel itself."""
+    offsets: Iterable[Offset] = BLOCK
+    if window is not None:
+        side = range(-(window // 2), window // 2 + 1)
+        offsets = itertools.product(side, side)
+    return tuple(offset for offset in offsets if offset != (0, 0))
 
 
 def margin(window: int | None) -> int:
-    return max(max(tap) for tap in BLOCK + taps(window))
+    """Returns how far the block and the taps reach beyond a pixel."""
+    return max(max(offset) for offset in BLOCK + taps(window))
+
+
+def margin_before_halving(window: int | None) -> int:
+    """Returns the margin that a large image needs, for its half to have the `margin`."""
+    return 2 * margin(window) + HALVING_MARGIN
 
 
 def at(padded: Array, offset: Offset, margin: int) -> Array:
-    """Each pixel's neighbour at this offset."""
-    (height, width), (row, column) = padded.shape[-2:], offset
-    return padded[
-        ..., margin + row : height - margin + row, margin + column : width - margin + column
-    ]
+    """Returns each pixel's neighbour at this offset."""
+    height, width = padded.shape[-2:]
+    down, right = offset
+    rows = slice(margin + down, height - margin + down)
+    columns = slice(margin + right, width - margin + right)
+    return padded[..., rows, columns]
 
 
 def differences(padded: Array, offsets: tuple[Offset, ...], margin: int) -> list[Array]:
+    """Returns, for each offset, the neighbours' values less the pixels' own."""
     center = at(padded, (0, 0), margin)
     return [at(padded, offset, margin) - center for offset in offsets]
 
 
 def classes(luminance: Array, margin: int) -> Array:
-    """A bit for each value of the block that is above its mean. Whole numbers compare exactly."""
+    """Computes each pixel's class, which has a bit for each value of the block above its mean.
+
+    The comparison multiplies the value and does not divide the sum, so whole numbers stay exact.
+    """
     block = differences(luminance, BLOCK, margin)
-    total = sum(block[1:], block[0])
+    total = functools.reduce(operator.add, block)
     bits = [(len(block) * value > total).astype(jnp.int32) << i for i, value in enumerate(block)]
-    return sum(bits[1:], bits[0])
+    return functools.reduce(operator.add, bits)
 
 
 def halved(padded: Array) -> Array:
-    """Antialiased bicubic resampling, which uses up a margin of `HALVING_MARGIN`."""
+    """Halves by antialiased bicubic resampling, which uses up a margin of `HALVING_MARGIN`."""
     for axis in -2, -1:
         length = padded.shape[axis] - len(_CUBIC) + 1
         terms = [
-            float(weight) * lax.slice_in_dim(padded, i, i + length, 2, axis)
+            float(weight) * lax.slice_in_dim(padded, i, i + length, stride=2, axis=axis)
             for i, weight in enumerate(_CUBIC)
         ]
-        padded = sum(terms[1:], terms[0])
+        padded = functools.reduce(operator.add, terms)
     return padded

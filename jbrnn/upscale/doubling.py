@@ -1,5 +1,8 @@
 """Doubling an image with trained filters, and halving it as the training does."""
 
+import math
+
+import chex
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -40,8 +43,9 @@ def apply(filters: Filters, image: Data, *, average: bool = False) -> Array:
     checks.single(filters.status, "filters")
     checks.switch("average", average)
     image = images.checked("image", image)
+    copies = 10 + 8 * average  # The working memory, in images of the size given.
     device.require_memory(
-        image.size * (10 + 8 * average) * checks.working_dtype(image, filters.weights).itemsize,
+        copies * image.size * checks.working_dtype(image, filters.weights).itemsize,
         f"Doubling an image of shape {image.shape}",
         "Double it in parts that overlap by 8 pixels.",
     )
@@ -70,15 +74,21 @@ def halve(image: Data) -> Array:
 
 @compiling.program("window", "average")
 def _apply(weights: Array, image: Array, window: int | None, average: bool) -> Array:
-    floating = jnp.issubdtype(image.dtype, jnp.floating)
-    weights = weights.astype(checks.working_dtype(image if floating else weights))
-    colours, alpha = images.split(_planes(image, weights.dtype))
+    if jnp.issubdtype(image.dtype, jnp.floating):
+        dtype = checks.working_dtype(image)
+    else:
+        dtype = checks.working_dtype(weights)
+    weights = weights.astype(dtype)
+    colours, alpha = images.split(_planes(image, dtype))
 
     def double(planes: Array) -> Array:
-        rotations = range(4 if average else 1)
-        rotated = (_double(weights, jnp.rot90(planes, k, (1, 2)), window) for k in rotations)
-        back = [jnp.rot90(large, -k, (1, 2)) for k, large in enumerate(rotated)]
-        return sum(back[1:], back[0]) / len(rotations)
+        total = _double(weights, planes, window)
+        if not average:
+            return total
+        for turns in 1, 2, 3:
+            rotated = _double(weights, jnp.rot90(planes, turns, (1, 2)), window)
+            total += jnp.rot90(rotated, -turns, (1, 2))
+        return total / 4
 
     if alpha is None:
         return _like(image, double(colours))
@@ -94,47 +104,56 @@ def _halve(image: Array) -> Array:
 
 
 def _double(weights: Array, planes: Array, window: int | None) -> Array:
-    """(channels, h, w) to (channels, 2 h, 2 w).
+    """Replaces each pixel by four, from (channels, h, w) to (channels, 2 h, 2 w).
 
-    Without the barriers XLA fuses the look-up with the interleaving of the four outputs, which
-    takes up to three times as long on a GPU. There the channels share one look-up only if they are
-    separate arrays.
+    Without the barriers XLA fuses the look-up of the filters with the interleaving of the four
+    outputs, which takes up to three times as long on a GPU. There the channels share one look-up
+    only if they are separate arrays. A CPU takes a strip of rows at a time.
     """
-    (channels, height, width), margin = planes.shape, blocks.margin(window)
+    chex.assert_shape(weights, (blocks.CLASSES, len(blocks.taps(window)), 4))
+    channels, height, width = planes.shape
+    margin = blocks.margin(window)
     padded = lax.optimization_barrier(_mirror_pad(planes, margin))
+    if device.on_cpu():
+        strip_height = math.ceil(_STRIP_PIXELS / width)
+        channel_groups = 1
+    else:
+        strip_height = height
+        channel_groups = channels
 
-    def filtered(part: Array, selected: Array) -> Array:
-        large = blocks.at(part, (0, 0), margin)[..., None]
-        for i, tap in enumerate(blocks.differences(part, blocks.taps(window), margin)):
-            large += tap[..., None] * selected[None, :, :, i]
-        return large
+    def filtered(strip: Array, filters: Array) -> Array:
+        """Computes the outputs, (channels, rows, w, 4), by filters of shape (rows, w, taps, 4)."""
+        outputs = blocks.at(strip, (0, 0), margin)[..., None]
+        for i, tap in enumerate(blocks.differences(strip, blocks.taps(window), margin)):
+            outputs += tap[..., None] * filters[None, :, :, i]
+        return outputs
 
-    def strip(indices: Array) -> Array:
-        part = lax.dynamic_slice_in_dim(padded, indices[0], len(indices) + 2 * margin, axis=1)
-        classes = lax.optimization_barrier(blocks.classes(images.luminance(part), margin))
-        selected = weights.at[classes].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        groups = jnp.split(part, 1 if device.on_cpu() else channels)
-        large = lax.optimization_barrier([filtered(group, selected) for group in groups])
-        return jnp.concatenate(large).swapaxes(0, 1)
+    def of_rows(numbers: Array) -> Array:
+        """Computes the outputs of consecutive rows, (rows, channels, w, 4)."""
+        strip = lax.dynamic_slice_in_dim(padded, numbers[0], len(numbers) + 2 * margin, axis=1)
+        classes = lax.optimization_barrier(blocks.classes(images.luminance(strip), margin))
+        filters = weights.at[classes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        outputs = [filtered(group, filters) for group in jnp.split(strip, channel_groups)]
+        return jnp.concatenate(lax.optimization_barrier(outputs)).swapaxes(0, 1)
 
-    chunk = -(-_STRIP_PIXELS // width) if device.on_cpu() else height
-    large = rows.each(strip, jnp.arange(height, dtype=jnp.int32), chunk=chunk)
-    large = large.reshape(height, channels, width, 2, 2).transpose(1, 0, 3, 2, 4)
-    return large.reshape(channels, 2 * height, 2 * width)
+    outputs = rows.each(of_rows, jnp.arange(height, dtype=jnp.int32), chunk=strip_height)
+    interleaved = outputs.reshape(height, channels, width, 2, 2).transpose(1, 0, 3, 2, 4)
+    return interleaved.reshape(channels, 2 * height, 2 * width)
 
 
 def _fill_transparent(colours: Array, alpha: Array, radius: int) -> Array:
-    """Gives transparent pixels the colour of the visible ones nearby, or theirs would show."""
+    """Gives transparent pixels the mean colour of the visible ones nearby, or theirs would show."""
 
     def box_sum(planes: Array) -> Array:
-        for sides in (1, 2 * radius + 1, 1), (1, 1, 2 * radius + 1):
-            planes = lax.reduce_window(planes, 0.0, lax.add, sides, (1, 1, 1), "SAME")
-        return planes
+        side = 2 * radius + 1
+        by_column = lax.reduce_window(planes, 0.0, lax.add, (1, side, 1), (1, 1, 1), "SAME")
+        return lax.reduce_window(by_column, 0.0, lax.add, (1, 1, side), (1, 1, 1), "SAME")
 
     alpha = jnp.maximum(alpha, 0)[None]
     total_alpha = box_sum(alpha)
-    hidden = (alpha == 0) & (total_alpha > 0)
-    return jnp.where(hidden, box_sum(alpha * colours) / jnp.where(hidden, total_alpha, 1), colours)
+    is_filled = (alpha == 0) & (total_alpha > 0)
+    mean_colours = box_sum(alpha * colours) / jnp.where(is_filled, total_alpha, 1)
+    return jnp.where(is_filled, mean_colours, colours)
 
 
 def _mirror_pad(planes: Array, margin: int) -> Array:
@@ -142,13 +161,19 @@ def _mirror_pad(planes: Array, margin: int) -> Array:
 
 
 def _planes(image: Array, dtype: np.dtype) -> Array:
+    """Returns the image with its channels first, (channels, height, width)."""
     return jnp.moveaxis(jnp.atleast_3d(image), 2, 0).astype(dtype)
 
 
 def _like(image: Array, planes: Array) -> Array:
-    """Planes in the layout, range and dtype of an image."""
-    result = planes[0] if image.ndim == 2 else jnp.moveaxis(planes, 0, 2)
+    """Returns planes in the layout, range and dtype of an image."""
+    if image.ndim == 2:
+        result = planes[0]
+    else:
+        result = jnp.moveaxis(planes, 0, 2)
     if image.dtype in images.PEAKS:
         return jnp.round(result).clip(0, images.PEAKS[image.dtype]).astype(image.dtype)
-    clean = jnp.nan_to_num(image.astype(result.dtype))
-    return result.clip(clean.min(initial=0), jnp.where(clean.max() > 1, clean.max(initial=255), 1))
+    finite = jnp.nan_to_num(image.astype(result.dtype))
+    lowest = finite.min(initial=0)
+    highest = jnp.where(finite.max() > 1, finite.max(initial=255), 1)
+    return result.clip(lowest, highest)

@@ -16,13 +16,15 @@ _MODES = ("L", "LA", "RGB", "RGBA", "I", "F")  # Pillow's whose arrays hold inte
 
 
 def checked(name: str, image: Data, *, stacked: bool = False) -> Values:
-    """Checks an image, or several along a first axis."""
+    """Returns an image as an array, or with `stacked` several along a first axis, or raises."""
     if isinstance(image, str | bytes) or hasattr(image, "__fspath__"):
         raise ValueError(f"{name} must be an array, not a path. Read it with PIL.Image.open.")
     if hasattr(image, "getbands") and image.mode.split(";")[0] not in _MODES:
         raise ValueError(f'{name} has mode {image.mode}. Pass {name}.convert("RGB"), or "RGBA".')
     image = checks.as_numbers(name, image)
-    shape = image.shape[stacked:]
+    shape = image.shape
+    if stacked:
+        shape = shape[1:]
     if len(shape) not in (2, 3) or image.size == 0 or shape[2:] > (MAX_CHANNELS,):
         raise ValueError(
             f"{name} must have shape (height, width) or (height, width, channels), with at least "
@@ -36,18 +38,23 @@ def checked(name: str, image: Data, *, stacked: bool = False) -> Values:
 
 
 def placed(image: Values) -> Array:
+    """Returns the image on the device. Only uint8 and uint16 are not converted to floats."""
     if isinstance(image, np.ndarray) and image.dtype in PEAKS:
         return jax.device_put(image)
     return checks.place(image, checks.working_dtype(image))
 
 
 def split(planes: Any) -> tuple[Any, Any]:
-    """Channels, on the first axis, as the colours and the alpha channel or None."""
-    return (planes, None) if len(planes) % 2 else (planes[:-1], planes[-1])
+    """Returns the colours, and the alpha channel or None, from channels along the first axis."""
+    has_alpha = len(planes) % 2 == 0
+    if has_alpha:
+        return planes[:-1], planes[-1]
+    return planes, None
 
 
 def luminance(colours: Any) -> Any:
-    """A thousand times BT.601's, so that float32 holds an 8-bit image's exactly."""
+    """Computes 1,000 times BT.601's luminance, which float32 holds exactly for an 8-bit image."""
     if len(colours) == 1:
         return 1000 * colours[0]
-    return 299 * colours[0] + 587 * colours[1] + 114 * colours[2]
+    red, green, blue = colours
+    return 299 * red + 587 * green + 114 * blue

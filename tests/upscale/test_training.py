@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jbrnn import Status, upscale
-from jbrnn.upscale import grouping
+from jbrnn.upscale import segment_products
 from tests.cases import compilations, rmse
 from tests.distributed.shared import assert_same, devices
 from tests.pictures import TRAINING, doubled, examples, filters, resized, scene
@@ -20,7 +20,9 @@ def test_each_labels_products_are_added_up(rows):
     values, labels = rng.normal(size=(rows, 3)), np.minimum(rng.geometric(0.02, rows), 300) - 1
     expected = np.ones((300, 3, 3))
     np.add.at(expected, labels, values[:, :, None] * values[:, None])
-    sums, counts = jax.jit(grouping.add_products)(np.ones((299, 3, 3)), values, labels.astype("i4"))
+    sums, counts = jax.jit(segment_products.add_products)(
+        np.ones((299, 3, 3)), values, labels.astype("i4")
+    )
     np.testing.assert_allclose(sums, expected[:299], atol=1e-11)
     np.testing.assert_array_equal(counts, np.bincount(labels, minlength=300)[:299])
 
