@@ -22,7 +22,7 @@ def genome(
     positions: Data | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each marker's effect at its place, with the chromosomes side by side.
+    """Draws each marker's effect at its place, with the chromosomes side by side.
 
     Args:
         effects: One for each marker, (p,), such as the `mean` of `jbrnn.effects`.
@@ -33,26 +33,47 @@ def genome(
         The axes.
     """
     values = np.asarray(checks.array("effects", effects, np.size(effects)))
-    names = np.full(len(values), "") if chromosomes is None else np.asarray(chromosomes, str)
-    given = np.zeros(len(values)) if positions is None else np.asarray(positions, object)
-    if names.shape != values.shape or given.shape != values.shape:
-        raise ValueError(f"chromosomes and positions must have the effects' shape {values.shape}.")
-    places = np.where(given == "", 0, given).astype(float)
-    places = places if np.ptp(places) > 0 else np.arange(len(values), dtype=float)
-    ax, order = canvas.axes(ax, figsize=(11, 3.2)), sorted(set(names.tolist()), key=_natural)
-    along, colours, middles, end = np.zeros(len(values)), np.zeros(len(values)), [], 0.0
+    names, places = _locations(chromosomes, positions, len(values))
+    order = sorted(set(names.tolist()), key=_natural_order)
+    along = np.zeros(len(values))
+    colours = np.zeros(len(values))
+    middles = []
+    start = 0.0
     for i, name in enumerate(order):
-        own = names == name
-        along[own], colours[own] = end + places[own] - places[own].min(), i % 2
-        middles.append((end + along[own].max()) / 2)
-        end = along[own].max() + np.ptp(places) / 20
-    canvas.dots(ax, along, values, colours, cmap=canvas.distinct(2), vmin=0, vmax=1)
-    ax.axhline(0, color="gray", lw=0.6)
-    ax.set(xlabel="marker" if chromosomes is None else "chromosome", ylabel="effect")
+        is_on_it = names == name
+        along[is_on_it] = start + places[is_on_it] - places[is_on_it].min()
+        colours[is_on_it] = i % 2
+        end = along[is_on_it].max()
+        middles.append((start + end) / 2)
+        start = end + np.ptp(places) / 20
+
+    ax = canvas.axes(ax, figsize=(11, 3.2))
+    canvas.dots(ax, along, values, colours, **canvas.by_number(2))
+    ax.axhline(0, color="gray", linewidth=0.6)
+    ax.set(xlabel="marker", ylabel="effect")
     if chromosomes is not None:
-        step = -(-len(order) // _MOST_LABELS)
-        ax.set_xticks(middles[::step], list(map(canvas.text, order[::step])))
+        ticks = canvas.ticks(len(order), _MOST_LABELS)
+        ax.set_xticks([middles[i] for i in ticks], [canvas.text(order[i]) for i in ticks])
+        ax.set_xlabel("chromosome")
     return ax
+
+
+def _locations(
+    chromosomes: Data | None, positions: Data | None, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each marker's chromosome and position. If all positions are alike, they count up."""
+    if chromosomes is None:
+        chromosomes = np.full(count, "")
+    if positions is None:
+        positions = np.zeros(count)
+    names = np.asarray(chromosomes, str)
+    cells = np.asarray(positions, object)
+    if names.shape != (count,) or cells.shape != (count,):
+        raise ValueError(f"chromosomes and positions must have the effects' shape {(count,)}.")
+    places = np.where(cells == "", 0, cells).astype(float)
+    if np.ptp(places) > 0:
+        return names, places
+    return names, np.arange(count, dtype=float)
 
 
 def manhattan(
@@ -62,7 +83,7 @@ def manhattan(
     positions: Data | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each marker's -log10 p at its place, under a line at Bonferroni's 5% for all markers.
+    """Draws each marker's -log10 p at its place, under a line at Bonferroni's 5% for all markers.
 
     Args:
         z: The tests' statistics, (p,), such as those of `jbrnn.genetics.associations`. A marker
@@ -73,10 +94,8 @@ def manhattan(
         The axes.
     """
     statistics = abs(np.asarray(z, float))
-    heights = list(map(_minus_log10_p, np.nan_to_num(statistics).ravel()))
-    ax = genome(
-        np.reshape(heights, statistics.shape), chromosomes=chromosomes, positions=positions, ax=ax
-    )
+    heights = np.vectorize(_minus_log10_p, otypes=[float])(np.nan_to_num(statistics))
+    ax = genome(heights, chromosomes=chromosomes, positions=positions, ax=ax)
     tests = max(1, np.sum(~np.isnan(statistics)))
     ax.axhline(-math.log10(_LEVEL / tests), color="gray", linestyle=":")
     ax.set_ylabel("-log10 p")
@@ -84,11 +103,18 @@ def manhattan(
 
 
 def _minus_log10_p(z: float) -> float:
+    """Computes -log10 of the two-sided p-value, and far out by its asymptotic expansion."""
     if z < _FAR:
         return -math.log10(math.erfc(z / math.sqrt(2)))
     return (z**2 / 2 + math.log(z * math.sqrt(math.pi / 2))) / math.log(10)
 
 
-def _natural(name: str) -> list[tuple[int, int | str]]:
-    """2 before 10, and both before X."""
-    return [(0, int(a)) if a.isdecimal() else (1, a) for a in re.findall(r"\d+|\D+", name)]
+def _natural_order(name: str) -> list[tuple[int, int | str]]:
+    """Returns a key that sorts 2 before 10, and both before X."""
+    key: list[tuple[int, int | str]] = []
+    for part in re.findall(r"\d+|\D+", name):
+        if part.isdecimal():
+            key.append((0, int(part)))
+        else:
+            key.append((1, part))
+    return key

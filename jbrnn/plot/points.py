@@ -1,5 +1,8 @@
 """Clusters in the plane."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -7,6 +10,16 @@ from jbrnn import xcm
 from jbrnn.core import checks
 from jbrnn.core.checks import Data
 from jbrnn.plot import canvas
+
+_MOST_VALUES = 2**21  # Of x, from which the principal components are taken.
+
+
+class _Plane(NamedTuple):
+    """The rows, (n, 2), and the centres, (k, 2), as they are drawn, with the two axes' labels."""
+
+    rows: np.ndarray
+    centers: np.ndarray
+    labels: tuple[str, str]
 
 
 def clusters(
@@ -16,7 +29,7 @@ def clusters(
     along: tuple[int | str, int | str] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The rows in their clusters' colours, and the centres.
+    """Draws the rows in their clusters' colours, and the centres.
 
     Args:
         result, x: What `xcm.fit` gave, and rows for it, (n, d). Of the fit's own rows, those that
@@ -32,41 +45,70 @@ def clusters(
         raise ValueError(f"result must come from xcm.fit, not be a {type(result).__name__}.")
     with checks.holding(result.dtype):
         centers = np.array(result.centers, float)
-        labelled = np.isin(result.labels, np.arange(len(centers)))
-        x = canvas.rows(x, centers.shape[-1], result.columns, labelled)
-        if len(x) == len(labelled) and not labelled.all():
-            usable = np.isfinite(x).all(axis=1) & (x.any(axis=1) | (result.metric != "cosine"))
-            x = x[labelled | usable]
+        x = _assignable_rows(result, x)
         labels = np.array(xcm.predict(result, x))
     if result.metric == "cosine":
         x = x / np.linalg.norm(x, axis=1, keepdims=True)
-    (k, d), ax = centers.shape, canvas.axes(ax)
-    if d == 1 and along is None:
-        x, centers = np.column_stack([x, labels]), np.column_stack([centers, np.arange(k)])
-        names = [canvas.name(result.columns, 0), "cluster"]
-    elif d == 2 or along is not None:
-        chosen = list(canvas.two_columns(result.columns, d, along or (0, 1)))
-        x, centers = x[:, chosen], centers[:, chosen]
-        names = [canvas.name(result.columns, j) for j in chosen]
+    k, d = centers.shape
+    if along is not None or d == 2:
+        plane = _two_columns(x, centers, result.columns, along or (0, 1))
+    elif d == 1:
+        plane = _Plane(
+            rows=np.column_stack([x, labels]),
+            centers=np.column_stack([centers, np.arange(k)]),
+            labels=(canvas.name(result.columns, 0), "cluster"),
+        )
     else:
-        origin, some = x.mean(axis=0), x[:: -(-x.size // 2**21)]
-        plane = np.linalg.svd(np.vstack([some, centers]) - origin, full_matrices=False)[2][:2].T
-        x, centers = x @ plane - origin @ plane, (centers - origin) @ plane
-        names = ["first principal component", "second principal component"]
-    colours = colours_apart(centers)
-    palette = canvas.distinct(colours.max() + 1)
-    canvas.dots(
-        ax, x[:, 0], x[:, 1], colours[labels], cmap=palette, vmin=-0.5, vmax=palette.N - 0.5
-    )
-    ax.scatter(*centers.T, marker="X", s=min(60, 20 + 600 / k), c="k", edgecolors="w", lw=0.6)
-    ax.set(xlabel=names[0], ylabel=names[1], title=f"k = {k}, sum of squares {result.inertia:.6g}")
+        plane = _principal_plane(x, centers)
+
+    ax = canvas.axes(ax)
+    colours = colours_apart(plane.centers)
+    style = canvas.by_number(colours.max() + 1)
+    canvas.dots(ax, plane.rows[:, 0], plane.rows[:, 1], colours[labels], **style)
+    size = min(60, 20 + 600 / k)
+    ax.scatter(*plane.centers.T, marker="X", s=size, c="black", edgecolors="white", linewidths=0.6)
+    xlabel, ylabel = plane.labels
+    ax.set(xlabel=xlabel, ylabel=ylabel, title=f"k = {k}, sum of squares {result.inertia:.6g}")
     return ax
 
 
 def colours_apart(centers: np.ndarray, count: int = 10) -> np.ndarray:
-    """For each centre in turn, the colour whose nearest use so far is farthest away."""
-    colours, nearest = np.zeros(len(centers), int), np.full((count, len(centers)), np.inf)
+    """Gives each centre in turn the one of `count` colours whose nearest use is farthest away."""
+    colours = np.zeros(len(centers), int)
+    nearest_use = np.full((count, len(centers)), np.inf)
     for i, center in enumerate(centers):
-        colours[i] = own = nearest[:, i].argmax()
-        nearest[own] = np.minimum(nearest[own], np.hypot(*(centers - center).T))
+        colour = nearest_use[:, i].argmax()
+        colours[i] = colour
+        distances = np.hypot(*(centers - center).T)
+        nearest_use[colour] = np.minimum(nearest_use[colour], distances)
     return colours
+
+
+def _assignable_rows(result: xcm.Clusters, x: Data) -> np.ndarray:
+    """Returns the checked rows, less those of the fit's own that can have no cluster."""
+    k, d = result.centers.shape
+    has_label = np.isin(result.labels, np.arange(k))
+    rows = canvas.rows(x, d, result.columns, has_label)
+    if len(rows) != len(has_label) or has_label.all():
+        return rows
+    is_assignable = np.isfinite(rows).all(axis=1)
+    if result.metric == "cosine":
+        is_assignable &= rows.any(axis=1)
+    return rows[has_label | is_assignable]
+
+
+def _two_columns(x: np.ndarray, centers: np.ndarray, names: checks.Names, along: tuple) -> _Plane:
+    i, j = canvas.two_columns(names, x.shape[1], along)
+    return _Plane(x[:, [i, j]], centers[:, [i, j]], (canvas.name(names, i), canvas.name(names, j)))
+
+
+def _principal_plane(x: np.ndarray, centers: np.ndarray) -> _Plane:
+    """Projects onto the first two principal components of some of the rows and the centres."""
+    origin = x.mean(axis=0)
+    sample = x[:: math.ceil(x.size / _MOST_VALUES)]
+    components = np.linalg.svd(np.vstack([sample, centers]) - origin, full_matrices=False).Vh[:2].T
+    return _Plane(
+        rows=x @ components - origin @ components,
+        centers=(centers - origin) @ components,
+        labels=("first principal component", "second principal component"),
+    )
