@@ -1,7 +1,7 @@
 """R's calls. Each is the one engine, with Marquardt's damping and the rules of `rules.py`."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,18 +10,35 @@ from jbrnn import lm, priors
 from jbrnn.brnn import arguments, driver
 from jbrnn.brnn.data import outcome
 from jbrnn.brnn.request import Arguments, Spec
+from jbrnn.compat import theta_order
 from jbrnn.compat.rules import Change, ForeseeHagan
 from jbrnn.core import checks
 from jbrnn.core.checks import Data, Table
 from jbrnn.core.layout import Layout
 from jbrnn.likelihoods import Likelihood, Ordinal
 from jbrnn.lm import solvers
-from jbrnn.networks.additive import Additive, Part, Parts
-from jbrnn.networks.dense import Dense, Layers
+from jbrnn.networks.additive import Additive, Part
+from jbrnn.networks.dense import Dense
 from jbrnn.posterior import members
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling, device
 from jbrnn.runtime.progress import Progress
+
+
+class _Settings(NamedTuple):
+    """The arguments that all of R's calls have. `brnn` describes them."""
+
+    normalize: bool
+    epochs: int
+    mu: float | Array
+    mu_dec: float | Array
+    mu_inc: float | Array
+    mu_max: float | Array
+    min_grad: float | Array
+    change: float | Array
+    theta: Data | None
+    solver: lm.Solver | str
+    progress: Progress
 
 
 @device.of_data
@@ -64,7 +81,12 @@ def brnn(
     Returns:
         A `Model`.
     """
-    return _fit(locals(), _dense("neurons", neurons), *outcome(x, y, None, None))
+    network = _dense("neurons", neurons)
+    table, likelihood, layout = outcome(x, y, None, None)
+    settings = _Settings(
+        normalize, epochs, mu, mu_dec, mu_inc, mu_max, min_grad, change, theta, solver, progress
+    )
+    return _fit(key, table, layout, network, likelihood, settings)
 
 
 @device.of_data
@@ -99,19 +121,27 @@ def brnn_extended(
     Returns:
         A `Model`, which predicts from the new x and z side by side, (n, p + q).
     """
-    left, likelihood, layout = outcome(x, y, None, None)
+    x_table, likelihood, x_layout = outcome(x, y, None, None)
     try:
-        right = checks.table(z, y, None)
+        z_table = checks.table(z, y, None)
     except ValueError as error:
         raise ValueError(re.sub(r"\bx\b", "z", str(error))) from None
-    p, q, names = left.inputs, right.inputs, checks.column_names(z)
+    p = x_table.inputs
+    q = z_table.inputs
     parts = (
         Part("x", tuple(range(p)), _dense("neurons1", neurons1)),
         Part("z", tuple(range(p, p + q)), _dense("neurons2", neurons2)),
     )
-    layout = Layout(layout.columns and names and layout.columns + names, layout.y_is_column)
-    table = left._replace(x=_side_by_side(left.x, right.x))
-    return _fit(locals(), Additive(parts, output_bias=False), table, likelihood, layout)
+    z_columns = checks.column_names(z)
+    columns = None
+    if x_layout.columns and z_columns:
+        columns = x_layout.columns + z_columns
+    layout = Layout(columns, x_layout.y_is_column)
+    table = x_table._replace(x=_side_by_side(x_table.x, z_table.x))
+    settings = _Settings(
+        normalize, epochs, mu, mu_dec, mu_inc, mu_max, min_grad, change, theta, solver, progress
+    )
+    return _fit(key, table, layout, Additive(parts, output_bias=False), likelihood, settings)
 
 
 @device.of_data
@@ -152,16 +182,22 @@ def brnn_ordinal(
     Returns:
         A `Model`.
     """
-    if not isinstance(likelihood := likelihood or Ordinal(), Ordinal):
+    if likelihood is None:
+        likelihood = Ordinal()
+    if not isinstance(likelihood, Ordinal):
         raise ValueError(f"likelihood must be an Ordinal, not {likelihood!r}.")
     checks.within("change_F", change_F, 0)
     epochs = min(arguments.epoch_limit(epochs), arguments.epoch_limit(iter_EM, "iter_EM"))
-    settings = locals() | {"change": change_F}
-    return _fit(settings, _dense("neurons", neurons), *outcome(x, y, None, likelihood))
+    network = _dense("neurons", neurons)
+    table, with_classes, layout = outcome(x, y, None, likelihood)
+    settings = _Settings(
+        normalize, epochs, mu, mu_dec, mu_inc, mu_max, min_grad, change_F, theta, solver, progress
+    )
+    return _fit(key, table, layout, network, with_classes, settings, change_par)
 
 
 def coef(model: Model) -> Array:
-    """The weights in R's order.
+    """Returns the weights in R's order.
 
     Args:
         model: From one of R's calls.
@@ -172,7 +208,7 @@ def coef(model: Model) -> Array:
     members.count(model)
     if getattr(model.mean_function, "output_bias", True):
         raise ValueError("coef needs a model from jbrnn.compat. For others, see model.params.")
-    return _flatten(model.params)
+    return theta_order.flattened(model.params)
 
 
 def _dense(name: str, neurons: int) -> Dense:
@@ -180,48 +216,54 @@ def _dense(name: str, neurons: int) -> Dense:
 
 
 def _fit(
-    r: dict[str, Any],
-    network: Dense | Additive,
+    key: Array,
     table: Table,
-    likelihood: Likelihood,
     layout: Layout,
+    network: Dense | Additive,
+    likelihood: Likelihood,
+    settings: _Settings,
+    change_par: float | Array = 0,
 ) -> Model:
-    """`r` has the call's arguments by name."""
-    checks.within("mu_dec", r["mu_dec"], 0, 1)
-    checks.within("mu_inc", r["mu_inc"], 1, ends=False)
-    changes = {name: r.get(name, 0) for name in ("min_grad", "change", "change_par")}
-    for name, value in changes.items():
-        checks.within(name, value, 0)
-    if r["normalize"] not in (True, False):
-        raise ValueError(f"normalize must be True or False, not {r['normalize']!r}.")
+    """Runs the engine with R's parts. `change_par` is the tolerance for any thresholds."""
+    _check(settings, change_par)
     if table.outputs > 1:
         raise ValueError(f"y must have shape (n,), not {table.y.shape}. For more, use jbrnn.fit.")
-    if isinstance(network, Additive):
-        size = sum(own.neurons[0] * (len(columns) + 2) for _, columns, own in network.parts)
-    else:
-        size = network.neurons[0] * (table.inputs + 2)
-    theta: Any = None if r["theta"] is None else checks.array("theta", r["theta"], size)
+    theta: Any = settings.theta
+    if theta is not None:
+        theta = checks.array("theta", theta, theta_order.size(network, table.inputs))
+    thresholds = getattr(likelihood, "k", 1) - 1
     method = lm.Method(
-        solver=solvers.checked(r["solver"]),
-        damping=lm.Marquardt(r["mu_dec"], r["mu_inc"], mu=r["mu"], mu_max=r["mu_max"]),
-        stopping=Change(**changes, thresholds=getattr(likelihood, "k", 1) - 1),
+        solver=solvers.checked(settings.solver),
+        damping=lm.Marquardt(
+            settings.mu_dec, settings.mu_inc, mu=settings.mu, mu_max=settings.mu_max
+        ),
+        stopping=Change(settings.min_grad, settings.change, change_par, thresholds),
     )
     method.check_parts()
-    prior = priors.ByGroup() if isinstance(network, Additive) else priors.Shared()
-    scaling, epochs = "range" if r["normalize"] else False, arguments.epoch_limit(r["epochs"])
-    spec = Spec(network, likelihood, prior, scaling, epochs=epochs)
-    rules = arguments.as_arrays((method, ForeseeHagan(theta=theta)), table.dtype)
-    parsed = Arguments(checks.key(r["key"]), table, spec, *rules)
-    return driver.run(parsed, layout, r["progress"])
+
+    prior: priors.Prior = priors.Shared()
+    if isinstance(network, Additive):
+        prior = priors.ByGroup()
+    scaling: str | bool = False
+    if settings.normalize:
+        scaling = "range"
+    spec = Spec(network, likelihood, prior, scaling, epochs=arguments.epoch_limit(settings.epochs))
+    method, updates = arguments.as_arrays((method, ForeseeHagan(theta=theta)), table.dtype)
+    request = Arguments(checks.key(key), table, spec, method, updates)
+    return driver.run(request, layout, settings.progress)
+
+
+def _check(settings: _Settings, change_par: float | Array) -> None:
+    checks.within("mu_dec", settings.mu_dec, 0, 1)
+    checks.within("mu_inc", settings.mu_inc, 1, ends=False)
+    checks.within("min_grad", settings.min_grad, 0)
+    checks.within("change", settings.change, 0)
+    checks.within("change_par", change_par, 0)
+    if settings.normalize not in (True, False):
+        raise ValueError(f"normalize must be True or False, not {settings.normalize!r}.")
 
 
 @compiling.program()
 def _side_by_side(x: Array, z: Array) -> Array:
-    return jnp.column_stack([a.astype(checks.working_dtype(x, z)) for a in (x, z)])
-
-
-@compiling.program()
-def _flatten(params: Layers | Parts) -> Array:
-    if isinstance(params, Parts):
-        return jnp.concatenate([_flatten(layers) for layers in params.groups.values()])
-    return jnp.column_stack([params.weights[1], params.biases[0], params.weights[0].T]).ravel()
+    dtype = checks.working_dtype(x, z)
+    return jnp.column_stack([x.astype(dtype), z.astype(dtype)])
