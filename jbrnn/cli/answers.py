@@ -119,7 +119,10 @@ def _animals(encoder: Encoder) -> str:
 
 def write_effects(path: pathlib.Path, effects: Effects, targets: Targets) -> None:
     """Classes in no order have an effect each."""
-    traits = targets.classes if targets.classes and effects.mean.shape[1] > 1 else targets.names
+    if targets.classes and effects.mean.shape[1] > 1:
+        traits = targets.classes
+    else:
+        traits = targets.names
     columns = {"effect": effects.mean, "sd": effects.std}
     if effects.z is not None and effects.p is not None:
         columns |= {"z": effects.z, "p": effects.p}

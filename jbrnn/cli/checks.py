@@ -1,5 +1,6 @@
 """Mistakes in a command line that are refused before JAX is imported."""
 
+import itertools
 import os
 import pathlib
 from collections.abc import Collection, Iterable, Mapping
@@ -38,14 +39,21 @@ def outputs(
         other = taken.get(_identity(path))
         if other:
             raise ValueError(f"{flag}: {path} is also {other}. {remedy}")
-        if path.is_dir() or not target.parent.is_dir():
-            problem = "is a folder" if path.is_dir() else "is in a folder that does not exist"
-            raise ValueError(f"{flag}: {path} {problem}.")
+        if path.is_dir():
+            raise ValueError(f"{flag}: {path} is a folder.")
+        if not target.parent.is_dir():
+            raise ValueError(f"{flag}: {path} is in a folder that does not exist.")
         if path.suffix.lower() not in endings:
             raise ValueError(f"{flag}: {path} must end in {' or '.join(filter(None, endings))}.")
         if not os.access(target if target.exists() else target.parent, os.W_OK):
             raise ValueError(f"{flag}: {path} may not be written.")
         taken[_identity(path)] = flag
+
+
+def free_name(path: pathlib.Path) -> pathlib.Path:
+    """Returns this name, or if something has it, the first such name with a number from 2 up."""
+    numbered = (path.with_stem(f"{path.stem}{number}") for number in itertools.count(2))
+    return next(itertools.filterfalse(os.path.lexists, itertools.chain([path], numbered)))
 
 
 def model(settings: Settings, roles: Roles, mixed: Mixed, *, resumed: bool = False) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 from jbrnn import xcm
 from jbrnn.cli import report
 
-_SCORED_PAIRS, _SCORED_ROWS = 2**25, 20_000
+_SCORED_PAIRS = 2**25
+_SCORED_ROWS = 20_000
 
 
 def silhouette(clusters: xcm.Clusters, x: np.ndarray, weights: np.ndarray | None) -> float:
@@ -25,8 +26,8 @@ def silhouette(clusters: xcm.Clusters, x: np.ndarray, weights: np.ndarray | None
     rows = np.sort(np.random.default_rng(0).choice(counted, count, replace=False))
     metric: Any = "cosine" if clusters.metric == "cosine" else "sqeuclidean"
     squares = distance.cdist(np.asarray(x[rows], float), np.array(clusters.centers), metric)
-    own, other = np.sqrt(np.partition(squares, 1, axis=1)[:, :2].T.clip(0))
-    ratios = np.divide(own, other, out=np.ones(count), where=other > 0)
+    nearest, second = np.sqrt(np.partition(squares, 1, axis=1)[:, :2].T.clip(0))
+    ratios = np.divide(nearest, second, out=np.ones(count), where=second > 0)
     # A row alone in its cluster counts as 0, or k = n would always score best.
     alone = np.bincount(clusters.labels[counted], minlength=k)[squares.argmin(axis=1)] == 1
     scores = np.where(alone, 0, 1 - ratios)
@@ -53,8 +54,13 @@ def table(rows: list[dict[str, Any]]) -> str:
     chosen = best(rows)
     cells = [["k", "sum of squares", "silhouette", "smallest", "largest", ""]]
     for each in rows:
-        score, status = each["silhouette"], each["status"].replace("_", " ")
-        remarks = ["best silhouette"] * (each["k"] == chosen) + [status] * (status != "converged")
+        score = each["silhouette"]
+        status = each["status"].replace("_", " ")
+        remarks = []
+        if each["k"] == chosen:
+            remarks.append("best silhouette")
+        if status != "converged":
+            remarks.append(status)
         numbers = f"{each['inertia']:.7g}", "" if np.isnan(score) else f"{score:.3f}"
         sizes = (f"{each[name]:,.8g}" for name in ("smallest", "largest"))
         cells.append([f"{each['k']:,}", *numbers, *sizes, ", ".join(remarks)])

@@ -63,7 +63,9 @@ def _flags(group: Any) -> Iterator[inspect.Parameter]:
 
 def _built(group: Any, given: dict[str, Any]) -> Any:
     def value(field: dataclasses.Field) -> Any:
-        return _built(field.type, given) if _is_group(field.type) else given[field.name]
+        if _is_group(field.type):
+            return _built(field.type, given)
+        return given[field.name]
 
     return group(**{field.name: value(field) for field in dataclasses.fields(group)})
 
@@ -74,7 +76,8 @@ def _is_group(annotation: Any) -> bool:
 
 def _run(args: Command) -> None:
     args.check()
-    module, name = type(args).__module__.rpartition(".")[2], type(args).__name__.lower()
+    module = type(args).__module__.rpartition(".")[2]
+    name = type(args).__name__.lower()
     with _ctrl_c_kills():
         import jax
 

@@ -57,7 +57,10 @@ def _add_heritability(report: Report, model: MixedModel, name: str, within: Sequ
     shown = [
         f"{each:.4g} ({sd:.3g})" for each, sd in zip(np.ravel(value), np.ravel(error), strict=True)
     ]
-    of_record = f"  of a record, within {' and '.join(within)}" if within else "  of a record"
+    if within:
+        of_record = f"  of a record, within {' and '.join(within)}"
+    else:
+        of_record = "  of a record"
     cells = [[f"heritability of {name}", *model.design.response.traits], [of_record, *shown]]
     if model.has_heritability_of_means(name):
         facts["heritability_of_means"] = model.heritability_of_means(name)

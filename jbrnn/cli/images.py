@@ -70,7 +70,9 @@ def read(path: pathlib.Path) -> Picture:
         several = getattr(image, "is_animated", False) and image.format != "MPO"
         rounded = image.mode in ("RGB", "RGBA") and any(map(_is_deep, image.tile))
         inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
-        info, dpi, upright = image.info, _dpi(image), ImageOps.exif_transpose(image)
+        info = image.info
+        dpi = _dpi(image)
+        upright = ImageOps.exif_transpose(image)
         mode = _mode(upright)
         pixels = np.asarray(upright.convert(mode) if mode else upright)
     if not mode:
@@ -93,7 +95,8 @@ def check_doubled(path: pathlib.Path, source: pathlib.Path) -> None:
     """Refuses a format that would lose some of the doubled image."""
     kind = WRITTEN[path.suffix.lower()]
     with _opened(source) as image:
-        mode, side = _mode(image), 2 * max(image.size)
+        mode = _mode(image)
+        side = 2 * max(image.size)
     for lost, what in (
         (mode.endswith("A") and not kind.alpha, "an alpha channel"),
         (not mode and not kind.deep, "16 bits"),
@@ -113,7 +116,9 @@ def write(path: pathlib.Path, picture: Picture) -> None:
 
 def _is_deep(tile: Any) -> bool:
     """Whether the file has more than 8 bits a channel. A PPM says so by its largest value."""
-    return tile.args[1] > 255 if tile.codec_name.startswith("ppm") else ";16" in str(tile.args)
+    if tile.codec_name.startswith("ppm"):
+        return tile.args[1] > 255
+    return ";16" in str(tile.args)
 
 
 def _dpi(image: Image.Image) -> tuple[float, float] | None:

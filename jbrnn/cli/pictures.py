@@ -34,7 +34,10 @@ def of_fit(
     plot.history(model, ax=list(above))
     _against_observed(below[0], by_set, targets)
     observed = by_set["train"].observed
-    y = np.array(model.classes)[observed[:, 0].astype(int)] if model.classes else observed
+    if model.classes:
+        y = np.array(model.classes)[observed[:, 0].astype(int)]
+    else:
+        y = observed
     numeric = len(encoder.numeric)
     slopes = fits.steepness(model, x)[:numeric]
     scores = np.r_[slopes, _by_category(model, x, encoder)]
@@ -49,7 +52,7 @@ def of_fit(
         below[1].set_ylabel("probability" if model.classes else canvas.text(targets.names[0]))
     else:
         below[1].set_axis_off()
-    _save(figure, path)
+    save(figure, path)
 
 
 def of_mixed_model(
@@ -79,7 +82,7 @@ def of_mixed_model(
         else:
             plot.manhattan(effects.z[:, j], **place, ax=ax)
             ax.set_ylabel(f"-log10 p for {canvas.text(name)}")
-    _save(figure, path)
+    save(figure, path)
 
 
 def of_predictions(path: pathlib.Path, by_set: Mapping[str, Predictions], targets: Targets) -> None:
@@ -94,18 +97,19 @@ def of_predictions(path: pathlib.Path, by_set: Mapping[str, Predictions], target
         else:
             ax.hist(predicted, "sturges")
         ax.set(xlabel=f"predicted {canvas.text(targets.names[0])}", ylabel="rows")
-    _save(figure, path)
+    save(figure, path)
 
 
 def of_clusters(path: pathlib.Path, clusters: jbrnn.xcm.Clusters, x: np.ndarray) -> None:
     figure = Figure((7.5, 6.5), layout="constrained")
     plot.clusters(clusters, x[:: -(-x.size // 2**24)], ax=figure.subplots())
-    _save(figure, path)
+    save(figure, path)
 
 
 def of_counts(path: pathlib.Path, rows: Sequence[Mapping[str, Any]], chosen: int) -> None:
     """The sum of squares and the silhouette against k."""
-    figure, ks = Figure((11, 4.2), layout="constrained"), [row["k"] for row in rows]
+    figure = Figure((11, 4.2), layout="constrained")
+    ks = [row["k"] for row in rows]
     titles = {"inertia": "sum of squares", "silhouette": "silhouette (higher is better)"}
     for ax, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
         ax.plot(ks, [row[name] for row in rows], "o-")
@@ -115,7 +119,7 @@ def of_counts(path: pathlib.Path, rows: Sequence[Mapping[str, Any]], chosen: int
         ax.set_xticks(shown, map(str, shown))
         ax.minorticks_off()
     ax.legend()
-    _save(figure, path)
+    save(figure, path)
 
 
 def _by_category(model: jbrnn.Model, x: np.ndarray, encoder: Encoder) -> list[float]:
@@ -125,11 +129,13 @@ def _by_category(model: jbrnn.Model, x: np.ndarray, encoder: Encoder) -> list[fl
     """
     if not encoder.categories:
         return []
-    generator, scores = np.random.default_rng(0), []
+    generator = np.random.default_rng(0)
+    scores = []
     x = x[generator.permutation(len(x))[:2000]]
     unshuffled = np.array(_outputs(model, x))
     for name in encoder.categories:
-        shuffled, block = x.copy(), encoder.positions[name]
+        shuffled = x.copy()
+        block = encoder.positions[name]
         shuffled[:, block] = generator.permutation(x[:, block])
         change = np.array(_outputs(model, shuffled)) - unshuffled
         scores.append(np.sqrt(np.mean(change**2) / 2))
@@ -156,6 +162,7 @@ def _against_observed(ax: Axes, by_set: Mapping[str, Predictions], targets: Targ
     return bool(known)
 
 
-def _save(figure: Figure, path: pathlib.Path) -> None:
+def save(figure: Figure, path: pathlib.Path) -> None:
+    """Writes a picture, whole or not at all, in the format of its name's ending."""
     with atomic.writing(path) as stream:
         figure.savefig(stream, format=path.suffix[1:].lower(), dpi=120)

@@ -10,7 +10,7 @@ import numpy as np
 
 import jbrnn
 from jbrnn.tables.encoding.encoder import Encoder
-from jbrnn.tables.messages import aligned, listed
+from jbrnn.tables.messages import aligned, described, listed
 from jbrnn.tables.table import Table
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _FORMATS = {"rows": ",", "accuracy": ".1%", "coverage": ".1%", "rmse": ".5g"}
 
 
 class Report:
-    """Each part is added both ways."""
+    """A command's result. Each part is added both as text and as facts for the JSON."""
 
     def __init__(self) -> None:
         self.facts: dict[str, Any] = {}
@@ -88,12 +88,12 @@ class Report:
         if table.code_page:
             facts["encoding"] = table.code_page
         title = table.path if table.named else f"{table.path}, without a header"
-        self.add(_block(title, lines), data=facts)
+        self.add(described(title, lines), data=facts)
 
     def matrix(self, path: str, x: np.ndarray, encoder: Encoder) -> None:
-        """`data`, for an array that was taken as it is."""
+        """Adds `data` for an array that was taken as it is."""
         self.add(
-            _block(path, {"rows": f"{len(x):,}", "inputs": f"{x.shape[1]:,}, in {x.dtype}"}),
+            described(path, {"rows": f"{len(x):,}", "inputs": f"{x.shape[1]:,}, in {x.dtype}"}),
             data={"rows": len(x), "fitted": len(x), "imputed": 0, "random": []}
             | {name: getattr(encoder, name) for name in _OF_COLUMNS},
         )
@@ -117,7 +117,7 @@ class Report:
     def scores(
         self, by_set: Mapping[str, Mapping[str, Any]], targets: Sequence[str], title: str = ""
     ) -> None:
-        """A line for each set of rows and each target."""
+        """Adds a table to the text, with a line for each set of rows and each target."""
         by_set = {name: scores for name, scores in by_set.items() if scores}
         if not by_set:
             return
@@ -129,6 +129,11 @@ class Report:
                 shown = [format(values[key], _FORMATS.get(key, ".4f")) for key in keys]
                 cells.append([name + f" {target!r}" * (len(targets) > 1), *shown])
         self.add(aligned(cells))
+
+    def sets(self, by_set: Mapping[str, Mapping[str, Any]], targets: Sequence[str]) -> None:
+        """Adds the `scores` of the training or test rows, which the JSON has by those names."""
+        self.scores(by_set, targets)
+        self.facts |= by_set
 
     def private(self, path: object, training_data: str | None) -> None:
         """Says what a model file holds of the training data, if anything."""
@@ -143,7 +148,9 @@ class Report:
         )
 
     def text(self, as_json: bool) -> str:
-        return json.dumps(_finite(self.facts)) if as_json else "\n\n".join(self.parts)
+        if as_json:
+            return json.dumps(_finite(self.facts))
+        return "\n\n".join(self.parts)
 
 
 def privately(path: object, training_data: str) -> str:
@@ -151,7 +158,7 @@ def privately(path: object, training_data: str) -> str:
 
 
 def statuses(status: Any) -> Any:
-    """Their names, in the array's shape."""
+    """Returns the names of these statuses, in lists of the array's shape."""
     name = np.vectorize(lambda code: jbrnn.Status(code).name.lower(), otypes=[object])
     return name(np.array(status)).tolist()
 
@@ -181,14 +188,12 @@ def _columns(encoder: Encoder, matched: str, filled: int) -> dict[str, str]:
     }
 
 
-def _block(title: str, lines: Mapping[str, str]) -> str:
-    return "\n".join([title, *(f"  {name:<16} {text}" for name, text in lines.items() if text)])
-
-
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Returns the facts with None for NaN and infinity, which JSON lacks."""
     if isinstance(value, Mapping):
         return {key: _finite(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return [_finite(part) for part in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -59,4 +59,6 @@ def _likelihood(settings: flags.Settings) -> Likelihood | str | None:
     name = settings.likelihood.value
     if name == "auto":
         return None
-    return StudentT(settings.nu) if name == "student" else LIKELIHOODS.get(name, name)
+    if name == "student":
+        return StudentT(settings.nu)
+    return LIKELIHOODS.get(name, name)

@@ -43,7 +43,9 @@ def by_target(columns: Mapping[str, np.ndarray], targets: Sequence[str]) -> dict
 
 def as_text(cell: str) -> str:
     """With an apostrophe before what a spreadsheet would take for a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+    if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell
 
 
 def _write(stream: IO[str], columns: Mapping[str, np.ndarray], sep: str) -> None:

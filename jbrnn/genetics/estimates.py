@@ -24,7 +24,7 @@ from jbrnn.runtime import compiling, device
 
 
 class Estimate(NamedTuple):
-    """`error` is the standard error, by the delta method. It is NaN without `variance_errors`."""
+    """A value and its standard error (delta method), which is NaN without `variance_errors`."""
 
     value: Array
     error: Array
@@ -42,7 +42,7 @@ class Values(NamedTuple):
 def heritability(
     model: Model, terms: str | Sequence[str], *, within: str | Sequence[str] = ()
 ) -> Estimate:
-    """The narrow-sense heritability: these terms' share of the variance of all terms and the noise.
+    """Computes the narrow-sense heritability: these terms' share of all variance, noise included.
 
     If a kernel of distances, such as `Gaussian`, is among them or reads the same markers, this is
     the share in GBLUP, which is fitted to the same records. For two classes or ordered ones it is
@@ -75,7 +75,7 @@ def heritability(
 def total_heritability(
     model: Model, terms: str | Sequence[str], *, within: str | Sequence[str] = ()
 ) -> Estimate:
-    """These terms' share of the variance among the training rows, whether additive or not.
+    """Computes these terms' share of the variance among the training rows, additive or not.
 
     Args:
         model, terms, within: As in `heritability`.
@@ -92,7 +92,7 @@ def total_heritability(
 
 @device.of_data
 def correlations(model: Model, terms: str | Sequence[str]) -> Estimate:
-    """The correlations between the outputs in the sum of these terms: the genetic correlations.
+    """Computes the genetic correlations: those between the outputs in the sum of these terms.
 
     Args:
         model, terms: As in `heritability`. The "noise" may be among the terms.
@@ -105,9 +105,10 @@ def correlations(model: Model, terms: str | Sequence[str]) -> Estimate:
 
 @device.of_data
 def values(model: Model, x: Data, terms: str | Sequence[str]) -> Values:
-    """The sum of these terms for each row. The reliability is 1 - PEV over its prior variance.
+    """Computes each row's genetic value, which is the sum of these terms.
 
-    A kernel of distances, such as `Gaussian`, counts from its mean over the training rows.
+    Its reliability is 1 less the prediction error variance (PEV) over its prior variance. A kernel
+    of distances, such as `Gaussian`, counts from its mean over the training rows.
 
     Args:
         model, terms: As in `heritability`.
@@ -120,21 +121,28 @@ def values(model: Model, x: Data, terms: str | Sequence[str]) -> Values:
 
 
 def has_liability(model: Model) -> bool:
+    """Returns whether y is, or is cut from, a number with noise of some variance."""
     return isinstance(model.likelihood, Continuous | Bernoulli | Ordinal)
 
 
 def _checked(model: Model, terms: str | Sequence[str], *more: str) -> tuple[str, ...]:
+    """Returns these names, each once. They must be the model's terms, or among `more`."""
     members.count(model)
     if model.latent is None or not len(terms):
         raise ValueError("This needs a model with kernel terms, and the name of at least one.")
-    names = (terms,) if isinstance(terms, str) else tuple(dict.fromkeys(terms))
+    if isinstance(terms, str):
+        terms = [terms]
+    names = tuple(dict.fromkeys(terms))
     for name in names:
         checks.choice("A term", name, [*model.terms.by_name(), *more])
     return names
 
 
 def _left_out(model: Model, names: tuple[str, ...], within: str | Sequence[str]) -> tuple[str, ...]:
-    left_out = _checked(model, within) if len(within) else ()
+    """Returns the checked terms of `within`, none of which may be genetic."""
+    if not len(within):
+        return ()
+    left_out = _checked(model, within)
     for name in set(left_out).intersection(names):
         raise ValueError(f"The heritability of {name!r} cannot be within {name!r} itself.")
     return left_out
@@ -165,21 +173,26 @@ def _share(
 
 @compiling.program("names")
 def _correlations(model: Model, names: tuple[str, ...]) -> Estimate:
-    def total(variances: dict[str, Array]) -> Array:
-        return covariances.split(jnp.stack([variances[name] for name in names]).sum(axis=0))[1]
+    def correlation(variances: dict[str, Array]) -> Array:
+        total = jnp.stack([variances[name] for name in names]).sum(axis=0)
+        _, correlations = covariances.split(total)
+        return correlations
 
-    return _estimate(total, model)
+    return _estimate(correlation, model)
 
 
 def _estimate(function: Callable[[dict[str, Array]], Array], model: Model) -> Estimate:
-    """Returns the mean over any members of a function of the variances."""
+    """Computes a function of the variances with its error, averaged over any members.
+
+    The delta method applies the function's Jacobian to a factor of the variances' covariance.
+    """
 
     def of_member(member: Model) -> Estimate:
         member = _with_centred_variances(member)
-        value, change = jax.linearize(function, jax.tree.map(jnp.atleast_2d, member.variances))
+        value, jvp = jax.linearize(function, jax.tree.map(jnp.atleast_2d, member.variances))
         if member.variance_error_factor is None:
             return Estimate(value, jnp.nan * value)
-        changes = jax.vmap(change, -1)(member.by_term(member.variance_error_factor))
+        changes = jax.vmap(jvp, -1)(member.by_term(member.variance_error_factor))
         return Estimate(value, numerics.safe_sqrt(jnp.sum(changes**2, axis=0)))
 
     return jax.tree.map(lambda values: values.mean(axis=0), members.each(of_member, model))
@@ -219,23 +232,26 @@ def _is_uncentred(kernel: Kernel) -> bool:
 
 @compiling.program("names")
 def _values(model: Model, x: Array, names: tuple[str, ...]) -> Values:
-    def parts(member: Model, x: Array) -> tuple[Component, Component]:
+    def posterior_and_prior(member: Model, x: Array) -> tuple[Component, Component]:
         assert member.latent is not None
         latent = member.latent.only(*names)
-        z = outputs.scaled(member, x)
+        scaled = outputs.scaled(member, x)
         if any(map(_is_uncentred, latent.terms.kernels)):
-            centred = _centred_prior(latent, z)
+            centred = _centred_prior(latent, scaled)
             posterior = latent.given(centred)
             diagonals = centred.diagonals
         else:
-            posterior = latent.at(z)
-            diagonals = latent.terms.diagonals(latent.terms.features(z))
+            posterior = latent.at(scaled)
+            diagonals = latent.terms.diagonals(latent.terms.features(scaled))
         variances = latent.terms.total(diagonals).T + 0 * posterior.mean
         prior = jax.tree.map(jnp.zeros_like, posterior)._replace(unexplained=variances)
         return components.in_units(member, posterior), components.in_units(member, prior)
 
-    (mean, pev), (_, prior) = components.mixed(model, parts, x)
-    return Values(mean, pev, jnp.where(prior == 0, 0, jnp.clip(1 - pev / prior, 0, 1)))
+    posterior, prior = components.mixed(model, posterior_and_prior, x)
+    mean, pev = posterior
+    _, prior_variance = prior
+    reliability = jnp.where(prior_variance == 0, 0, jnp.clip(1 - pev / prior_variance, 0, 1))
+    return Values(mean, pev, reliability)
 
 
 def _centred_prior(latent: LatentPosterior, x: Array) -> PriorCovariances:

@@ -19,7 +19,9 @@ from jbrnn.kernels.terms import Terms
 from jbrnn.networks.fixed import Fixed
 from jbrnn.runtime import compiling
 
-_GENETIC, _OTHER, _RESIDUAL = "genetic", "other", "residual"
+_GENETIC = "genetic"
+_OTHER = "other"
+_RESIDUAL = "residual"
 _KEPT = 1e-3  # The share of a noise that stays known where the fit can estimate all of it.
 
 
@@ -42,7 +44,8 @@ class _Records(NamedTuple):
 
 def is_needed(terms: Terms, names: Collection[str]) -> bool:
     """Returns whether these terms, or another on their columns, are not additive."""
-    return any(not _is_additive(kernel) for kernel in _split(terms, names)[0])
+    genetic, _ = _split(terms, names)
+    return not all(map(_is_additive, genetic))
 
 
 def refit(member: Model, names: Collection[str], noise: Array) -> Refit:
@@ -61,13 +64,15 @@ def refit(member: Model, names: Collection[str], noise: Array) -> Refit:
     genetic_names = tuple(terms)
     terms |= {f"{_OTHER} {i}": kernel for i, kernel in enumerate(others)}
     terms[_RESIDUAL] = Factor(column=inputs)
-    network = member.mean_function
+    fixed = None
+    if isinstance(member.mean_function, Fixed):
+        fixed = member.mean_function.columns
     model = fit(
         compiling.key(0),
         jnp.column_stack([latent.x, jnp.arange(size, dtype=latent.x.dtype)]),
         records.y,
         kernel=terms,
-        fixed=network.columns if isinstance(network, Fixed) else None,
+        fixed=fixed,
         noise=records.noise,
         observed=records.observed,
         standardize=False,
@@ -80,13 +85,9 @@ def refit(member: Model, names: Collection[str], noise: Array) -> Refit:
 def renamed(terms: Terms, names: Collection[str], others: Collection[str]) -> tuple[str, ...]:
     """Returns what `refit` for these names calls some of the other terms."""
     _, not_genetic = _split(terms, names)
-    chosen = [
-        kernel for name, kernel in zip(terms.names, terms.kernels, strict=True) if name in others
-    ]
-    numbered = enumerate(not_genetic)
-    return tuple(
-        f"{_OTHER} {i}" for i, kernel in numbered if any(kernel is each for each in chosen)
-    )
+    by_name = zip(terms.names, terms.kernels, strict=True)
+    chosen = {id(kernel) for name, kernel in by_name if name in others}
+    return tuple(f"{_OTHER} {i}" for i, kernel in enumerate(not_genetic) if id(kernel) in chosen)
 
 
 def _is_additive(kernel: Kernel) -> bool:
@@ -101,12 +102,15 @@ def _split(terms: Terms, names: Collection[str]) -> tuple[list[Kernel], list[Ker
     A `Linear` and a Gaussian kernel on the same markers are both genetic if either is named.
     """
     pairs = list(zip(terms.names, terms.kernels, strict=True))
-    read = [_columns(kernel) for name, kernel in pairs if name in names]
-    genetic, others = list[Kernel](), list[Kernel]()
+    genetic_columns = [_columns(kernel) for name, kernel in pairs if name in names]
+    genetic = []
+    others = []
     for name, kernel in pairs:
         is_of_markers = isinstance(kernel, Linear) or not _is_additive(kernel)
-        is_genetic = name in names or (is_of_markers and _columns(kernel) in read)
-        (genetic if is_genetic else others).append(kernel)
+        if name in names or (is_of_markers and _columns(kernel) in genetic_columns):
+            genetic.append(kernel)
+        else:
+            others.append(kernel)
     return genetic, others
 
 
@@ -118,7 +122,9 @@ def _additive(kernels: list[Kernel]) -> list[Kernel]:
     """Returns them with a `Linear` for each kernel of distances, unless one is there already."""
 
     def straightened(factor: Kernel) -> Kernel:
-        return factor if _is_additive(factor) else Linear(columns=factor.columns)
+        if _is_additive(factor):
+            return factor
+        return Linear(columns=factor.columns)
 
     additive = [kernel for kernel in kernels if _is_additive(kernel)]
     for kernel in kernels:
@@ -129,6 +135,7 @@ def _additive(kernels: list[Kernel]) -> list[Kernel]:
 
 @compiling.program()
 def _records(member: Model, noise: Array) -> _Records:
+    """Recovers the targets from the posterior's weights, as the module describes."""
     latent = member.latent
     assert latent is not None
     assert member.offset is not None

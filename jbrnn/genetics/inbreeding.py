@@ -33,14 +33,6 @@ def generations(parents: np.ndarray) -> np.ndarray:
     return depths
 
 
-def with_ancestors(parents: np.ndarray, animals: np.ndarray) -> np.ndarray:
-    """Returns these animals and all their ancestors, each once and in rising order."""
-    size = len(parents)
-    is_seen = np.zeros(size + 1, bool)
-    is_seen[size] = True
-    return _ancestry(parents, animals, is_seen)
-
-
 def coefficients(parents: np.ndarray, depths: np.ndarray) -> np.ndarray:
     """Returns each animal's F, given its generation."""
     size = len(parents)
@@ -99,6 +91,7 @@ class _Workspace:
         values = np.zeros((len(of_both) + 1, len(distinct)))  # The last row is an unknown parent's.
         values[places[distinct], np.arange(len(distinct))] = 1
 
+        # With A = T D T', the first sweep applies T' from the youngest up, and then D.
         for cohort in reversed(self._by_generation(of_sires)):
             halves = values[places[cohort]] / 2
             np.add.at(values, places[self._parents[cohort, 0]], halves)
@@ -106,6 +99,7 @@ class _Workspace:
         values[places[of_sires]] *= _mendelian(inbreeding[self._parents[of_sires]])[:, None]
         values[-1] = 0
 
+        # The second applies T, from the oldest down.
         start = 0
         for cohort in self._by_generation(of_both):
             inherited = values[places[self._parents[cohort, 0]]]
@@ -120,7 +114,10 @@ class _Workspace:
 
 
 def _ancestry(parents: np.ndarray, animals: np.ndarray, is_seen: np.ndarray) -> np.ndarray:
-    """Returns `with_ancestors`. `is_seen` marks only the unknown parent, before and after."""
+    """Returns these animals and all their ancestors, each once and in rising order.
+
+    `is_seen` is working memory, (N + 1,). It marks only the unknown parent, before and after.
+    """
     reached = [animals[:0]]
     while len(animals):
         animals = np.sort(animals[~is_seen[animals]])

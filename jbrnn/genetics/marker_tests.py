@@ -9,6 +9,7 @@ its effect over the estimate's own deviation, whose square is the prior's varian
 posterior's (Gualdron Duarte et al., 2014).
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -19,19 +20,36 @@ from jax import Array
 from jax.scipy.linalg import cho_solve
 
 from jbrnn.brnn import Model
-from jbrnn.genetics import markers, single_step
-from jbrnn.genetics.markers import Reference
+from jbrnn.genetics import herds, markers, single_step
+from jbrnn.genetics.markers import ADDITIVE, Reference
 from jbrnn.kernels import Linear
 from jbrnn.kernels.relationships import Relationships
 from jbrnn.latent.henderson import RandomPrior
+from jbrnn.latent.reduction import PriorCovariances
 from jbrnn.latent.sparse_design import Grouping
 from jbrnn.latent.sparse_factorization import Eliminated
 from jbrnn.latent.sparse_posterior import SparsePosterior
-from jbrnn.posterior import members
+from jbrnn.posterior import components, members
 from jbrnn.posterior.effects import effects
 from jbrnn.runtime import compiling
 
 _ROUNDING = 1e-13  # A marker that explains less of its prior variance has no test.
+
+
+class _Genotyped(NamedTuple):
+    """What the markers' effects need to know of the genotyped animals' values u.
+
+    Attributes:
+        weights: G^-1 u, (genotyped, q).
+        covariances: Their covariances over repeated data, (q, genotyped, genotyped), if known.
+        variances: The term's variances, (q,).
+        share: The factor of the markers' kernel in G, after its tuning and blending.
+    """
+
+    weights: Array
+    covariances: Array | None
+    variances: Array
+    share: Array
 
 
 class Associations(NamedTuple):
@@ -92,25 +110,34 @@ def associations(model: Model) -> Associations:
     return Associations.of(mean, std**2, prior.reshape(mean.shape).astype(mean.dtype))
 
 
+def in_herd(model: Model, reference: Reference) -> Associations:
+    """Returns what one more of each marker's counted allele adds in a herd's additive term."""
+    by_term = herds.matrices_of(model)
+    member = members.first(model)
+    if isinstance(member.latent, SparsePosterior):
+        (grouping,) = member.latent.groupings_of(ADDITIVE)
+        return in_single_step(member, grouping, reference)
+    if herds.are_operators(by_term):
+        raise ValueError("The markers' effects of so large a herd need the sparse form.")
+    genotyped = reference.calls.shape[1]
+    regression = single_step.regression_on_genotyped(by_term.get(herds.PEDIGREE), genotyped)
+    scale, _ = single_step.tuning_in(by_term[ADDITIVE], reference.base)
+    of_block = functools.partial(_from_matrix, member, regression, reference.norm / scale**0.5)
+    return Associations.of(*reference.by_marker(of_block))
+
+
 def in_single_step(member: Model, grouping: Grouping, reference: Reference) -> Associations:
     """Returns the tests, (markers, q), from a sparse term's first coefficient.
 
     The effects are the regression of the markers' on the genotyped animals' values. Their variances
     need the covariances between all of those, so a Monte Carlo fit has NaN for them.
     """
-    solved = _of_genotyped(member, grouping)
-    by_block = [
-        _of_markers(*solved, reference.norm, *block)
-        for block in markers.blocks(reference.calls, reference.center)
-    ]
-    count = len(reference.calls)
-    effect, variance, prior = (np.concatenate(each)[:count] for each in zip(*by_block, strict=True))
-    return Associations.of(effect, variance, prior)
+    of_block = functools.partial(_from_genotyped, _of_genotyped(member, grouping), reference.norm)
+    return Associations.of(*reference.by_marker(of_block))
 
 
 @compiling.program("grouping")
-def _of_genotyped(member: Model, grouping: Grouping) -> tuple[Array, Array | None, Array, Array]:
-    """Returns G^-1 u, its covariance over repeated data, the variances, and the markers' share."""
+def _of_genotyped(member: Model, grouping: Grouping) -> _Genotyped:
     latent = member.latent
     assert isinstance(latent, SparsePosterior)
     prior = dict(latent.equations.with_priors())[grouping]
@@ -126,7 +153,7 @@ def _of_genotyped(member: Model, grouping: Grouping) -> tuple[Array, Array | Non
     weights = cho_solve((genotyped.factor, True), scale[None] * solved[:, :, -1])
     share = (1 - single_step.BLEND) * genotyped.scale
     if not isinstance(latent.factorization, Eliminated):
-        return weights, None, scale**2 * variances, share
+        return _Genotyped(weights, None, scale**2 * variances, share)
 
     g = len(animals)
     errors = latent.factorization.between_levels(
@@ -138,24 +165,40 @@ def _of_genotyped(member: Model, grouping: Grouping) -> tuple[Array, Array | Non
         of_weights = member.covariance.between_rows(solved[:, a, :-1])
         posterior = errors[:, a, a].reshape(g, g) + of_weights
         covariances.append(scale[a] ** 2 * (variances[a] * inverse - inverse @ posterior @ inverse))
-    return weights, jnp.stack(covariances), scale**2 * variances, share
+    return _Genotyped(weights, jnp.stack(covariances), scale**2 * variances, share)
 
 
 @compiling.program()
-def _of_markers(
-    weights: Array,
-    covariances: Array | None,
-    variances: Array,
-    share: Array,
-    norm: Array,
-    calls: Array,
-    center: Array,
+def _from_genotyped(
+    genotyped: _Genotyped, norm: Array, calls: Array, center: Array
 ) -> tuple[Array, Array, Array]:
-    """Returns some markers' effects, with their posterior and their prior variances."""
-    loadings = share / norm**2 * markers.centred(calls, center)
-    effect = loadings @ weights
-    prior = jnp.broadcast_to(share / norm**2 * variances, effect.shape)
-    if covariances is None:
+    """Computes some markers' effects, with their posterior and their prior variances."""
+    loadings = genotyped.share / norm**2 * markers.centred(calls, center)
+    effect = loadings @ genotyped.weights
+    prior = jnp.broadcast_to(genotyped.share / norm**2 * genotyped.variances, effect.shape)
+    if genotyped.covariances is None:
         return effect, jnp.nan * prior, prior
-    explained = jnp.sum((loadings[None] @ covariances) * loadings[None], axis=2).T
+    explained = jnp.sum((loadings[None] @ genotyped.covariances) * loadings[None], axis=2).T
     return effect, prior - explained, prior
+
+
+@compiling.program()
+def _from_matrix(
+    member: Model, regression: Array | None, norm: Array, calls: Array, center: Array
+) -> tuple[Array, Array, Array]:
+    """Computes the same for an additive term that is a matrix.
+
+    A marker's effect is predicted like a new animal's value, from its covariances with all animals.
+    """
+    assert member.latent is not None
+    latent = member.latent.only(ADDITIVE).apart_from_rows()
+    animals = len(herds.matrices_of(member)[ADDITIVE])
+    with_genotyped = markers.centred(calls, center) / norm**2
+    with_animals = single_step.with_all_animals(with_genotyped, regression, animals)
+    with_rows = with_animals[:, latent.x[:, -1].astype(jnp.int32)]
+    diagonal = jnp.broadcast_to(norm**-2, center.shape)
+    posterior = latent.given(PriorCovariances([with_rows], [diagonal]))
+    effect, variance = components.in_units(member, posterior)
+    scale = member.likelihood.output_units(member.y_scaling).scale
+    prior = scale**2 * latent.terms.total([diagonal]).T + 0 * effect
+    return effect, variance, prior

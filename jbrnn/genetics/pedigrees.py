@@ -1,6 +1,8 @@
 """Pedigrees: their checks, and their relationships as an operator or as a matrix."""
 
 import graphlib
+import itertools
+import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -19,7 +21,7 @@ _MOST_SELFED = 2  # Offspring of a parent without a row. With more it may be a m
 def relationships(
     animals: Iterable[Hashable], sires: Iterable[Hashable], dams: Iterable[Hashable]
 ) -> tuple[list[Any], Relationships]:
-    """The additive relationships, with inbreeding, for `kernels.Related`. No matrix is formed.
+    """Returns the additive relationships, with inbreeding, for `kernels.Related`, without a matrix.
 
     Args:
         animals, sires, dams: A name in each for every animal, (n,), in any order. An unknown parent
@@ -44,7 +46,7 @@ def relationships(
 def pedigree(
     animals: Iterable[Hashable], sires: Iterable[Hashable], dams: Iterable[Hashable]
 ) -> tuple[list[Any], np.ndarray]:
-    """The additive relationship matrix A, with inbreeding, for `kernels.Given`.
+    """Returns the additive relationship matrix A, with inbreeding, for `kernels.Given`.
 
     Args:
         animals, sires, dams: As in `relationships`.
@@ -64,24 +66,33 @@ def parents_of(
     animals: Iterable[Any], sires: Iterable[Any], dams: Iterable[Any], known: Collection[Any] = ()
 ) -> Parents:
     """Checks a pedigree, and adds the parents that it does not list. The `known` need no row."""
-    columns = [[a if a == a else None for a in column] for column in (animals, sires, dams)]
-    if len({*map(len, columns)}) > 1 or None in columns[0]:
+    animals = _with_none_for_nan(animals)
+    sires = _with_none_for_nan(sires)
+    dams = _with_none_for_nan(dams)
+    if not len(animals) == len(sires) == len(dams) or None in animals:
         raise ValueError("A pedigree needs an animal, a sire and a dam in every row.")
-    strangers = {*columns[1], *columns[2]}.difference(columns[0], [None])
-    marks = {name for name in strangers if not plainly(name)}
-    columns[1:] = [[None if a in marks else a for a in column] for column in columns[1:]]
+    without_a_row = {*sires, *dams}.difference(animals, [None])
+    marks_for_unknown = {name for name in without_a_row if not _plain_name(name)}
+    without_a_row -= marks_for_unknown
+
     parents: dict[Any, tuple[Any, Any]] = {}
-    for animal, sire, dam in zip(*columns, strict=True):
+    for animal, *written in zip(animals, sires, dams, strict=True):
+        sire, dam = (None if name in marks_for_unknown else name for name in written)
         if parents.setdefault(animal, (sire, dam)) != (sire, dam):
-            raise ValueError(f"The pedigree has {animal!r} twice, with different parents.")
-    strangers -= marks
-    unlisted = list(dict.fromkeys(a for pair in parents.values() for a in pair if a in strangers))
-    require_distinct_names(columns[0], unlisted)
-    selfed = (sire for sire, dam in parents.values() if sire == dam and sire in strangers)
+            raise listed_twice(animal)
+    all_parents = itertools.chain.from_iterable(parents.values())
+    founders = list(dict.fromkeys(name for name in all_parents if name in without_a_row))
+    require_distinct_names(animals, founders)
+    selfed = (sire for sire, dam in parents.values() if sire == dam and sire in without_a_row)
     require_no_mark(sire for sire in selfed if sire not in known)
-    parents |= dict.fromkeys(unlisted, (None, None))
-    generations(numbered(list(parents), parents), list(parents))
+    parents |= dict.fromkeys(founders, (None, None))
+    generations(numbered(list(parents), parents), list(parents))  # It refuses a loop.
     return parents
+
+
+def listed_twice(animal: Any) -> ValueError:
+    """Returns the error for an animal whose rows contradict each other."""
+    return ValueError(f"The pedigree has {animal!r} twice, with different parents.")
 
 
 def require_distinct_names(
@@ -90,12 +101,12 @@ def require_distinct_names(
     """Refuses a parent without a row whose name is an animal's, but for how it is written."""
     if not len(unlisted):
         return
-    listed = {plainly(name): name for name in animals}
+    listed = {_plain_name(name): name for name in animals}
     for parent in unlisted:
-        if plainly(parent) in listed:
+        if _plain_name(parent) in listed:
             raise ValueError(
                 f"The pedigree has the parent {parent!r} and the animal "
-                f"{listed[plainly(parent)]!r}. If they are one, write them alike.{remedy}"
+                f"{listed[_plain_name(parent)]!r}. If they are one, write them alike.{remedy}"
             )
 
 
@@ -121,16 +132,12 @@ def require_no_mark(selfed: Iterable[Any]) -> None:
             )
 
 
-def plainly(name: Any) -> str:
-    """Returns a name without what spreadsheets change in it."""
-    return str(name).strip().removesuffix(".0").lstrip("0").casefold()
-
-
 def numbered(animals: Sequence[Any], parents: Parents) -> np.ndarray:
     """Returns the animals' parents by their positions, with N for an unknown one, (N, 2)."""
     size = len(animals)
     places = {name: i for i, name in enumerate(animals)}
-    numbers = [places.get(a, size) for name in animals for a in parents.get(name, (None, None))]
+    pairs = (parents.get(name, (None, None)) for name in animals)
+    numbers = [places.get(parent, size) for parent in itertools.chain.from_iterable(pairs)]
     return np.array(numbers, np.int64).reshape(size, 2)
 
 
@@ -164,7 +171,9 @@ def generations(parents: np.ndarray, names: Sequence[Any]) -> np.ndarray:
         graphlib.TopologicalSorter({i: parents[i].tolist() for i in unplaced}).prepare()
     except graphlib.CycleError as error:
         loop = [repr(names[i]) for i in error.args[1]]
-        line = " is a parent of ".join(loop if len(loop) <= 6 else [*loop[:4], "...", loop[-1]])
+        if len(loop) > 6:
+            loop = [*loop[:4], "...", loop[-1]]
+        line = " is a parent of ".join(loop)
         raise ValueError(f"The pedigree has a loop: {line}.") from None
     raise ValueError(
         f"The pedigree has over {inbreeding.MOST_GENERATIONS:,} generations. Leave out the oldest."
@@ -172,20 +181,25 @@ def generations(parents: np.ndarray, names: Sequence[Any]) -> np.ndarray:
 
 
 def matrix(animals: Sequence[Any], parents: Parents, known: np.ndarray | None = None) -> np.ndarray:
-    """A, by the tabular method. `known` is that of the first animals, whose parents are ignored."""
+    """Computes A by the tabular method, (N, N).
+
+    `known` is the matrix among the first animals, whose parents are then ignored.
+    """
     n = len(animals)
-    room = device.host_memory() or np.inf
-    if 32 * n * n > room:
+    needed = 32 * n * n
+    available = device.host_memory() or np.inf
+    if needed > available:
         raise ValueError(
-            f"A matrix of {n:,} animals needs about {32 * n * n / 1e9:,.0f} GB of memory, of "
-            f"{room / 1e9:,.0f} GB. genetics.relationships and kernels.Related need no matrix."
+            f"A matrix of {n:,} animals needs about {needed / 1e9:,.0f} GB of memory, of "
+            f"{available / 1e9:,.0f} GB. genetics.relationships and kernels.Related need no matrix."
         )
-    first = 0 if known is None else len(known)
+    if known is None:
+        known = np.zeros((0, 0))
+    first = len(known)
     numbers = numbered(animals, parents)
     numbers[:first] = n
     related = np.zeros((n + 1, n + 1))  # The last row is an unknown parent's.
-    if known is not None:
-        related[:first, :first] = known
+    related[:first, :first] = known
     oldest_first = np.argsort(generations(numbers, animals), kind="stable")
     for i in oldest_first[oldest_first >= first]:
         sire, dam = numbers[i]
@@ -194,14 +208,28 @@ def matrix(animals: Sequence[Any], parents: Parents, known: np.ndarray | None = 
     return related[:n, :n]
 
 
+def _with_none_for_nan(names: Iterable[Any]) -> list[Any]:
+    return [name if name == name else None for name in names]
+
+
+def _plain_name(name: Any) -> str:
+    """Returns a name without what spreadsheets change in it."""
+    return str(name).strip().removesuffix(".0").lstrip("0").casefold()
+
+
 def _cohorts(depths: np.ndarray) -> np.ndarray:
-    """Returns the animals after the founders in rows of one length, each within a generation."""
+    """Returns the animals after the founders in rows of one length, each within a generation.
+
+    A row is half as long as the mean generation. A generation's last row is filled up with N.
+    """
     size = len(depths)
-    counts = np.bincount(depths)[1:]
-    length = max(1, -(-int(counts.sum()) // (2 * max(len(counts), 1))))
-    rows = -(-counts // length)
-    ordered = np.argsort(depths, kind="stable")[size - counts.sum() :]
-    shifts = (np.cumsum(rows) - rows) * length - (np.cumsum(counts) - counts)
-    cohorts = np.full(max(rows.sum(), 1) * length, size, np.int32)
-    cohorts[np.arange(len(ordered)) + np.repeat(shifts, counts)] = ordered
+    by_generation = np.bincount(depths)[1:]
+    descendants = int(by_generation.sum())
+    length = max(1, math.ceil(descendants / (2 * max(len(by_generation), 1))))
+    rows_by_generation = -(-by_generation // length)
+    first_places = (np.cumsum(rows_by_generation) - rows_by_generation) * length
+    first_ranks = np.cumsum(by_generation) - by_generation
+    places = np.arange(descendants) + np.repeat(first_places - first_ranks, by_generation)
+    cohorts = np.full(max(rows_by_generation.sum(), 1) * length, size, np.int32)
+    cohorts[places] = np.argsort(depths, kind="stable")[size - descendants :]
     return cohorts.reshape(-1, length)

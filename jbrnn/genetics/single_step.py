@@ -4,6 +4,8 @@ The genomic matrix G is first moved to the pedigree's base: it is scaled and shi
 the mean diagonal of A22, the pedigree's matrix among the same animals. Otherwise their mean value
 would be that of the founders, which selection contradicts.
 
+Here `have` numbers the animals that a matrix is between, such as the genotyped ones.
+
 A small herd gets H itself, as a matrix. A large one gets the operator of `Relationships`, whose
 inverse needs G to be regular, so there a twentieth of A22 is blended in.
 """
@@ -22,6 +24,7 @@ from jbrnn.genetics import pedigrees
 from jbrnn.kernels.relationships import Genotyped, Relationships
 from jbrnn.linalg import cholesky
 from jbrnn.runtime import compiling, device, tuning
+from jbrnn.runtime.precision import full_precision
 
 BLEND = 0.05
 
@@ -45,7 +48,9 @@ def with_genotypes(
     subject = f"The single-step method for {count:,} genotyped animals"
     device.require_memory(_BYTES_PER_PAIR * count**2, subject, "Use fewer genotypes.")
     related = jax.device_put(dataclasses.replace(related, genotyped=None))
-    tuned = None if like is None else (like.scale, like.shift)
+    tuned = None
+    if like is not None:
+        tuned = (like.scale, like.shift)
     genotyped = _genotyped(related, jax.device_put(animals.astype(np.int32)), genomic, tuned)
     return dataclasses.replace(related, genotyped=genotyped)
 
@@ -60,10 +65,39 @@ def with_more(related: Relationships, animals: Any, more: np.ndarray) -> Relatio
 
 @compiling.program()
 def regression(related: Array, have: Array) -> Array:
-    """Returns that of all animals' values on those of some, (N, some), for the matrix A."""
+    """Computes A_.2 A22^-1, the regression of all animals' values on those of some, (N, some)."""
     among = related[have][:, have]
-    shares = linalg.solve(among, linalg.jitter(jnp.diagonal(among)), related[have]).T
-    return shares.at[have].set(jnp.eye(len(have), dtype=shares.dtype))
+    coefficients = linalg.solve(among, linalg.jitter(jnp.diagonal(among)), related[have]).T
+    return coefficients.at[have].set(jnp.eye(len(have), dtype=coefficients.dtype))
+
+
+def regression_on_genotyped(related: Array | None, genotyped: int) -> Array | None:
+    """Returns the `regression` on the first animals, or None without a pedigree or any others."""
+    if related is None or genotyped == len(related):
+        return None
+    return regression(related, np.arange(genotyped))
+
+
+@full_precision
+def with_all_animals(covariances: Array, coefficients: Array | None, size: int) -> Array:
+    """Carries covariances with the genotyped animals, (k, genotyped), over to all, (k, size).
+
+    Without the `coefficients` of a regression, the other animals are unrelated.
+    """
+    if coefficients is None:
+        return jnp.pad(covariances, ((0, 0), (0, size - covariances.shape[1])))
+    return covariances @ coefficients.T
+
+
+@compiling.program()
+def tuning_in(matrix: Array, base: Array) -> tuple[Array, Array]:
+    """Recovers the scale and the shift that moved a kernel of markers to the pedigree's base.
+
+    Before, its mean over the reference's `base` was 0, and its mean diagonal there was 1.
+    """
+    genotyped = matrix[: len(base), : len(base)]
+    shift = base @ genotyped @ base
+    return base @ jnp.diagonal(genotyped) - shift, shift
 
 
 def on_the_base(matrix: Array, have: np.ndarray, related: Array | None) -> Array:
@@ -94,25 +128,30 @@ def _tuned(matrix: Array, have: Array, related: Array) -> Array:
 
 @compiling.program()
 def _carried(covariance: Array, have: Array, related: Array) -> Array:
-    shares = regression(related, have)
-    return linalg.symmetrized(related + shares @ (covariance - related[have][:, have]) @ shares.T)
+    """Computes H = A + A_.2 A22^-1 (G - A22) A22^-1 A_2., where G is the covariance."""
+    coefficients = regression(related, have)
+    excess = covariance - related[have][:, have]
+    return linalg.symmetrized(related + coefficients @ excess @ coefficients.T)
 
 
 def _genotyped(
     related: Relationships, animals: Array, genomic: Array, tuned: tuple[Array, Array] | None
 ) -> Genotyped:
-    """Each step is a program of its own, so that only one's working matrices are held at a time."""
+    """Returns what the operator H needs to know of the genotyped animals.
+
+    Each step is a program of its own, so that only one's working matrices are held at a time.
+    """
     expected, blended, scale, shift = _blended(related, animals, genomic, tuned)
-    of_pedigree, pedigree_inverse = _inverted(expected)
+    pedigree_log_det, pedigree_inverse = _inverted(expected)
     variances = _variances(related, animals, blended - expected, pedigree_inverse)
     del expected
-    of_markers, genomic_inverse = _inverted(blended)
+    genomic_log_det, genomic_inverse = _inverted(blended)
     return Genotyped(
         animals=animals,
         factor=jnp.linalg.cholesky(blended, symmetrize_input=False),
         pedigree_inverse=pedigree_inverse,
         correction=genomic_inverse - pedigree_inverse,
-        log_det_ratio=of_markers - of_pedigree,
+        log_det_ratio=genomic_log_det - pedigree_log_det,
         variances=variances,
         scale=scale,
         shift=shift,
@@ -125,8 +164,11 @@ def _blended(
 ) -> tuple[Array, Array, Array, Array]:
     """Returns A22, and G on the pedigree's base with the scale and the shift that took it there."""
     expected = _among(related, animals)
-    scale, shift = tuning_of(genomic, expected) if tuned is None else tuned
-    return expected, (1 - BLEND) * (scale * genomic + shift) + BLEND * expected, scale, shift
+    if tuned is None:
+        tuned = tuning_of(genomic, expected)
+    scale, shift = tuned
+    blended = (1 - BLEND) * (scale * genomic + shift) + BLEND * expected
+    return expected, blended, scale, shift
 
 
 @compiling.program(tuning=tuning.NETWORKS)
@@ -145,7 +187,9 @@ def _for_more_animals(related: Relationships, genotyped: Genotyped) -> Genotyped
 
 
 def _columns_at_once(related: Relationships) -> int:
-    return 32 if device.on_cpu() else device.chunk_rows(8 * related.size)
+    if device.on_cpu():
+        return 32
+    return device.chunk_rows(8 * related.size)
 
 
 def _among(related: Relationships, animals: Array) -> Array:
@@ -173,4 +217,5 @@ def _variances(related: Relationships, animals: Array, excess: Array, inverse: A
         return total + jnp.sum(left * right, axis=1), None
 
     starts = jnp.arange(0, len(animals), count, dtype=jnp.int32)
-    return jax.lax.scan(add_columns, related.variances(middle.dtype), starts)[0]
+    variances, _ = jax.lax.scan(add_columns, related.variances(middle.dtype), starts)
+    return variances

@@ -9,7 +9,7 @@ import pandas as pd
 
 from jbrnn.mixed import frames
 from jbrnn.pipeline.formula.random_part import RESIDUAL, Key
-from jbrnn.tables.messages import aligned, listed
+from jbrnn.tables.messages import aligned, described, listed
 
 _MOST_SHOWN = 24  # Fixed effects.
 _AT_ZERO = 1e-3  # Of its error, a variance counts as 0.
@@ -40,11 +40,9 @@ def of(model: Any) -> str:
         "log-likelihood": log_likelihood,
         "status": f"{model.status.name.lower().replace('_', ' ')}, after {model.epochs} rounds",
     }
-    head = [f"  {name:<16} {text}" for name, text in lines.items() if text]
-    parts = ["\n".join([f"Mixed model, by {method}", *head]), _variances(model), _fixed(model)]
-    return "\n\n".join(
-        filter(None, [*parts, *(textwrap.fill(text, 88) for text in _advice(model))])
-    )
+    parts = [described(f"Mixed model, by {method}", lines), _variances(model), _fixed(model)]
+    parts += [textwrap.fill(text, 88) for text in _advice(model)]
+    return "\n\n".join(filter(None, parts))
 
 
 def _related(design: Any) -> Iterator[str]:
@@ -115,17 +113,21 @@ def _fixed(model: Any) -> str:
     return aligned(cells) + more
 
 
+def _is_singular(covariance: Any, errors: Any) -> bool:
+    """Returns whether a term has a variance of 0, or correlations that are not regular."""
+    matrix = np.atleast_2d(covariance)
+    deviations = np.sqrt(np.diagonal(matrix))
+    if np.any(deviations**2 <= _AT_ZERO * np.diagonal(np.atleast_2d(errors))):
+        return True
+    return np.linalg.eigvalsh(matrix / np.outer(deviations, deviations))[0] < _SINGULAR
+
+
 def _advice(model: Any) -> Iterator[str]:
     singular = []
     for term in model.design.random:
-        matrix = np.atleast_2d(model.variances[term.key])
-        errors = np.diagonal(np.atleast_2d(model.variance_errors[term.key]))
-        deviations = np.sqrt(np.diagonal(matrix))
-        is_learned = term.key not in model.design.held
-        if (is_learned and np.any(deviations**2 <= _AT_ZERO * errors)) or (
-            is_learned
-            and np.linalg.eigvalsh(matrix / np.outer(deviations, deviations))[0] < _SINGULAR
-        ):
+        if term.key in model.design.held:
+            continue
+        if _is_singular(model.variances[term.key], model.variance_errors[term.key]):
             singular.append(" with ".join(grouping.name for grouping in term.groupings))
     if singular:
         yield (

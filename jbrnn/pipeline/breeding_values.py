@@ -9,7 +9,7 @@ import numpy as np
 from jbrnn import brnn, genetics, kernels
 from jbrnn.brnn import Model
 from jbrnn.core import padding
-from jbrnn.genetics import estimates, herds, level_effects
+from jbrnn.genetics import estimates, herds, level_effects, marker_tests
 from jbrnn.latent.henderson import FlatPrior
 from jbrnn.latent.sparse_posterior import SparsePosterior
 from jbrnn.likelihoods.counts import Counts
@@ -117,7 +117,7 @@ def effects(fitted: TableModel) -> Effects:
     herd = fitted.herd
     if herd is None or herd.reference is None:
         return _of_inputs(fitted)
-    tests = herds.marker_effects(fitted.additive or fitted.model, herd.reference)
+    tests = marker_tests.in_herd(fitted.additive or fitted.model, herd.reference)
     note_any_lack_of_tests(tests.sd)
     scale = herd.reference.scale
     return Effects(

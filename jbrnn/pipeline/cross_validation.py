@@ -120,12 +120,10 @@ class CrossValidation:
             design = design._replace(left_out=left_out, least_rows=len(all_rows))
         fitted = TableModel.fit(design, seed=self.seed)
         predictions = fitted.predict(rows._replace(x=_zeroed(rows.x, confounded)), self.level)
-        encoder, model = fitted.encoder, fitted.model
-        if (
-            encoder.animals
-            and (encoder.fixed or encoder.absorbed or encoder.levels)
-            and not model.classes
-        ):
+        encoder = fitted.encoder
+        model = fitted.model
+        has_other_effects = encoder.fixed or encoder.absorbed or encoder.levels
+        if encoder.animals and has_other_effects and not model.classes:
             x = padding.padded(rows.x, np.bincount(self.folds.by_row).max())
             values = np.array(genetics.values(model, x, list(matrices_of(model))).value)
             predictions = predictions._replace(genetic=values[: len(rows.x)].reshape(rows.y.shape))

@@ -70,4 +70,6 @@ def with_targets(encoder: Encoder, targets: Targets, y: np.ndarray) -> Encoder:
 def for_classes(labels: Sequence[object], *, ordered: bool) -> Likelihood:
     if ordered:
         return Ordinal(labels=labels)
-    return Bernoulli(labels=labels) if len(labels) == 2 else Categorical(labels=labels)
+    if len(labels) == 2:
+        return Bernoulli(labels=labels)
+    return Categorical(labels=labels)

@@ -74,7 +74,9 @@ class Design(NamedTuple):
     @property
     def noise(self) -> np.ndarray | None:
         """Their known variances."""
-        return None if self.data.noise is None else self.data.noise[self.rows[self.merged.firsts]]
+        if self.data.noise is None:
+            return None
+        return self.data.noise[self.rows[self.merged.firsts]]
 
     def training_rows(self) -> Rows:
         """Returns the training rows in the table's order, to be predicted."""
@@ -125,7 +127,9 @@ def _merged(data: Dataset, recipe: Recipe, rows: np.ndarray, x: np.ndarray) -> M
     """R's brnn has no weights, and each record of an animal is an observation of its own."""
     if recipe.as_in_r or data.encoder.animals:
         return Merged.as_they_are(data.weights[rows])
-    y = data.y[rows] if data.noise is None else np.hstack([data.y[rows], data.noise[rows]])
+    y = data.y[rows]
+    if data.noise is not None:
+        y = np.hstack([y, data.noise[rows]])
     return distinct.merged(x, y, data.weights[rows])
 
 

@@ -23,7 +23,9 @@ from jbrnn.tables.messages import setting
 
 def fit(design: Design, seed: int, progress: Progress, devices: int, start: Model | None) -> Model:
     """Fits a design, afresh or from a model. Devices share any members, or else the rows."""
-    data, recipe, encoder = design.data, design.recipe, design.encoder
+    data = design.data
+    recipe = design.recipe
+    encoder = design.encoder
     if recipe.as_in_r:
         return _as_in_r(design, seed, progress)
     members = recipe.members if start is None else np.size(start.status)
@@ -38,8 +40,10 @@ def fit(design: Design, seed: int, progress: Progress, devices: int, start: Mode
         "members": recipe.members,
         "options": recipe.options,
         "progress": progress,
-        "inducing": False if encoder.animals and recipe.inducing == "auto" else recipe.inducing,
+        "inducing": recipe.inducing,
     }
+    if encoder.animals and recipe.inducing == "auto":
+        settings["inducing"] = False
     if design.noise is not None:
         settings["noise"] = padding.padded(design.noise, len(x))
     if np.isnan(y).any():
@@ -84,7 +88,9 @@ def _outcome(design: Design, y: np.ndarray) -> Named | np.ndarray:
         return np.array(Labels.of(likelihood.labels or ()).values)[y[:, 0].astype(int)]
     if y.shape[1] == 1:
         return y if design.data.y_is_column else y[:, 0]
-    return Named(y, tuple(design.encoder.targets)) if design.encoder.targets else y
+    if design.encoder.targets:
+        return Named(y, tuple(design.encoder.targets))
+    return y
 
 
 def _likelihood(design: Design) -> Likelihood | None:

@@ -37,7 +37,10 @@ class Folds(NamedTuple):
             raise ValueError(
                 f"{setting('folds')} must be from 2 to the {len(firsts):,} {kind}, not {count}."
             )
-        strata = y[firsts, 0] if isinstance(data.likelihood, Classes) else np.zeros(len(firsts))
+        if isinstance(data.likelihood, Classes):
+            strata = y[firsts, 0]
+        else:
+            strata = np.zeros(len(firsts))
         # Spare units, which let tables share the program, are dealt last and change nothing.
         spare = padding.size(len(strata), 1) - len(strata)
         strata = np.pad(strata, (0, spare), constant_values=np.inf)

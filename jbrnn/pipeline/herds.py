@@ -79,7 +79,8 @@ def join(
         request, dialect: What has been asked for, and how the tables are written.
         first: The first table with all of its columns, in at least one row.
     """
-    roles, breeding = request.roles, request.breeding
+    roles = request.roles
+    breeding = request.breeding
     genotypes = source if isinstance(source, Genotypes) else None
     x = source.samples if isinstance(source, Genotypes) else source
     x = records.apart(x, other, has_inputs=not genotypes)

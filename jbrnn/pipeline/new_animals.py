@@ -10,7 +10,7 @@ import numpy as np
 
 from jbrnn.brnn import Model
 from jbrnn.core import packed_calls
-from jbrnn.genetics import herds, pedigrees
+from jbrnn.genetics import candidates, herds, pedigrees
 from jbrnn.genetics.markers import Reference
 from jbrnn.genetics.pedigrees import Parents
 from jbrnn.pipeline.herds import Herd
@@ -36,7 +36,7 @@ class NewAnimals(NamedTuple):
     change: Callable[[Model], Model] | None = None
 
     @classmethod
-    def own(cls, encoder: Encoder) -> "NewAnimals":
+    def of_model(cls, encoder: Encoder) -> "NewAnimals":
         """Returns a model's own animals."""
         return cls(encoder.animals, np.arange(len(encoder.animals)))
 
@@ -95,7 +95,7 @@ def join(
     if herds.are_operators(herd.matrices):
         return table, _in_pedigree(animals, calls, parents, encoder, herd)
     change = functools.partial(
-        herds.for_new, encoder.animals, herd.reference, animals, calls, parents
+        candidates.by_matrices, encoder.animals, herd.reference, animals, calls, parents
     )
     return table, NewAnimals(animals, np.arange(len(animals)), change if terms else None)
 
@@ -111,12 +111,14 @@ def _in_pedigree(
     if calls is not None and herd.reference is not None:
         is_new = numbers >= herd.reference.calls.shape[1]
         if is_new.any():
-            genotypes = herds.MoreGenotypes.of(herd.reference, numbers[is_new], calls[:, is_new])
+            genotypes = candidates.MoreGenotypes.of(
+                herd.reference, numbers[is_new], calls[:, is_new]
+            )
     if genotypes is None and len(everyone) == len(encoder.animals):
         return NewAnimals(animals, numbers)
     more = pedigrees.numbered(everyone, parents)[len(encoder.animals) :]
     return NewAnimals(
-        animals, numbers, functools.partial(herds.with_more_animals, everyone, more, genotypes)
+        animals, numbers, functools.partial(candidates.by_operators, everyone, more, genotypes)
     )
 
 
@@ -152,7 +154,10 @@ def _as_trained(source: Table | Genotypes, herd: Herd, *, are_needed: bool) -> G
             alleles.positions_of(source.path, (), None, wanted)  # It refuses the table.
         if not names:
             return None
-        coding = Coding() if source.alleles else Coding(reference.offset, reference.scale)
+        if source.alleles:
+            coding = Coding()
+        else:
+            coding = Coding(reference.offset, reference.scale)
         if coding.scale == 1:
             coding = coding._replace(missing=missing_code(source, names))
             review_coding(source.path, coding)

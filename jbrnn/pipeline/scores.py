@@ -28,7 +28,8 @@ def of(predictions: Predictions, weights: np.ndarray | None = None) -> Scores:
         return (values - mean(values)) / (np.fmax.reduce(values) - np.fmin.reduce(values))
 
     def correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        first, second = centred(first), centred(second)
+        first = centred(first)
+        second = centred(second)
         return mean(first * second) / np.sqrt(mean(first**2) * mean(second**2))
 
     scores = {}

@@ -80,7 +80,10 @@ class TableModel:
         if model.classes:
             classes = [label(str(each)) for each in model.classes]
             return Targets(self.encoder.targets or ["y"], classes)
-        numbered = [f"y{i + 1}" for i in range(model.targets)] if model.targets > 1 else ["y"]
+        if model.targets > 1:
+            numbered = [f"y{i + 1}" for i in range(model.targets)]
+        else:
+            numbered = ["y"]
         names = self.encoder.targets or model.layout.outputs or numbered
         return Targets(names).as_learned(self.encoder)
 

@@ -33,7 +33,8 @@ def predictive(
     """Returns `jbrnn.predictive` of encoded rows, whose `gaps` are as the encoder gives them."""
     whole = blocks.predictive(model, x, noise)
     categories, filled = _masks(encoder, model, x, gaps)
-    has_category, has_gap = categories.any(axis=1), filled.any(axis=1)
+    has_category = categories.any(axis=1)
+    has_gap = filled.any(axis=1)
     for rows in np.flatnonzero(has_category), np.flatnonzero(has_gap & ~has_category):
         if not len(rows):
             continue

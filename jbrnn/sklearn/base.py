@@ -150,10 +150,11 @@ def running() -> Iterator[None]:
 
 
 def row_weights(sample_weight: Data | None, n: int) -> np.ndarray:
-    weights = np.asarray(
-        1.0 if sample_weight is None else checks.with_gaps_for_masks(sample_weight)
-    )
-    weights = np.full(n, weights) if weights.ndim == 0 else weights
+    if sample_weight is None:
+        sample_weight = np.ones(n)
+    weights = np.asarray(checks.with_gaps_for_masks(sample_weight))
+    if weights.ndim == 0:
+        weights = np.full(n, weights)
     weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     if weights.shape != (n,):
         raise ValueError(f"sample_weight must have shape ({n},), one a row, not {weights.shape}.")

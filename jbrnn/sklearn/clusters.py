@@ -136,7 +136,9 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
 
     def _compared(self, x: np.ndarray) -> np.ndarray:
         x = np.asarray(x, float)
-        return normalize(normalize(x, "max")) if self.model_.metric == "cosine" else x
+        if self.model_.metric == "cosine":
+            return normalize(normalize(x, "max"))
+        return x
 
     @property
     def _options(self) -> xcm.Options:
@@ -152,4 +154,6 @@ class XCM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estim
                 f"{chosen[0]} and {chosen[1]} exclude each other. Set everything in one place, as "
                 "in options=jbrnn.xcm.Options.quick(stages=1)."
             )
-        return xcm.Options.quick() if self.quick else self.options or xcm.Options(**given)
+        if self.quick:
+            return xcm.Options.quick()
+        return self.options or xcm.Options(**given)

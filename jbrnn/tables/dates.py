@@ -136,4 +136,6 @@ def _month_first(text: str, order: str) -> str | None:
         return text if _POSSIBLE.fullmatch(text) else None
     *fields, time = match.groups()
     day, month, year = (fields[(order or "dmy").index(letter)] for letter in "dmy")
-    return f"{month}/{day}/{year}{time}" if int(month) <= 12 and int(day) <= 31 else None
+    if int(month) <= 12 and int(day) <= 31:
+        return f"{month}/{day}/{year}{time}"
+    return None

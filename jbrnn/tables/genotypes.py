@@ -88,7 +88,9 @@ class Genotypes:
 
     @property
     def alleles(self) -> list[str] | None:
-        return [marker.alleles for marker in self.markers] if self.markers[0].alleles else None
+        if self.markers[0].alleles:
+            return [marker.alleles for marker in self.markers]
+        return None
 
     def table(self, rows: int | None = None) -> Table:
         """Returns a table with a column of floats for each marker, of all samples or the first."""

@@ -50,7 +50,8 @@ def counts_rows(table: Table, name: str) -> bool:
 
 def note_a_count(table: Table, inputs: Collection[str]) -> None:
     """Of a first input that counts the rows under a name that could mean anything."""
-    name, values = table.names[0], table.values[:, 0]
+    name = table.names[0]
+    values = table.values[:, 0]
     if name not in inputs or len(inputs) < 2 or len(table) < 10 or _AXES.fullmatch(name):
         return
     if values[0] in (0, 1) and np.all(np.diff(values) == 1):

@@ -28,7 +28,8 @@ def _memory() -> float:
 
 def require_room(path: str, cells: float, text: float = 0) -> None:
     """Refuses a table, given its number of cells and its bytes of text."""
-    needed, room = cells * _BYTES_A_CELL + 2 * text, device.host_memory() or math.inf
+    needed = cells * _BYTES_A_CELL + 2 * text
+    room = device.host_memory() or math.inf
     if cells > MOST_CELLS:
         limit = f"the limit is {MOST_CELLS:,}"
     elif needed > room:

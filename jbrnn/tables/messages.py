@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from jbrnn.runtime import blame
@@ -20,7 +20,9 @@ Spelling: TypeAlias = Callable[[str, Value], str]
 def _as_keyword(name: str, value: Value) -> str:
     if value is None:
         return f"{name}="
-    return f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str) else value}"
+    if isinstance(value, str):
+        value = json.dumps(value, ensure_ascii=False)
+    return f"{name}={value}"
 
 
 _spelling: contextvars.ContextVar[Spelling] = contextvars.ContextVar("spell", default=_as_keyword)
@@ -53,7 +55,14 @@ def listed(names: Iterable[object], most: int = 8) -> str:
     """Returns the first few names in quotes, and how many more there are."""
     names = list(names)
     text = ", ".join(repr(str(name)[:40]) for name in names[:most])
-    return f"{text} and {len(names) - most:,} more" if len(names) > most else text
+    if len(names) > most:
+        return f"{text} and {len(names) - most:,} more"
+    return text
+
+
+def described(title: str, lines: Mapping[str, str]) -> str:
+    """Returns a title over a line for each name and its text. Those without text are left out."""
+    return "\n".join([title, *(f"  {name:<16} {text}" for name, text in lines.items() if text)])
 
 
 def aligned(cells: Sequence[Sequence[str]]) -> str:

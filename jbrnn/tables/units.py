@@ -132,4 +132,6 @@ def _numerals(table: Table, name: str, bare: pa.Array, unit: str) -> Numerals:
 
 
 def singular(unit: str) -> str:
-    return unit.removesuffix("s") if len(unit) > 2 and unit[-2].isalpha() else unit
+    if len(unit) > 2 and unit[-2].isalpha():
+        return unit.removesuffix("s")
+    return unit

@@ -59,19 +59,19 @@ class Cluster(flags.Command):
 
     @property
     def ks(self) -> list[int]:
-        """From 5, or 2-10, or 4,8,16, or a mix of those."""
-        found: set[int] = set()
+        """The numbers of clusters, from text such as 5, or 2-10, or 4,8,16, or a mix of those."""
+        ks: set[int] = set()
         for part in self.k.split(","):
             match = re.fullmatch(r"\s*\+?(\d{1,9})\s*(?:(?:-|\.\.|:)\s*(\d{1,9})\s*)?", part)
             low, high = map(int, match.groups(match[1])) if match else (0, 0)
             if not 1 <= low <= high:
                 problem = f"{self.k!r} is not like 5, or 2-10, or 4,8,16, with numbers from 1 up."
                 raise typer.BadParameter(problem, param_hint="-k")
-            found.update(range(low, min(high, low + _MOST_KS) + 1))
-        if len(found) > _MOST_KS:
+            ks.update(range(low, min(high, low + _MOST_KS) + 1))
+        if len(ks) > _MOST_KS:
             problem = f"it can have at most {_MOST_KS} values. List a few, as in 16,32,64."
             raise typer.BadParameter(problem, param_hint="-k")
-        return sorted(found)
+        return sorted(ks)
 
     def check(self) -> None:
         _ = self.ks

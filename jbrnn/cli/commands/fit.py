@@ -5,6 +5,7 @@ from typing import Annotated
 
 from jbrnn.cli import checks, flags
 from jbrnn.cli.flags import File, flag
+from jbrnn.tables.dialect import Dialect
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +44,12 @@ class Fit(flags.Fitting):
     devices: flags.Devices = None
     as_json: flags.Json = False
     progress: flags.Progress = None
+
+    @property
+    def test_dialect(self) -> Dialect:
+        """How the test table is written: like the training table, but for any sheet of its own."""
+        sheet = self.test_sheet or self.reading.sheet
+        return dataclasses.replace(self.reading.dialect, sheet=sheet)
 
     def check(self) -> None:
         tables = *self.tables, self.test, self.test_targets

@@ -75,7 +75,9 @@ def _fits(validation: CrossValidation, device_count: int, is_watched: bool) -> l
     """Returns all fits, or those that were done before Ctrl-C."""
     fits: list[Fit] = []
     count = len(validation)
-    bar = progress.bar(count) if is_watched else contextlib.nullcontext(lambda done, text: None)
+    bar: contextlib.AbstractContextManager = contextlib.nullcontext(lambda done, text: None)
+    if is_watched:
+        bar = progress.bar(count)
     with contextlib.suppress(KeyboardInterrupt), bar as show:
         show(0, f"0 of {count} folds")
         for fit in validation.fits(device_count):
@@ -85,7 +87,9 @@ def _fits(validation: CrossValidation, device_count: int, is_watched: bool) -> l
 
 
 def _show(report: Report, outcome: Outcome, traits: Sequence[str], title: str) -> None:
-    folds = _titled(outcome.by_fold) if len(outcome.by_fold) <= _MOST_SHOWN else {}
+    folds = {}
+    if len(outcome.by_fold) <= _MOST_SHOWN:
+        folds = _titled(outcome.by_fold)
     report.scores(folds | outcome.pooled, traits, title)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import typer
 
 from jbrnn import Status
-from jbrnn.cli import answers, devices, estimates, flags, translation, writing
+from jbrnn.cli import answers, checks, conclusion, devices, estimates, flags, translation, writing
 from jbrnn.cli.commands.fit import Fit
 from jbrnn.cli.flags import File
 from jbrnn.cli.interruption import INTERRUPTED
@@ -78,23 +78,12 @@ def fit(args: Fit) -> None:
         by_set["test"] = scores.of(predicted["test"].predictions)
     report.model(fitted.model)
     estimates.add(report, fitted, ranked, within)
-    report.scores(by_set, fitted.targets.names)
-    report.add("", **by_set)
+    report.sets(by_set, fitted.targets.names)
     has_unscored = (np.isnan(data.y).any() and not args.ranks.ranking) or not all(by_set.values())
     if has_unscored and not args.write:
         report.add("Some rows have no target. --predictions writes what the model says of them.")
     _write_files(args, design, fitted, predicted)
-    report.wrote(
-        model=args.out,
-        predictions=args.write,
-        ranking=args.ranks.ranking,
-        values=args.values,
-        effects=args.effects,
-        picture=args.plot,
-    )
-    if args.out:
-        report.private(args.out, training_data)
-    typer.echo(report.text(args.as_json))
+    conclusion.of_fit(args, report, training_data)
 
 
 def _resumed(path: pathlib.Path) -> TableModel:
@@ -107,20 +96,21 @@ def _resumed(path: pathlib.Path) -> TableModel:
 
 def _sets(args: Fit, design: Design) -> dict[str, NewRows]:
     """Returns the training rows, the table's others if they are written, and any test rows."""
-    data, encoder = design.data, design.encoder
+    data = design.data
+    encoder = design.encoder
 
     def names(rows: np.ndarray) -> dict[str, np.ndarray]:
         return identifiers.carried(data.table, encoder.identifiers, rows)
 
-    sets = {"train": NewRows(design.training_rows(), names(design.rows), NewAnimals.own(encoder))}
+    animals = NewAnimals.of_model(encoder)
+    sets = {"train": NewRows(design.training_rows(), names(design.rows), animals)}
     others = _untrained_rows(design)
     if len(others) and args.write:
-        sets["new"] = NewRows(design.other_rows(others), names(others), NewAnimals.own(encoder))
+        sets["new"] = NewRows(design.other_rows(others), names(others), animals)
     if not args.test:
         return sets
-    dialect = dataclasses.replace(args.reading.dialect, sheet=args.test_sheet or args.reading.sheet)
     sets["test"] = new_rows.read(
-        Files(args.test, args.test_targets, dialect),
+        Files(args.test, args.test_targets, args.test_dialect),
         encoder,
         data.herd,
         data.targets,
@@ -151,9 +141,7 @@ def _keep(fitted: TableModel, out: File, resume: File) -> NoReturn:
     """Saves an interrupted fit. It replaces no file but the one that it went on from."""
     path = out or pathlib.Path("model.npz")
     if not out or (out.exists() and not (resume and out.samefile(resume))):
-        marks = itertools.chain([""], map(str, itertools.count(2)))
-        names = (path.with_name(f"{path.stem}.interrupted{mark}.npz") for mark in marks)
-        path = next(name for name in names if not name.exists())
+        path = checks.free_name(path.with_name(f"{path.stem}.interrupted.npz"))
     training_data = model_files.save(path, fitted)
     if training_data:
         note(privately(path, training_data))
@@ -174,7 +162,7 @@ def _write_files(
     args: Fit, design: Design, fitted: TableModel, predicted: Mapping[str, _Predicted]
 ) -> None:
     encoder = fitted.encoder
-    animals = NewAnimals.own(encoder)
+    animals = NewAnimals.of_model(encoder)
     values = {}
     if args.write or args.ranks.ranking:
         values = answers.of_animals(fitted, animals, args.ranks)
@@ -185,9 +173,9 @@ def _write_files(
     if args.write:
         _write_predictions(args, design, predicted, values)
     has_genome = bool(fitted.herd and fitted.herd.reference)
-    effects = (
-        breeding_values.effects(fitted) if args.effects or (args.plot and has_genome) else None
-    )
+    effects = None
+    if args.effects or (args.plot and has_genome):
+        effects = breeding_values.effects(fitted)
     if args.effects and effects:
         answers.write_effects(args.effects, effects, fitted.targets)
     if not args.plot:
@@ -218,9 +206,9 @@ def _write_predictions(
             imputed = fitted.impute(new.rows, ~is_empty, weights, args.level)
             predictions = predictions.with_cells(is_empty, imputed)
         parts.append(predictions)
-        of_animals = (
-            answers.of_animals(fitted, new.animals, args.ranks) if name == "test" else values
-        )
+        of_animals = values
+        if name == "test":
+            of_animals = answers.of_animals(fitted, new.animals, args.ranks)
         genetic.append(answers.by_row(of_animals, new.animals, new.rows.x))
     sizes = [len(part.observed) for part in parts]
     order = np.argsort(np.r_[design.rows, _untrained_rows(design)])

@@ -1,6 +1,5 @@
 """`jbrnn fit --formula`, and `jbrnn predict` for its model."""
 
-import dataclasses
 import pathlib
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import pandas as pd
 import typer
 
 from jbrnn import Status, mixed, storage
-from jbrnn.cli import answers, flags, formula_files, formula_report, writing
+from jbrnn.cli import answers, conclusion, flags, formula_files, formula_report, writing
 from jbrnn.cli.commands.fit import Fit
 from jbrnn.cli.commands.predict import Predict
 from jbrnn.cli.interruption import INTERRUPTED
@@ -46,8 +45,7 @@ def fit(args: Fit) -> None:
     _check_terms(args, formula)
     test = None
     if args.test:
-        of_test = dataclasses.replace(dialect, sheet=args.test_sheet or args.reading.sheet)
-        test = formula_files.table(args.test, of_test, columns, {})
+        test = formula_files.table(args.test, args.test_dialect, columns, {})
 
     model = mixed.fit(
         formula.text,
@@ -72,29 +70,24 @@ def fit(args: Fit) -> None:
 
     report = Report()
     formula_report.add(report, model, records, _ranked(model, args.ranks), args.within or ())
-    tables = {"train": records} if args.write or args.plot else {}
-    tables |= {"test": test} if test else {}
+    tables = {}
+    if args.write or args.plot:
+        tables["train"] = records
+    if test:
+        tables["test"] = test
     predicted = {name: _predicted(model, each, args.level) for name, each in tables.items()}
     by_set = {name: scores.of(each) for name, each in predicted.items()}
-    report.scores(by_set, model.design.response.traits)
-    report.add("", **by_set)
+    report.sets(by_set, model.design.response.traits)
     _write_files(args, model, genotypes, predicted)
     if args.write:
         names = pd.concat([pd.DataFrame(_names(each, ids)) for each in tables.values()]).fillna("")
         sets = np.repeat(np.array(list(tables), object), list(map(len, tables.values())))
         of_rows = answers.of_rows(Predictions.joined(list(predicted.values())), _targets(model))
         writing.table(args.write, _columns(names), {"set": sets} | of_rows)
-    report.wrote(
-        model=args.out,
-        predictions=args.write,
-        ranking=args.ranks.ranking,
-        values=args.values,
-        effects=args.effects,
-        picture=args.plot,
-    )
+    training_data = None
     if args.out:
-        report.private(args.out, privacy.training_data(model))
-    typer.echo(report.text(args.as_json))
+        training_data = privacy.training_data(model)
+    conclusion.of_fit(args, report, training_data)
 
 
 def predict(args: Predict, model: Any) -> None:
@@ -123,29 +116,18 @@ def predict(args: Predict, model: Any) -> None:
     report = Report()
     report.add(rows=len(table))
     by_set = {"test": scores.of(predictions)}
-    report.scores(by_set, design.response.traits)
-    report.add("", **by_set)
+    report.sets(by_set, design.response.traits)
     ids = [table.find(name, "id") for name in args.id or ()]
     related = [term.groupings[0].name for term in design.random if term.kinship is not None]
     names = _names(table, ids or [name for name in related if name in table.positions])
     columns = answers.of_rows(predictions, _targets(model))
-    if args.as_json and not args.out:
-        report.add(
-            identifiers={name: values.tolist() for name, values in names.items()},
-            predictions={name: values.tolist() for name, values in columns.items()},
-        )
-    else:
-        writing.table(args.out, names, columns)
     if args.ranks.ranking:
         _write_ranking(model, args.ranks)
     if args.plot:
         from jbrnn.cli import pictures
 
         pictures.of_predictions(args.plot, {"test": predictions}, _targets(model))
-    report.wrote(predictions=args.out, ranking=args.ranks.ranking, picture=args.plot)
-    text = report.text(args.as_json)
-    if text:
-        typer.echo(text, err=not (args.out or args.as_json))
+    conclusion.of_predict(args, report, names, columns)
 
 
 def _relatives(
@@ -163,7 +145,10 @@ def _relatives(
         given["pedigree"] = formula_files.pedigree(args.mixed.pedigree, args.reading.dialect, known)
     if not given:
         return {}, None
-    animals = given["pedigree"].animal if "pedigree" in given else given["genotypes"].animals
+    if "pedigree" in given:
+        animals = given["pedigree"].animal
+    else:
+        animals = given["genotypes"].animals
     key = formula_files.related_term(formula, data, animals, ids)
     return {name: {key: each} for name, each in given.items()}, given.get("genotypes")
 
@@ -244,7 +229,9 @@ def _write_files(
         by_term = {name: model.ranking(name, lowest_first=lowest_first) for name in model.random}
         values = pd.concat(by_term, names=["term", "level"]).reset_index()
         writing.table(args.values, _columns(values.astype({"level": object})))
-    effects = _effects(model, genotypes) if args.effects or (args.plot and genotypes) else None
+    effects = None
+    if args.effects or (args.plot and genotypes):
+        effects = _effects(model, genotypes)
     if args.effects and effects:
         answers.write_effects(args.effects, effects, Targets(model.design.response.traits))
     if args.plot:

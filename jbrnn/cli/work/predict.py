@@ -3,9 +3,8 @@
 import dataclasses
 
 import numpy as np
-import typer
 
-from jbrnn.cli import answers, assignments, writing
+from jbrnn.cli import answers, assignments, conclusion
 from jbrnn.cli.commands.predict import Predict
 from jbrnn.cli.report import Report
 from jbrnn.genetics.herds import has_pedigree
@@ -25,9 +24,11 @@ def predict(args: Predict) -> None:
         formula.predict(args, fitted)
         return
     fitted = dataclasses.replace(fitted, encoder=fitted.encoder.with_impute(args.impute))
-    herd, targets = (
-        (fitted.herd, fitted.targets) if isinstance(fitted, TableModel) else (None, None)
-    )
+    herd = None
+    targets = None
+    if isinstance(fitted, TableModel):
+        herd = fitted.herd
+        targets = fitted.targets
     if args.ranks.ranking:
         answers.ranked_term(args.ranks, fitted.encoder)
     if args.memberships and isinstance(fitted, TableModel):
@@ -43,22 +44,7 @@ def predict(args: Predict) -> None:
         columns = _predictions(args, fitted.changed(new.animals.change), new, report)
     else:
         columns = _labels(args, fitted.clusters, new)
-    if args.as_json and not args.out:
-        report.add(
-            identifiers={name: values.tolist() for name, values in new.names.items()},
-            predictions={name: values.tolist() for name, values in columns.items()},
-        )
-    else:
-        writing.table(args.out, new.names, columns)
-    report.wrote(
-        predictions=args.out,
-        ranking=args.ranks.ranking,
-        memberships=args.memberships,
-        picture=args.plot,
-    )
-    text = report.text(args.as_json)
-    if text:
-        typer.echo(text, err=not (args.out or args.as_json))
+    conclusion.of_predict(args, report, new.names, columns)
 
 
 def _predictions(
@@ -69,15 +55,13 @@ def _predictions(
     if args.ranks.ranking:
         answers.write_ranking(args.ranks, fitted, new.animals, values)
     by_set = {"test": scores.of(predictions)}
-    report.scores(by_set, fitted.targets.names)
-    report.add("", **by_set)
+    report.sets(by_set, fitted.targets.names)
     if args.plot:
         from jbrnn.cli import pictures
 
         pictures.of_predictions(args.plot, {"test": predictions}, fitted.targets)
-    return answers.of_rows(predictions, fitted.targets) | answers.by_row(
-        values, new.animals, new.rows.x
-    )
+    columns = answers.of_rows(predictions, fitted.targets)
+    return columns | answers.by_row(values, new.animals, new.rows.x)
 
 
 def _labels(args: Predict, clusters: Clusters, new: NewRows) -> dict[str, np.ndarray]:

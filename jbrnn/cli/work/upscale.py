@@ -9,28 +9,35 @@ import typer
 
 import jbrnn
 from jbrnn import Status, upscale
-from jbrnn.cli import checks, images, report
+from jbrnn.cli import checks, images
 from jbrnn.cli.commands.upscale import Apply, Train
 from jbrnn.cli.flags import File
+from jbrnn.cli.report import Report, statuses
+from jbrnn.tables.messages import described
 
 
 # Pixels have 16 bits at most.
 @jax.enable_x64(False)
 def train(args: Train) -> None:
-    files, told = images.find(args.paths), report.Report()
+    files = images.find(args.paths)
+    report = Report()
     checks.outputs({"--out": (args.out, checks.MODELS)}, files)
     pixels = (images.read(file).pixels for file in files)
     filters = upscale.fit(pixels, window=args.window, shrinkage=args.shrinkage)
     jbrnn.save(args.out, filters)
-    status, counts = Status(int(filters.status)), np.array(filters.counts, float)
-    blocks, classes = round(counts.sum() / 16), int((counts > 0).sum())
+    status = Status(int(filters.status))
+    counts = np.array(filters.counts, float)
+    blocks = round(counts.sum() / 16)  # Each has 16 symmetric copies.
+    classes = int((counts > 0).sum())
     shape = f"{args.window} x {args.window}" if args.window else "4 x 3"
-    told.add(
-        f"{shape} filters from {len(files):,} image{'s' * (len(files) > 1)}\n"
-        f"  blocks           {blocks:,}, in {classes:,} of {len(counts):,} classes\n"
-        f"  shrinkage        {float(filters.shrinkage):,.0f} blocks\n"
-        f"  training RMSE    {float(filters.rmse):.3f} of 255",
-        status=report.statuses(status),
+    lines = {
+        "blocks": f"{blocks:,}, in {classes:,} of {len(counts):,} classes",
+        "shrinkage": f"{float(filters.shrinkage):,.0f} blocks",
+        "training RMSE": f"{float(filters.rmse):.3f} of 255",
+    }
+    report.add(
+        described(f"{shape} filters from {len(files):,} image{'s' * (len(files) > 1)}", lines),
+        status=statuses(status),
         images=len(files),
         blocks=blocks,
         classes=classes,
@@ -39,9 +46,9 @@ def train(args: Train) -> None:
         rmse=float(filters.rmse),
     )
     if status != Status.CONVERGED:
-        told.add(status.advice)
-    told.wrote(filters=args.out)
-    typer.echo(told.text(args.as_json))
+        report.add(status.advice)
+    report.wrote(filters=args.out)
+    typer.echo(report.text(args.as_json))
 
 
 @jax.enable_x64(False)
@@ -51,7 +58,8 @@ def apply(args: Apply) -> None:
         raise ValueError(
             f"{args.filters} holds a {type(filters).__name__}, not what upscale train writes."
         )
-    files, told = images.find(args.paths), report.Report()
+    files = images.find(args.paths)
+    report = Report()
     targets = _targets(files, args.out, args.filters, args.overwrite)
     for file, target in targets.items():
         small = images.read(file)
@@ -61,8 +69,8 @@ def apply(args: Apply) -> None:
         if not args.as_json:
             typer.echo(f"Wrote {target}, {large.shape[1]:,} x {large.shape[0]:,} pixels")
     if args.as_json:
-        told.add(files={str(file): str(target) for file, target in targets.items()})
-        typer.echo(told.text(args.as_json))
+        report.add(files={str(file): str(target) for file, target in targets.items()})
+        typer.echo(report.text(args.as_json))
 
 
 def _targets(

@@ -50,10 +50,6 @@ class CodedTerm(NamedTuple):
     def size(self) -> int:
         return int(self.columns.max()) + 1
 
-    @property
-    def has_numbers(self) -> bool:
-        return not all(self.is_factor)
-
     def entries(self, variables: Variables, frame: pd.DataFrame) -> Entries:
         """Returns the entries of any rows, and refuses a cell that has no estimate."""
         factors = [each for each, is_one in zip(self.term, self.is_factor, strict=True) if is_one]

@@ -36,7 +36,10 @@ def places_of(design: Design) -> dict[str, Place]:
 def place_of(design: Design, name: str) -> Place:
     places = places_of(design)
     if not isinstance(name, str) or name not in places:
-        known = f"Its random terms are {listed(places)}." if places else "It has none."
+        if places:
+            known = f"Its random terms are {listed(places)}."
+        else:
+            known = "It has none."
         raise ValueError(f"The model has no random term {name!r}. {known}")
     return places[name]
 

@@ -35,7 +35,8 @@ def of(terms: list[Entries], has_intercept: bool, n: int) -> Estimable:
     others = [t for t in range(len(terms)) if t not in projected]
     constant = [sparse.csc_array(np.ones((n, 1)))] * has_intercept
     if projected and has_intercept and _is_factor(terms[projected[0]]):
-        absorbed, constant = _with_intercept(terms[projected[0]], is_kept[projected[0]]), []
+        absorbed = _with_intercept(terms[projected[0]], is_kept[projected[0]])
+        constant = []
     if len(projected) > 1:
         first, second = (terms[t] for t in projected)
         is_kept[projected[1]] &= _beside(first, second)

@@ -146,7 +146,9 @@ def fit(problem: Problem, exact: bool | None, seed: int, epochs: int, progress: 
 
 
 def _by_key(given: Any, argument: str, formula: Formula) -> dict[tuple[str, ...], Any]:
-    return {} if given is None else random_part.keys_of(given, argument, formula.bars)
+    if given is None:
+        return {}
+    return random_part.keys_of(given, argument, formula.bars)
 
 
 def _keys_of_kinships(pedigrees: dict, genotypes: dict) -> dict[tuple[str, ...], Any]:

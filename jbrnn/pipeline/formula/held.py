@@ -66,7 +66,10 @@ def _matrix(key: Key, value: Any, blocks: list[int]) -> np.ndarray:
         raise ValueError(f"The held variance of {key!r} must be {wanted}, not {value!r:.60}.")
     rounding = 1e-8 * abs(matrix).max()
     if abs(matrix - matrix.T).max() > rounding or np.linalg.eigvalsh(matrix)[0] < -rounding:
-        problem = "is negative" if size == 1 else "is not symmetric and positive semi-definite"
+        if size == 1:
+            problem = "is negative"
+        else:
+            problem = "is not symmetric and positive semi-definite"
         raise ValueError(f"The held variance of {key!r} {problem}.")
     if np.any(matrix[block_diag(*(np.ones((each, each)) for each in blocks)) == 0]):
         raise ValueError(

@@ -58,11 +58,10 @@ def require(
     names = [name for name, _ in products]
     for j, others in fixed.dependent(np.column_stack(columns), intercept=False).items():
         rivals = [name for name in dict.fromkeys(names[i] for i in others) if name != names[j]]
-        cause = (
-            f"from that of {' and '.join(rivals)}"
-            if rivals
-            else "of one coefficient from another's"
-        )
+        if rivals:
+            cause = f"from that of {' and '.join(rivals)}"
+        else:
+            cause = "of one coefficient from another's"
         if rivals == ["the residual"]:
             cause += ", since its levels have too few records each"
         raise ValueError(

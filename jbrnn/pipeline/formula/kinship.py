@@ -108,8 +108,7 @@ def _numbered(pedigree: Any, known: pd.Index | None = None) -> tuple[pd.Index, n
     parents[of_animals] = trios
     differs = (parents[of_animals] != trios).any(axis=1)
     if differs.any():
-        twice = animals[of_animals[differs]].tolist()[0]
-        raise ValueError(f"The pedigree has {twice!r} twice, with different parents.")
+        raise pedigrees.listed_twice(animals[of_animals[differs]].tolist()[0])
     return animals, np.where(parents == GAP, len(animals), parents)
 
 

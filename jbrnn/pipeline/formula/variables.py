@@ -58,7 +58,10 @@ def only(frame: pd.DataFrame, columns: Iterable[str]) -> pd.DataFrame:
 def lack_of(name: str, titles: Sequence[str]) -> str:
     """Says that a table has no such column, and which it has."""
     near = difflib.get_close_matches(name, titles, 1)
-    hint = f"Did you mean {near[0]!r}?" if near else f"It has {listed(titles, 12)}."
+    if near:
+        hint = f"Did you mean {near[0]!r}?"
+    else:
+        hint = f"It has {listed(titles, 12)}."
     return f"has no column {name!r}. {hint}"
 
 
@@ -203,7 +206,10 @@ def _refuse_numbers_as_text(name: str, column: pd.Series) -> None:
     words = distinct[numbers.isna()]
     are_numbers = len(distinct) >= _FEWEST_NUMBERS and numbers.notna().mean() > _SHARE_OF_NUMBERS
     if are_numbers and (len(words) or (numbers % 1).any()):
-        among = f"has {listed(words, 3)} among numbers" if len(words) else "has numbers as text"
+        if len(words):
+            among = f"has {listed(words, 3)} among numbers"
+        else:
+            among = "has numbers as text"
         raise ValueError(
             f"Column {name!r} {among}. Make it numbers, or for levels write factor({name})."
         )

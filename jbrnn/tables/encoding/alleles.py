@@ -122,4 +122,6 @@ def _with_direction(name: str, alleles: str) -> str:
     """Returns an indel that is named by its place and its sorted alleles as the readers name it."""
     counted, _, other = alleles.partition("/")
     ending = ":".join(sorted([counted, other]))
-    return f"{name.removesuffix(ending)}{other}>{counted}" if name.endswith(ending) else name
+    if name.endswith(ending):
+        return f"{name.removesuffix(ending)}{other}>{counted}"
+    return name

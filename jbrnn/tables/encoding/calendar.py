@@ -27,11 +27,13 @@ def cycles_in(days: np.ndarray) -> list[str]:
 
 def names(cycles: Sequence[str]) -> list[str]:
     """Returns the names of the features of these cycles."""
-    return [
-        name
-        for cycle in cycles
-        for name in (_WEEKDAYS if cycle == "weekday" else (f"{cycle} (sin)", f"{cycle} (cos)"))
-    ]
+    names: list[str] = []
+    for cycle in cycles:
+        if cycle == "weekday":
+            names += _WEEKDAYS
+        else:
+            names += [f"{cycle} (sin)", f"{cycle} (cos)"]
+    return names
 
 
 def features(days: np.ndarray, cycles: Sequence[str]) -> np.ndarray:

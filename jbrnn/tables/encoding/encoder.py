@@ -51,7 +51,9 @@ class Source(NamedTuple):
         if isinstance(self.part, int):
             spare = padding.spare_name(self.part)
             return spare if self.column == SPARE else f"{self.column}={spare}"
-        return f"{self.column}={self.part}" if self.part else f"{self.column} is missing"
+        if self.part:
+            return f"{self.column}={self.part}"
+        return f"{self.column} is missing"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -259,7 +261,9 @@ class Encoder:
         return dataclasses.replace(self, spreads={**(self.spreads or {}), **by_input})
 
     def with_impute(self, impute: Impute | None) -> "Encoder":
-        return self if impute in (None, self.impute) else dataclasses.replace(self, impute=impute)
+        if impute in (None, self.impute):
+            return self
+        return dataclasses.replace(self, impute=impute)
 
     def gaps(self, table: Table, rows: np.ndarray) -> np.ndarray:
         """Returns which cells are empty, (rows, inputs)."""
@@ -284,7 +288,9 @@ class Encoder:
 
     def _indicated(self, name: str) -> Sequence[str]:
         """Returns the categories that have a feature."""
-        return self.categories[name][1:] if name in self.fixed else self.categories[name]
+        if name in self.fixed:
+            return self.categories[name][1:]
+        return self.categories[name]
 
     def _refuse_gaps(self, table: Table, rows: np.ndarray) -> None:
         is_empty = self.gaps(table, rows)

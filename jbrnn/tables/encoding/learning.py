@@ -43,7 +43,9 @@ def kinds(
         impute: As in the encoder.
         find_identifiers: Whether to look for more identifiers than those named.
     """
-    naming = identifiers.find(table, [*others, *categorical, *kept]) if find_identifiers else []
+    naming = []
+    if find_identifiers:
+        naming = identifiers.find(table, [*others, *categorical, *kept])
     times = {name for name in naming if table.is_text(name) and dates.are_in(table, name)}
     alleles = dict(zip(table.names, table.alleles or (), strict=False))
     beside_markers = (name for name, pair in alleles.items() if not pair)

@@ -31,16 +31,21 @@ def encoder_of(x: Any, impute: Impute, weights: np.ndarray | None = None) -> Enc
     """What leaves such an array as it is. None for anything else, and for one with gaps."""
     if not is_large(x):
         return None
-    weights, parts = np.ones(len(x)) if weights is None else weights, _parts(x)
+    if weights is None:
+        weights = np.ones(len(x))
+    parts = _parts(x)
     with np.errstate(invalid="ignore"):
         means = sum(weights[part] @ np.asarray(x[part], float) for part in parts) / weights.sum()
-    return Encoder.of_numbers(None, means, impute) if np.isfinite(means).all() else None
+    if np.isfinite(means).all():
+        return Encoder.of_numbers(None, means, impute)
+    return None
 
 
 def mapped(path: pathlib.Path) -> np.ndarray | None:
     """A .npy file's array, left on the disk. The table's reader explains a file that fails."""
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        return np.load(path, mmap_mode="r") if path.suffix.lower() == ".npy" else None
+    if path.suffix.lower() == ".npy":
+        with contextlib.suppress(OSError, ValueError, EOFError):
+            return np.load(path, mmap_mode="r")
     return None
 
 

@@ -138,7 +138,10 @@ def join(
     y_rows = np.pad(recorded, (0, len(without_records)), constant_values=-1)
     if is_paired:
         x_rows[: len(recorded)] = recorded
-    order = np.arange(len(of_rows)) if is_paired else np.argsort(of_rows, kind="stable")
+    if is_paired:
+        order = np.arange(len(of_rows))
+    else:
+        order = np.argsort(of_rows, kind="stable")
     rows = _Rows(of_rows[order], x_rows[order], y_rows[order])
 
     table = _side_by_side(x, y, rows, names.columns[-1] if names.columns else None, animals)

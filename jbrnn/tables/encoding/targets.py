@@ -145,7 +145,10 @@ def choose(
     if own_file and free and not table.named and not records.keys:
         _refuse_decimal_commas(table)
         return free
-    choices = listed(free) if table.named else f"a position from 1 to {len(table.names)}, or last"
+    if table.named:
+        choices = listed(free)
+    else:
+        choices = f"a position from 1 to {len(table.names)}, or last"
     raise ValueError(
         f"Say which column of {table.path} to predict, with {setting('target')}: {choices}."
     )

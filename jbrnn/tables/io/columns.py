@@ -20,7 +20,8 @@ _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 def of_text(path: str, columns: Sequence[pa.ChunkedArray], style: Numerals) -> Table:
     """Parses columns of text, a batch of them in each thread."""
-    n, p = len(columns[0]), len(columns)
+    n = len(columns[0])
+    p = len(columns)
     values = np.empty((n, p), order="F")
     words = np.zeros(p, int)
     cells = list(columns)

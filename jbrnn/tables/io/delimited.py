@@ -136,7 +136,7 @@ def _first_lines(path: str, data: bytes, skip: int) -> list[str]:
 
 def _lines(path: str, data: bytes) -> Iterator[str]:
     stream = io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="")
-    while line := stream.readline(limits.MOST_LINE + 1):
+    for line in iter(lambda: stream.readline(limits.MOST_LINE + 1), ""):
         if len(line) > limits.MOST_LINE:
             raise text.too_long(path)
         yield line

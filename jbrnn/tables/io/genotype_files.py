@@ -85,5 +85,8 @@ def _named_by_place(marker: Marker) -> Marker:
         return marker
     counted, _, other = marker.alleles.partition("/")
     is_indel = len(counted) != len(other)
-    alleles = f"{other}>{counted}" if is_indel else ":".join(sorted([counted, other]))
+    if is_indel:
+        alleles = f"{other}>{counted}"
+    else:
+        alleles = ":".join(sorted([counted, other]))
     return marker._replace(name=f"{marker.chromosome}:{marker.position:.0f}:{alleles}")

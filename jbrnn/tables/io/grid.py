@@ -120,7 +120,11 @@ def _of_width(path: str, records: Iterable[Record], width: int, unit: str) -> It
 
 def _columns(records: Iterator[Record], width: int) -> list[pa.ChunkedArray]:
     batches = []
-    while rows := [cells for _, cells in itertools.islice(records, max(1, _BATCH // width // 8))]:
+    rows_at_once = max(1, _BATCH // width // 8)
+    while True:
+        rows = [cells for _, cells in itertools.islice(records, rows_at_once)]
+        if not rows:
+            break
         batches.append(pa.array(list(itertools.chain.from_iterable(rows)), pa.large_string()))
     flat = pa.chunked_array(batches, pa.large_string()).combine_chunks()
     return [pa.chunked_array([flat.take(np.arange(j, len(flat), width))]) for j in range(width)]

@@ -15,7 +15,9 @@ from jbrnn.tables.table import Table
 
 
 def read(path: str, dialect: Dialect, expected: Collection[str]) -> Table:
-    unpacked = io.BytesIO(text.content(path, is_text=False)) if text.is_packed(path) else None
+    unpacked = None
+    if text.is_packed(path):
+        unpacked = io.BytesIO(text.content(path, is_text=False))
     with blaming(path, "a .npy file of numbers or text"):
         if unpacked:
             array = np.lib.format.read_array(unpacked)

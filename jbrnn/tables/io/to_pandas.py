@@ -68,7 +68,9 @@ def _typed(table: Table, name: str) -> Any:
         return values.astype(np.int64) if are_whole else values
     if kind.is_boolean:
         values = meaning.numbers(table, name)
-        return pd.array(values, "boolean") if np.isnan(values).any() else values.astype(bool)
+        if np.isnan(values).any():
+            return pd.array(values, "boolean")
+        return values.astype(bool)
     if table.positions[name] in table.factors:
         return _text(table, name).astype("category")
     if kind.is_category or any(map(_is_code, table.distinct(name)[0][:2000])):

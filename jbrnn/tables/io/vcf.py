@@ -13,7 +13,8 @@ from jbrnn.tables.io import genotype_files
 from jbrnn.tables.messages import blaming, note
 
 _KIND = "a VCF file, plain or packed by gzip or bgzip"
-_MISSING, _FILLER = -1, -2  # htslib's alleles. The second fills up a call of a lower ploidy.
+_MISSING = -1  # htslib's number for an allele that was not called.
+_FILLER = -2  # Its number for what fills up a call of a lower ploidy.
 
 
 def read(path: str, dialect: Dialect, expected: Collection[str]) -> Genotypes:

@@ -150,7 +150,9 @@ def _written(cell: Any, decimal: str) -> str:
         cell = cell / datetime.timedelta(days=1)
     if isinstance(cell, float):
         return written(cell).replace(".", decimal)
-    return "" if isinstance(cell, str) and _LIBREOFFICE_ERROR.fullmatch(cell) else str(cell)
+    if isinstance(cell, str) and _LIBREOFFICE_ERROR.fullmatch(cell):
+        return ""
+    return str(cell)
 
 
 def _shows_percent(path: str, sheet: str, first_of_data: int, name: str) -> bool:

@@ -130,7 +130,9 @@ def _obvious(objects: Objects, expected: Collection[str], by_columns: bool) -> l
         vectors = [name for name in vectors if len(objects[name]) in lengths]
         if len(set(only.dtypes)) > 1:  # A data frame stands alone.
             vectors = [name for name in vectors if name in expected]
-    return tables + vectors if len({len(objects[name]) for name in vectors}) < 2 else []
+    if len({len(objects[name]) for name in vectors}) < 2:
+        return tables + vectors
+    return []
 
 
 def _oriented(path: str, name: str, objects: Objects, by_columns: bool) -> Any:
