@@ -98,7 +98,7 @@ def test_tables_know_no_model_and_nothing_under_the_command_knows_a_flag():
 @pytest.mark.parametrize("part", ["cli", "sklearn"])
 def test_the_interfaces_fit_tables_only_through_the_pipeline(part):
     call = re.compile(r"\b(jbrnn|brnn|xcm|distributed)\.(fit|cluster)\b(?!`)")
-    assert {path.name for path in sources(part) if call.search(path.read_text())} <= {"demo.py"}
+    assert not [path.name for path in sources(part) if call.search(path.read_text())]
 
 
 def module_name(path):

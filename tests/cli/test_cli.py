@@ -1,23 +1,63 @@
+import os
+import pathlib
 import re
 
+import numpy as np
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 import jbrnn
+from jbrnn.cli import piston
 from jbrnn.cli.app import app
 from tests.cases import python
 
 
-def test_the_demo_is_level_with_least_squares_and_calibrated():
-    result = python("import sys, jbrnn.cli; sys.argv[1:] = ['demo']; jbrnn.cli.main()")
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_demo_beats_boosting_with_intervals_that_hold_and_keeps_a_users_file(run, seed):
+    def numbers(label):
+        line = next(line for line in outcome.out.splitlines() if line.startswith(label))
+        return [float(number) for number in re.findall(r"\d+\.?\d*", line)]
 
-    def figure(label):
-        return float(re.search(rf"{label} +([\d.]+)", result.stdout)[1])
+    pathlib.Path("jbrnn-demo.png").write_text("mine")
+    outcome = run(f"demo --seed {seed}")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "simulate" in outcome.out
 
-    assert figure("jbrnn") < 1.03 * figure("least squares") < 0.8 * figure("training mean")
-    assert 92 <= figure("patients:") <= 98
-    assert "converged" in result.stdout
+    (floor,), (ours,) = numbers("  the exact formula"), numbers("  jbrnn")
+    (boosting,), (line,) = numbers("  gradient boosting"), numbers("  least squares")
+    assert floor == pytest.approx(10, rel=0.05)
+    assert floor < ours < 0.65 * boosting
+    assert boosting < 0.3 * line
+    assert 92 <= numbers("jbrnn's 95% intervals")[1] <= 98
+    for name in piston.RANGES:
+        exact, estimated = numbers(f"  {name}")
+        assert estimated == pytest.approx(exact, abs=4)
+
+    assert pathlib.Path("jbrnn-demo.png").read_text() == "mine"
+    assert outcome.out.endswith("Wrote the picture to jbrnn-demo2.png\n")
+    with Image.open("jbrnn-demo2.png") as picture:
+        assert np.asarray(picture).std() > 0
+
+
+def test_the_demos_piston_is_a_mass_on_a_spring_and_a_cushion_of_gas():
+    pistons, _ = piston.measure(np.random.default_rng(0), 5)
+    for row, time in zip(pistons.to_numpy(), piston.cycle_time(pistons), strict=True):
+        mass, area, gas_volume, spring, pressure, outside, inside = row
+        # At rest, the gas's pressure balances the air, the load and the spring.
+        energy = pressure * gas_volume * outside / inside
+        load = pressure * area + 19.62 * mass - spring * gas_volume / area
+        volume = np.roots([spring / area, load, -energy * area]).max()
+        frequency = np.sqrt((spring + energy * (area / volume) ** 2) / mass) / (2 * np.pi)
+        assert time == pytest.approx(1000 / frequency)
+
+
+def test_the_demo_refuses_a_picture_that_it_cannot_write_before_it_fits(run, monkeypatch):
+    assert "folder that does not exist" in run("demo --plot absent/a.png").err
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    outcome = run("demo")
+    assert (outcome.status, outcome.out) == (1, "")
+    assert "may not be written in this folder" in outcome.err
 
 
 def test_without_the_extra_the_command_says_how_to_install_it():
@@ -35,11 +75,11 @@ def test_without_the_extra_the_command_says_how_to_install_it():
     ],
     ids=["while JAX is imported", "in a finalizer"],
 )
-def test_ctrl_c_is_never_lost(moment, status):
+def test_ctrl_c_is_never_lost(moment, status, tmp_path):
     result = python(
         "import signal, sys, weakref, _jbrnn_command\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "sys.argv[1:] = ['demo']\n"
+        f"sys.argv[1:] = ['demo', '--plot', {str(tmp_path / 'demo.png')!r}]\n"
         "def press(): signal.raise_signal(signal.SIGINT)\n"
         f"{moment}\n"
         "_jbrnn_command.main()"
