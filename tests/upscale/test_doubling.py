@@ -1,5 +1,7 @@
 """Doubling, against the table look-up in NumPy."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,10 +21,13 @@ COLOUR = np.dstack([scene(seed, 9, 11) for seed in range(3)])
 )
 def test_each_pixel_gets_its_classs_filters(shape, window):
     small = scene(3, 67, 131)[: shape[0], : shape[1]]
-    weights = filters(window).weights
+    given = filters()
+    if window is not None:  # Any weights show the look-up, and these need no training.
+        weights = np.random.default_rng(0).normal(0, 0.05, (4096, window**2 - 1, 4))
+        given = dataclasses.replace(given, weights=jax.device_put(weights), window=window)
     with jax.transfer_guard("disallow"):
-        large = upscale.apply(filters(window), small)
-    np.testing.assert_allclose(large, doubled(weights, small, window))
+        large = upscale.apply(given, small)
+    np.testing.assert_allclose(large, doubled(given.weights, small, window))
 
 
 def test_colours_share_the_class_of_their_luminance_and_bytes_stay_bytes():
@@ -71,8 +76,8 @@ def test_jit_vmap_and_grad():
 
 def test_halving_is_pillows_bicubic():
     large = scene(0, 41, 30)
-    found, expected = np.asarray(upscale.halve(large)), resized(large[:40], 20, 15)
-    np.testing.assert_allclose(found[2:-2, 2:-2], expected[2:-2, 2:-2], 1e-6)
+    halved, expected = np.asarray(upscale.halve(large)), resized(large[:40], 20, 15)
+    np.testing.assert_allclose(halved[2:-2, 2:-2], expected[2:-2, 2:-2], 1e-6)
 
 
 @pytest.mark.parametrize(

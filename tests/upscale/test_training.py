@@ -30,11 +30,13 @@ def test_each_labels_products_are_added_up(rows):
 @pytest.mark.parametrize("window", [None, 5])
 def test_without_shrinkage_each_class_has_its_least_squares_filters(window):
     classes, taps, targets = examples(TRAINING, window)
-    found = upscale.fit(TRAINING, window=window, shrinkage=0)
-    np.testing.assert_array_equal(found.counts, counts := np.bincount(classes, minlength=4096))
+    fitted = upscale.fit(TRAINING, window=window, shrinkage=0)
+    np.testing.assert_array_equal(fitted.counts, counts := np.bincount(classes, minlength=4096))
+    weights = np.asarray(fitted.weights)
     for label in np.argsort(-counts)[:60]:
-        expected = np.linalg.lstsq(taps[classes == label], targets[classes == label])[0]
-        np.testing.assert_allclose(np.asarray(found.weights)[label], expected, atol=1e-6)
+        rows = np.flatnonzero(classes == label)
+        expected = np.linalg.lstsq(taps[rows], targets[rows])[0]
+        np.testing.assert_allclose(weights[label], expected, atol=1e-6)
 
 
 def test_shrinkage_is_that_many_average_blocks_that_the_global_filter_fits():
@@ -74,10 +76,10 @@ def test_any_number_of_images_of_any_size_share_programs_and_are_not_kept():
 
     upscale.fit(TRAINING)
     with compilations() as compiled, jax.transfer_guard("disallow"):
-        found = upscale.fit(images())
+        fitted = upscale.fit(images())
     assert not compiled
     assert most <= 3
-    assert np.sum(found.counts) == 16 * 4 * sum((2 + i) // 2 for i in range(80))
+    assert np.sum(fitted.counts) == 16 * 4 * sum((2 + i) // 2 for i in range(80))
 
 
 def test_colour_counts_by_its_luminance_and_transparent_pixels_do_not_count():
@@ -87,7 +89,8 @@ def test_colour_counts_by_its_luminance_and_transparent_pixels_do_not_count():
     opaque = np.dstack([colour, np.ones((96, 80))])
     assert_same(upscale.fit([hidden, opaque, np.zeros((1, 7))]), expected, 1e-6)
     whole = scene(0).astype("u1")
-    np.testing.assert_allclose(upscale.fit(whole * np.uint16(257)).rmse, upscale.fit(whole).rmse)
+    deep, shallow = (upscale.fit(a, shrinkage=50) for a in (whole * np.uint16(257), whole))
+    np.testing.assert_allclose(deep.rmse, shallow.rmse)
 
 
 def test_images_on_several_devices_give_the_filters_of_all():
@@ -105,18 +108,18 @@ def test_images_on_several_devices_give_the_filters_of_all():
 def test_float32_is_as_good_and_bad_pixels_on_the_device_end_in_a_status():
     with jax.enable_x64(False):
         images = [jnp.asarray(image) for image in TRAINING]
-        found = upscale.fit(images)
+        fitted = upscale.fit(images)
         broken = upscale.fit([images[0].at[7, 7].set(jnp.nan), *images[1:]])
-    assert found.weights.dtype == "float32"
-    np.testing.assert_allclose(found.rmse, filters().rmse, 1e-3)
-    np.testing.assert_allclose(found.weights, filters().weights, atol=0.02)
+    assert fitted.weights.dtype == "float32"
+    np.testing.assert_allclose(fitted.rmse, filters().rmse, 1e-3)
+    np.testing.assert_allclose(fitted.weights, filters().weights, atol=0.02)
     assert broken.status == Status.NONFINITE_INPUT
 
 
 def test_flat_images_leave_bilinear_interpolation():
-    found, small = upscale.fit([np.full((9, 9), 7)]), np.array([[0.0, 100.0]])
-    assert found.status == Status.NO_DETAIL
-    np.testing.assert_allclose(doubled(found.weights, small), [[0, 25, 75, 100]] * 2)
+    fitted, small = upscale.fit([np.full((9, 9), 7)]), np.array([[0.0, 100.0]])
+    assert fitted.status == Status.NO_DETAIL
+    np.testing.assert_allclose(doubled(fitted.weights, small), [[0, 25, 75, 100]] * 2)
 
 
 @pytest.mark.parametrize(
