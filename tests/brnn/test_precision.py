@@ -7,7 +7,6 @@ from jax.flatten_util import ravel_pytree
 
 import jbrnn
 from jbrnn.likelihoods import Ordinal
-from jbrnn.networks.dense import Dense
 from jbrnn.runtime import device
 from tests.brnn.test_forms import check_posterior
 from tests.cases import NEW, X, Y, error, fit
@@ -20,7 +19,7 @@ def test_mixed_precision_fits_as_well_and_ends_with_an_exact_posterior():
     assert model.status == jbrnn.Status.CONVERGED
     assert error(model) == pytest.approx(error(exact), rel=0.02)
     assert abs(model.history.gamma[3] - exact.history.gamma[3]) > 1e-9  # The option has an effect.
-    check_posterior(model, Dense((4,)), X, Y, np.ones(len(Y)), NEW)
+    check_posterior(model, X, Y, np.ones(len(Y)), NEW)
 
 
 @pytest.mark.parametrize(
