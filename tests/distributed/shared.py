@@ -46,8 +46,8 @@ def on_shards(how, function, *arrays, count=8):
     count = len(devices(count)) if how == "pmap" else count
     mapped = getattr(jax, how)(function, axis_name="rows")
     shards = [a.reshape(count, -1, *a.shape[1:]) for a in arrays]
-    found = jax.device_get((mapped if how == "pmap" else jax.jit(mapped))(*shards))
-    return [jax.tree.map(lambda a, i=i: a[i], found) for i in range(count)]
+    actual = jax.device_get((mapped if how == "pmap" else jax.jit(mapped))(*shards))
+    return [jax.tree.map(lambda a, i=i: a[i], actual) for i in range(count)]
 
 
 @functools.cache
@@ -60,11 +60,11 @@ def clusters_alone():
     return xcm.fit(KEY, X, 4, options=BRIEF)
 
 
-def assert_same(found, expected, tolerance=1e-7):
+def assert_same(actual, expected, tolerance=1e-7):
     """Every array of two results, and everything else about them."""
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for (path, a), b in zip(
-        jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
     ):
         assert a.dtype == b.dtype, path
         np.testing.assert_allclose(a, b, tolerance, tolerance, err_msg=str(path))

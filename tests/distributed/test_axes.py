@@ -64,8 +64,8 @@ def test_the_objectives_and_their_derivatives_are_those_of_all_rows(how):
 
     params = jax.device_get(alone().params)
     expected = jax.jit(functools.partial(derivatives, axis_name=None))(X, Y, np.ones(49))
-    for found in on_shards(how, derivatives, *padded(X, Y), count=4):
-        assert_same(found, expected, 1e-10)
+    for actual in on_shards(how, derivatives, *padded(X, Y), count=4):
+        assert_same(actual, expected, 1e-10)
 
 
 def test_a_split_fit_has_the_derivative_of_a_ridge_regression():
@@ -81,8 +81,8 @@ def test_a_split_fit_has_the_derivative_of_a_ridge_regression():
 
     inside = jax.grad(functools.partial(weight, axis_name="rows"), 1)
     mapped = jax.shard_map(inside, mesh=Mesh(devices(4), "rows"), in_specs=ROWS, out_specs=ROWS)
-    found, expected = (jax.jit(f)(X[:48], Y[:48]) for f in (mapped, jax.grad(by_formula, 1)))
-    np.testing.assert_allclose(found, expected, atol=1e-8)
+    actual, expected = (jax.jit(f)(X[:48], Y[:48]) for f in (mapped, jax.grad(by_formula, 1)))
+    np.testing.assert_allclose(actual, expected, atol=1e-8)
 
 
 def test_a_clustering_without_sketches_is_global():

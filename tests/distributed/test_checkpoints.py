@@ -57,9 +57,9 @@ def test_the_limit_and_the_place_may_change(tmp_path):
     path = tmp_path / "fit.npz"
     fit(path)
     longer = SETTINGS | {"options": jbrnn.Options(epochs=14)}
-    found = distributed.fit(KEY, X, Y, checkpoint=path, **longer)
-    assert found.epochs == 14
-    np.testing.assert_allclose(found.history.objective[:12], alone().history.objective)
+    actual = distributed.fit(KEY, X, Y, checkpoint=path, **longer)
+    assert actual.epochs == 14
+    np.testing.assert_allclose(actual.history.objective[:12], alone().history.objective)
     with pytest.raises(ValueError, match="at epoch 14, past the 12"):
         fit(path)
 
@@ -91,7 +91,8 @@ def test_clusters_go_on_without_searching_again(tmp_path, monkeypatch):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_another_fits_checkpoint_is_refused_and_kept(tmp_path, changes, differing):
-    fit(path := tmp_path / "fit.npz")
+    path = tmp_path / "fit.npz"
+    fit(path)
     before = path.read_bytes()
     with pytest.raises(ValueError, match=rf"differs in its {differing}\."):
         fit(path, **changes)
@@ -163,8 +164,10 @@ def test_other_code_under_the_same_name_is_refused(tmp_path):
 
 
 def test_other_files_are_refused_and_kept(tmp_path):
-    jbrnn.save(model := tmp_path / "model.npz", alone())
-    (text := tmp_path / "notes.txt").write_text("mine")
+    model = tmp_path / "model.npz"
+    jbrnn.save(model, alone())
+    text = tmp_path / "notes.txt"
+    text.write_text("mine")
     for path, message in (model, "not a checkpoint"), (text, "not a file that"):
         with pytest.raises(ValueError, match=message):
             fit(path)
@@ -191,11 +194,12 @@ def test_saved_samples_still_resume(tmp_path, monkeypatch):
 
 def test_a_genetic_searchs_checkpoint_resumes_where_the_other_search_is_now_chosen(tmp_path):
     """It was cut off after 1 of Lloyd's steps."""
-    shutil.copy(SAMPLES / "many-clusters.npz", path := tmp_path / "fit.npz")
+    path = tmp_path / "fit.npz"
+    shutil.copy(SAMPLES / "many-clusters.npz", path)
     x, saved = np.random.default_rng(0).normal(size=(900, 2)), np.load(path)["history/inertia"]
-    found = distributed.cluster(KEY, x, 260, options=BRIEF, devices=1, checkpoint=path)
-    assert (found.status, found.rounds) == (jbrnn.Status.CONVERGED, 2)
-    assert found.inertia < found.history.inertia[0]
+    actual = distributed.cluster(KEY, x, 260, options=BRIEF, devices=1, checkpoint=path)
+    assert (actual.status, actual.rounds) == (jbrnn.Status.CONVERGED, 2)
+    assert actual.inertia < actual.history.inertia[0]
     np.testing.assert_array_equal(np.load(path)["history/inertia"], saved)
 
 
@@ -219,9 +223,9 @@ def test_saved_samples_of_other_fits_resume_to_the_unbroken_result(tmp_path, nam
     }[name]
     path, heard = shutil.copy(SAMPLES / f"{name}.npz", tmp_path), []
     kept = {"checkpoint": path, "devices": 1, "progress": lambda epochs, _: heard.append(epochs)}
-    found = distributed.fit(KEY, X, y, **kept | SETTINGS | settings)
+    actual = distributed.fit(KEY, X, y, **kept | SETTINGS | settings)
     assert heard[0] == 7
-    assert_same(found, jbrnn.fit(KEY, X, y, **SETTINGS | settings))
+    assert_same(actual, jbrnn.fit(KEY, X, y, **SETTINGS | settings))
 
 
 def test_a_saved_sample_that_does_not_list_its_groups_is_refused_for_others(tmp_path):

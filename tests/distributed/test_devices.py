@@ -46,9 +46,9 @@ def expected(case):
 )
 def test_rows_that_do_not_divide(case, count):
     x, y, settings = CASES[case]
-    found = distributed.fit(KEY, x, y, devices=devices(count), **SETTINGS | settings)
-    assert_same(found, expected(case))
-    assert found.covariance.form_name == ("dual" if case == "wide" else "primal")
+    actual = distributed.fit(KEY, x, y, devices=devices(count), **SETTINGS | settings)
+    assert_same(actual, expected(case))
+    assert actual.covariance.form_name == ("dual" if case == "wide" else "primal")
 
 
 def test_the_model_is_an_ordinary_one_and_other_values_compile_nothing(programs_stay):
@@ -72,26 +72,26 @@ def test_the_default_size_follows_all_rows_and_not_the_padding():
 
 def test_clusters_of_rows_that_are_sketched():
     x = np.random.default_rng(0).normal(size=(4099, 2))
-    found = distributed.cluster(KEY, x, 4, options=LLOYD)
-    assert_same(found, xcm.fit(KEY, x, 4, options=LLOYD))
+    actual = distributed.cluster(KEY, x, 4, options=LLOYD)
+    assert_same(actual, xcm.fit(KEY, x, 4, options=LLOYD))
     few = distributed.cluster(KEY, np.resize(x[:3], x.shape), 4, options=LLOYD)
     assert few.status == jbrnn.Status.FEW_DISTINCT_ROWS
     np.testing.assert_allclose(np.sort(few.sizes), [0, 1366, 1366, 1367])
 
 
 def test_starts_dealt_out():
-    found = distributed.cluster(KEY, X, 4, options=BRIEF, over="starts", devices=devices(3))
-    assert_same(found, clusters_alone())
+    actual = distributed.cluster(KEY, X, 4, options=BRIEF, over="starts", devices=devices(3))
+    assert_same(actual, clusters_alone())
 
 
 def test_members_dealt_out():
-    found = distributed.fit(KEY, X, Y, members=3, over="members", devices=devices(2), **SETTINGS)
-    assert_same(found, jbrnn.fit(KEY, X, Y, members=3, **SETTINGS))
+    actual = distributed.fit(KEY, X, Y, members=3, over="members", devices=devices(2), **SETTINGS)
+    assert_same(actual, jbrnn.fit(KEY, X, Y, members=3, **SETTINGS))
 
 
 def test_folds_dealt_out():
-    found = distributed.cross_validate(KEY, X, Y, folds=3, devices=devices(2), **SETTINGS)
-    assert_same(found, jbrnn.cross_validate(KEY, X, Y, folds=3, **SETTINGS))
+    actual = distributed.cross_validate(KEY, X, Y, folds=3, devices=devices(2), **SETTINGS)
+    assert_same(actual, jbrnn.cross_validate(KEY, X, Y, folds=3, **SETTINGS))
 
 
 def test_traits_dealt_out_keep_the_columns_names_and_checks():
@@ -99,8 +99,8 @@ def test_traits_dealt_out_keep_the_columns_names_and_checks():
     traits = np.column_stack([Y, X[:, 2] + Y, -Y])
     models = fit(KEY, FRAME, traits, **SETTINGS)
     for index, y in enumerate(traits.T):
-        own = jax.tree.map(lambda a, i=index: a[i], models)
-        assert_same(own, jbrnn.fit(KEY, FRAME, y, **SETTINGS))
+        model = jax.tree.map(lambda a, i=index: a[i], models)
+        assert_same(model, jbrnn.fit(KEY, FRAME, y, **SETTINGS))
     with pytest.raises(ValueError, match="x holds NaN at row 0"):
         fit(KEY, X * np.nan, traits)
 

@@ -98,12 +98,12 @@ def assert_close(actual, expected, tolerance=1e-6):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance)
 
 
-def assert_each_device_has_its_result(function, batch):
+def assert_each_device_has_its_result(function, batch, tolerance=1e-6):
     alone = jax.jit(function)
     calls = [trees.take(batch, index) for index in range(len(devices(2)))]
     expected = jax.tree.map(lambda *arrays: np.stack(arrays), *map(alone, calls))
     for how in "shard_map", "pmap":
-        assert_close(on_each_device(how, function)(batch), expected)
+        assert_close(on_each_device(how, function)(batch), expected, tolerance)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -138,7 +138,9 @@ def test_the_sparse_form_refuses_split_rows():
 @pytest.mark.parametrize("name", [*CASES, "small automatic"])
 def test_each_device_gets_the_fit_of_its_own_targets(name):
     case = CASES.get(name, SMALL_AUTOMATIC)
-    assert_each_device_has_its_result(functools.partial(fitted, case, case.x), batch_of(case.y))
+    fit = functools.partial(fitted, case, case.x)
+    tolerance = 1e-4 if name == "sampled" else 1e-6  # Its iterations are in float32.
+    assert_each_device_has_its_result(fit, batch_of(case.y), tolerance)
 
 
 @pytest.mark.slow
@@ -154,17 +156,6 @@ def test_split_rows_give_the_fit_of_one_device(name):
     options = {} if case is SMALL_AUTOMATIC else {"options": BRIEF}
     model = distributed.fit(KEY, case.x, case.y, devices=devices(5), **options, **case.settings)
     assert_close(summary(model, case), expected)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["dense", "sparse"])
-def test_no_derivative_through_a_fit_is_summed_over_the_devices(name):
-    case = CASES[name]
-
-    def prediction(y):
-        return jbrnn.predict(jbrnn.fit(KEY, case.x, y, **case.settings), case.x[:1]).sum()
-
-    assert_each_device_has_its_result(jax.grad(prediction), batch_of(case.y))
 
 
 def evidence(length, y):

@@ -16,8 +16,8 @@ ROW = jax.ShapeDtypeStruct((3,), float)
 
 def test_a_program_is_read_by_kind_and_a_part_of_it_runs_alone():
     def function(x):
-        own = lax.fori_loop(0, 2, lambda _, a: 2 * a, x + X[0])
-        return lax.scan(lambda a, b: (lax.psum(a * b, "rows"), a), own, x)[0], 7.0
+        local = lax.fori_loop(0, 2, lambda _, a: 2 * a, x + X[0])
+        return lax.scan(lambda a, b: (lax.psum(a * b, "rows"), a), local, x)[0], 7.0
 
     program, _ = jaxprs.trace(function, ROW, axis=("rows", 2))
     *plain, last = program.equations

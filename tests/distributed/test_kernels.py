@@ -18,9 +18,9 @@ def alone():
     return jbrnn.fit(KEY, X, Y, **INDUCING)
 
 
-def assert_same(found, expected):
-    assert found.log_evidence == pytest.approx(float(expected.log_evidence), abs=1e-5)
-    ours, theirs = (jbrnn.predictive(model, X) for model in (found, expected))
+def assert_same(actual, expected):
+    assert actual.log_evidence == pytest.approx(float(expected.log_evidence), abs=1e-5)
+    ours, theirs = (jbrnn.predictive(model, X) for model in (actual, expected))
     np.testing.assert_allclose([ours.mean, ours.std], [theirs.mean, theirs.std], atol=1e-6)
 
 

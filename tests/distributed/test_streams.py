@@ -63,17 +63,17 @@ def test_frames_whose_columns_move_and_whose_classes_come_late():
     grades = pd.Series(pd.Categorical(GRADES[order], ["low", "mid", "high"], ordered=True))
     batches = [(frame[a:b][["c", "a", "b"]] if a else frame[a:b], grades[a:b]) for a, b in EDGES]
     settings = {"likelihood": Ordinal(), "prior": "input"}
-    found = fit(Stream.of(batches, batch=20), **settings)
-    assert found.classes == ("low", "mid", "high")
-    assert_same(found, jbrnn.fit(KEY, frame, grades, **SETTINGS, **settings))
+    actual = fit(Stream.of(batches, batch=20), **settings)
+    assert actual.classes == ("low", "mid", "high")
+    assert_same(actual, jbrnn.fit(KEY, frame, grades, **SETTINGS, **settings))
 
 
 def test_an_ensemble_with_weights_outliers_and_two_outputs():
     weights, y = np.arange(49) % 3, np.column_stack([Y, Y**2])
     x = np.where(weights[:, None] > 0, X, np.nan)
     settings = {"likelihood": StudentT(), "members": 2}
-    found = fit(Stream(x, y, weights=weights, batch=20), **settings)
-    assert_same(found, jbrnn.fit(KEY, x, y, weights=weights, **SETTINGS, **settings))
+    actual = fit(Stream(x, y, weights=weights, batch=20), **settings)
+    assert_same(actual, jbrnn.fit(KEY, x, y, weights=weights, **SETTINGS, **settings))
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_an_ensemble_with_weights_outliers_and_two_outputs():
 )
 def test_clusters(shape, options):
     x = np.random.default_rng(0).normal(size=shape)
-    found = distributed.cluster(KEY, Stream(x, batch=len(x) // 3), 4, options=options, devices=1)
-    assert isinstance(found.labels, np.ndarray)
-    assert_same(found, xcm.fit(KEY, x, 4, options=options))
+    actual = distributed.cluster(KEY, Stream(x, batch=len(x) // 3), 4, options=options, devices=1)
+    assert isinstance(actual.labels, np.ndarray)
+    assert_same(actual, xcm.fit(KEY, x, 4, options=options))
 
 
 def batches_of(x, size):
@@ -133,7 +133,12 @@ def test_a_bad_value_is_found_by_its_row(monkeypatch):
 @pytest.mark.parametrize("later", [slice(None, None, -1), slice(48), [*range(49), 0]], ids=str)
 def test_a_source_must_not_change(later):
     orders = iter([slice(None)])
-    stream = Stream.of(lambda: [(X[rows := next(orders, later)], Y[rows])], batch=20)
+
+    def batches():
+        rows = next(orders, later)
+        return [(X[rows], Y[rows])]
+
+    stream = Stream.of(batches, batch=20)
     with pytest.raises(ValueError, match="changed since it was first read"):
         fit(stream)
 

@@ -80,7 +80,8 @@ def results():
         return jbrnn.fit(key, x, y, **short, **settings)
 
     both = pd.DataFrame({"u": Y, "v": X[:, 2] + Y})
-    yield "primal", (model := fit(FRAME, Y, neurons=1, prior="input", validation=(FRAME, Y)))
+    model = fit(FRAME, Y, neurons=1, prior="input", validation=(FRAME, Y))
+    yield "primal", model
     yield "normal", jbrnn.predictive(model, X)
     yield "dual", fit(X.astype("f4"), Y.astype("f4"), neurons=(3, 2), activation=jnp.arctan)
     yield "groups", fit(X, both, groups={"a/": [0], "b": [1, 2]}, neurons=1, likelihood=StudentT(3))
@@ -94,13 +95,12 @@ def results():
     yield "folds", jbrnn.cross_validate(key, X, grades, folds=list("ab" * 6), **settings)
     yield "mixture", jbrnn.predictive(fit(X, Y, neurons=(), members=2), X)
     yield "unscaled", fit(X, Y, neurons=(), prior="none", standardize=False)
-    own = {"likelihood": Poisson(), "prior": Sparse(0.5), "solver": MeanField()}
-    yield "registered", (model := fit(X, np.arange(12) % 4, neurons=1, **own))
+    custom = {"likelihood": Poisson(), "prior": Sparse(0.5), "solver": MeanField()}
+    model = fit(X, np.arange(12) % 4, neurons=1, **custom)
+    yield "registered", model
     yield "compound", jbrnn.predictive(model, X)
-    yield (
-        "automatic",
-        (model := fit(X, np.exp(3 * Y), kernel="auto", standardize="robust", neurons=1)),
-    )
+    model = fit(X, np.exp(3 * Y), kernel="auto", standardize="robust", neurons=1)
+    yield "automatic", model
     yield "exponentiated", jbrnn.predictive(model, X)
     x, noise = sample(rows=80, noise=1, function=lambda x: 0)
     uneven = x[:, 1] + np.where(x[:, 0] > 0, 1, 0.05) * noise
@@ -114,11 +114,12 @@ def results():
     seen = np.arange(24).reshape(12, 2) % 5 > 0
     yield "traits", fit(CODED, both, kernel=kernels.Factor(column=3), fixed=[0], observed=seen)
     yield "spectral", fit(X, both, kernel=kernels.Linear(), rank=1)
-    reference, own = Reference.of(
+    reference, matrices = Reference.of(
         packed(X.T.round() + 1), np.arange(12) < 10, ("a", "b", "c"), -1.0
     )
-    terms = {name: kernels.Given(matrix, column=0) for name, matrix in own.items()}
-    yield "genomic", (saved := GenomicModel(fit(np.arange(10), Y[:10], kernel=terms), reference))
+    terms = {name: kernels.Given(matrix, column=0) for name, matrix in matrices.items()}
+    saved = GenomicModel(fit(np.arange(10), Y[:10], kernel=terms), reference)
+    yield "genomic", saved
     additive = fit(np.arange(10), Y[:10], kernel={"additive": terms["additive"]})
     yield "breeding", GenomicModel.of(saved.model, reference, additive)
     yield "markers", saved.on_markers()
@@ -178,8 +179,10 @@ def results():
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    (folder := FOLDER / f"format{archive.VERSION}").mkdir(exist_ok=True)
+    folder = FOLDER / f"format{archive.VERSION}"
+    folder.mkdir(exist_ok=True)
     for name, result in results():
-        if not (path := folder / f"{name}.npz").exists():
+        path = folder / f"{name}.npz"
+        if not path.exists():
             notes = {"answers": [np.asarray(a).tolist() for a in answers(result)]}
             jbrnn.save(path, result, notes=notes)

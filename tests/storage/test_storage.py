@@ -36,7 +36,8 @@ def primal():
 
 
 def dumped(result, **settings):
-    jbrnn.save(file := io.BytesIO(), result, **settings)
+    file = io.BytesIO()
+    jbrnn.save(file, result, **settings)
     return file.getvalue()
 
 
@@ -56,23 +57,26 @@ def edited(change):
     """The sample with `change(manifest, entries)` applied."""
     with zipfile.ZipFile(PRIMAL) as source:
         entries = {name: source.read(name) for name in source.namelist()}
-    change(manifest := json.loads(entries.pop("jbrnn.json")), entries)
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as target:
+    manifest = json.loads(entries.pop("jbrnn.json"))
+    change(manifest, entries)
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as target:
         for name, data in ({"jbrnn.json": json.dumps(manifest)} | entries).items():
             target.writestr(name, data)
     return file.getvalue()
 
 
 def npy(array):
-    np.save(file := io.BytesIO(), array)
+    file = io.BytesIO()
+    np.save(file, array)
     return file.getvalue()
 
 
 @pytest.mark.parametrize("path", SAMPLES, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_every_formats_samples_give_the_answers_that_they_gave(path):
     result = jbrnn.load(path, **CODE)
-    for found, saved in zip(answers(result), jbrnn.storage.notes(path)["answers"], strict=True):
-        np.testing.assert_allclose(found, saved, 1e-3 if found.dtype == "f4" else 1e-9)
+    for actual, saved in zip(answers(result), jbrnn.storage.notes(path)["answers"], strict=True):
+        np.testing.assert_allclose(actual, saved, 1e-3 if actual.dtype == "f4" else 1e-9)
     assert_same(loaded(dumped(result), **CODE), result)
 
 
@@ -104,8 +108,10 @@ def test_lists_and_registered_named_tuples_come_back_and_others_are_refused():
 
 def test_a_fresh_model_comes_back_whole_and_numpy_can_read_it(tmp_path):
     model = fit(pd.DataFrame(X, columns=["a", "b", "c"]))
-    jbrnn.save(path := tmp_path / "model", model)
-    assert_same(back := jbrnn.load(path), model)
+    path = tmp_path / "model"
+    jbrnn.save(path, model)
+    back = jbrnn.load(path)
+    assert_same(back, model)
     assert_same(jbrnn.predictive(back, NEW), jbrnn.predictive(model, NEW))
     assert back.columns == ("a", "b", "c")
     np.testing.assert_array_equal(np.load(path)["params/weights/0"], model.params.weights[0])
@@ -278,9 +284,11 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path, mon
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    (path := tmp_path / "model.npz").write_text("old")
+    path = tmp_path / "model.npz"
+    path.write_text("old")
     path.chmod(0o600)
-    (link := tmp_path / "link.npz").symlink_to(path)
+    link = tmp_path / "link.npz"
+    link.symlink_to(path)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(np.lib.format, "write_array", interrupt)
         jbrnn.save(path, primal())
@@ -303,7 +311,8 @@ def test_what_is_no_result_is_not_saved(tmp_path):
 )
 def test_a_file_with_training_rows_is_its_owners_alone(tmp_path, name, mode):
     result, before = jbrnn.load(FOLDER / "format1" / f"{name}.npz"), os.umask(0o022)
-    (old := tmp_path / "old.npz").touch()
+    old = tmp_path / "old.npz"
+    old.touch()
     try:
         old.chmod(0o644)
         for path in tmp_path / "new.npz", old:
