@@ -79,7 +79,7 @@ def _predicts_as_well(trial: Pilot, best: pilot.Best, units: Scaling, ceiling: A
     n = trial.is_counted.sum()
 
     def left_out(stretch: Array, noise: Array, y: Array) -> tuple[Array, Array]:
-        factor = linalg.inverse_factor(trial.signal(stretch, noise), jnp.ones_like(y))
+        factor = linalg.inverse_factor(trial.matrix(stretch) / noise, jnp.ones_like(y))
         whitened = factor @ y
         precisions = jnp.sum(factor**2, axis=0)
         return y - whitened @ factor / precisions, jnp.sqrt(whitened @ whitened / n / precisions)

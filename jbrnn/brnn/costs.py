@@ -13,6 +13,7 @@ from jbrnn import lm
 from jbrnn.brnn.request import Arguments, Spec
 from jbrnn.core import axes
 from jbrnn.core.rows import Rows
+from jbrnn.latent.inducing import Inducing
 from jbrnn.latent.local import Local
 from jbrnn.linalg.jacobian import Jacobian
 from jbrnn.lm import dual, iterative, primal
@@ -20,6 +21,9 @@ from jbrnn.networks import fixed
 from jbrnn.networks.additive import Additive
 from jbrnn.networks.dense import Dense
 from jbrnn.runtime import device
+
+_SMALL_TABLE = 2**16  # Inputs in all.
+_SMALL_KERNEL = 2048  # Rows.
 
 
 class Cost(NamedTuple):
@@ -38,6 +42,26 @@ def most_epochs(arguments: Arguments) -> int:
     if arguments.second is None:
         return epochs
     return epochs + arguments.second.schedule.steps
+
+
+def is_small(arguments: Arguments) -> bool:
+    """Returns whether the fit's passes over its rows, and over pairs of them, are short."""
+    table = arguments.table
+    if arguments.terms is not None and table.length > _SMALL_KERNEL:
+        return False
+    return table.length * table.inputs <= _SMALL_TABLE
+
+
+def has_light_ends(arguments: Arguments) -> bool:
+    """Returns whether all but its rounds costs next to nothing to run.
+
+    Approximate forms and correlated outputs begin with a fit of their own.
+    """
+    if isinstance(arguments.form, Local | Inducing):
+        return False
+    if arguments.terms is not None and arguments.terms.rank is not None:
+        return False
+    return is_small(arguments)
 
 
 def width_of_rounds(arguments: Arguments) -> int:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jbrnn.brnn import arguments, costs, differentiation, driver
+from jbrnn.brnn import arguments, costs, differentiation, driver, stages
 from jbrnn.brnn.request import Arguments
 from jbrnn.core import axes, checks, labels, trees
 from jbrnn.core.checks import Data, Table, Values
@@ -206,7 +206,7 @@ def _fold(parsed: Arguments, folds: Folds, index: Array) -> CrossValidation:
         weights = jnp.where(jnp.arange(size) < jnp.count_nonzero(is_chosen), chosen.weights, 0)
         return Table(chosen.x, chosen.y, weights, None, chosen.noise)
 
-    model = driver.fit(parsed._replace(table=rows_where(~is_inside, folds.train)))
+    model = stages.fit(parsed._replace(table=rows_where(~is_inside, folds.train)))
     test = rows_where(is_inside, folds.test).rows()
     predicted = distribution.at_rows(model, test.x, test.noise)
     return CrossValidation(

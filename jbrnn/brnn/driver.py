@@ -1,6 +1,8 @@
-"""Every fit is `begin`, `advance` and `finish`: as one program, or called in turn from the host.
+"""Runs a fit from the host: as one program, or with a program for each of its stages.
 
-An automatic model's second member then takes the same three steps, from the first one's model.
+Stages compile side by side, and those that only pass over a few rows need little optimization. So a
+fit that is slow to compile is run in stages too, and not only one that is watched or cached. Unless
+it is watched, the host reads nothing between them.
 
 A watched fit needs no callback, which would keep its programs out of any cache.
 """
@@ -11,26 +13,19 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jbrnn import lm
-from jbrnn.auto import ridge_check, second_member
 from jbrnn.auto.second_member import First
-from jbrnn.brnn import costs, differentiation, ending
+from jbrnn.brnn import costs, differentiation, stages
 from jbrnn.brnn.request import Arguments
 from jbrnn.brnn.start import Fit, begin
-from jbrnn.core import axes, derivatives, trees
 from jbrnn.core.layout import Layout
 from jbrnn.core.status import Status
 from jbrnn.core.trees import PyTree
-from jbrnn.inference import loop
-from jbrnn.inference.loop import Setup
 from jbrnn.inference.state import State
 from jbrnn.posterior import members
 from jbrnn.posterior.model import Model
-from jbrnn.runtime import blas, cache, compiling, tuning
+from jbrnn.runtime import blas, cache, compiling, device, tuning
 from jbrnn.runtime import progress as host
 from jbrnn.runtime.compiling import Program
 from jbrnn.runtime.progress import Progress, Report, Runner
@@ -38,11 +33,17 @@ from jbrnn.runtime.progress import Progress, Report, Runner
 T = TypeVar("T")
 
 _LOCAL = Runner()
-_SMALL = 2**16  # Up to this many inputs in all, a fit's ends cost next to nothing to run.
-_NO_DERIVATIVE_OF_HISTORY = (
-    "A fit's history has no derivative. With Options(hold=True), the model's own rmse, gamma and "
-    "log_evidence have those of the minimum."
-)
+
+
+class _Programs(NamedTuple):
+    """The program of each stage."""
+
+    begin: Program
+    advance: Program
+    finish: Program
+    begin_second: Program
+    advance_second: Program
+    finish_second: Program
 
 
 class _Calls(NamedTuple):
@@ -65,17 +66,25 @@ class _Calls(NamedTuple):
         return blas.run(lambda: self.runner.call(program, *arguments), width(self.of_fit))
 
 
-@functools.cache
 def compiled(part: Callable[..., T], tuned: tuning.Tuning = tuning.NETWORKS) -> Program[T]:
     """Returns a part of a fit as a program, of which there is one for each process."""
-    return Program(part, tuned)
+    return _program(part, tuned)
 
 
 def run(arguments: Arguments, layout: Layout, progress: Progress, runner: Runner = _LOCAL) -> Model:
     """Runs a fit, and returns its model in the caller's layout."""
     host.check(progress)
     arguments = differentiation.of_whole_fit(arguments)
-    return for_the_caller(_run(arguments, progress, runner), layout)
+    calls = _Calls(runner, arguments)
+    if progress or runner.sliced:
+        host.require_untraced(arguments)
+        model = _in_slices(arguments, calls, progress)
+    elif runner is _LOCAL and _gains_from_stages(arguments):
+        model = _in_stages(arguments, calls)
+    else:
+        whole = compiled(stages.fit, _tuning_of_rounds(arguments))
+        model = runner.fetch(calls.of_rounds(whole, arguments))
+    return for_the_caller(model, layout)
 
 
 def for_the_caller(model: Model, layout: Layout) -> Model:
@@ -83,116 +92,82 @@ def for_the_caller(model: Model, layout: Layout) -> Model:
     return members.linear_if_chosen(dataclasses.replace(model, layout=layout))
 
 
-def fit(arguments: Arguments) -> Model:
-    """Returns the whole fit. Derivatives go round the loop, by way of the minimum that it finds."""
-    shared, first = begin(arguments)
-    epochs = shared.spec.epochs
-
-    def of_member(first: State) -> First:
-        setup, state = lax.stop_gradient((shared.setup, first))
-        last, evaluation = loop.run(setup, state, epochs, limit=epochs, concludes=True)
-        return ending.model(shared, last, evaluation, False, first)
-
-    model = with_second_member(shared, _each_member(of_member, shared, first))
-    if arguments.of_ridge is not None:
-        model = _with_ridge_going_on(arguments, model)
-    history = derivatives.undefined(model.history, model.log_evidence, _NO_DERIVATIVE_OF_HISTORY)
-    return dataclasses.replace(model, history=history)
+@functools.cache
+def _program(part: Callable[..., T], tuned: tuning.Tuning) -> Program[T]:
+    return Program(part, tuned)
 
 
-def advance(
-    shared: Fit, state: State, until: Array | int, concludes: Array | bool
-) -> tuple[State, Report, PyTree]:
-    """Runs epochs until each member stops, or has had `until` of them and completed its round.
-
-    If it `concludes`, the third result is what `finish` takes.
-    """
-
-    def of_member(state: State) -> tuple[State, Array, PyTree]:
-        limit = shared.spec.epochs
-        state, evaluation = loop.run(shared.setup, state, until, limit=limit, concludes=concludes)
-        return state, state.log.last(state.steps).log_evidence, evaluation
-
-    state, log_evidence, evaluation = _each_member(of_member, shared, state)
-    return state, _report(state, log_evidence), evaluation
+def _gains_from_stages(arguments: Arguments) -> bool:
+    """Returns whether they save more compiling than is worth their millisecond of each call."""
+    if cache.is_enabled():
+        return not compiling.traced(arguments)
+    if arguments.terms is None or not compiling.is_on_one_device(arguments):
+        return False
+    has_light_ends = device.on_cpu() and costs.has_light_ends(arguments)
+    return has_light_ends or arguments.second is not None
 
 
-def finish(shared: Fit, last: State, evaluation: PyTree, interrupted: Array | bool) -> First:
-    """Returns the model of a fit that `advance` has concluded, as yet without a second member."""
-
-    def of_member(last: State, evaluation: PyTree) -> First:
-        return ending.model(shared, last, evaluation, interrupted)
-
-    return _each_member(of_member, shared, last, evaluation)
+def _tuning_of_rounds(arguments: Arguments) -> tuning.Tuning:
+    if costs.is_small(arguments):
+        return tuning.BRIEF
+    return tuning.NETWORKS
 
 
-def with_second_member(shared: Fit, first: First) -> Model:
-    """Returns the whole model, after fitting any second member."""
-    if shared.second is None:
-        return _with_members(shared, first.model)
-    setup, state = _begin_second(shared, first)
-    state, _ = _advance_second(shared, setup, state, shared.second.plan.schedule.steps)
-    return _finish_second(shared, first, setup, state)
-
-
-def _begin_second(shared: Fit, first: First) -> tuple[Setup, State]:
-    second = shared.second
-    assert second is not None
-    assert shared.counting is not None
-    begin = functools.partial(second_member.begin, second.plan, shared.setup, shared.counting)
-    setup, state = _each_member(begin, shared, first, second.key, second.start)
-    return setup, trees.varying_like(state, (state, setup))
-
-
-def _advance_second(
-    shared: Fit, setup: Setup, state: State, until: Array | int
-) -> tuple[State, Report]:
-    def of_member(setup: Setup, state: State) -> tuple[State, Array]:
-        state, _ = loop.run(setup, state, until, limit=until, concludes=False)
-        return state, state.log.last(state.steps).log_evidence
-
-    state, log_evidence = _each_member(of_member, shared, setup, state)
-    return state, _report(state, log_evidence)
-
-
-def _finish_second(shared: Fit, first: First, setup: Setup, last: State) -> Model:
-    assert shared.second is not None
-    assert shared.counting is not None
-    finish = functools.partial(second_member.finish, shared.counting)
-    models = _each_member(finish, shared, setup, last, first, shared.second.start)
-    return _with_members(shared, models)
-
-
-def _report(state: State, log_evidence: Array) -> Report:
-    return Report((state.status == Status.RUNNING).any(), state.steps.max(), log_evidence.mean())
-
-
-def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
-    """Runs one program, or three for each member if the fit is watched or they are cached."""
-    is_cached = cache.is_enabled() and runner is _LOCAL and not compiling.traced(arguments)
-    calls = _Calls(runner, arguments)
-    if not (progress or runner.sliced or is_cached):
-        return runner.fetch(calls.of_rounds(compiled(fit), arguments))
-    host.require_untraced(arguments)
-    of_ends: tuning.Tuning = tuning.NETWORKS
-    if is_cached and arguments.terms is None and arguments.table.x.size <= _SMALL:
+def _programs(arguments: Arguments) -> _Programs:
+    of_rounds = _tuning_of_rounds(arguments)
+    of_ends = of_rounds
+    if costs.has_light_ends(arguments):
         of_ends = tuning.ONCE
-    programs = compiled(begin, of_ends), compiled(advance), compiled(finish, of_ends)
-    begin_program, advance_program, finish_program = programs
-    limit = arguments.spec.epochs
+    # Unless the noise is normal, the second member's posterior takes some rounds for its sites.
+    of_last = of_rounds
+    if arguments.spec.likelihood.has_normal_noise:
+        of_last = of_ends
+    return _Programs(
+        begin=compiled(begin, of_ends),
+        advance=compiled(stages.advance, of_rounds),
+        finish=compiled(stages.finish, of_ends),
+        begin_second=compiled(stages.begin_second, of_ends),
+        advance_second=compiled(stages.advance_second, of_rounds),
+        finish_second=compiled(stages.finish_second, of_last),
+    )
+
+
+def _in_stages(arguments: Arguments, calls: _Calls) -> Model:
+    """Runs each stage to its end."""
+    programs = _programs(arguments)
+    _compile_side_by_side(arguments, programs)
+    shared, state = calls.of_rounds(programs.begin, arguments)
+    epochs = np.int32(arguments.spec.epochs)
+    state, _, evaluation = calls.of_rounds(programs.advance, shared, state, epochs, np.True_)
+    first = calls.of_ending(programs.finish, shared, state, evaluation, np.False_)
+    del evaluation  # It holds a factorization, and the second member needs that room.
+    if arguments.second is None:
+        model = stages.with_members(shared, first.model)
+    else:
+        setup, state = calls.of_rounds(programs.begin_second, shared, first)
+        steps = np.int32(arguments.second.schedule.steps)
+        state, _ = calls.of_rounds(programs.advance_second, shared, setup, state, steps)
+        model = calls.of_ending(programs.finish_second, shared, first, setup, state)
+    return _with_any_ridge(arguments, model, calls)
+
+
+def _in_slices(arguments: Arguments, calls: _Calls, progress: Progress) -> Model:
+    """Runs the stages, and reports to the listener and the runner between slices of the epochs."""
+    runner = calls.runner
+    programs = _programs(arguments)
 
     def advanced(state: State, until: int, concludes: bool = False) -> tuple[State, Report, PyTree]:
         settings = jax.device_put((np.int32(until), np.bool_(concludes)))
-        return calls.of_rounds(advance_program, shared, state, *settings)
+        return calls.of_rounds(programs.advance, shared, state, *settings)
 
     with host.listening(progress, costs.most_epochs(arguments)) as stops:
-        if is_cached:
-            _compile_side_by_side(arguments, *programs)
-        shared, first_state = calls.of_rounds(begin_program, arguments)
+        if runner is _LOCAL:
+            _compile_side_by_side(arguments, programs)
+        shared, first_state = calls.of_rounds(programs.begin, arguments)
         state, was_cut = host.in_slices(
             lambda state, until: advanced(state, until)[:2],
             runner.resume(shared, first_state),
-            limit,
+            arguments.spec.epochs,
             runner,
             stops,
             bool(progress),
@@ -201,94 +176,64 @@ def _run(arguments: Arguments, progress: Progress, runner: Runner) -> Model:
         if arguments.terms is not None:
             _, _, evaluation = advanced(state, 0, concludes=True)
         interrupted = jax.device_put(np.bool_(was_cut))
-        first = calls.of_ending(finish_program, shared, state, evaluation, interrupted)
+        first = calls.of_ending(programs.finish, shared, state, evaluation, interrupted)
         if arguments.second is None:
-            model = _with_members(shared, first.model)
+            model = stages.with_members(shared, first.model)
         else:
-            model = _run_second(shared, first, calls, stops, bool(progress))
-        if arguments.of_ridge is not None:
-            model = calls.of_rounds(compiled(_with_ridge_going_on), arguments, model)
+            model = _second_in_slices(shared, first, calls, stops, bool(progress))
+        model = _with_any_ridge(arguments, model, calls)
         return jax.block_until_ready(runner.fetch(model))
 
 
-def _run_second(
+def _second_in_slices(
     shared: Fit, first: First, calls: _Calls, stops: Callable[[Report], bool], is_watched: bool
 ) -> Model:
-    """Fits the second member in slices, unless the first was interrupted.
+    """Fits the second member, unless the first was interrupted.
 
     No checkpoint holds its state, since it takes a fixed and small number of steps.
     """
     assert shared.second is not None
     runner = calls.runner
+    programs = _programs(calls.of_fit)
     statuses, epochs = jax.device_get(runner.fetch((first.model.status, first.model.epochs)))
     if np.any(statuses == Status.INTERRUPTED):
-        return _with_members(shared, first.model)
+        return stages.with_members(shared, first.model)
 
     def advanced(state: State, until: int) -> tuple[State, Report]:
         until_on_device = jax.device_put(np.int32(until))
-        return calls.of_rounds(compiled(_advance_second), shared, setup, state, until_on_device)
+        return calls.of_rounds(programs.advance_second, shared, setup, state, until_on_device)
 
     def stops_after_first(report: Report) -> bool:
         return stops(report._replace(done=report.done + int(epochs.max())))
 
-    setup, state = calls.of_rounds(compiled(_begin_second), shared, first)
+    setup, state = calls.of_rounds(programs.begin_second, shared, first)
     steps = shared.second.plan.schedule.steps
     state, _ = host.in_slices(
         advanced, state, steps, runner, stops_after_first, is_watched, saves=False
     )
-    return calls.of_ending(compiled(_finish_second), shared, first, setup, state)
+    return calls.of_ending(programs.finish_second, shared, first, setup, state)
 
 
-def _with_ridge_going_on(arguments: Arguments, model: Model) -> Model:
-    """Fits the linear model too, for the members that have started as ridge regression."""
-    assert arguments.of_ridge is not None
-    choice, spec, start, alpha = arguments.of_ridge
-    # The other members have zeros here, whose NaN would reach any derivative.
-    usable = {name: jnp.where(choice > 0, values, 1) for name, values in start.alpha.items()}
-    of_linear = arguments._replace(
-        spec=dataclasses.replace(spec, workers=arguments.spec.workers),
-        method=arguments.method._replace(solver=lm.Solver()),
-        start=dataclasses.replace(start, alpha=usable),
-        alpha=alpha,
-        of_ridge=None,
-    )
-
-    def linear_fit() -> Model:
-        return dataclasses.replace(fit(of_linear), history=None)  # type: ignore[arg-type]
-
-    linear = trees.zeros_unless(trees.in_any(jnp.any(choice > 0)), linear_fit)
-    if choice.ndim:
-        return jax.vmap(ridge_check.with_winner)(model, linear, choice)
-    return ridge_check.with_winner(model, linear, choice)
+def _with_any_ridge(arguments: Arguments, model: Model, calls: _Calls) -> Model:
+    if arguments.of_ridge is None:
+        return model
+    return calls.of_rounds(compiled(stages.with_ridge_going_on), arguments, model)
 
 
-def _compile_side_by_side(
-    arguments: Arguments, begin_program: Program, advance_program: Program, finish_program: Program
-) -> None:
-    """Starts to compile what the cache lacks. Each program is traced while the last compiles."""
-    shapes = begin_program.prepare(arguments)
+def _compile_side_by_side(arguments: Arguments, programs: _Programs) -> None:
+    """Starts to compile the stages that are new. Each is traced while those before it compile."""
+    shapes = programs.begin.prepare(arguments)
     if shapes is None:
         return
-    advanced = advance_program.prepare(*shapes, np.int32(0), np.False_)
+    shared, state = shapes
+    advanced = programs.advance.prepare(shared, state, np.int32(0), np.False_)
     if advanced is None:
         return
     _, _, evaluation = advanced
-    first = finish_program.prepare(*shapes, evaluation, np.False_)
+    first = programs.finish.prepare(shared, state, evaluation, np.False_)
     if first is None or arguments.second is None:
         return
-    shared, _ = shapes
-    second = compiled(_begin_second).prepare(shared, first)
+    second = programs.begin_second.prepare(shared, first)
     if second is not None:
-        compiled(_advance_second).prepare(shared, *second, np.int32(0))
-        compiled(_finish_second).prepare(shared, first, *second)
-
-
-def _each_member(of_member: Callable[..., T], shared: Fit, *by_member: Any) -> T:
-    spec = shared.spec
-    if spec.members == 1:
-        return of_member(*by_member)
-    return axes.batch(of_member, *by_member, over=spec.workers, bytes_each=shared.working_bytes)
-
-
-def _with_members(shared: Fit, models: Model) -> Model:
-    return dataclasses.replace(models, members=shared.spec.members)
+        programs.advance_second.prepare(shared, *second, np.int32(0))
+        programs.finish_second.prepare(shared, first, *second)

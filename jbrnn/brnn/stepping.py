@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jbrnn.brnn import arguments, differentiation, driver, start
+from jbrnn.brnn import arguments, differentiation, driver, stages, start
 from jbrnn.brnn.start import Fit
 from jbrnn.core import checks, trees
 from jbrnn.core.checks import Data
@@ -169,7 +169,7 @@ def _step(fit: Fit, state: LoopState) -> tuple[LoopState, History]:
 
 def _finish(fit: Fit, state: LoopState, history: History | None) -> Model:
     _, evaluation = loop.step(fit.setup, state, 0, 0, is_last=jnp.ones((), bool))
-    model = driver.with_second_member(fit, driver.finish(fit, state, evaluation, False))
+    model = stages.with_second_member(fit, stages.finish(fit, state, evaluation, False))
     return dataclasses.replace(model, history=history or trees.take(model.history, slice(0)))
 
 

@@ -8,7 +8,6 @@ would be taken for noise.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jbrnn import linalg
@@ -66,25 +65,34 @@ class Pilot(NamedTuple):
         y = is_counted[:, None] * (sample.y - center[None])
         return cls(kernel, features, kernel.reusable_pairs(features), y, center, is_counted)
 
-    def signal(self, stretch: Array, noise: Array) -> Array:
-        """Returns K / noise."""
+    def matrix(self, stretch: Array) -> Array:
+        """Returns K, for this multiple of the default length."""
         kernel = self.kernel.with_length_times(stretch)
         matrix = kernel.covariance_matrix(self.features, self.features, self.pairs)
-        return self.is_counted[:, None] * matrix * self.is_counted[None] / noise
+        return self.is_counted[:, None] * matrix * self.is_counted[None]
 
     def best(self) -> Best:
+        """Searches the grid. Each length's matrix serves all noise levels."""
         n = self.is_counted.sum()
-        grid = np.array(np.meshgrid(_STRETCHES, _NOISES), self.y.dtype).reshape(2, -1)
+        stretches = jnp.asarray(_STRETCHES, self.y.dtype)
+        noises = jnp.asarray(_NOISES, self.y.dtype)
 
-        def log_evidence(stretch: Array, noise: Array) -> Array:
-            ones = jnp.ones_like(self.is_counted)
-            squares, log_det = linalg.quadratic_form(self.signal(stretch, noise), ones, self.y)
-            return -(n * jnp.log(squares) + log_det) / 2 + _PRICE * jnp.log(stretch)
+        def log_evidences(stretch: Array) -> Array:
+            matrix = self.matrix(stretch)
 
-        evidences = device.batch(log_evidence, *grid)
+            def log_evidence(noise: Array) -> Array:
+                # What is factorized is K + noise I, which is noise times C.
+                diagonal = jnp.ones_like(self.is_counted) * noise
+                squares, log_det = linalg.quadratic_form(matrix, diagonal, self.y)
+                log_det -= len(matrix) * jnp.log(noise)
+                return -(n * jnp.log(noise * squares) + log_det) / 2
+
+            return device.batch(log_evidence, noises) + _PRICE * jnp.log(stretch)
+
+        evidences = device.batch(log_evidences, stretches).reshape(-1, self.y.shape[1])
         evidences = jnp.where(jnp.isnan(evidences), -jnp.inf, evidences)
-        stretch, noise = jnp.asarray(grid)[:, lax.argmax(evidences, 0, jnp.int32)]
-        return Best(stretch, noise, evidences.max(axis=0) / n)
+        of_stretch, of_noise = divmod(lax.argmax(evidences, 0, jnp.int32), len(_NOISES))
+        return Best(stretches[of_stretch], noises[of_noise], evidences.max(axis=0) / n)
 
 
 def kernel_without_length(terms: Terms) -> Kernel | None:

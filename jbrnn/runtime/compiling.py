@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import inspect
+import operator
 import pathlib
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -13,6 +14,7 @@ import jax
 import jaxlib
 import numpy as np
 from jax import Array
+from jax.sharding import Sharding, SingleDeviceSharding
 from jax.stages import Compiled, Lowered
 
 from jbrnn.runtime import cache, device, process
@@ -26,6 +28,8 @@ _MOST_MAPS = pathlib.Path("/proc/sys/vm/max_map_count")
 
 # This process's part of the cache. A future is a program that a thread is compiling.
 _loaded: dict[Hashable, Compiled | Future[Compiled]] = {}
+# Without the cache, JAX holds the programs. These are the hashes of the calls that were prepared.
+_prepared: set[int] = set()
 
 
 class Program(Generic[T]):
@@ -51,7 +55,8 @@ class Program(Generic[T]):
             def copy(*args: Any, **kwargs: Any) -> T:
                 _require_right_sums()
                 _release_memory_maps()
-                return full_precision(function)(*args, **kwargs)
+                with process.without_garbage_collection():
+                    return full_precision(function)(*args, **kwargs)
 
             return copy
 
@@ -70,10 +75,12 @@ class Program(Generic[T]):
         self._tuning = tuning
         self._static = static
         self._names = tuple(inspect.signature(function).parameters)
+        self._under_way: list[Future[Compiled]] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> T:
         def run(chosen: dict[str, Any]) -> T:
             if not cache.is_enabled():
+                self._wait_for_threads()
                 return self._jitted(args, kwargs, **chosen)(*args, **kwargs)
             listed, named = self._arrays(args, kwargs)
             return self._compiled(args, kwargs, chosen)(*listed, **named)
@@ -93,19 +100,30 @@ class Program(Generic[T]):
             return with_options(self._tuning, run)
 
     def prepare(self, *args: Any) -> Any:
-        """Starts to compile a call that the cache lacks, and gives the shapes of its results.
+        """Starts to compile a call in a thread, and returns the shapes of its results.
 
-        The next part of a fit can be traced from those meanwhile. If there is nothing to compile,
-        this gives None.
+        The next stage of a fit can be traced from those meanwhile. If there is nothing to compile,
+        this returns None.
         """
         chosen = options(self._tuning, device.platform())
-        key, lowered, path = self._looked_up(args, {}, chosen)
-        if lowered is None:
-            return None
-        thread = concurrent.futures.ThreadPoolExecutor(1)
-        _loaded[key] = thread.submit(cache.compile_into, path, lowered)
-        thread.shutdown(wait=False)
-        return self._jitted(args, {}, **chosen).eval_shape(*args)
+        if cache.is_enabled():
+            key, lowered, path = self._looked_up(args, {}, chosen)
+            if lowered is None:
+                return None
+            _loaded[key] = _in_thread(cache.compile_into, path, lowered)
+        else:
+            digest = hash(self._key(args, {}, chosen))
+            if digest in _prepared:
+                return None
+            # JAX keeps what the thread compiles, and finds it again when the call is made.
+            self._under_way.append(_in_thread(self._lowered(args, {}, chosen).compile))
+            _prepared.add(digest)
+        return _placed_like(self._jitted(args, {}, **chosen).eval_shape(*args), args)
+
+    def _wait_for_threads(self) -> None:
+        """Waits for what `prepare` has started. The call itself reports any failure."""
+        futures, self._under_way = self._under_way, []
+        concurrent.futures.wait(futures)
 
     def _jitted(self, args: Any, kwargs: Any, **chosen: Any) -> Any:
         """Returns the `jit` for a call.
@@ -133,19 +151,28 @@ class Program(Generic[T]):
         self, args: Any, kwargs: Any, chosen: dict[str, Any]
     ) -> tuple[Hashable, Lowered | None, pathlib.Path | None]:
         """Returns a call's key in `_loaded`, and what to compile if no cache has it."""
-        leaves, structure = jax.tree.flatten(self._arrays(args, kwargs))
-        static = map((dict(zip(self._names, args, strict=False)) | kwargs).get, self._static)
-        call = self._function, structure, *map(_type, leaves), *static, *chosen.items()
-        key = call, cache.settings()
+        key = self._key(args, kwargs, chosen)
         if key in _loaded:
             return key, None, None
         _release_memory_maps()
+        call, _ = key
         path = cache.entry(call)
         saved = path and cache.load(path)
         if saved:
             _loaded[key] = saved
             return key, None, None
-        return key, self._jitted(args, kwargs, **chosen).lower(*args, **kwargs), path
+        return key, self._lowered(args, kwargs, chosen), path
+
+    def _key(self, args: Any, kwargs: Any, chosen: dict[str, Any]) -> tuple[Hashable, Hashable]:
+        """Returns all that decides a call's program: the call's own part, and JAX's settings."""
+        leaves, structure = jax.tree.flatten(self._arrays(args, kwargs))
+        static = map((dict(zip(self._names, args, strict=False)) | kwargs).get, self._static)
+        call = self._function, structure, *map(_type, leaves), *static, *chosen.items()
+        return call, cache.settings()
+
+    def _lowered(self, args: Any, kwargs: Any, chosen: dict[str, Any]) -> Lowered:
+        with process.without_garbage_collection():
+            return self._jitted(args, kwargs, **chosen).lower(*args, **kwargs)
 
     def _with_placed_scalars(self, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
         def placed(name: str, value: Any) -> Any:
@@ -180,6 +207,14 @@ def traced(*arguments: Any) -> bool:
     return isinstance(jax.device_put(next(plain, np.empty(0, bool))), jax.core.Tracer)
 
 
+def is_on_one_device(arguments: Any) -> bool:
+    """Returns whether this is under no transform, and no array is spread over several devices."""
+    if traced(arguments):
+        return False
+    arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, Array)]
+    return all(isinstance(each.sharding, SingleDeviceSharding) for each in arrays)
+
+
 def key(seed: int) -> Array:
     """Returns `jax.random.key`, which is a program too."""
     return _key(np.int64(seed))
@@ -206,10 +241,31 @@ def _scalar(value: bytes, dtype: np.dtype, default: jax.Device) -> Array:
     return jax.device_put(np.frombuffer(value, dtype).reshape(()))
 
 
+def _in_thread(compile: Callable[..., Compiled], *arguments: Any) -> Future[Compiled]:
+    thread = concurrent.futures.ThreadPoolExecutor(1)
+    future = thread.submit(compile, *arguments)
+    thread.shutdown(wait=False)
+    return future
+
+
 def _type(leaf: Any) -> Hashable:
     abstract = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-    sharding = getattr(leaf, "committed", False) and leaf.sharding
-    return abstract.shape, abstract.dtype, abstract.weak_type, sharding
+    return abstract.shape, abstract.dtype, abstract.weak_type, _commitment(leaf)
+
+
+def _commitment(leaf: Any) -> Sharding | None:
+    """Returns where an array, or a shape that stands for one, is bound to stay."""
+    if isinstance(leaf, jax.ShapeDtypeStruct) or getattr(leaf, "committed", False):
+        return leaf.sharding
+    return None
+
+
+def _placed_like(shapes: T, arguments: Any) -> T:
+    """Commits a call's results to the device that any of its arguments is committed to."""
+    for sharding in map(_commitment, jax.tree.leaves(arguments)):
+        if isinstance(sharding, SingleDeviceSharding):
+            return jax.tree.map(operator.methodcaller("update", sharding=sharding), shapes)
+    return shapes
 
 
 def _require_right_sums() -> None:
@@ -231,6 +287,7 @@ def _release_memory_maps() -> None:
     """
     if _are_maps_scarce(int(time.monotonic())):
         _loaded.clear()
+        _prepared.clear()
         jax.clear_caches()
         _are_maps_scarce.cache_clear()
 

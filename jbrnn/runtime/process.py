@@ -1,10 +1,13 @@
-"""What has happened to this process since `import jbrnn`: edits to the source, and forks.
+"""The state of this process: edits to the source since its import, forks, and its garbage.
 
 The package imports this module first, so it needs nothing but the standard library.
 """
 
+import contextlib
+import gc
 import os
 import sys
+from collections.abc import Iterator
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
@@ -45,6 +48,18 @@ def require_threads() -> None:
             "This process was forked from one that had already used JAX, so a fit or a prediction "
             'would hang. Start the workers with multiprocessing.get_context("spawn").'
         )
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Pauses the search for cycles. A trace makes many objects, and nearly all of them last."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _note_fork() -> None:

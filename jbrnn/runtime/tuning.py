@@ -45,7 +45,7 @@ CLUSTERS = (
 # Sparse elimination needs the newer code generator, which has a kernel for scatters.
 SCATTERS = CLUSTERS
 # For the parts of a small fit that take far longer to compile than to run: those with short loops,
-BRIEF = (*CLUSTERS, *_FEWER_PASSES)
+BRIEF = (*CLUSTERS, *_FEWER_PASSES, Option("cuda", "xla_gpu_autotune_level", 0))
 # and those that pass over the rows only a few times.
 ONCE = (*BRIEF, Option("cpu", _LEVEL, 0))
 
