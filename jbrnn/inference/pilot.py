@@ -78,16 +78,12 @@ class Pilot(NamedTuple):
         noises = jnp.asarray(_NOISES, self.y.dtype)
 
         def log_evidences(stretch: Array) -> Array:
+            # What is factorized is K + noise I, which is noise times C.
             matrix = self.matrix(stretch)
-
-            def log_evidence(noise: Array) -> Array:
-                # What is factorized is K + noise I, which is noise times C.
-                diagonal = jnp.ones_like(self.is_counted) * noise
-                squares, log_det = linalg.quadratic_form(matrix, diagonal, self.y)
-                log_det -= len(matrix) * jnp.log(noise)
-                return -(n * jnp.log(noise * squares) + log_det) / 2
-
-            return device.batch(log_evidence, noises) + _PRICE * jnp.log(stretch)
+            squares, log_dets = linalg.quadratic_forms(matrix, noises, self.y)
+            log_dets -= len(matrix) * jnp.log(noises)
+            evidences = -(n * jnp.log(noises[:, None] * squares) + log_dets[:, None]) / 2
+            return evidences + _PRICE * jnp.log(stretch)
 
         evidences = device.batch(log_evidences, stretches).reshape(-1, self.y.shape[1])
         evidences = jnp.where(jnp.isnan(evidences), -jnp.inf, evidences)

@@ -9,6 +9,7 @@ from jbrnn.linalg.cholesky import (
     jitter,
     jitter_beside_identity,
     quadratic_form,
+    quadratic_forms,
     semidefinite_cholesky,
     solve,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "jitter",
     "jitter_beside_identity",
     "quadratic_form",
+    "quadratic_forms",
     "semidefinite_cholesky",
     "solve",
     "solve_each",

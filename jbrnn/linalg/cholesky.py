@@ -7,6 +7,7 @@
 A factorization that fails is NaN, and so is everything that is computed from it.
 """
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -79,6 +80,24 @@ def quadratic_form(matrix: Array, diagonal: Array, columns: Array) -> tuple[Arra
         return jnp.sum(whitened**2, axis=0), log_det
 
     return unbatched_on_cpu(evaluate)(matrix, diagonal, columns)
+
+
+def quadratic_forms(matrix: Array, ridges: Array, columns: Array) -> tuple[Array, Array]:
+    """Returns `quadratic_form` for D = r I with each ridge r, on a leading axis.
+
+    The columns border the matrix, so that each ridge takes a factorization and little else.
+    """
+    n = len(matrix)
+    bordered = _bordered(matrix, columns)
+    positions = jnp.arange(n)
+
+    def evaluate(bordered: Array, ridge: Array) -> tuple[Array, Array]:
+        total = bordered.at[positions, positions].add(ridge, unique_indices=True)
+        factor, _ = cho_factor(total.T, lower=True)
+        log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)[:n]))
+        return jnp.sum(factor[n:, :n] ** 2, axis=1), log_det
+
+    return device.batch(functools.partial(unbatched_on_cpu(evaluate), bordered), ridges)
 
 
 def invert(matrix: Array, diagonal: Array, jitter: Array) -> CholeskyInverse:
@@ -245,16 +264,20 @@ def _factor_with_retries(matrix: Array, diagonal: Array, jitter: Array) -> tuple
     return factor, multiple * jitter
 
 
-def _solve_by_bordering(matrix: Array, diagonal: Array, rhs: Array) -> Array:
-    """Factorizes the matrix with the right-hand sides as its last rows, which saves one solve.
+def _bordered(matrix: Array, columns: Array) -> Array:
+    """Returns the matrix with the columns y as last rows too, where its factor has L^-1 y.
 
-    The factor has L^-1 rhs in those rows. The corner only has to keep the whole positive definite.
+    The corner only has to keep the whole positive definite.
     """
+    corner = jnp.finfo(matrix.dtype).max / 4 * jnp.eye(columns.shape[1], dtype=matrix.dtype)
+    return jnp.block([[matrix, columns], [columns.T, corner]])
+
+
+def _solve_by_bordering(matrix: Array, diagonal: Array, rhs: Array) -> Array:
+    """Factorizes the matrix with the right-hand sides as its border, which saves one solve."""
     sides = rhs.reshape(len(rhs), -1)
     k = sides.shape[1]
-    corner = jnp.full(k, jnp.finfo(matrix.dtype).max / 4, matrix.dtype)
-    bordered = jnp.block([[matrix, sides], [sides.T, jnp.zeros((k, k), matrix.dtype)]])
-    factor = _factor(bordered, jnp.concatenate([diagonal, corner]))
+    factor = _factor(_bordered(matrix, sides), jnp.pad(diagonal, (0, k)))
     forward = jnp.pad(factor[-k:, :-k].T, ((0, k), (0, 0)))
     solution = solve_triangular(factor, forward, lower=True, trans=1)
     return solution[:-k].reshape(rhs.shape)

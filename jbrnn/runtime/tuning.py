@@ -4,6 +4,7 @@ An option holds until a release of JAX is named that lacks it. If another refuse
 dropped with a warning, and the tests fail.
 """
 
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -28,12 +29,15 @@ class Option(NamedTuple):
 Tuning: TypeAlias = tuple[Option, ...]
 
 _LEVEL = "xla_backend_optimization_level"
+# XLA would deal the kernels out to 32 modules, which each cost LLVM a start of its own.
+_MODULES = "xla_cpu_parallel_codegen_split_count"
 # Most of a GPU's compile time goes to trying Triton kernels that cuBLAS then beats.
 _CUBLAS = Option("cuda", "xla_gpu_enable_triton_gemm", False)
 # A network's many small kernels need neither the newer code generator nor all of LLVM's passes.
 _FEWER_PASSES = (
     Option("cpu", "xla_cpu_use_fusion_emitters", False, until=(0, 11)),
     Option("cpu", _LEVEL, 1),
+    Option("cpu", _MODULES, min(os.cpu_count() or 1, 16), until=(0, 11)),
 )
 
 NETWORKS = (_CUBLAS, *_FEWER_PASSES)
@@ -47,7 +51,7 @@ SCATTERS = CLUSTERS
 # For the parts of a small fit that take far longer to compile than to run: those with short loops,
 BRIEF = (*CLUSTERS, *_FEWER_PASSES, Option("cuda", "xla_gpu_autotune_level", 0))
 # and those that pass over the rows only a few times.
-ONCE = (*BRIEF, Option("cpu", _LEVEL, 0))
+ONCE = (*BRIEF, Option("cpu", _LEVEL, 0), Option("cpu", _MODULES, 1, until=(0, 11)))
 
 _unknown: set[str] = set()  # The options that this XLA has refused.
 

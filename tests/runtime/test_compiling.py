@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import jaxlib
 import numpy as np
@@ -118,3 +120,27 @@ def test_a_static_argument_may_be_a_numpy_scalar():
         lambda x, name, n: x * len(name) * int(n), tuning.ONCE, ["name", "n"]
     )
     assert program(ONE, np.str_("cosine"), n=np.int64(2)) == 12
+
+
+@pytest.mark.parametrize("position", [None, 1])
+def test_programs_that_were_prepared_are_not_compiled_again(position):
+    """The second one is prepared from the shapes of the first one's results, on any device."""
+    holder = None if position is None else jax.devices("cpu")[position]
+    x = jax.device_put(np.arange(3.0), holder)
+    first = compiling.Program(lambda x: (2 * x, 1.0), tuning.ONCE)
+    second = compiling.Program(lambda x, a, b: x + a + b, tuning.ONCE)
+    with compilations() as seen, jax.default_device(holder):
+        second.prepare(*first.prepare(x), np.float64(3))
+        assert second(*first(x), np.float64(3)).tolist() == [4, 6, 8]
+        assert first.prepare(x) is None
+    assert len(seen) == 2
+
+
+def test_garbage_is_collected_again_after_a_trace_that_fails():
+    def failing(x):
+        assert not gc.isenabled()
+        raise ValueError("No.")
+
+    with pytest.raises(ValueError, match="No"):
+        compiling.Program(failing)(ONE)
+    assert gc.isenabled()
