@@ -89,9 +89,9 @@ def quadratic_forms(matrix: Array, ridges: Array, columns: Array) -> tuple[Array
     """
     n = len(matrix)
     bordered = _bordered(matrix, columns)
-    positions = jnp.arange(n)
 
     def evaluate(bordered: Array, ridge: Array) -> tuple[Array, Array]:
+        positions = jnp.arange(n)
         total = bordered.at[positions, positions].add(ridge, unique_indices=True)
         factor, _ = cho_factor(total.T, lower=True)
         log_det = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)[:n]))
