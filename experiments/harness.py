@@ -27,7 +27,7 @@ NAMES = [
     *(f"classic.{name}" for name in ("times", "subsets", "surface")),
     *(f"clustering.{name}" for name in ("optima", "pictures", "ablation", "speed", "wide")),
     *(f"scale.{name}" for name in ("throughput", "capped", "model")),
-    *("baselines", "upscaling", "command"),
+    *("baselines", "upscaling", "command", "first_call"),
 ]
 
 
