@@ -47,6 +47,8 @@ def most_epochs(arguments: Arguments) -> int:
 def is_small(arguments: Arguments) -> bool:
     """Returns whether the fit's passes over its rows, and over pairs of them, are short."""
     table = arguments.table
+    if table.axis is not None:  # Rows are split because they are many.
+        return False
     if arguments.terms is not None and table.length > _SMALL_KERNEL:
         return False
     return table.length * table.inputs <= _SMALL_TABLE

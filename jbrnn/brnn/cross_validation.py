@@ -101,7 +101,7 @@ def cross_validate(
     division, names = checked(parsed, folds)
     if progress not in (True, False):
         raise ValueError(f"Here progress must be True or False, not {progress!r}.")
-    program = _watched if progress else driver.compiled(run)
+    program = _watched if progress else driver.compiled(run, driver.tuning_of_rounds(parsed))
     return named(blas.run(lambda: program(parsed, division), costs.width(parsed)), layout, names)
 
 

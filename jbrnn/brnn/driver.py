@@ -71,6 +71,13 @@ def compiled(part: Callable[..., T], tuned: tuning.Tuning = tuning.NETWORKS) -> 
     return _program(part, tuned)
 
 
+def tuning_of_rounds(arguments: Arguments) -> tuning.Tuning:
+    """Returns XLA's options for a program that holds this fit's loop."""
+    if costs.is_small(arguments):
+        return tuning.BRIEF
+    return tuning.NETWORKS
+
+
 def run(arguments: Arguments, layout: Layout, progress: Progress, runner: Runner = _LOCAL) -> Model:
     """Runs a fit, and returns its model in the caller's layout."""
     host.check(progress)
@@ -82,7 +89,7 @@ def run(arguments: Arguments, layout: Layout, progress: Progress, runner: Runner
     elif runner is _LOCAL and _gains_from_stages(arguments):
         model = _in_stages(arguments, calls)
     else:
-        whole = compiled(stages.fit, _tuning_of_rounds(arguments))
+        whole = compiled(stages.fit, tuning_of_rounds(arguments))
         model = runner.fetch(calls.of_rounds(whole, arguments))
     return for_the_caller(model, layout)
 
@@ -107,14 +114,8 @@ def _gains_from_stages(arguments: Arguments) -> bool:
     return has_light_ends or arguments.second is not None
 
 
-def _tuning_of_rounds(arguments: Arguments) -> tuning.Tuning:
-    if costs.is_small(arguments):
-        return tuning.BRIEF
-    return tuning.NETWORKS
-
-
 def _programs(arguments: Arguments) -> _Programs:
-    of_rounds = _tuning_of_rounds(arguments)
+    of_rounds = tuning_of_rounds(arguments)
     of_ends = of_rounds
     if costs.has_light_ends(arguments):
         of_ends = tuning.ONCE

@@ -6,7 +6,9 @@ The likelihood supplies both steps: what it needs of one member, and the mixture
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jbrnn.core.warping import Logged
@@ -15,14 +17,14 @@ from jbrnn.likelihoods.predictive import exponentiated
 from jbrnn.likelihoods.predictive.base import Predictive
 from jbrnn.posterior import extrapolation, members, outputs
 from jbrnn.posterior.model import Model
-from jbrnn.runtime import compiling
+from jbrnn.runtime import compiling, device, tuning
 
 R = TypeVar("R")
 
 _NUMBERS_FOR_A_MEAN = 64  # About what the mean function works with for one output.
 
 
-@compiling.program()
+@compiling.program(tuning=tuning.NETWORKS)
 def at_rows(model: Model, x: Array, noise: Array | None = None) -> Predictive:
     """Returns y's distribution at rows that have been checked, with any known variances."""
     return extrapolation.marked(of_outputs(model, outputs.at, x, noise), model, x)
@@ -57,10 +59,22 @@ def of_outputs(
     return exponentiated.in_units_of_y(mixed, members.first(model).y_scaling)
 
 
-@compiling.program()
 def mean(model: Model, x: Array) -> Array:
     """Returns the mean of `at_rows`, without the outputs' covariance where that is not needed."""
+    return _mean(model, x, _may_take_logarithms(model))
 
+
+def _may_take_logarithms(model: Model) -> bool:
+    """Returns False if the host can tell that no column of y was fitted in logarithms."""
+    if not isinstance(model.y_scaling, Logged):
+        return False
+    if not device.is_at_hand(model.y_scaling.ceiling):
+        return True
+    return bool(np.any(jax.device_get(model.y_scaling.ceiling) > 0))
+
+
+@compiling.program("may_take_logarithms", tuning=tuning.NETWORKS)
+def _mean(model: Model, x: Array, may_take_logarithms: bool) -> Array:
     def of_member(member: Model, x: Array) -> Array:
         f = outputs.mean_at(member, outputs.scaled(member, x)) + outputs.offsets(member, x)
         means = member.likelihood.means_of_rows(f, member.noise, member.y_scaling)
@@ -75,7 +89,8 @@ def mean(model: Model, x: Array) -> Array:
 
     if not model.likelihood.has_plug_in_mean:
         return integrated()
-    if isinstance(model.y_scaling, Logged):
+    if may_take_logarithms:
+        assert isinstance(model.y_scaling, Logged)
         return lax.cond(jnp.any(model.y_scaling.ceiling > 0), integrated, plug_in)
     return plug_in()
 

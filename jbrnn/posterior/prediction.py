@@ -11,7 +11,7 @@ from jbrnn.likelihoods.predictive import probabilities
 from jbrnn.likelihoods.predictive.base import Predictive
 from jbrnn.posterior import distribution, function, members, more_rows
 from jbrnn.posterior.model import Model
-from jbrnn.runtime import compiling, device
+from jbrnn.runtime import compiling, device, tuning
 
 
 @device.of_data
@@ -72,7 +72,7 @@ def _known_variances(model: Model, noise: Data, n: int) -> Array:
     return checks.place(variances, model.beta.dtype)
 
 
-@compiling.program()
+@compiling.program(tuning=tuning.NETWORKS)
 def _likeliest(model: Model, x: Array) -> Array:
     codes = probabilities.likeliest(distribution.at_rows(model, x))
     return model.layout.shaped_as_y(codes[:, None])

@@ -8,7 +8,7 @@ from jbrnn.core import checks
 from jbrnn.core.checks import Data, Values
 from jbrnn.core.layout import Layout
 from jbrnn.core.trees import pytree, static
-from jbrnn.runtime import compiling, device
+from jbrnn.runtime import compiling, device, tuning
 
 _ONLY_THE_FUNCTION = "This is y's distribution, row by row. Call predictive(model, x, noise=False)."
 
@@ -74,12 +74,12 @@ def normal_log_density(y: Array, mean: Array, std: Array) -> Array:
 
 
 @device.of_data
-@compiling.program()
+@compiling.program(tuning=tuning.NETWORKS)
 def _interval(distribution: Predictive, level: Array) -> tuple[Array, Array]:
     return distribution.central_quantiles((1 - level.astype(distribution.std.dtype)) / 2)
 
 
 @device.of_data
-@compiling.program()
+@compiling.program(tuning=tuning.NETWORKS)
 def _log_prob(distribution: Predictive, y: Array) -> Array:
     return distribution.log_density(y.astype(distribution.mean.dtype))
