@@ -1,9 +1,9 @@
-"""Bayesian regularized neural networks and clustering in JAX, each fit one compiled program."""
+"""Second-order fits in JAX: networks, Gaussian processes, mixed models, least squares, clusters."""
 
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from jbrnn.runtime import process as _process  # noqa: F401  It notes how the source stands now.
+from jbrnn.runtime import process as _process  # It notes how the source stands now.
 
 if TYPE_CHECKING:
     from jbrnn import (
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from jbrnn.networks.network import Network
     from jbrnn.storage import load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CrossValidation",
@@ -125,7 +125,8 @@ def __getattr__(name: str) -> Any:
         return pkgutil.resolve_name(f"jbrnn.{name}:")
     if name not in __all__:
         raise AttributeError(f"module 'jbrnn' has no attribute {name!r}")
-    globals()[name] = pkgutil.resolve_name(f"{_MODULES.get(name, 'jbrnn.brnn')}:{name}")
+    with _process.without_garbage_collection():
+        globals()[name] = pkgutil.resolve_name(f"{_MODULES.get(name, 'jbrnn.brnn')}:{name}")
     return globals()[name]
 
 

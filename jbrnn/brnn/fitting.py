@@ -55,7 +55,7 @@ def fit(
     progress: Progress = False,
     axis_name: Hashable | None = None,
 ) -> Model:
-    """Fits a Bayesian regularized network, kernel terms or both, as one compiled program.
+    """Fits a Bayesian regularized network, kernel terms or both, wholly on the device.
 
     Levenberg-Marquardt steps lower F = -log-likelihood + sum_g alpha_g E_g, while alpha and the
     noise level move towards the maximum of the evidence.

@@ -52,7 +52,7 @@ def require_threads() -> None:
 
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Pauses the search for cycles. A trace makes many objects, and nearly all of them last."""
+    """Pauses the search for cycles. Imports and traces make many objects, and most of them last."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
