@@ -86,9 +86,11 @@ def _with_derivatives_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -
     )
     _, in_unknowns, _ = jax.linearize(lambda u: one_more_round(u, problem), flat, has_aux=True)
 
+    # Under `shard_map`, `custom_linear_solve` needs all that it closes over to vary alike.
+    tolerance = trees.varying_like(_tolerance(lax.stop_gradient(problem.training)), flat)
     solve = functools.partial(
         conjugate_residuals.solve,
-        tolerance=_tolerance(lax.stop_gradient(problem.training)),
+        tolerance=tolerance,
         most_steps=min(_MOST_STEPS, 2 * len(flat) + 2),
     )
     d_flat = lax.custom_linear_solve(lambda v: in_unknowns(v)[0], d_change, solve, solve)

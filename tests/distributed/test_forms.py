@@ -158,6 +158,25 @@ def test_split_rows_give_the_fit_of_one_device(name):
     assert_close(summary(model, case), expected)
 
 
+def test_a_fits_derivative_can_be_lowered_under_shard_map():
+    """Tracing alone does not check the types within `custom_linear_solve`."""
+    case = CASES["dense"]
+    gradient = jax.grad(lambda y: fitted(case, case.x, y)[1].sum())
+    lowered = on_each_device("shard_map", gradient).lower(batch_of(case.y))
+    assert lowered.out_info.shape == batch_of(case.y).shape
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dense", "sparse"])
+def test_no_derivative_through_a_fit_is_summed_over_the_devices(name):
+    case = CASES[name]
+
+    def prediction(y):
+        return jbrnn.predict(jbrnn.fit(KEY, case.x, y, **case.settings), case.x[:1]).sum()
+
+    assert_each_device_has_its_result(jax.grad(prediction), batch_of(case.y))
+
+
 def evidence(length, y):
     return jbrnn.log_evidence(2.0 * kernels.Matern52(length=length), X, y, noise=0.1)
 
