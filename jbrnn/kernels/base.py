@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array, lax
 
 from jbrnn import linalg
-from jbrnn.core import checks, columns, parts, rows, trees
+from jbrnn.core import checks, columns, numerics, parts, rows, trees
 from jbrnn.core.checks import Data
 from jbrnn.core.trees import PyTree
 from jbrnn.kernels.fields import Declaration
@@ -289,21 +289,23 @@ class Kernel(KernelFields):
         identity = jnp.eye(len(parameters), dtype=parameters.dtype)
         return jnp.moveaxis(lax.map(along, trees.varying_like(identity, parameters)), 0, 2)
 
+    @property
+    def draws_whole_functions(self) -> bool:
+        """Whether one key gives `draw_function` one function, whatever rows it is drawn at."""
+        return type(self).draw_function is not Kernel.draw_function
+
     def draw_function(self, key: Array, a: PyTree, anchors: PyTree) -> Array:
         """Returns a random function of this covariance at the rows, (n,).
 
-        One key gives one function. This is Nystrom's approximation on the anchors, and what they
-        leave open is independent from row to row.
+        The default is a joint draw at just these rows, by the Cholesky factor of their K.
+
+        Args:
+            anchors: The features of some rows that are the same in every call.
         """
-        matrix = self.covariance_matrix(anchors, anchors)
-        jitter = 16 * linalg.jitter(self.covariance_diagonal(anchors))
-        jitter += jnp.finfo(matrix.dtype).tiny ** 0.5
-        whitening = linalg.invert(matrix, jitter, jitter).inverse_factor
-        basis = self.covariance_matrix(a, anchors) @ whitening.T
-        remaining = jnp.maximum(self.covariance_diagonal(a) - jnp.sum(basis**2, axis=1), 0)
-        shared_key, row_key = jax.random.split(key)
-        coefficients = jax.random.normal(shared_key, (len(matrix),), matrix.dtype)
-        return basis @ coefficients + jnp.sqrt(remaining) * normal_by_row(row_key, a)
+        stds = numerics.safe_sqrt(self.covariance_diagonal(a))
+        correlations = numerics.safe_divide(self.covariance_matrix(a, a), jnp.outer(stds, stds))
+        normals = jax.random.normal(key, stds.shape, stds.dtype)
+        return stds * (linalg.semidefinite_cholesky(correlations) @ normals)
 
     def _try_out(self, a: Array) -> None:
         """Evaluates one pair, so that an error names the kernel and shows its fields' shapes."""
@@ -393,6 +395,10 @@ class Product(Kernel):
             others = _multiplied(matrices[:i] + matrices[i + 1 :])
             products.append(part.derivative_products(a[i], pairs[i], mask * others, vectors))
         return jnp.concatenate(products, axis=2)
+
+    @property
+    def draws_whole_functions(self) -> bool:
+        return all(part.draws_whole_functions for part in self.parts)
 
     def draw_function(self, key: Array, a: PyTree, anchors: PyTree) -> Array:
         """Products of independent draws have the right covariance, and a sum of many is normal."""

@@ -232,6 +232,10 @@ class Deep(Kernel):
         of_lengths = of_inputs + of_features.sum(axis=2, keepdims=True) / d
         return jnp.concatenate([of_lengths, others], axis=2)
 
+    @property
+    def draws_whole_functions(self) -> bool:
+        return self.kernel.draws_whole_functions
+
     def draw_function(self, key: Array, a: Array, anchors: Array) -> Array:
         kernel, features = self._inner(a)
         return kernel.draw_function(key, features, self._inner(anchors)[1])

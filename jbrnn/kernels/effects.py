@@ -169,7 +169,8 @@ class Given(Indexed):
 
     def draw_function(self, key: Array, a: Array, anchors: Array) -> Array:
         all_subjects = jnp.arange(len(self.matrix), dtype=a.dtype)[:, None]
-        return super().draw_function(key, a, all_subjects)
+        values = super().draw_function(key, all_subjects, anchors)
+        return values.at[self.subject_numbers(a)].get(mode="fill", fill_value=jnp.nan)
 
     def _entries(self, i: Array, j: Array) -> Array:
         """Returns entries of the matrix, with NaN for those outside it."""

@@ -87,6 +87,11 @@ class _OfFormula(Indexed):
         """The kernel's own covariances set its scale, so its variance multiplies 1."""
         return jnp.ones_like(a[:, 0])
 
+    @property
+    def draws_whole_functions(self) -> bool:
+        """The sparse form draws the effects of all levels itself."""
+        return True
+
 
 class RandomEffects(_OfFormula):
     """k coefficients for each level and each of q outputs, with the covariance A (x) G.

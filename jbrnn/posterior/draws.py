@@ -8,20 +8,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jbrnn import linalg
-from jbrnn.core import checks
+from jbrnn.core import checks, numerics
 from jbrnn.core.checks import Data
 from jbrnn.core.trees import PyTree
 from jbrnn.core.warping import Logged
 from jbrnn.inference import linearized
+from jbrnn.latent.posterior import LatentPosterior
 from jbrnn.likelihoods.noise import OutputPosterior
 from jbrnn.likelihoods.predictive import exponentiated
 from jbrnn.likelihoods.predictive.base import Predictive
 from jbrnn.networks import subset
-from jbrnn.posterior import members, more_rows, outputs, undetected
+from jbrnn.posterior import joint, members, more_rows, outputs, undetected
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling, device
 
 T = TypeVar("T")
+
+_MATRICES = 4  # Between all rows, that a joint draw works with.
 
 
 @device.of_data
@@ -29,7 +32,8 @@ def draw(key: Array, model: Model, x: Data, *, count: int = 100) -> Array:
     """Returns plausible functions, at the rows of x.
 
     They are the network linearized about its weights, as in `predictive`, and hold no noise. One
-    key gives the same functions at any x.
+    key gives the same functions at any x. With a kernel of your own it does not, since that is
+    drawn jointly at the given rows, by a matrix between them.
 
     Args:
         key, count: A random key, and how many to draw.
@@ -41,6 +45,8 @@ def draw(key: Array, model: Model, x: Data, *, count: int = 100) -> Array:
     """
     model = members.checked(model)
     x = more_rows.inputs(model, x)
+    if _is_drawn_jointly(model.latent):
+        _require_memory_for_matrix(model, len(x))
     return _functions(checks.key(key), model, x, _checked_count(count, model, len(x)))
 
 
@@ -71,6 +77,39 @@ def _checked_count(count: int, model: Model, n: int) -> int:
     return count
 
 
+def _is_drawn_jointly(latent: LatentPosterior | None) -> bool:
+    """Returns whether some kernel has no way to draw a whole function from its prior."""
+    if latent is None:
+        return False
+    return not all(kernel.draws_whole_functions for kernel in latent.terms.kernels)
+
+
+def _require_memory_for_matrix(model: Model, n: int) -> None:
+    values = n * model.outputs
+    numbers = values * (_MATRICES * model.members * values + outputs.numbers_per_row(model))
+    device.require_memory(
+        numbers * model.beta.dtype.itemsize,
+        f"A joint draw of {values:,} values from a kernel of your own",
+        "Take fewer rows, or predictive(model, x, noise=False) for each row by itself.",
+    )
+
+
+def _latent_sampler(latent: LatentPosterior, z: Array) -> Callable[[Array, Array], Array]:
+    """Returns the function from a key and a change of the weights to u less its mean, (n, q)."""
+    if not _is_drawn_jointly(latent):
+        return latent.sampler(z)
+    by_row = latent.at(z)
+    variances = jnp.diagonal(by_row.covariance, axis1=1, axis2=2) + by_row.unexplained
+    matrix = latent.between(z).reshape(variances.size, variances.size)
+    factor = joint.factor(numerics.safe_sqrt(variances), joint.correlations(matrix))
+
+    def draw_latent(key: Array, change: Array) -> Array:
+        normals = jax.random.normal(key, (variances.size,), factor.dtype)
+        return (factor @ normals).reshape(variances.shape) + by_row.jacobian @ change
+
+    return draw_latent
+
+
 def _for_each_key(draw_one: Callable[[Array, Array], T], member: Model, keys: Array) -> T:
     """Maps `draw_one(key, change)` over changes of the weights from their posterior mean."""
 
@@ -97,7 +136,7 @@ def _functions(key: Array, model: Model, x: Array, count: int) -> Array:
         z = outputs.scaled(member, x)
         mean = outputs.mean_at(member, z) + outputs.offsets(member, x)
         _, change_of_outputs = linearized.about(member.mean_function, member.params, z)
-        draw_latent = None if member.latent is None else member.latent.sampler(z)
+        draw_latent = None if member.latent is None else _latent_sampler(member.latent, z)
         widening, noise_factor = _calibration(member, x)
 
         def draw_one(key: Array, change: Array) -> Array:

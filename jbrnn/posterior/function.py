@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jbrnn import linalg
 from jbrnn.core import checks, numerics, warping
 from jbrnn.core.trees import pytree
 from jbrnn.core.warping import Logged
@@ -14,7 +13,7 @@ from jbrnn.likelihoods.predictive.base import Predictive
 from jbrnn.likelihoods.predictive.exponentiated import Exponentiated
 from jbrnn.likelihoods.predictive.mixture import Mixture
 from jbrnn.linalg.jacobian import stacked
-from jbrnn.posterior import extrapolation, members, outputs, undetected
+from jbrnn.posterior import extrapolation, joint, members, outputs, undetected
 from jbrnn.posterior.model import Model
 from jbrnn.runtime import compiling, device
 
@@ -105,13 +104,7 @@ def _joint(member: Model, x: Array) -> tuple[Array, Array, Array]:
     matrix += undetected.correlation(z)[:, None, :, None] * unseen[None, :, None]
     reported = mean.shape[1]
     matrix = matrix[:, :reported, :, :reported].reshape(mean.size, mean.size)
-    return mean.ravel(), std.ravel(), _correlations(matrix)
-
-
-def _correlations(matrix: Array) -> Array:
-    inverse_stds = numerics.safe_divide(1, numerics.safe_sqrt(jnp.maximum(jnp.diagonal(matrix), 0)))
-    cosines = inverse_stds[:, None] * linalg.symmetrized(matrix) * inverse_stds[None]
-    return jnp.where(jnp.eye(len(matrix), dtype=bool), 1, jnp.clip(cosines, -1, 1))
+    return mean.ravel(), std.ravel(), joint.correlations(matrix)
 
 
 @device.of_data
@@ -120,7 +113,7 @@ def _covariance(function: Function) -> Array:
     """The correlations of a y that was fitted as its logarithm are the logarithm's."""
     means, stds, correlations = members.each(lambda m: _joint(m, function.x), function.model)
     mixed = members.mixed_covariance(means, stds[:, :, None] * correlations * stds[:, None])
-    matrix = jnp.outer(function.std, function.std) * _correlations(mixed)
+    matrix = jnp.outer(function.std, function.std) * joint.correlations(mixed)
     if function.mean.size == len(function.mean):
         return matrix
     return matrix.reshape(2 * function.mean.shape)
@@ -131,12 +124,7 @@ def _covariance(function: Function) -> Array:
 def _sample(function: Function, key: Array, count: int) -> Array:
     def draw(member: Model, keys: Array) -> Array:
         mean, std, correlations = _joint(member, function.x)
-        # A row that is all but certain has correlations of mere rounding, so it must count little.
-        n = len(function.x)
-        largest = jnp.maximum(std.reshape(n, -1), jnp.finfo(std.dtype).tiny ** 0.5).max(axis=0)
-        relative = std / jnp.tile(largest, n)
-        factor = linalg.semidefinite_cholesky(jnp.outer(relative, relative) * correlations)
-        factor *= (std / jnp.linalg.norm(factor, axis=1))[:, None]  # This undoes the jitter.
+        factor = joint.factor(std.reshape(len(function.x), -1), correlations)
         normals = jax.random.normal(keys[0], (len(keys), len(mean)), mean.dtype)
         return mean[None] + normals @ factor.T
 
