@@ -208,6 +208,7 @@ def _fold(parsed: Arguments, folds: Folds, index: Array) -> CrossValidation:
 
     model = stages.fit(parsed._replace(table=rows_where(~is_inside, folds.train)))
     test = rows_where(is_inside, folds.test).rows()
+    model.likelihood.require_std(model.targets)
     predicted = distribution.at_rows(model, test.x, test.noise)
     return CrossValidation(
         predictive=predicted,

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy import special
+from jax.tree_util import Partial
 
 from jbrnn import linalg
 from jbrnn.core import checks, numerics, rows, scaling
@@ -29,6 +29,7 @@ from jbrnn.core.rows import Rows
 from jbrnn.core.scaling import Scaler, Scaling
 from jbrnn.core.trees import PyTree
 from jbrnn.core.warping import Units
+from jbrnn.likelihoods import from_density
 from jbrnn.likelihoods.expectation_propagation import DAMPING
 from jbrnn.likelihoods.noise import Errors, Noise, OutputPosterior, Quadratic, ThresholdScore
 from jbrnn.likelihoods.predictive.base import Predictive
@@ -108,15 +109,12 @@ class Likelihood(Part):
         return jnp.where(is_curved[:, None] & is_curved[None], curvature, squared_scores)
 
     def std(self, f: Array, noise: Noise) -> Array:
-        """Returns y's standard deviation, (c,). The default is exact in an exponential family."""
-        jacobian = jax.jacfwd(self.mean_vector)(f, noise)
-        information = _definite(self.information(self._possible_target(f, noise), f, noise))
-        solved = linalg.solve_each(information[None], jacobian.T[None])[0]
-        return numerics.safe_sqrt(jnp.sum(jacobian * solved.T, axis=1))
+        """Returns y's standard deviation, (c,). The default is computed from the density."""
+        return from_density.std(self, f, noise)
 
     def cdf(self, y: Array, f: Array, noise: Noise) -> Array:
-        """Returns each column's probability of y or less, (c,). The default is a normal's."""
-        return special.ndtr((y - self.mean_vector(f, noise)) / self.std(f, noise))
+        """Returns each column's probability of y or less, (c,), by default from the density."""
+        return from_density.tails(self, f, noise)(y, -1)
 
     # The rest is what a fit asks. The built-in likelihoods have closed forms for it.
 
@@ -134,6 +132,23 @@ class Likelihood(Part):
         log_probs = self.log_prob(y, f, noise)
         checks.shaped(f"{self}.log_prob", log_probs, y.shape, ())
         return jnp.sum(log_probs)
+
+    def regression_on_score(self, f: Array, noise: Noise) -> Array:
+        """Returns J I^-1, (c, q), for the mean's Jacobian J and the information I."""
+        jacobian = jax.jacfwd(self.mean_vector)(f, noise)
+        information = _definite(self.information(self._possible_target(f, noise), f, noise))
+        return linalg.solve_each(information[None], jacobian.T[None])[0].T
+
+    def least_std(self, f: Array, noise: Noise) -> Array:
+        """Returns the Cramer-Rao bound on `std`, (c,), which an exponential family attains."""
+        jacobian = jax.jacfwd(self.mean_vector)(f, noise)
+        return numerics.safe_sqrt(jnp.sum(jacobian * self.regression_on_score(f, noise), axis=1))
+
+    def recorded_std(self, f: Array, noise: Noise) -> Array:
+        """Returns the deviation that files know a likelihood by: its own, or else the bound."""
+        if type(self).std is Likelihood.std:
+            return self.least_std(f, noise)
+        return self.std(f, noise)
 
     # The targets
 
@@ -368,9 +383,34 @@ class Likelihood(Part):
         mean = layout.shaped_as_y(compound.mean)
         return dataclasses.replace(compound, mean=mean, std=layout.shaped_as_y(compound.std))
 
-    def has_default_cdf(self) -> bool:
-        """Returns whether the distribution function is a normal's with y's mean and deviation."""
-        return type(self).cdf is Likelihood.cdf
+    def has_std(self, columns: int) -> bool:
+        """Returns whether y's standard deviation is known, for a y of so many columns."""
+        if self.has_closed_forms() or type(self).std is not Likelihood.std:
+            return True
+        return from_density.has_std(self, columns)
+
+    def require_std(self, columns: int) -> None:
+        """Refuses to give y's distribution without that, and names the method to add."""
+        if not self.has_std(columns):
+            from_density.require_std(self, columns)
+
+    def tails(self, f: Array, noise: Noise) -> Partial:
+        """Returns the function from y and a side to the probability beyond y, (c,).
+
+        That is of y or less for the side -1, and of more for the side 1. The function holds all
+        the work that does not depend on y.
+        """
+        if type(self).cdf is Likelihood.cdf:
+            return from_density.tails(self, f, noise)
+        return Partial(self._tail_by_cdf, f, noise)
+
+    def _tail_by_cdf(self, f: Array, noise: Noise, y: Array, side: int) -> Array:
+        below = jnp.atleast_1d(self.cdf(y, f, noise))
+        # It may be NaN outside y's support.
+        below = jnp.where(jnp.isnan(below), (y > self.mean_vector(f, noise)).astype(y.dtype), below)
+        if side > 0:
+            return 1 - below
+        return below
 
     def _trusted_step(self, old: Array, new: Array, data: Rows, noise: Noise) -> Array:
         """Moves each row towards `new`, as far as its site at `old` still describes its loss."""

@@ -55,6 +55,7 @@ def leave_one_out(
         A `Predictive` for those n rows.
     """
     model = members.checked(model)
+    model.likelihood.require_std(model.targets)
     table, weights = more_rows.with_cells(model, x, y, weights, observed, noise)
     if not isinstance(weights, Array) and not isinstance(model.count, jax.core.Tracer):
         count = len(table.x) if weights is None else np.sum(np.asarray(weights, float))

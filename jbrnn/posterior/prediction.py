@@ -58,6 +58,7 @@ def predictive(model: Model, x: Data, *, noise: bool | Data = True) -> Predictiv
     if not isinstance(noise, bool | np.bool_):
         result = distribution.at_rows(model, x, _known_variances(model, noise, len(x)))
     elif noise:
+        model.likelihood.require_std(model.targets)
         result = distribution.at_rows(model, x, None)
     else:
         result = function.at_rows(model, x)

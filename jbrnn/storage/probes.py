@@ -55,7 +55,7 @@ def of_likelihood(likelihood: Likelihood, targets: int) -> np.ndarray | None:
         mean = likelihood.mean_vector(outputs, noise)
         at_mean = likelihood.total_log_prob(mean, outputs, noise)
         at_ceiling = likelihood.total_log_prob(jnp.ceil(mean), outputs, noise)
-        return jnp.hstack([mean, at_mean, at_ceiling, likelihood.std(outputs, noise)])
+        return jnp.hstack([mean, at_mean, at_ceiling, likelihood.recorded_std(outputs, noise)])
 
     outputs = _sines(likelihood.outputs(targets)) / 2 + 1
     values = jax.jit(jax.vmap(values_at))(jax.device_put(outputs.astype(np.float32)))

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy import special
+from jax.tree_util import Partial
 
 from jbrnn.core import numerics, quadrature, rows
 from jbrnn.core.trees import pytree, static
+from jbrnn.likelihoods import tabulation
 from jbrnn.likelihoods.noise import Noise
 from jbrnn.likelihoods.predictive import bisection
 from jbrnn.likelihoods.predictive.base import Predictive
@@ -20,6 +22,7 @@ from jbrnn.runtime import device
 T = TypeVar("T")
 
 NODES = 1024  # For a mean over several outputs' posterior.
+_NEGLIGIBLE = 1e-4  # The weight of the nodes at which a likelihood may have no value.
 
 
 class RowDistribution(Protocol):
@@ -31,9 +34,9 @@ class RowDistribution(Protocol):
 
     def std(self, f: Array, noise: Noise) -> Array: ...
 
-    def cdf(self, y: Array, f: Array, noise: Noise) -> Array: ...
+    def has_std(self, columns: int) -> bool: ...
 
-    def has_default_cdf(self) -> bool: ...
+    def tails(self, f: Array, noise: Noise) -> Partial: ...
 
 
 class _Nodes(NamedTuple):
@@ -47,6 +50,12 @@ class _Nodes(NamedTuple):
         """Returns a method of the likelihood at each node, (nodes, c)."""
         values = jax.vmap(functools.partial(method, *y))(self.f, self.noise)
         return values.reshape(len(values), -1)
+
+    def average(self, values: Array) -> Array:
+        """Returns the mean of values, (nodes, c). A few NaN far out in the tails do not count."""
+        is_unknown = jnp.isnan(values)
+        is_known_enough = self.weights @ is_unknown.astype(values.dtype) < _NEGLIGIBLE
+        return jnp.where(is_known_enough, self.weights @ jnp.where(is_unknown, 0, values), jnp.nan)
 
 
 @pytree
@@ -77,8 +86,10 @@ class Compound(Predictive):
         def moments(nodes: _Nodes) -> tuple[Array, Array]:
             node_means = nodes.map(likelihood.mean)
             mean = nodes.weights @ node_means
+            if not likelihood.has_std(targets):  # A caller that wants more than the mean refuses.
+                return mean, jnp.full_like(mean, jnp.nan)
             squares = (node_means - mean[None]) ** 2 + nodes.map(likelihood.std) ** 2
-            return mean, numerics.safe_sqrt(nodes.weights @ squares)
+            return mean, numerics.safe_sqrt(nodes.average(squares))
 
         mean, std = _by_row(moments, means, factors, betas)
         return cls(
@@ -93,10 +104,15 @@ class Compound(Predictive):
 
     def central_quantiles(self, tail: Array) -> tuple[Array, Array]:
         def of_row(nodes: _Nodes, mean: Array, std: Array) -> Array:
-            beyond = self._tail_probability(nodes, mean)
-            ends = jnp.stack(bisection.central_quantiles(beyond, tail, mean, std))
+            tails = jax.vmap(self.likelihood.tails)(nodes.f, nodes.noise)
+
+            def beyond(y: Array, side: int) -> Array:
+                return nodes.average(jax.vmap(lambda of_node: of_node(y, side))(tails))
+
+            scale = jnp.where(jnp.isinf(std), 1, std)
+            ends = jnp.stack(bisection.central_quantiles(beyond, tail, mean, scale))
             # A count's distribution jumps at whole numbers, which bisection just misses.
-            rounding = 256 * jnp.finfo(std.dtype).eps * (abs(mean) + std)[None]
+            rounding = 256 * jnp.finfo(std.dtype).eps * (abs(mean) + scale)[None]
             return jnp.where(abs(ends - ends.round()) < rounding, ends.round(), ends)
 
         ends = self._for_each_row(of_row, self.mean, self.std)
@@ -111,26 +127,6 @@ class Compound(Predictive):
         if densities.size < y.size:  # The likelihood gives one for all columns.
             return densities[:, 0]
         return densities.reshape(y.shape)
-
-    def _tail_probability(self, nodes: _Nodes, mean: Array) -> Callable[[Array, int], Array]:
-        """Returns one row's function `beyond`, as `bisection` takes it."""
-        means = nodes.map(self.likelihood.mean)
-        stds = nodes.map(self.likelihood.std)
-
-        def of_normals(y: Array, side: int) -> Array:
-            return nodes.weights @ special.ndtr(side * (means - y[None]) / stds)
-
-        def by_cdf(y: Array, side: int) -> Array:
-            below = nodes.weights @ nodes.map(self.likelihood.cdf, y)
-            # It is NaN outside y's support.
-            below = jnp.where(jnp.isnan(below), (y > mean).astype(y.dtype), below)
-            if side > 0:
-                return 1 - below
-            return below
-
-        if self.likelihood.has_default_cdf():  # The moments then need not follow y.
-            return of_normals
-        return by_cdf
 
     def _for_each_row(self, function: Callable[..., T], *like_y: Array) -> T:
         return _by_row(function, self.output_means, self.output_factors, self.betas, *like_y)
@@ -150,6 +146,7 @@ def _by_row(
         nodes = _Nodes(points.reshape(-1, q), noise, jnp.repeat(weights, members) / members)
         return function(nodes, *map(jnp.ravel, like_y))
 
-    chunk = device.chunk_rows(8 * q * q * members * NODES)
+    node_count = members * len(quadrature.standard(q, NODES)[1])
+    chunk = device.chunk_rows(8 * q * (q + 4 * tabulation.BINS) * node_count)
     arrays = means, factors, betas, *like_y
     return rows.each(lambda part: jax.vmap(of_row)(*part), arrays, chunk=chunk)
