@@ -17,7 +17,7 @@ from jbrnn.auto import calibrating
 from jbrnn.core import cells, rows
 from jbrnn.core.rows import Rows
 from jbrnn.inference.training import Training
-from jbrnn.latent import exact_mean
+from jbrnn.latent import checked_rows
 from jbrnn.likelihoods.sites import Marginals
 from jbrnn.posterior.model import Model, SecondMember
 
@@ -39,15 +39,15 @@ class HeldOut(NamedTuple):
 def held_out(weights: Array) -> Array:
     """Returns which rows are held out, (n,). The exact mean checks all of them."""
     n = len(weights)
-    every = -(-_ONE_IN * exact_mean.checked_count(n) // n)
-    return exact_mean.checked_rows(weights > 0, every)
+    every = -(-_ONE_IN * checked_rows.count(n) // n)
+    return checked_rows.among(weights > 0, every)
 
 
 def sample(data: Rows, first: Marginals, second: Marginals) -> HeldOut:
     """Returns the held-out ones of all rows, and perhaps some of weight 0."""
     weights = jnp.where(held_out(data.weights), data.weights, 0)
     all_rows = data._replace(x=(data.x, first, second), weights=weights)
-    chosen = rows.sample(all_rows, exact_mean.checked_count(len(weights)))
+    chosen = rows.sample(all_rows, checked_rows.count(len(weights)))
     x, first, second = chosen.x
     return HeldOut(chosen._replace(x=x), first, second)
 

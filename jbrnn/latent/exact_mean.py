@@ -7,15 +7,15 @@ rows, which are ordered last for that purpose.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jbrnn.core import numerics, rows
-from jbrnn.core.rows import Rows
+from jbrnn.core import numerics
 from jbrnn.kernels.terms import Terms
+from jbrnn.latent import checked_rows
 from jbrnn.linalg import tiled
 
-_CHECKED_ROWS = 2048
+_LEAST_NARROWING = 0.05
+_USUAL = 4.0  # A variance is usual up to this many times the training rows' geometric mean.
 
 
 class Exact(NamedTuple):
@@ -34,38 +34,48 @@ class Exact(NamedTuple):
     log_det: Array
 
 
-def checked_rows(is_counted: Array, every: int = 1) -> Array:
-    """Returns which rows are checked, (n,). They are spread evenly through those that count.
+class ExactMean(NamedTuple):
+    """The exact mean, and by how much it is surer than the blocks' own.
 
-    Args:
-        every: Of each so many checked rows, only one is marked. Its place among them varies, since
-            a table's rows may repeat a pattern.
+    Attributes:
+        weights: V^-1 times the columns, (n, q, k).
+        narrowing: The exact variances over the blocks', at rows that are left out, (q,).
+        usual: The part of a variance beyond this stays as the blocks have it, (q,).
     """
-    positions = jnp.arange(len(is_counted), dtype=jnp.int32)
-    weights = is_counted.astype(jnp.float32)
-    sample = rows.sample(Rows(positions, weights, weights), _CHECKED_ROWS)
-    ranks = jnp.cumsum(sample.weights > 0, dtype=jnp.int32)
-    places = jnp.zeros_like(ranks)
-    if len(is_counted) <= _CHECKED_ROWS:  # A sample of more rows has varied them already.
-        places = jnp.asarray(np.random.default_rng(0).integers(every, size=len(ranks), dtype="i4"))
-        places = places[(ranks - 1) // every]
-    is_marked = (sample.weights > 0) & (ranks % every == places)
-    return jnp.zeros_like(is_counted).at[sample.x].max(is_marked)
 
+    weights: Array
+    narrowing: Array
+    usual: Array
 
-def checked_count(n: int) -> int:
-    """Returns the most of n rows that are checked."""
-    return min(n, _CHECKED_ROWS)
+    @classmethod
+    def of(cls, exact: Exact, leverages: Array, precision: Array) -> "ExactMean":
+        """Compares with the blocks' leverages h. Left out, a row has the variance h / (T - h T)."""
+        eps = jnp.finfo(leverages.dtype).eps
+        is_checked = exact.leverages > 0
+        leverages = jnp.clip(leverages, eps, 1 - eps)
+        # Both sums are of variances over the blocks' total one, so that no few rows decide.
+        of_exact = exact.leverages * (1 - leverages) / jnp.maximum(1 - exact.leverages, eps)
+        of_blocks = jnp.where(is_checked, leverages, 0)
+        ratio = jnp.minimum(of_exact, of_blocks).sum(axis=0) / (of_blocks.sum(axis=0) + eps)
+        variances = numerics.safe_divide(leverages / (1 - leverages), precision)
+        counts = jnp.maximum(is_checked.astype(ratio.dtype).sum(axis=0), 1)
+        mean_log = jnp.log(jnp.where(is_checked, variances, 1)).sum(axis=0) / counts
+        narrowing = jnp.where(is_checked.any(axis=0), jnp.maximum(ratio, _LEAST_NARROWING), 1)
+        return cls(exact.solved, narrowing, _USUAL * jnp.exp(mean_log))
+
+    def narrowed(self, variances: Array) -> Array:
+        """Returns the blocks' variances, (n, q), at the size of the exact ones."""
+        return variances - (1 - self.narrowing[None]) * jnp.minimum(variances, self.usual[None])
 
 
 def solve(terms: Terms, x: Array, precision: Array, columns: Array) -> Exact:
     """Solves for columns, (n, q, k), at scaled rows whose sites have this precision, (n, q)."""
     n, q = precision.shape
-    is_checked = checked_rows(jnp.any(precision > 0, axis=1))
+    is_checked = checked_rows.among(jnp.any(precision > 0, axis=1))
     order = jnp.argsort(is_checked, stable=True)
     x = x[order]
     size = tiled.tile_size(n)
-    last = checked_count(n)
+    last = checked_rows.count(n)
     diagonals = jnp.stack(terms.diagonals(terms.features(x)))
 
     def of_output(output: tuple[Array, Array, Array]) -> tiled.Solution:

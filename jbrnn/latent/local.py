@@ -3,6 +3,8 @@
     block_tree.py             Which rows share a block.
     partial_independence.py   The factorization.
     exact_mean.py             The exact mean, where the device makes that quick.
+    checked_rows.py           Where that is compared with the blocks.
+    block_weights.py          The blocks' mean.
     local_posterior.py        What a model keeps, and how it predicts.
 
 The form is factorized with its kernels held. `inference/block_ascent.py` learns them before.
@@ -19,13 +21,14 @@ from jbrnn.core.axes import Axis
 from jbrnn.core.rows import Rows
 from jbrnn.core.trees import static
 from jbrnn.kernels.terms import Terms
-from jbrnn.latent import exact_mean
+from jbrnn.latent import checked_rows, exact_mean
 from jbrnn.latent.block_tree import BlockTree, depth_for
 from jbrnn.latent.dense import Dense
+from jbrnn.latent.exact_mean import ExactMean
 from jbrnn.latent.inducing import Basis
 from jbrnn.latent.interface import Factorization, FinalPosterior, Footprint, Latent
 from jbrnn.latent.levels import Levels
-from jbrnn.latent.local_posterior import ExactMean, LocalPosterior
+from jbrnn.latent.local_posterior import LocalPosterior
 from jbrnn.latent.partial_independence import PartiallyIndependent
 from jbrnn.likelihoods.sites import Marginals, Sites
 
@@ -118,7 +121,7 @@ class LocalFactorization(Factorization):
     ) -> FinalPosterior:
         """Only the checked rows' marginals are trusted, since only those can be made exact."""
         precision = self.sites.precision
-        is_checked = exact_mean.checked_rows(jnp.any(precision > 0, axis=1))
+        is_checked = checked_rows.among(jnp.any(precision > 0, axis=1))
         columns = columns[:, :, idle:]
         if not self.exact:
             latent = LocalPosterior.of(self.algebra, x, columns, None, block=self.block, idle=idle)

@@ -25,80 +25,17 @@ from jbrnn.core.trees import pytree, static
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent import exact_mean, partial_independence
 from jbrnn.latent.block_tree import BlockTree
-from jbrnn.latent.exact_mean import Exact
+from jbrnn.latent.block_weights import BlockWeights
+from jbrnn.latent.exact_mean import ExactMean
 from jbrnn.latent.inducing import Basis, ByRow
 from jbrnn.latent.inducing_reduction import InducingReduction
-from jbrnn.latent.partial_independence import Block, PartiallyIndependent, Solved
+from jbrnn.latent.partial_independence import Block, PartiallyIndependent
 from jbrnn.latent.posterior import Conditional, LatentPosterior
 from jbrnn.latent.reduction import JointPrior
 from jbrnn.likelihoods.sites import AnySites
 from jbrnn.linalg import by_output
-from jbrnn.runtime import device
 
 _ROWS_AT_ONCE = 2**15  # Of one output. So many share the work of factorizing the blocks.
-_LEAST_NARROWING = 0.05
-_USUAL = 4.0  # A variance is usual up to this many times the training rows' geometric mean.
-
-
-class BlockWeights(NamedTuple):
-    """What gives the means of k columns in a block.
-
-    Attributes:
-        of_rows: The weights of the covariances with the block's own rows, (n, q, k).
-        of_inducing_rows: Those of the covariances with the inducing rows, (B, q, M, k).
-    """
-
-    of_rows: Array
-    of_inducing_rows: Array
-
-    @classmethod
-    def of(cls, factorization: PartiallyIndependent, solved: Solved, x: Array) -> "BlockWeights":
-        """The inducing rows bring only what the other blocks show."""
-        basis = factorization.basis
-
-        def of_block(members: Array) -> Array:
-            block = ByRow(partial_independence.inputs_of(members, x), None)
-            weights = partial_independence.of_members(members, solved.by_row)
-            of_this_block = basis.whitened(basis.cross_transpose_times(block, weights))
-            return basis.kernel_weights(solved.v - of_this_block)
-
-        members = factorization.tree.members
-        working = 64 * members.shape[1] * basis.whitening[:, 0].size * x.dtype.itemsize
-        return cls(solved.by_row, device.batch(of_block, members, bytes_each=working))
-
-
-class ExactMean(NamedTuple):
-    """The exact mean, and by how much it is surer than the blocks' own.
-
-    Attributes:
-        weights: V^-1 times the columns, (n, q, k).
-        narrowing: The exact variances over the blocks', at rows that are left out, (q,).
-        usual: The part of a variance beyond this stays as the blocks have it, (q,).
-    """
-
-    weights: Array
-    narrowing: Array
-    usual: Array
-
-    @classmethod
-    def of(cls, exact: Exact, leverages: Array, precision: Array) -> "ExactMean":
-        """Compares with the blocks' leverages h. Left out, a row has the variance h / (T - h T)."""
-        eps = jnp.finfo(leverages.dtype).eps
-        is_checked = exact.leverages > 0
-        leverages = jnp.clip(leverages, eps, 1 - eps)
-        # Both sums are of variances over the blocks' total one, so that no few rows decide.
-        of_exact = exact.leverages * (1 - leverages) / jnp.maximum(1 - exact.leverages, eps)
-        of_blocks = jnp.where(is_checked, leverages, 0)
-        ratio = jnp.minimum(of_exact, of_blocks).sum(axis=0) / (of_blocks.sum(axis=0) + eps)
-        variances = numerics.safe_divide(leverages / (1 - leverages), precision)
-        counts = jnp.maximum(is_checked.astype(ratio.dtype).sum(axis=0), 1)
-        mean_log = jnp.log(jnp.where(is_checked, variances, 1)).sum(axis=0) / counts
-        narrowing = jnp.where(is_checked.any(axis=0), jnp.maximum(ratio, _LEAST_NARROWING), 1)
-        return cls(exact.solved, narrowing, _USUAL * jnp.exp(mean_log))
-
-    def narrowed(self, variances: Array) -> Array:
-        """Returns the blocks' variances, (n, q), at the size of the exact ones."""
-        return variances - (1 - self.narrowing[None]) * jnp.minimum(variances, self.usual[None])
 
 
 class _Loadings(NamedTuple):

@@ -14,7 +14,7 @@ from jbrnn import baselines, brnn, kernels, likelihoods, priors, upscale, xcm
 from jbrnn.core import labels, layout, row_format, scaling, warping
 from jbrnn.genetics import herds, markers
 from jbrnn.kernels import groupings, modulated, relationships
-from jbrnn.latent import block_tree, local_posterior, sparse_design, sparse_iteration
+from jbrnn.latent import block_tree, block_weights, exact_mean, sparse_design, sparse_iteration
 from jbrnn.likelihoods import sites
 from jbrnn.likelihoods.predictive import compound, counted, exponentiated, mixture, probabilities
 from jbrnn.linalg import jacobian
@@ -57,8 +57,8 @@ TABLE: dict[str, tuple[Any, str]] = {
     ),
     "SecondMember": (model.SecondMember, "model weight narrowing held_out_errors"),
     "BlockTree": (block_tree.BlockTree, "directions medians members"),
-    "BlockWeights": (local_posterior.BlockWeights, "of_rows of_inducing_rows"),
-    "ExactMean": (local_posterior.ExactMean, "weights narrowing usual"),
+    "BlockWeights": (block_weights.BlockWeights, "of_rows of_inducing_rows"),
+    "ExactMean": (exact_mean.ExactMean, "weights narrowing usual"),
     "Sites": (sites.Sites, "precision shift constant"),
     "LinearKernel": (
         kernels.Linear,

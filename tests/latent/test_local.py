@@ -11,7 +11,7 @@ from jbrnn import kernels
 from jbrnn.core import groups
 from jbrnn.core.rows import Rows
 from jbrnn.kernels.terms import Terms
-from jbrnn.latent import Local, exact_mean
+from jbrnn.latent import Local, checked_rows
 from jbrnn.latent.block_tree import BlockTree
 from jbrnn.likelihoods.sites import Marginals, Sites
 from jbrnn.linalg import tiled
@@ -152,8 +152,6 @@ def test_rows_get_their_own_groups_result_however_they_are_spread():
 
 def test_the_rows_that_are_held_out_are_among_those_that_are_checked():
     is_counted = np.arange(9000) % 3 > 0
-    checked, held_out = jax.jit(lambda a: [exact_mean.checked_rows(a, k) for k in (1, 2)])(
-        is_counted
-    )
+    checked, held_out = jax.jit(lambda a: [checked_rows.among(a, k) for k in (1, 2)])(is_counted)
     assert (checked.sum(), held_out.sum()) == (2048, 1024)
     assert np.all((held_out <= checked) & (checked <= is_counted))
