@@ -148,19 +148,17 @@ class Deep(Kernel):
             return declaration._replace(is_positive=False, prior_sd=self.prior_sd)
         return declaration
 
-    def map_leaves(self, change: Callable[[Any, Declaration], Any]) -> Self:
+    def map_field(self, name: str, change: Callable[[Any, Declaration], Any]) -> PyTree:
         """A user's network gets the built-in one's prior, as if each layer divided its sums."""
+        prior_sd = self.prior_sd
+        if name != "params" or self.network is None or prior_sd is None:
+            return super().map_field(name, change)
 
-        def of_leaf(value: Any, declaration: Declaration) -> Any:
-            is_weight = declaration.name == f"{type(self).__name__}'s params"
-            if is_weight and self.network is not None and declaration.prior_sd is not None:
-                fan_in = math.prod(np.shape(value)[:-1])
-                declaration = declaration._replace(
-                    prior_sd=declaration.prior_sd / math.sqrt(fan_in)
-                )
-            return change(value, declaration)
+        def of_weights(weights: Any, declaration: Declaration) -> Any:
+            fan_in = math.prod(np.shape(weights)[:-1])
+            return change(weights, declaration._replace(prior_sd=prior_sd / math.sqrt(fan_in)))
 
-        return super().map_leaves(of_leaf)
+        return super().map_field(name, of_weights)
 
     @property
     def learned_lengths(self) -> Any:

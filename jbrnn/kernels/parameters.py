@@ -55,11 +55,11 @@ class KernelFields(parts.TracedPart):
 
     def map_leaves(self, change: Callable[[Any, Declaration], Any]) -> Self:
         """Changes each array in the fields, also in those of any kernel that a field holds."""
-        changed = {
-            name: _map_field(change, getattr(self, name), self.declaration(name))
-            for name in self.field_names()
-        }
-        return self.replace(**changed)
+        return self.replace(**{name: self.map_field(name, change) for name in self.field_names()})
+
+    def map_field(self, name: str, change: Callable[[Any, Declaration], Any]) -> PyTree:
+        """Returns one field's content, with that change to each of its arrays."""
+        return _map_content(change, getattr(self, name), self.declaration(name))
 
     def declared_leaves(self) -> list[Leaf]:
         """Returns the arrays that `map_leaves` changes, in its order."""
@@ -110,7 +110,7 @@ class KernelFields(parts.TracedPart):
         return self.map_leaves(replaced)
 
 
-def _map_field(
+def _map_content(
     change: Callable[[Any, Declaration], Any], content: PyTree, declaration: Declaration
 ) -> PyTree:
     """A kernel in a field brings its own declarations. Its variance is then a field like any."""
