@@ -12,6 +12,7 @@ from jbrnn.core import padding
 from jbrnn.core.status import Status
 from jbrnn.core.warping import Logged
 from jbrnn.inference.mackay import LARGEST_ALPHA
+from jbrnn.kernels.effects import Linear
 from jbrnn.networks import fixed
 from jbrnn.networks.network import row_format_of
 from jbrnn.posterior import members
@@ -73,12 +74,12 @@ def summary(model: Model) -> str:
 def _title(model: Model) -> str:
     if model.beaten_network is not None:
         return "Ridge regression"
-    has_own_terms = model.latent is not None and not model.is_automatic
-    if has_own_terms and not fixed.has_network(model.mean_function):
-        has_lengths = model.terms.parameter_count > 0 or model.terms.has_bulk
-        has_effects = model.terms.codes or fixed.columns_of(model.mean_function)
-        return "Gaussian process" if has_lengths and not has_effects else "Mixed model"
-    return "Bayesian regularized network"
+    if model.latent is None or model.is_automatic or fixed.has_network(model.mean_function):
+        return "Bayesian regularized network"
+    has_effects = model.terms.codes or fixed.columns_of(model.mean_function)
+    if has_effects or all(isinstance(kernel, Linear) for kernel in model.terms.multiplicands):
+        return "Mixed model"
+    return "Gaussian process"
 
 
 def _network(model: Model) -> str:

@@ -27,7 +27,7 @@ def bell(a, b):
 
 @functools.cache
 def held():
-    kernel = 1.5 * Bell() + 0.1 * Bell() * kernels.Gaussian(0.5)
+    kernel = 1.5 * Bell() + 0.1 * Bell() * kernels.Gaussian(0.5, hold="length")
     settings = {"beta": 50.0, "standardize": False, "options": jbrnn.Options(hold=True)}
     return jbrnn.fit(KEY, X, Y, kernel=kernel, **settings)
 
@@ -45,6 +45,10 @@ def test_a_users_kernel_gives_the_covariance_of_ordinary_kriging():
     assert abs((drawn.mean(axis=0) - mean) / stds).max() < 0.05
     assert abs((np.cov(drawn.T) - covariance) / np.outer(stds, stds)).max() < 0.06
     np.testing.assert_allclose(drawn[:, 2], drawn[:, 3], atol=1e-5)
+
+
+def test_a_process_with_no_length_to_learn_is_not_called_a_mixed_model():
+    assert jbrnn.summary(held()).startswith("Gaussian process")
 
 
 def test_too_many_rows_for_a_joint_draw_are_refused():
