@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jbrnn.brnn.data import HostRows
+from jbrnn.core import padding
 from jbrnn.core.checks import Values
 
 _FEWEST = 256  # Fewer rows are not worth a compilation for their own count.
@@ -30,23 +31,17 @@ def count(host: HostRows, columns: tuple[int, ...], observed: Values | None) -> 
         labels = _labels(host.x[np.ix_(counted, np.array(columns))])
     distinct = None
     if labels.max() < 0.8 * len(counted):
-        distinct = rounded(labels.max() + 1)
+        distinct = padding.rounded_up(labels.max() + 1)
     else:
         labels = np.arange(len(counted))
     if not isinstance(observed, np.ndarray):
         return Counts(distinct)
     is_observed = np.zeros((len(counted), observed.shape[1]), bool)
     np.logical_or.at(is_observed, labels, observed[counted])
-    return Counts(distinct, rounded(is_observed.sum()))
+    return Counts(distinct, padding.rounded_up(is_observed.sum()))
 
 
 def _labels(x: np.ndarray) -> np.ndarray:
     """Returns a number for each row, which equal rows share."""
     seen: dict[bytes, int] = {}
     return np.array([seen.setdefault(row.tobytes(), len(seen)) for row in x])
-
-
-def rounded(size: int) -> int:
-    """Rounds up by at most a part in 32, so that like tables share a compilation."""
-    step = max(8, 2 ** (int(size).bit_length() - 6))
-    return int(-(-size // step) * step)

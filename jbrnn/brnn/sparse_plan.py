@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jbrnn.brnn import distinct_rows
 from jbrnn.brnn.data import HostRows
 from jbrnn.brnn.request import Arguments
+from jbrnn.core import padding
 from jbrnn.kernels.effects import Factor
 from jbrnn.kernels.groupings import Residuals
 from jbrnn.kernels.terms import Terms
@@ -97,4 +97,4 @@ def _distinct(terms: Terms, host: HostRows) -> int:
     for column in x.T:
         levels, codes = np.unique(column, return_inverse=True)
         _, labels = np.unique(labels * len(levels) + codes, return_inverse=True)
-    return distinct_rows.rounded(int(labels.max(initial=0)) + 1)
+    return padding.rounded_up(int(labels.max(initial=0)) + 1)

@@ -33,6 +33,12 @@ def size(n: int, columns: int) -> int:
     return max(-(-n // step) * step, min(256, 2**13 // columns), 2)
 
 
+def rounded_up(count: int, least_step: int = 8) -> int:
+    """Returns a positive count up to a part in 32 larger, so that like ones share a compilation."""
+    step = max(least_step, 2 ** max(int(count).bit_length() - 6, 0))
+    return int(max(-(-count // step), 1) * step)
+
+
 def padded(values: np.ndarray, n: int) -> np.ndarray:
     """Returns the values with their first row repeated until there are n."""
     extra = np.repeat(values[:1], n - len(values), axis=0)

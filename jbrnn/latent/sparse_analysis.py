@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jbrnn.core import trees
+from jbrnn.core import padding, trees
 from jbrnn.kernels.effects import Factor
 from jbrnn.kernels.groupings import Slot
 from jbrnn.kernels.relationships import Unrelated
@@ -57,10 +57,11 @@ def layout_of(terms: Terms, x: np.ndarray) -> Layout:
             levels = relationships.size
         elif isinstance(kernel, Factor):
             codes = np.unique(x[:, slots[0].level])
-            levels = _filled_up(len(codes))
+            levels = padding.rounded_up(len(codes), _LEAST_LEVELS)
             codes = np.pad(codes, (0, levels - len(codes)), constant_values=np.inf)
         else:
-            levels = _filled_up(1 + int(max(x[:, slot.level].max() for slot in slots)))
+            last_level = int(max(x[:, slot.level].max() for slot in slots))
+            levels = padding.rounded_up(last_level + 1, _LEAST_LEVELS)
         groupings.append(Grouping(term, slots, levels, first_node, first_slot))
         all_codes.append(codes)
         first_node = groupings[-1].end_node
@@ -167,11 +168,6 @@ def _posterior(form: Sparse, fitted: Fitted, key: Array) -> SparsePosterior:
     if fitted.x.ndim > 2:
         return jax.lax.map(of_member, fitted)
     return of_member(fitted)
-
-
-def _filled_up(levels: int) -> int:
-    step = max(_LEAST_LEVELS, 2 ** max(levels.bit_length() - 6, 0))
-    return max(-(-levels // step), 1) * step
 
 
 def _are_too_many(parents: np.ndarray, recorded: np.ndarray, most: int) -> bool:
