@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import block_diag
 
@@ -25,8 +24,8 @@ from jbrnn.core import numerics, trees
 from jbrnn.core.trees import PyTree, static
 from jbrnn.inference import newton
 from jbrnn.inference.average_information import Parametrization, Score, Sensitivity
+from jbrnn.inference.covariance_blocks import Block
 from jbrnn.inference.training import Training
-from jbrnn.kernels import covariances
 from jbrnn.kernels.groupings import RandomEffects, Residuals
 from jbrnn.kernels.terms import Terms
 from jbrnn.latent.sparse_terms import SparseDerivatives
@@ -39,44 +38,6 @@ _LEAST_ROOT = 1e-3  # A root of 0 has no gradient, and could never grow again.
 _LEAST_NOISE = 1e-10  # As a fraction of y's variance.
 _KEPT_NOISE = 0.01  # One step leaves at least this fraction of the noise.
 _MOST_RATIO = 1e6
-
-
-class Block(NamedTuple):
-    """Some matrices that are learned: one on the diagonal of a term's G, or all of the noise's.
-
-    Attributes:
-        term: The position of the kernel.
-        start: The first row within G.
-        size, number: The rows of each matrix, and how many matrices there are.
-    """
-
-    term: int
-    start: int
-    size: int
-    number: int = 1
-
-    @property
-    def rows(self) -> slice:
-        """Its rows within G, which are also its columns."""
-        return slice(self.start, self.start + self.size)
-
-    @property
-    def entries(self) -> int:
-        return self.number * self.size * (self.size + 1) // 2
-
-    def basis(self) -> np.ndarray:
-        """Returns one matrix's derivative in each of its entries, (entries, size, size)."""
-        return np.moveaxis(covariances.entry_derivatives(1, self.size)[0], 2, 0)
-
-    def matrices(self, entries: Array) -> Array:
-        """Returns the matrices that have these entries, (number, size, size)."""
-        return jnp.tensordot(
-            entries.reshape(self.number, -1), self.basis().astype(entries.dtype), 1
-        )
-
-    def entries_of(self, matrices: Array) -> Array:
-        first, second = np.triu_indices(self.size)
-        return matrices[:, first, second].ravel()
 
 
 class Gradient(NamedTuple):
