@@ -105,6 +105,8 @@ class Program(Generic[T]):
         The next stage of a fit can be traced from those meanwhile. If there is nothing to compile,
         this returns None.
         """
+        if jax.config.values["jax_disable_jit"]:
+            return None
         chosen = options(self._tuning, device.platform())
         if cache.is_enabled():
             key, lowered, path = self._looked_up(args, {}, chosen)
