@@ -196,6 +196,7 @@ def _training(arguments: Arguments, raw: Rows, validation: Rows | None) -> Train
         x_scaling=x_scaling,
         y_scaling=y_scaling,
         y_moments=units.moments_of_y(spec, raw),
+        variance_for_effects=units.variance_for_effects(spec, data),
         log_jacobian=log_jacobian + units.mean_log_jacobian(y_scaling, data),
         validation_log_jacobian=units.mean_log_jacobian(y_scaling, validation),
         observations=observations,

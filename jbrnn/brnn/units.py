@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jbrnn.brnn import within_effects
 from jbrnn.brnn.request import Arguments, Spec
 from jbrnn.core import axes, cells, rows, scaling, trees, warping
 from jbrnn.core.rows import Rows
@@ -74,6 +75,10 @@ def of_y(arguments: Arguments, raw: Rows, validation: Rows | None, x_scaling: Un
     units = units.invertible()
     if isinstance(spec.likelihood, StudentT) and raw.x.shape[1] <= ridge.FEW_INPUTS:
         units = _keeping_real_groups(spec, raw, x_scaling, units)
+    if _has_network_and_effects(spec):
+        sample = rows.sample(lax.stop_gradient(raw), _SAMPLE)
+        sample = spec.observations.scaled(sample, x_scaling, units)
+        units = within_effects.narrowed(units, sample, fixed.columns_of(spec.mean_function))
     # Fixed effects, a given beta and known variances are in y's own units.
     is_tied = fixed.columns_of(spec.mean_function) or raw.noise is not None
     is_tied = is_tied or spec.has_gaps or arguments.beta is not None
@@ -93,6 +98,15 @@ def moments_of_y(spec: Spec, raw: Rows) -> Scaling:
     return lax.stop_gradient(_by_likelihood(spec, scaling.standard, raw))
 
 
+def variance_for_effects(spec: Spec, data: Rows) -> Array | float:
+    """Returns the scaled y's largest variance, where fixed effects may have left that above 1."""
+    if not _has_network_and_effects(spec):
+        return 1.0
+    y = lax.stop_gradient(cells.filled(data.y))
+    mean_squares = rows.mean(jnp.square, y, lax.stop_gradient(data.weights), data.axis)
+    return jnp.maximum(mean_squares.max(), 1)
+
+
 def mean_log_jacobian(y_scaling: Units, data: Rows | None) -> Array | float:
     """Returns what a scaled row's log density loses to any logarithm of y, on average."""
     if data is None or not isinstance(y_scaling, Logged):
@@ -102,6 +116,13 @@ def mean_log_jacobian(y_scaling: Units, data: Rows | None) -> Array | float:
         return warping.log_jacobian(y_scaling.affine.invert(y), y_scaling.ceiling)
 
     return rows.mean(of_rows, data.y, data.weights, data.axis).sum()
+
+
+def _has_network_and_effects(spec: Spec) -> bool:
+    """Returns whether y is scaled, and is the sum of those two and of noise."""
+    function = spec.mean_function
+    has_both = fixed.has_network(function) and bool(fixed.columns_of(function))
+    return has_both and spec.likelihood.has_additive_noise and bool(spec.standardize)
 
 
 def _with_affine_part(units: Units, is_chosen: np.ndarray, affine: Scaling) -> Units:

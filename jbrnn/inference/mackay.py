@@ -22,6 +22,7 @@ from jbrnn.inference.training import Training
 from jbrnn.likelihoods.noise import Errors
 from jbrnn.networks.network import MeanFunction
 from jbrnn.priors.base import Broad
+from jbrnn.priors.partition import FIXED
 
 # At this alpha a group of weights is pruned, as in automatic relevance determination.
 LARGEST_ALPHA = 1e12
@@ -95,7 +96,10 @@ class MacKay(TracedPart):
             gamma = jnp.where(is_tied, partition.pooled(gamma), gamma)
             squares = jnp.where(is_tied, partition.pooled(squares), squares)
         alpha = partition.update(old, gamma, squares)
-        return jnp.where(_is_usable(alpha), jnp.clip(alpha, *self.alpha_bounds(training)), old)
+        alpha = jnp.where(_is_usable(alpha), jnp.clip(alpha, *self.alpha_bounds(training)), old)
+        if FIXED in partition.shapes:  # Their flat prior may lie beyond the bounds.
+            alpha = partition.replaced(alpha, {FIXED: partition.by_name(old)[FIXED]})
+        return alpha
 
 
 def next_beta(

@@ -35,6 +35,7 @@ class Training:
         count: The rows' total weight, n.
         counts: The same, or with empty cells that of each column of y.
         y_moments: y's centre and deviation in scaled units. The scale is 0 where it is not known.
+        variance_for_effects: How much wider a flat prior must be to span the fixed effects, or 1.
         log_jacobian: What a row's log density loses to y's transform and to known variances, beside
             its scale and beta. `validation_log_jacobian` is the same for the validation rows.
         noise: The likelihood's parameters at the start.
@@ -49,6 +50,7 @@ class Training:
     x_scaling: Units
     y_scaling: Units
     y_moments: Scaling
+    variance_for_effects: Array | float
     log_jacobian: Array | float
     validation_log_jacobian: Array | float
     observations: Observations
@@ -125,7 +127,7 @@ class Training:
         least = 1e-8
         if self.mean.has_network:
             least = 1e-2 if alpha.dtype == jnp.float32 else 1e-6
-        flat = least / jnp.maximum(self.y_moments.scale.max() ** 2, 1)
+        flat = least / jnp.maximum(self.y_moments.scale.max() ** 2, self.variance_for_effects)
         if self.likelihood.is_separable:
             flat = jnp.maximum(flat, 1e-3)
         return self.partition.replaced(alpha, dict.fromkeys(self._flat_groups, flat))
