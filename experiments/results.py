@@ -19,7 +19,7 @@ Row: TypeAlias = dict[str, Any]
 Tables: TypeAlias = dict[str, list[Row]]
 
 _PACKAGES = "jbrnn jax jaxlib optax numpy scipy scikit-learn bkmeans optimistix ott-jax"
-_PACKAGES += " catboost gpytorch flash-kmeans faiss-cpu gtsam jaxls"
+_PACKAGES += " catboost gpytorch flash-kmeans flashlib faiss-cpu gtsam jaxls"
 
 
 class File:

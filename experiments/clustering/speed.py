@@ -18,7 +18,7 @@ from jbrnn import Status, xcm
 from jbrnn.runtime.precision import full_precision
 from jbrnn.xcm import smooth
 from jbrnn.xcm.points import Points
-from jbrnn.xcm.roots import Smoothing
+from jbrnn.xcm.smoothed_distance import Smoothing
 
 X64 = False
 PLAIN = [f"{name}:{k}" for name in ("pcb3038", "d15112", "pla85900") for k in (5, 15, 30)]

@@ -1,6 +1,7 @@
 """Many wide rows in many clusters: the sum of squares against time, beside the fastest k-means.
 
-The peers run where they are installed: flash-kmeans on a GPU, and scikit-learn and faiss on a CPU.
+The peers run where they are installed: flash-kmeans and flashlib on a GPU, and scikit-learn and
+faiss on a CPU.
 """
 
 import argparse
@@ -23,9 +24,10 @@ from jbrnn.runtime import device
 X64 = False
 QUICK, DEFAULT = xcm.Options.quick(), xcm.Options()
 OURS = {
-    ("jbrnn", "quick(tolerance=1e-3)"): xcm.Options.quick(tolerance=1e-3),
+    ("jbrnn", "quick(rounds=1)"): xcm.Options.quick(rounds=1),
     ("jbrnn", "quick()"): QUICK,
     ("jbrnn", "quick(tolerance=2e-5)"): xcm.Options.quick(tolerance=2e-5),
+    ("jbrnn, on a coreset", 'quick(search="split-merge")'): xcm.Options.quick(search="split-merge"),
     ("jbrnn", "rounds=3"): xcm.Options(rounds=3),
     ("jbrnn", "default"): DEFAULT,
     ("jbrnn, no smoothing", "stages=0"): xcm.Options(stages=0),
@@ -51,6 +53,7 @@ def _inertia(centers: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def peers(x: np.ndarray, k: int) -> Iterator[tuple[tuple[str, str], Method]]:
+    """Yields each installed peer's name and setting, and its method, which is warm already."""
     if jax.default_backend() == "cpu":
         from sklearn.cluster import KMeans
 
@@ -58,16 +61,22 @@ def peers(x: np.ndarray, k: int) -> Iterator[tuple[tuple[str, str], Method]]:
         if importlib.util.find_spec("faiss"):
             for steps in (25, 100):
                 yield ("faiss", f"{steps} steps"), functools.partial(_faiss, x, k, steps)
-    elif importlib.util.find_spec("flash_kmeans"):
+        return
+    for name, module, method in (
+        ("flash-kmeans", "flash_kmeans", _flash_kmeans),
+        ("flashlib", "flashlib", _flashlib),
+    ):
+        if not importlib.util.find_spec(module):
+            continue
         import torch
 
-        # Its kernels want a power of 2 for the width, and columns of zeros change nothing.
+        # Their kernels want a power of 2 for the width, and columns of zeros change nothing.
         padding = 2 ** (x.shape[1] - 1).bit_length() - x.shape[1]
-        rows = torch.from_numpy(np.pad(x, ((0, 0), (0, padding)))).cuda()[None]
-        for name, own in ("flash-kmeans", rows), ("flash-kmeans, float16", rows.half()):
-            _flash(own, k, 2, 0)
+        padded = torch.from_numpy(np.pad(x, ((0, 0), (0, padding)))).cuda()
+        for label, rows in (name, padded), (f"{name}, float16", padded.half()):
+            method(rows, k, 2, 0)
             for steps in (10, 25, 200):
-                yield (name, f"{steps} steps"), functools.partial(_flash, own, k, steps)
+                yield (label, f"{steps} steps"), functools.partial(method, rows, k, steps)
 
 
 def _faiss(x: np.ndarray, k: int, steps: int, seed: int) -> np.ndarray:
@@ -78,12 +87,22 @@ def _faiss(x: np.ndarray, k: int, steps: int, seed: int) -> np.ndarray:
     return model.centroids
 
 
-def _flash(rows: object, k: int, steps: int, seed: int) -> object:
+def _flash_kmeans(rows: object, k: int, steps: int, seed: int) -> object:
     import torch
     from flash_kmeans import batch_kmeans_Euclid
 
     torch.manual_seed(seed)
-    centers = batch_kmeans_Euclid(rows, k, max_iters=steps)[1][0]
+    centers = batch_kmeans_Euclid(rows[None], k, max_iters=steps)[1][0]
+    torch.cuda.synchronize()
+    return centers
+
+
+def _flashlib(rows: object, k: int, steps: int, seed: int) -> object:
+    import flashlib
+    import torch
+
+    torch.manual_seed(seed)
+    _, centers, _ = flashlib.flash_kmeans(rows, n_clusters=k, max_iters=steps)
     torch.cuda.synchronize()
     return centers
 
@@ -116,6 +135,24 @@ def curves(run: harness.Run) -> None:
             row = {"Method": method, "Setting": setting, "s": np.median(seconds)}
             row |= {"Sum": np.median(sums), "Excess, %": middle, "Least": low, "Most": high}
             run.record(f"{name}, k = {k:,}", row)
+
+
+def first(run: harness.Run) -> None:
+    """The first call beside the second, each fit in a new process with no cache."""
+    sizes = run.size((10**6, 128, 1024), (300, 8, 9))
+    for name, options in run.some({"quick()": QUICK, "default": DEFAULT}.items()):
+        if run.quick:
+            timed = _first_call(*sizes, options)
+        else:
+            timed = timing.apart(_first_call, *sizes, options, JAX_ENABLE_COMPILATION_CACHE=False)
+        row = {"Setting": name, "First call, s": timed.compiling + timed.seconds}
+        run.record("The first call", row | {"Later calls, s": timed.seconds})
+
+
+def _first_call(n: int, d: int, k: int, options: xcm.Options) -> timing.Timed:
+    x = jax.block_until_ready(jax.device_put(data.embeddings(n, d)))
+    fit = functools.partial(xcm.fit, jax.random.key(0), x, k, options=options)
+    return timing.warm(fit, repeats=5)._replace(result=None)
 
 
 def forms(run: harness.Run) -> None:
@@ -183,7 +220,7 @@ def _without_kernel() -> Iterator[None]:
     jax.clear_caches()
 
 
-PARTS = {part.__name__: part for part in (largest, curves, forms)}
+PARTS = {part.__name__: part for part in (largest, first, curves, forms)}
 
 
 def flags(parser: argparse.ArgumentParser) -> None:

@@ -19,11 +19,11 @@ from jbrnn.runtime import device
 from jbrnn.runtime import progress as host
 from jbrnn.runtime.precision import full_precision
 from jbrnn.runtime.progress import Progress
-from jbrnn.xcm import Clusters, History, Options, arguments, driver, fitting, metrics
+from jbrnn.xcm import Clusters, History, Options, arguments, driver, entry_points, metrics
 from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.lloyd import LloydState, Solution
-from jbrnn.xcm.options import genetic_patience
-from jbrnn.xcm.problem import State
+from jbrnn.xcm.options import genetic_patience, without_mini_batches
+from jbrnn.xcm.state import State
 
 _whole_fit = full_precision(driver.whole)
 
@@ -77,7 +77,7 @@ def cluster(
     weights: Data | None = None,
     centers: Data | None = None,
     metric: str = "euclidean",
-    options: Options = fitting.DEFAULTS,
+    options: Options = entry_points.DEFAULTS,
     devices: Devices = None,
     over: str = "rows",
     checkpoint: checkpoints.Path = None,
@@ -107,6 +107,10 @@ def cluster(
     runner = _ClusterRunner(
         processes, Piece(x, None, weights), over, checkpoint, checkpoint_seconds
     )
+
+    # Each mini-batch would read a whole stream, and their search has other units than a checkpoint.
+    if runner.source.is_stream or checkpoint is not None:
+        options = without_mini_batches(options)
 
     def check_piece(x: Data, weights: Data | None) -> None:
         metrics.require_directions("x", x, weights, metric)

@@ -1,6 +1,6 @@
 """Clustering by hyperbolic smoothing (XCM): k-means's objective, and a better optimum of it."""
 
-from jbrnn.xcm.fitting import fit, memberships, objective, predict
+from jbrnn.xcm.entry_points import fit, memberships, objective, predict
 from jbrnn.xcm.options import Options
 from jbrnn.xcm.result import Clusters, History
 

@@ -20,38 +20,43 @@ Sums = tuple[Array, Array, Array]  # The centres, the sizes and the inertia.
 
 
 def attach(clusters: Clusters, x: Array, weights: Array, axis: Axis | None) -> Clusters:
-    """The same values, as functions of x (n, d) and the weights."""
-    found = clusters.centers, clusters.sizes, clusters.inertia
-    centers, sizes, inertia = _held(clusters.metric, axis, found, clusters.labels, x, weights)
+    """Returns the same values, as differentiable functions of x (n, d) and the weights (n,)."""
+    fitted = clusters.centers, clusters.sizes, clusters.inertia
+    centers, sizes, inertia = _held(clusters.metric, axis, fitted, clusters.labels, x, weights)
     return dataclasses.replace(clusters, centers=centers, sizes=sizes, inertia=inertia)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _held(
-    metric: str, axis: Axis | None, found: Sums, labels: Array, x: Array, weights: Array
+    metric: str, axis: Axis | None, fitted: Sums, labels: Array, x: Array, weights: Array
 ) -> Sums:
-    return found
+    """Returns the fitted values, with the derivatives of `_sums`."""
+    return fitted
 
 
 @_held.defjvp
 def _held_jvp(metric: str, axis: Axis | None, primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
-    found, labels, *data = primals
-    sums = functools.partial(_sums, metric, axis, lax.stop_gradient(found[0]), labels)
-    return _held(metric, axis, *primals), jax.jvp(sums, tuple(data), tangents[2:])[1]
+    (centers, _, _), labels, x, weights = primals
+    sums = functools.partial(_sums, metric, axis, lax.stop_gradient(centers), labels)
+    _, sums_tangent = jax.jvp(sums, (x, weights), tangents[2:])
+    return _held(metric, axis, *primals), sums_tangent
 
 
 @full_precision
 def _sums(
     metric: str, axis: Axis | None, near: Array, labels: Array, x: Array, weights: Array
 ) -> Sums:
-    """They come from the offsets to centres that are `near` them, so that no precision is lost."""
-    k, usable = len(near), (labels < len(near)).astype(weights.dtype)
+    """Returns the clusters' means, sizes and inertia for fixed labels.
+
+    They come from the offsets to centres that are `near` the means, so that no precision is lost.
+    """
+    k = len(near)
+    usable = (labels < k).astype(weights.dtype)
     # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
-    small = abs(x.astype(near.dtype)).max(axis=1) < float(jnp.finfo(near.dtype).max) ** 0.4
-    kept = jnp.where((weights != 0) | small, usable, 0)
-    offsets = rows.mask(
-        metrics.read(rows.mask(x, kept, 1), near.dtype, metric) - near[labels], kept
-    )
+    is_small = abs(x.astype(near.dtype)).max(axis=1) < float(jnp.finfo(near.dtype).max) ** 0.4
+    kept = jnp.where((weights != 0) | is_small, usable, 0)
+    values = metrics.read(rows.mask(x, kept, 1), near.dtype, metric)
+    offsets = rows.mask(values - near[labels], kept)
     moments = weights[:, None] * jnp.column_stack([usable, offsets])
     moments = axes.add(jax.ops.segment_sum(moments, labels, k), axis)
     sizes = moments[:, 0]

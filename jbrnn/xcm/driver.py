@@ -1,4 +1,4 @@
-"""Runs a fit's program: whole, or in parts for a progress bar, a checkpoint or the cache."""
+"""Runs a fit's program: whole, or in slices for a progress bar, a checkpoint or the cache."""
 
 import dataclasses
 import functools
@@ -17,13 +17,14 @@ from jbrnn.runtime import progress as host
 from jbrnn.runtime.compiling import Program
 from jbrnn.runtime.precision import full_precision
 from jbrnn.runtime.progress import Progress, Report, Runner
-from jbrnn.xcm import finishing, program
+from jbrnn.xcm import exact_steps, program, side_by_side
 from jbrnn.xcm.arguments import Arguments
-from jbrnn.xcm.points import LOW_DIMENSION, least_variance
-from jbrnn.xcm.problem import Problem, Search, State
+from jbrnn.xcm.points import LOW_DIMENSION
 from jbrnn.xcm.result import Clusters
+from jbrnn.xcm.state import Problem, Search, State
 
-_UNFINISHED = Status.CONVERGED, Status.ITERATION_LIMIT, Status.EMPTY_CLUSTER  # If it was stopped.
+# A fit that was stopped reports INTERRUPTED in the place of these.
+_UNFINISHED = Status.CONVERGED, Status.ITERATION_LIMIT, Status.EMPTY_CLUSTER
 
 _SMALL = 2**19  # Multiplications in a pass, up to which a fit runs in a fraction of a second.
 
@@ -43,27 +44,37 @@ class _Local(Runner):
         return self._program(inspect.unwrap(function))(*arguments)
 
     def _program(self, part: Callable[..., Any]) -> Program:
-        small = tuning.BRIEF if part in (program.start, program.relocate) else tuning.ONCE
-        return _compiled(part, small if self.is_small else tuning.CLUSTERS)
+        """Returns a part with XLA's options. A small fit's are optimized less."""
+        if not self.is_small:
+            return _compiled(part, tuning.CLUSTERS)
+        if part in (program.start, program.relocate):
+            return _compiled(part, tuning.BRIEF)
+        return _compiled(part, tuning.ONCE)
 
     def _prepare(self, key: Array, arguments: Arguments) -> None:
-        """Compiles the parts side by side."""
+        """Compiles the parts side by side, until it comes to one that the cache holds."""
         problem = self._program(Arguments.problem).prepare(arguments)
-        if search := problem and self._program(program.start).prepare(key, problem):
-            self._program(program.relocate).prepare(problem, search, np.int32(0))
-            if state := self._program(program.select).prepare(problem, search):
-                self._program(program.descend).prepare(problem, state, np.int32(0))
-                self._program(finishing.finish).prepare(problem, state)
+        if problem is None:
+            return
+        search = self._program(program.start).prepare(key, problem)
+        if search is None:
+            return
+        self._program(program.relocate).prepare(problem, search, np.int32(0))
+        state = self._program(program.select).prepare(problem, search)
+        if state is None:
+            return
+        self._program(program.descend).prepare(problem, state, np.int32(0))
+        self._program(exact_steps.finish).prepare(problem, state)
 
 
 def whole(key: Array, arguments: Arguments) -> Clusters:
-    """The fit as one traced function."""
+    """Runs the fit as one traced function."""
     key = axes.varying_like(key, (key, arguments), arguments.axis)
     return program.run(key, arguments.problem(key))
 
 
 def in_parts(key: Array, arguments: Arguments, progress: Progress) -> Clusters:
-    """On one device. A small fit compiles the exact distances only if it turns out to need them."""
+    """Runs the fit on one device. A small one compiles exact distances only if it needs them."""
     is_small = cache.is_enabled() and arguments.x.size * arguments.k <= _SMALL
     has_products = arguments.x.size > LOW_DIMENSION * len(arguments.x)
     arguments = dataclasses.replace(arguments, fast_only=is_small and has_products)
@@ -73,56 +84,68 @@ def in_parts(key: Array, arguments: Arguments, progress: Progress) -> Clusters:
 def in_slices(
     key: Array, arguments: Arguments, runner: Runner, progress: Progress, state: State | None = None
 ) -> Clusters:
-    """Goes on from a state, if there is one. A fit that is stopped ends with what it has."""
+    """Runs the fit's loops in slices, and goes on from a state if there is one.
+
+    A fit that is stopped ends with what it has.
+    """
     problem: Problem
     options = arguments.options
-    rounds, steps = map(int, jax.device_get((options.rounds, options.iterations)))
-    before, stopped, score, phase = 0, False, np.nan, f"round {{}} of at most {rounds}"
+    max_rounds, max_steps = map(int, jax.device_get((options.rounds, options.iterations)))
+    rounds_done = 0  # The steps on all rows are counted on from here.
+    is_stopped = False
+    inertia = np.nan
+    phase = f"round {{}} of at most {max_rounds}"
 
     def describe(done: int, inertia: float) -> tuple[int, str]:
-        text = f"{phase.format(done - before)}, sum of squares {inertia:.7g}"
-        return (done if state is None else rounds + 1), text
+        """Returns the bar's position and text. The bar is full once the search is over."""
+        text = f"{phase.format(done - rounds_done)}, sum of squares {inertia:.7g}"
+        if state is None:
+            return done, text
+        return max_rounds + 1, text
 
     def stops(report: Report) -> bool:
-        nonlocal stopped, score
-        stopped, score = listen(report._replace(done=before + report.done)), report.score
-        return stopped
+        nonlocal is_stopped, inertia
+        inertia = report.score
+        is_stopped = listen(report._replace(done=rounds_done + report.done))
+        return is_stopped
 
     def sliced(part: Callable[..., Any], first: Any, limit: int) -> Any:
-        nonlocal stopped, problem
+        nonlocal is_stopped, problem
 
         def advance(state: Any, until: int) -> tuple[Any, Report]:
             return runner.call(_exact(part), problem, state, jax.device_put(np.int32(until)))
 
         last, _ = host.in_slices(advance, first, limit, runner, stops, bool(progress))
-        if stopped := runner.anywhere(lambda: [stopped])[0]:  # Then no later loop goes on.
+        (is_stopped,) = runner.anywhere(lambda: [is_stopped])
+        if is_stopped:  # Then no later loop goes on.
             hurried = dataclasses.replace(problem.options, iterations=jax.device_put(np.int32(0)))
             problem = dataclasses.replace(problem, options=hurried)
         return last
 
-    with host.listening(progress, rounds + 1, describe) as listen:
+    with host.listening(progress, max_rounds + 1, describe) as listen:
         problem = runner.call(_exact(Arguments.problem), arguments)
         if state is None:
             problem, search = _started(key, problem, runner)
-            search = sliced(program.relocate, search, rounds)
-            before = int(jax.device_get(runner.fetch(search.rounds.done)))
-            smooths = options.search == "split-merge" and options.stages and not stopped
-            if smooths and not callable(progress):
+            search = sliced(program.relocate, search, max_rounds)
+            rounds_done = int(jax.device_get(runner.fetch(search.rounds.done)))
+            will_smooth = options.search == "split-merge" and options.stages and not is_stopped
+            if will_smooth and not callable(progress):
                 phase = "smoothing"
-                listen(Report(True, before, score))
+                listen(Report(True, rounds_done, inertia))
             state = runner.call(_exact(program.select), problem, search)
-            del search
+            del search  # This frees the sketch.
         phase = "step {} on all rows"
-        state = state if stopped else sliced(program.descend, state, steps)
-        found = runner.fetch(runner.call(_exact(finishing.finish), problem, state))
-    if stopped and int(jax.device_get(found.status)) in _UNFINISHED:
-        return dataclasses.replace(found, status=jax.device_put(np.int32(Status.INTERRUPTED)))
-    return found
+        if not is_stopped:
+            state = sliced(program.descend, state, max_steps)
+        clusters = runner.fetch(runner.call(_exact(exact_steps.finish), problem, state))
+    if is_stopped and int(jax.device_get(clusters.status)) in _UNFINISHED:
+        return dataclasses.replace(clusters, status=jax.device_put(np.int32(Status.INTERRUPTED)))
+    return clusters
 
 
 def _started(key: Array, problem: Problem, runner: Runner) -> tuple[Problem, Search]:
+    """Starts the search, and starts it again with exact distances if the clusters need them."""
     search = runner.call(_exact(program.start), key, problem)
-    least = least_variance(search.variance.dtype, in_half=True)
-    if problem.fast_only and jax.device_get(search.variance) < least:
+    if side_by_side.lacks_exact_distances(problem, search):
         return _started(key, dataclasses.replace(problem, fast_only=False), runner)
     return problem, search

@@ -6,12 +6,12 @@ from jax.typing import DTypeLike
 
 
 def of(values: Array) -> Array:
-    """The least e with value < 2^e, for values that are not negative."""
+    """Returns the least e with value < 2^e, for values that are not negative."""
     info = jnp.finfo(values.dtype)
     return (lax.bitcast_convert_type(values, f"int{info.bits}") >> info.nmant) + info.minexp
 
 
 def power(exponents: Array, dtype: DTypeLike) -> Array:
-    """2^e, where that is a normal number."""
+    """Returns 2^e, where that is a normal number."""
     info = jnp.finfo(dtype)
     return lax.bitcast_convert_type((exponents + (1 - info.minexp)) << info.nmant, dtype)

@@ -26,10 +26,14 @@ _HALF_CANDIDATES = 3
 
 
 def labels(centers: Array, x: Array, metric: str) -> Array:
-    """For `stored` rows in any units. Ties go to the first, and an unusable row gets k."""
+    """Returns the labels (n,) of rows in any units, as `metrics.stored` gives them.
+
+    Ties go to the first centre, and an unusable row gets k.
+    """
     k, d = centers.shape
     prescale = prescale_of(centers)
-    centers, x = lax.stop_gradient((centers * prescale, x))
+    centers = lax.stop_gradient(centers * prescale)
+    x = lax.stop_gradient(x)
     usable = metrics.usable(x, metric) & jnp.isfinite(centers).all()
 
     def prescaled(part: Array) -> Array:
@@ -39,46 +43,58 @@ def labels(centers: Array, x: Array, metric: str) -> Array:
         return nearest(centers, prescaled(part))
 
     if d <= LOW_DIMENSION or k * d <= MAX_DIRECT or k <= 2 * _HALF_CANDIDATES:
-        found = rows.each(by_differences, x, chunk=chunk_size(centers))
+        return jnp.where(usable, rows.each(by_differences, x, chunk=chunk_size(centers)), k)
+
+    # The origin is a median, since a far centre would drag a mean away from all the rows.
+    origin = jnp.median(centers[:: max(1, k // 15)], axis=0, keepdims=True)
+
+    def by_product(part: Array) -> tuple[Array, Array]:
+        return _by_product(centers, prescaled(part), origin)
+
+    def redo(indices: Array) -> Array:
+        return by_differences(lax.optimization_barrier(x[indices]))
+
+    if device.on_cpu():
+        chunk = chunk_size(centers)
     else:
-        # A median, since a far centre would drag a mean away from all the rows.
-        origin = jnp.median(centers[:: max(1, k // 15)], axis=0, keepdims=True)
-        chunk = chunk_size(centers) if device.on_cpu() else max(1024, 2**27 // d)
-        found, doubtful = rows.each(
-            lambda part: _by_product(centers, prescaled(part), origin), x, chunk=chunk
-        )
-        doubtful &= usable
-        found = rows.redone(
-            found,
-            doubtful,
-            lambda at: by_differences(lax.optimization_barrier(x[at])),
-            min(256, exact_chunk_size(centers)),
-        )
-    return jnp.where(usable, found, k)
+        chunk = max(1024, 2**27 // d)
+    likely, doubtful = rows.each(by_product, x, chunk=chunk)
+    certain = rows.redone(likely, doubtful & usable, redo, min(256, exact_chunk_size(centers)))
+    return jnp.where(usable, certain, k)
 
 
 def _by_product(centers: Array, x: Array, origin: Array) -> tuple[Array, Array]:
-    """The best of each row's candidates, and whether another centre could be as near."""
-    (k, d), info = centers.shape, jnp.finfo(centers.dtype)
+    """Returns the best of each row's candidates, and whether another centre could be as near."""
+    k, d = centers.shape
     extent = jnp.sqrt(jnp.sum((centers - origin) ** 2, axis=1).max())
-    scale = 1024 * power_of_two(extent, extent)  # Uses float16's range, and leaves room for rows.
-    near_centers, near_x = (centers - origin) * scale, (x - origin) * scale
+    scale = 1024 * power_of_two(extent, extent)  # It uses float16's range, with room for the rows.
+    near_centers = (centers - origin) * scale
+    near_x = (x - origin) * scale
     if device.on_cpu():
-        few = packed_least(squared_distances(near_centers, near_x), 2)
-        norms, stored, added = jnp.sum(near_x**2, axis=1), info, info
+        shortlist = packed_least(squared_distances(near_centers, near_x), 2)
+        norms = jnp.sum(near_x**2, axis=1)
+        stored = jnp.finfo(centers.dtype)
+        added = stored
     else:
         halved = products.Halved.of(near_x)
-        few = products.nearest_in_half(near_centers, halved, len(x), _HALF_CANDIDATES + 1)
+        shortlist = products.nearest_in_half(near_centers, halved, len(x), _HALF_CANDIDATES + 1)
         norms = halved.norms[: len(x)].astype(x.dtype)
-        stored, added = jnp.finfo(jnp.float16), jnp.finfo(jnp.float32)
-    candidates = jnp.stack(few.labels[:-1])
-    squares = jnp.stack([jnp.sum((x - centers[each]) ** 2, axis=1) for each in few.labels[:-1]])
+        stored = jnp.finfo(jnp.float16)
+        added = jnp.finfo(jnp.float32)
+    candidates = jnp.stack(shortlist.labels[:-1])
+
+    def squares_to(labels: Array) -> Array:
+        nearby = centers.at[labels].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jnp.sum((x - nearby) ** 2, axis=1)
+
+    # Fused into one reduction, the candidates take a GPU three times as long as in a loop.
+    squares = lax.map(squares_to, candidates)
     best = squares.min(axis=0)
 
-    # The most that the product could have given for a centre as near as the best candidate.
+    # This is the most that the product could have given for a centre as near as the best one.
     distance = scale * jnp.sqrt(best)
     lengths = 2 * jnp.sqrt(norms) + distance  # Of the row and that centre together.
     rounding = 0.51 * float(stored.eps) * lengths + d**0.5 * float(stored.smallest_subnormal)
     most = (distance + rounding) ** 2 + (d + 8) * float(added.eps) * lengths**2
-    certain = (few.squares[-1] > most) & (norms < 0.9 * products.LIMIT**2)
+    certain = (shortlist.squares[-1] > most) & (norms < 0.9 * products.LIMIT**2)
     return jnp.where(squares == best[None], candidates, k - 1).min(axis=0), ~certain

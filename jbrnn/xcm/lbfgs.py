@@ -14,10 +14,12 @@ _MEMORY = 3
 
 
 class State(NamedTuple):
+    """The best position with its value and gradient, the step to try, and L-BFGS's memory."""
+
     position: Array
     value: Array
     gradient: Array
-    step: Array  # To be subtracted from the position.
+    step: Array  # It is subtracted from the position.
     memory: trees.PyTree
     evaluations: Array
 
@@ -38,7 +40,7 @@ def minimise(
     import optax  # Late, since it is slow to import and only tracing needs it.
 
     lbfgs = optax.scale_by_lbfgs(memory_size=_MEMORY)
-    empty, zeros = lbfgs.init(start), jnp.zeros_like(start)
+    empty = lbfgs.init(start)
     # With x64, optax makes these float64 whatever the parameters are.
     empty = empty._replace(weights_memory=empty.weights_memory.astype(start.dtype))
 
@@ -47,7 +49,8 @@ def minimise(
         return (state.evaluations == 0) | (improving & (state.evaluations < max_evaluations))
 
     def iterate(state: State) -> State:
-        position, evaluations = state.position - state.step, state.evaluations + 1
+        position = state.position - state.step
+        evaluations = state.evaluations + 1
         value, gradient = function(position)
         # Where the curvature is not positive, the pair would turn later steps uphill.
         positive_curvature = jnp.vdot(state.gradient - gradient, state.step) > 0
@@ -61,6 +64,7 @@ def minimise(
             state._replace(step=state.step / 3, evaluations=evaluations),
         )
 
+    zeros = jnp.zeros_like(start)
     infinity = jnp.full((), jnp.inf, start.dtype)
     first = State(start, infinity, zeros, zeros, empty, jnp.int32(0))
     return trees.loop(should_continue, iterate, first)

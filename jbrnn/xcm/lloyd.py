@@ -19,22 +19,46 @@ _LOOKAHEAD = 10  # A descent stops early if this many steps at its rate would mi
 
 
 class Solution(NamedTuple):
+    """Centres (k, d), and their sum of squares."""
+
     centers: Array
     inertia: Array
 
 
 class LloydState(NamedTuple):
+    """A descent by Lloyd's steps with momentum.
+
+    Attributes:
+        best: The lowest solution so far.
+        trial: Where the next step starts: the best centres plus the momentum term, (k, d).
+        decrease_rate: The recent decrease in inertia for each step.
+        plain: Whether the trial has no momentum term.
+        done: Whether the descent has ended.
+        steps: How many steps it has taken.
+    """
+
     best: Solution
-    trial: Array  # The best centres plus the momentum term.
-    decrease_rate: Array  # The recent decrease in inertia, per step.
-    plain: Array  # Whether the trial has no momentum term.
+    trial: Array
+    decrease_rate: Array
+    plain: Array
     done: Array
     steps: Array
 
     @classmethod
     def at(cls, centers: Array) -> "LloydState":
-        zero, no = jnp.zeros((), centers.dtype), jnp.bool_(False)
-        return cls(Solution(centers, zero + jnp.inf), centers, zero, ~no, no, jnp.int32(0))
+        """Returns the state before the first step from these centres."""
+        return cls(
+            best=Solution(centers, jnp.full((), jnp.inf, centers.dtype)),
+            trial=centers,
+            decrease_rate=jnp.zeros((), centers.dtype),
+            plain=jnp.bool_(True),
+            done=jnp.bool_(False),
+            steps=jnp.int32(0),
+        )
+
+    def goes_on(self, max_steps: Array | int) -> Array:
+        """Returns whether there is another step to take."""
+        return ~self.done & (self.steps < max_steps)
 
 
 def descend(
@@ -45,18 +69,13 @@ def descend(
     max_steps: Array | int,
     target: Array | float = jnp.inf,
 ) -> Solution:
-    """Lloyd's steps with momentum, which is restarted whenever the inertia rises.
+    """Takes Lloyd's steps with momentum, which is restarted whenever the inertia rises.
 
-    It needs about half as many steps as Lloyd's algorithm, and escapes the shallowest minima.
+    It needs about half as many steps as Lloyd's algorithm, and escapes the shallowest minima. It
+    ends when a step gains less than `tolerance` of the inertia, or would not reach `target`.
     """
-    return advance(
-        LloydState.at(metrics.project(centers, sphere)),
-        points,
-        sphere,
-        tolerance,
-        max_steps,
-        target,
-    ).best
+    first = LloydState.at(metrics.project(centers, sphere))
+    return advance(first, points, sphere, tolerance, max_steps, target).best
 
 
 def advance(
@@ -67,13 +86,13 @@ def advance(
     max_steps: Array | int,
     target: Array | float = jnp.inf,
 ) -> LloydState:
-    """Continues until the descent is done, or has taken `max_steps` steps in all."""
+    """Continues a descent until it is done, or has taken `max_steps` steps in all."""
 
     def run(stats_of: Callable[[Array], ClusterStats]) -> LloydState:
         def step(state: LloydState) -> LloydState:
             return _step(state, stats_of(state.trial), sphere, tolerance, target)
 
-        return trees.loop(lambda state: ~state.done & (state.steps < max_steps), step, first)
+        return trees.loop(lambda state: state.goes_on(max_steps), step, first)
 
     return points.with_stats(run)
 
@@ -85,14 +104,16 @@ def advance_within_bounds(
     tolerance: Array,
     max_steps: Array | int,
 ) -> LloydState:
-    """`advance`, which skips the rows whose label cannot have changed."""
+    """Continues as `advance` does, but skips the rows whose label cannot have changed."""
 
     def step(carry: tuple[LloydState, Bounds]) -> tuple[LloydState, Bounds]:
-        stats, kept = bounds.cluster_stats(points, carry[0].trial, carry[1])
-        return _step(carry[0], stats, sphere, tolerance, jnp.inf), kept
+        state, row_bounds = carry
+        stats, row_bounds = bounds.cluster_stats(points, state.trial, row_bounds)
+        return _step(state, stats, sphere, tolerance, jnp.inf), row_bounds
 
     start = first, Bounds.none(first.trial, points.weights)
-    return trees.loop(lambda now: ~now[0].done & (now[0].steps < max_steps), step, start)[0]
+    last, _ = trees.loop(lambda carry: carry[0].goes_on(max_steps), step, start)
+    return last
 
 
 def _step(
@@ -102,7 +123,7 @@ def _step(
     tolerance: Array | float,
     target: Array | float,
 ) -> LloydState:
-    """From the statistics at the trial centres."""
+    """Takes one step, given the statistics at the trial centres."""
     stats = stats.on(sphere, state.trial)
     moved = Solution(state.trial + stats.shifts, stats.inertia - stats.decrease)
     accepted = state.plain | (moved.inertia < state.best.inertia)
@@ -110,7 +131,13 @@ def _step(
     momentum = jnp.where(state.steps < 2, 0, _MOMENTUM * (best.centers - state.best.centers))
     improvement = jnp.where(state.steps == 0, stats.decrease, state.best.inertia - best.inertia)
     rate = jnp.maximum(improvement, state.decrease_rate / 2)
-    done = ~(stats.decrease > tolerance * stats.inertia) & accepted
-    done |= (best.inertia - _LOOKAHEAD * rate > target) & (state.steps >= 2)
-    trial, plain = metrics.project(best.centers + momentum, sphere), ~accepted | (state.steps < 2)
-    return LloydState(best, trial, rate, plain, done, state.steps + 1)
+    has_converged = ~(stats.decrease > tolerance * stats.inertia) & accepted
+    is_hopeless = (best.inertia - _LOOKAHEAD * rate > target) & (state.steps >= 2)
+    return LloydState(
+        best=best,
+        trial=metrics.project(best.centers + momentum, sphere),
+        decrease_rate=rate,
+        plain=~accepted | (state.steps < 2),
+        done=has_converged | is_hopeless,
+        steps=state.steps + 1,
+    )

@@ -27,10 +27,16 @@ class Sphere(NamedTuple):
 
 
 def stored(x: Array) -> Array:
-    """The rows as `read` takes them. A CPU would convert all of bfloat16 to slice some of it."""
+    """Returns the rows as `read` takes them.
+
+    A CPU would convert all of an array of bfloat16 to slice some of it, so there it is held as its
+    bits. Rows that really are 16-bit integers are widened, to tell them from those.
+    """
     if x.dtype == jnp.bfloat16 and device.on_cpu():
         return _bits(x)
-    return x.astype(jnp.int32) if x.dtype == _BITS else x
+    if x.dtype == _BITS:
+        return x.astype(jnp.int32)
+    return x
 
 
 @jax.custom_jvp
@@ -44,39 +50,50 @@ def _bits_jvp(*_: object) -> NoReturn:
 
 
 def read(x: Array, dtype: DTypeLike, metric: str = "euclidean") -> Array:
-    """From `stored` rows, those whose Euclidean distances count."""
-    x = (x.view(jnp.bfloat16) if x.dtype == _BITS else x).astype(dtype)
-    return unit(x) if metric == "cosine" else x
+    """Converts `stored` rows to those whose Euclidean distances count."""
+    if x.dtype == _BITS:
+        x = x.view(jnp.bfloat16)
+    x = x.astype(dtype)
+    if metric == "cosine":
+        return unit(x)
+    return x
 
 
 def unit(x: Array) -> Array:
-    """Rows of length 1, however large or small they were. A row of zeros becomes NaN."""
+    """Brings rows to length 1, however large or small they were. A row of zeros becomes NaN."""
     x = x / abs(x).max(axis=1, keepdims=True)
     return x / jnp.sqrt(jnp.sum(x**2, axis=1, keepdims=True))
 
 
 def project(centers: Array, sphere: Sphere | None) -> Array:
-    """The sphere's nearest points. All are as near to its middle, which takes the first axis."""
+    """Returns the sphere's nearest point to each centre, or the centres if there is no sphere.
+
+    All of its points are as near to its middle, which goes along the first axis.
+    """
     if sphere is None:
         return centers
-    offsets, first_axis = centers - sphere.middle[None], np.eye(1, centers.shape[1], dtype=bool)
+    offsets = centers - sphere.middle[None]
+    first_axis = np.eye(1, centers.shape[1], dtype=bool)
     offsets = jnp.where((offsets == 0).all(axis=1, keepdims=True) & first_axis, 1, offsets)
     return sphere.middle[None] + sphere.radius * unit(offsets)
 
 
 def usable(x: Array, metric: str) -> Array:
-    """Which rows have distances: those that are finite and, for cosines, not all 0."""
+    """Returns which rows have distances: those that are finite and, for cosines, not all 0."""
 
     def per_chunk(part: Array) -> Array:
-        part = read(part, jnp.float32) if part.dtype == _BITS else part
-        finite = jnp.isfinite(part).all(axis=1)
-        return finite & (part != 0).any(axis=1) if metric == "cosine" else finite
+        if part.dtype == _BITS:
+            part = read(part, jnp.float32)
+        is_finite = jnp.isfinite(part).all(axis=1)
+        if metric == "cosine":
+            return is_finite & (part != 0).any(axis=1)
+        return is_finite
 
     return rows.each(per_chunk, x, chunk=device.chunk_rows(4 * x.shape[1]))
 
 
 def zero_rows(x: Values, counted: Values | bool) -> np.ndarray:
-    """The indices of the `counted` rows that hold only zeros."""
+    """Returns the indices of the `counted` rows that hold only zeros."""
     return np.flatnonzero(~x.any(axis=tuple(range(1, x.ndim))) & counted)
 
 
@@ -86,9 +103,13 @@ def require_directions(name: str, x: Data, weights: Data | None, metric: str) ->
         return
     values = checks.as_numbers(name, x)
     counted = weights is None or checks.as_numbers("weights", weights) > 0
-    if len(found := zero_rows(values, counted)):
-        more = f" (and in {len(found) - 1:,} more)" if len(found) > 1 else ""
-        raise ValueError(
-            f"{name} holds only zeros in row {found[0]}{more}, which has no direction and so no "
-            "cosine. Replace the row or leave it out."
-        )
+    zeros = zero_rows(values, counted)
+    if not len(zeros):
+        return
+    others = ""
+    if len(zeros) > 1:
+        others = f" (and in {len(zeros) - 1:,} more)"
+    raise ValueError(
+        f"{name} holds only zeros in row {zeros[0]}{others}, which has no direction and so no "
+        "cosine. Replace the row or leave it out."
+    )

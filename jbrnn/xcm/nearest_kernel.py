@@ -27,24 +27,35 @@ def pallas_modules() -> tuple[Any, Any]:
 
 
 def padded_width(d: int) -> int:
-    """The tensor cores take rows of 16 or 32 values, or of a multiple of 64."""
-    return 16 if d <= 16 else 32 if d <= 32 else -(-d // 64) * 64
+    """Returns the next width that the tensor cores take: 16, 32 or a multiple of 64."""
+    if d <= 16:
+        return 16
+    if d <= 32:
+        return 32
+    return -(-d // 64) * 64
 
 
 def nearest(
     x: Array, x_norms: Array, columns: Array, column_norms: Array, count: int
 ) -> tuple[Array, Array]:
-    """The indices and values of each row's least `x_norms + x @ columns + column_norms`.
+    """Returns the indices and values of each row's least `x_norms + x @ columns + column_norms`.
 
     Both are (count, n). x (n, d) and the columns (d, k) are float16, and padded to whole tiles.
     """
     pallas, gpu = pallas_modules()
-    (n, d), k = x.shape, columns.shape[1]
-    # Narrow rows stay in shared memory. Wide ones pass through it in slices, like the centres.
-    width = d if d <= 128 else 64
-    # With one slot, three blocks share a multiprocessor, which hides a longer search for minima.
-    slots = min(3 if width < d else 2 if count == 1 else 1, k // TILE * d // width)
-    row_slots, swizzle = slots if width < d else 1, min(128, 2 * width)
+    n, d = x.shape
+    tiles = columns.shape[1] // TILE
+    if d > 128:  # Wide rows pass through shared memory in slices, like the centres.
+        width = 64
+        slots = min(3, tiles * d // width)
+        row_slots = slots
+    else:  # Narrow rows stay there.
+        width = d
+        slots = min(2, tiles)
+        row_slots = 1
+        if count > 1:  # Three blocks then share a multiprocessor, which hides the longer search.
+            slots = 1
+    swizzle = min(128, 2 * width)
     layout = gpu.TilingTransform((8, swizzle // 2)), gpu.SwizzleTransform(swizzle)
     return gpu.kernel(
         functools.partial(_block, pallas, gpu),
@@ -62,74 +73,84 @@ def nearest(
 
 
 def load(gpu: Any, reference: Any, axis: int) -> Array:
-    """A vector, laid out to run along this axis of a tile."""
+    """Loads a vector, laid out to run along this axis of a tile."""
     return gpu.load(reference, layout=gpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
 
 def broadcast(gpu: Any, values: Array, shape: tuple[int, ...], axis: int) -> Array:
+    """Repeats a vector that runs along this axis, to fill a tile."""
     return gpu.layout_cast(lax.broadcast_in_dim(values, shape, (axis,)), gpu.Layout.WGMMA)
 
 
 def _block(pallas: Any, gpu: Any, *references: Any) -> None:
+    """Searches all centres for one block of rows. A step is one slice of one tile of centres."""
     x, x_norms, columns, column_norms, labels, squares, *scratch = references
     x_slots, column_slots, x_ready, columns_ready = scratch
-    (slots, width, _), shape = column_slots.shape, (TILE, TILE)
-    tiles, slices = columns.shape[1] // TILE, x.shape[1] // width
-    own, sliced = jax.ds(lax.axis_index("block") * TILE, TILE), width < x.shape[1]
+    slots, width, _ = column_slots.shape
+    shape = TILE, TILE
+    tiles = columns.shape[1] // TILE
+    slices = x.shape[1] // width
+    is_sliced = slices > 1
+    block_rows = jax.ds(lax.axis_index("block") * TILE, TILE)
 
     def fetch(step: Array, slot: Array | int) -> None:
         part = jax.ds(lax.rem(step, jnp.int32(slices)) * width, width)
         tile = columns.at[part, jax.ds(lax.div(step, jnp.int32(slices)) * TILE, TILE)]
         gpu.copy_gmem_to_smem(tile, column_slots.at[slot], columns_ready.at[slot])
-        if sliced:
-            gpu.copy_gmem_to_smem(x.at[own, part], x_slots.at[slot], x_ready.at[slot])
+        if is_sliced:
+            gpu.copy_gmem_to_smem(x.at[block_rows, part], x_slots.at[slot], x_ready.at[slot])
 
     def multiply(accumulator: Any, step: Array) -> None:
         slot = lax.rem(step, jnp.int32(slots))
         gpu.barrier_wait(columns_ready.at[slot])
-        if sliced:
+        if is_sliced:
             gpu.barrier_wait(x_ready.at[slot])
-        gpu.wgmma(accumulator, x_slots.at[slot if sliced else 0], column_slots.at[slot])
+            x_slot = x_slots.at[slot]
+        else:
+            x_slot = x_slots.at[0]
+        gpu.wgmma(accumulator, x_slot, column_slots.at[slot])
         gpu.wgmma_wait(0)
         pallas.when(step + slots < tiles * slices)(lambda: fetch(step + slots, slot))
 
     def search(tile: Array, best: list[Minimum]) -> list[Minimum]:
         def product(accumulator: Any) -> None:
-            if not sliced:
+            if not is_sliced:
                 return multiply(accumulator, tile)
-            first, last = tile * slices, (tile + 1) * slices
+            first = tile * slices
+            last = (tile + 1) * slices
             return lax.fori_loop(first, last, lambda step, _: multiply(accumulator, step), None)
 
         norms = load(gpu, column_norms.at[jax.ds(tile * TILE, TILE)], 1)
-        norms = broadcast(gpu, norms, shape, 1) + broadcast(gpu, own_norms, shape, 0)
+        norms = broadcast(gpu, norms, shape, 1) + broadcast(gpu, row_norms, shape, 0)
         return _merged(gpu, best, pallas.run_state(product)(gpu.ACC.init(norms)), tile * TILE)
 
-    if not sliced:
-        gpu.copy_gmem_to_smem(x.at[own], x_slots.at[0], x_ready.at[0])
+    if not is_sliced:
+        gpu.copy_gmem_to_smem(x.at[block_rows], x_slots.at[0], x_ready.at[0])
     for slot in range(slots):
         fetch(jnp.int32(slot), slot)
-    own_norms = load(gpu, x_norms.at[own], 0)
-    if not sliced:
+    row_norms = load(gpu, x_norms.at[block_rows], 0)
+    if not is_sliced:
         gpu.barrier_wait(x_ready.at[0])
     none = gpu.layout_cast(jnp.full(TILE, _LARGEST, jnp.int32), gpu.Layout.WGMMA.reduce(1))
-    found = lax.fori_loop(jnp.int32(0), jnp.int32(tiles), search, [(none, none)] * labels.shape[0])
-    for rank, (bits, label) in enumerate(found):
-        labels[rank, own] = label
-        squares[rank, own] = lax.bitcast_convert_type(bits & -TILE, jnp.float32)
+    best = lax.fori_loop(jnp.int32(0), jnp.int32(tiles), search, [(none, none)] * labels.shape[0])
+    for rank, (bits, label) in enumerate(best):
+        labels[rank, block_rows] = label
+        squares[rank, block_rows] = lax.bitcast_convert_type(bits & -TILE, jnp.float32)
 
 
 def _merged(gpu: Any, best: list[Minimum], squares: Array, offset: Array) -> list[Minimum]:
-    """The running minima and their labels, after a tile. See `points.packed_argmin`."""
+    """Inserts a tile's least squares among the running minima, packed as in `packed_argmin`."""
     index = gpu.broadcasted_iota(jnp.int32, squares.shape, 1, layout=gpu.Layout.WGMMA)
-    packed, best = lax.bitcast_convert_type(squares, jnp.int32) & -TILE | index, [*best]
+    packed = lax.bitcast_convert_type(squares, jnp.int32) & -TILE | index
+    best = list(best)
     for rank in range(len(best)):
         least = packed.min(axis=1)
-        packed = jnp.where(
-            packed == broadcast(gpu, least, squares.shape, 0), jnp.int32(_LARGEST), packed
-        )
-        found: Minimum = least, offset + (least & TILE - 1)
+        is_taken = packed == broadcast(gpu, least, squares.shape, 0)
+        packed = jnp.where(is_taken, jnp.int32(_LARGEST), packed)
+        candidate: Minimum = least, offset + (least & TILE - 1)
         for place in range(rank, len(best)):
-            better, pairs = found[0] < best[place][0], [*zip(found, best[place], strict=True)]
-            best[place] = tuple(jnp.where(better, new, old) for new, old in pairs)
-            found = tuple(jnp.where(better, old, new) for new, old in pairs)
+            is_better = candidate[0] < best[place][0]
+            pairs = list(zip(candidate, best[place], strict=True))
+            best[place] = tuple(jnp.where(is_better, new, old) for new, old in pairs)
+            candidate = tuple(jnp.where(is_better, old, new) for new, old in pairs)
     return best

@@ -25,6 +25,7 @@ class Halved(NamedTuple):
 
     @classmethod
     def of(cls, x: Array) -> "Halved":
+        """Rounds and pads rows (n, d)."""
         n, d = x.shape
         padding = (0, -n % TILE), (0, nearest_kernel.padded_width(d) - d)
         # The barrier stops XLA from taking the norms of the values before they were rounded.
@@ -33,16 +34,18 @@ class Halved(NamedTuple):
 
 
 def nearest_in_half(centers: Array, halved: Halved, n: int, count: int) -> Neighbors:
-    """The nearest centres of the first n rows. The squared distances have the centres' dtype."""
-    found = _in_half(centers, halved, count, device.on_hopper())
-    return Neighbors(
-        [a[:n] for a in found.labels], [a[:n].astype(centers.dtype) for a in found.squares]
-    )
+    """Returns the `count` nearest centres of the first n rows, in the centres' dtype."""
+    padded = _in_half(centers, halved, count, device.on_hopper())
+    labels = [each[:n] for each in padded.labels]
+    squares = [each[:n].astype(centers.dtype) for each in padded.squares]
+    return Neighbors(labels, squares)
 
 
 @functools.partial(jax.jit, static_argnames=("count", "by_kernel"))
 def _in_half(centers: Array, halved: Halved, count: int, by_kernel: bool) -> Neighbors:
-    k, (rounded, norms) = len(centers), Halved.of(centers)
+    """Searches for all rows with their padding, by the Pallas kernel or in plain XLA."""
+    k = len(centers)
+    rounded, norms = Halved.of(centers)
     norms = jnp.where(lax.iota(jnp.int32, len(norms)) < k, norms, _FAR)
     if by_kernel:
         kernel = functools.partial(nearest_kernel.nearest, count=count)
@@ -53,8 +56,7 @@ def _in_half(centers: Array, halved: Halved, count: int, by_kernel: bool) -> Nei
         products = jnp.matmul(
             rounded[:k], part.x.T, precision="default", preferred_element_type=norms.dtype
         )
-        return packed_least(
-            jnp.maximum(norms[:k, None] + part.norms[None] - 2 * products, 0), count
-        )
+        squares = jnp.maximum(norms[:k, None] + part.norms[None] - 2 * products, 0)
+        return packed_least(squares, count)
 
     return rows.each(per_chunk, halved, chunk=chunk_size(centers))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -28,6 +29,12 @@ class History(NamedTuple):
     objective: Array
     inertia: Array
     evaluations: Array
+
+    @classmethod
+    def empty(cls, dtype: np.dtype) -> "History":
+        """Returns the history of a fit that has no stages."""
+        values = jnp.zeros(0, dtype)
+        return cls(values, values, values, values, values, jnp.zeros(0, jnp.int32))
 
 
 @pytree

@@ -14,7 +14,11 @@ _BATCHES = 8
 
 
 def kmeans_plusplus(key: Array, points: Points, k: int) -> tuple[Array, Array]:
-    """k rows drawn in proportion to their squared error so far, and the mean error left."""
+    """Draws k rows, each in proportion to its squared error so far (Arthur and Vassilvitskii).
+
+    Returns:
+        The centres (k, d), and the mean squared error that they leave.
+    """
     x, weights, _, axis = points
 
     def place(errors: Array, quantile: Array) -> tuple[Array, Array]:
@@ -29,18 +33,19 @@ def kmeans_plusplus(key: Array, points: Points, k: int) -> tuple[Array, Array]:
 
 
 def in_batches(key: Array, points: ScaledPoints, k: int) -> tuple[Array, Array]:
-    """`kmeans_plusplus` in a few passes, each of which draws many rows by the same errors."""
-    (x, weights, _, axis), size = points.data, -(-k // _BATCHES)
+    """Runs `kmeans_plusplus` in a few passes, each of which draws many rows by the same errors."""
+    x, weights, _, axis = points.data
+    size = -(-k // _BATCHES)
     batches = -(-k // size)
 
     def place(errors: Array, levels: Array) -> tuple[Array, Array]:
         mass = jnp.where(jnp.isinf(errors), weights, weights * errors)
         centers = points.scaler.transform(rows.at_quantiles(x, mass, levels, axis))
-        # By differences, or rounding would draw rows that already have a centre.
+        # The errors are by differences, or rounding would draw rows that already have a centre.
         (labels,), _ = points.nearest(centers, 1)
-        return jnp.minimum(errors, points.own_squares(centers, labels)), centers
+        return jnp.minimum(errors, points.squares_to(centers, labels)), centers
 
-    # A draw from each stratum, so that no row is drawn twice unless it has that much of the error.
+    # With one draw from each stratum, no row is drawn twice unless it has that much of the error.
     strata = jnp.arange(size, dtype=weights.dtype)[None]
     levels = (strata + jax.random.uniform(key, (batches, 1), weights.dtype)) / size
     errors, centers = lax.scan(place, jnp.full_like(weights, jnp.inf), levels)
@@ -53,30 +58,38 @@ def reseed_empty(
 ) -> Array:
     """Moves each empty centre to the row with the largest error, while any row has one.
 
-    `read` converts the rows to the centres' units.
+    Args:
+        centers: The centres, (k, d).
+        empty: Which of them to move, (k,).
+        points, labels: The rows, and each one's centre.
+        read: Converts the rows to the centres' units.
     """
     x, weights, _, axis = points
 
-    def squares(center_of: Callable[[Array], Array]) -> Array:
+    def squares_to(center_of: Callable[[Array], Array]) -> Array:
+        """Returns each row's squared distance from `center_of(its label)`."""
+
         def per_chunk(part: tuple[Array, Array]) -> Array:
-            return jnp.sum((read(part[0]) - center_of(part[1])) ** 2, axis=1)
+            values, part_labels = part
+            return jnp.sum((read(values) - center_of(part_labels)) ** 2, axis=1)
 
         return rows.mask(rows.each(per_chunk, (x, labels), chunk=pass_size(x)), weights)
 
     def place(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         centers, empty, errors = carry
-        exhausted = rows.every(errors == 0, axis)
-        slot, center = jnp.argmax(empty), read(rows.at_largest(x, errors, axis)[None])
-        centers = jnp.where(exhausted, centers, centers.at[slot].set(center[0]))
-        return (
-            centers,
-            empty.at[slot].set(False) & ~exhausted,
-            jnp.minimum(errors, squares(lambda _: center)),
-        )
+        is_exhausted = rows.every(errors == 0, axis)
+        slot = jnp.argmax(empty)
+        center = read(rows.at_largest(x, errors, axis)[None])
+        centers = jnp.where(is_exhausted, centers, centers.at[slot].set(center[0]))
+        empty = empty.at[slot].set(False) & ~is_exhausted
+        return centers, empty, jnp.minimum(errors, squares_to(lambda _: center))
 
-    errors = squares(lambda own: centers[own])
-    first = *axes.varying_like((centers, empty), errors, axis), errors
-    return lax.while_loop(lambda carry: carry[1].any(), place, first)[0]
+    def reseeded() -> Array:
+        errors = squares_to(lambda part_labels: centers[part_labels])
+        return lax.while_loop(lambda carry: carry[1].any(), place, (centers, empty, errors))[0]
+
+    centers, empty = axes.varying_like((centers, empty), (centers, points, labels), axis)
+    return lax.cond(empty.any(), reseeded, lambda: centers)
 
 
 def _squared_distances_to(center: Array, x: Array) -> Array:

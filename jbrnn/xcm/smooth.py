@@ -1,6 +1,7 @@
 """The smoothed sum of squares, f = sum_j weight_j z_j^2, and its derivatives."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,17 +10,19 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jbrnn.core import axes, rows
-from jbrnn.xcm import roots, smooth_kernel
+from jbrnn.xcm import smooth_kernel
 from jbrnn.xcm.points import Points, chunk_size, squared_distances
-from jbrnn.xcm.roots import Smoothing
 from jbrnn.xcm.scaled import AnyPoints, ScaledPoints
+from jbrnn.xcm.smoothed_distance import Smoothing, phi, root, sum_over_centers
 
 NEIGHBORS = 2  # More of a row's nearest centres cost more, and end no lower.
 
 
 def value(centers: Array, points: Points, smoothing: Smoothing) -> Array:
-    """f in any units, for JAX to differentiate."""
-    implementation = fused if smooth_kernel.is_preferred(centers, points) else reference
+    """Returns f in any units, in a form that JAX can differentiate."""
+    implementation: Callable[[Array, Points, Smoothing], Array] = reference
+    if smooth_kernel.is_preferred(centers, points):
+        implementation = fused
     centers, smoothing = axes.common((centers, smoothing), points.axis)
     return axes.add(implementation(centers, points._replace(axis=None), smoothing), points.axis)
 
@@ -27,70 +30,75 @@ def value(centers: Array, points: Points, smoothing: Smoothing) -> Array:
 def value_and_gradient(
     centers: Array, points: AnyPoints, smoothing: Smoothing
 ) -> tuple[Array, Array]:
-    """f and its gradient in the centres, in one pass. The points must be near the origin."""
+    """Returns f and its gradient in the centres, from one pass over points near the origin."""
     if isinstance(points, ScaledPoints):
         return over_neighbors(centers, points, smoothing)
-    term = (
-        smooth_kernel.value_and_gradient
-        if smooth_kernel.is_preferred(centers, points)
-        else closed_form
-    )
+    term = closed_form
+    if smooth_kernel.is_preferred(centers, points):
+        term = smooth_kernel.value_and_gradient
     chunk = chunk_size(centers)
     return rows.total(lambda part: term(centers, part, smoothing), points, chunk=chunk)
 
 
 def reference(centers: Array, points: Points, smoothing: Smoothing) -> Array:
-    """f as it is defined. Reverse mode recomputes each chunk, rather than keeping them all."""
+    """Returns f as it is defined. Reverse mode recomputes each chunk, and does not keep them."""
 
     def term(part: Points) -> Array:
         theta = jnp.sqrt(squared_distances(centers, part.x, exact=True) + smoothing.gamma**2)
         min_theta = lax.stop_gradient(theta).min(axis=0)  # z does not depend on the shift.
-        z = min_theta + roots.root(theta - min_theta[None], smoothing)
+        z = min_theta + root(theta - min_theta[None], smoothing)
         return jnp.sum(part.weights * z**2)
 
     chunk = chunk_size(centers)
-    return rows.total(jax.checkpoint(term) if len(points.x) > chunk else term, points, chunk=chunk)
+    if len(points.x) > chunk:
+        return rows.total(jax.checkpoint(term), points, chunk=chunk)
+    return rows.total(term, points, chunk=chunk)
 
 
 def closed_form(centers: Array, points: Points, smoothing: Smoothing) -> tuple[Array, Array]:
-    """df/dc_i = sum_j 2 weight_j z_j (phi'_ij / sum_l phi'_lj) (c_i - x_j) / theta_ij."""
-    x, weights = points.x, points.weights
-    squares = squared_distances(centers, x, exact=points.needs_exact)
-    total, coefficients = _terms(squares, weights, smoothing)
-    moments = coefficients @ jnp.column_stack([jnp.ones_like(weights), x])
+    """Returns f and its gradient (k, d) for one chunk of points.
+
+    df/dc_i = sum_j 2 weight_j z_j (phi'_ij / sum_l phi'_lj) (c_i - x_j) / theta_ij.
+    """
+    squares = squared_distances(centers, points.x, exact=points.needs_exact)
+    total, coefficients = _terms(squares, points.weights, smoothing)
+    moments = coefficients @ jnp.column_stack([jnp.ones_like(points.weights), points.x])
     return total, moments[:, :1] * centers - moments[:, 1:]
 
 
 def over_neighbors(
     centers: Array, points: ScaledPoints, smoothing: Smoothing
 ) -> tuple[Array, Array]:
-    """`closed_form`, where only a row's few nearest centres take part in its equation."""
-    labels, squares = points.nearest(centers, min(NEIGHBORS, len(centers)))
+    """Returns `closed_form`, where only a row's few nearest centres take part in its equation."""
+    # The barriers keep XLA from fusing the roots' arithmetic into the gathers of the sums.
+    neighbors = points.nearest(centers, min(NEIGHBORS, len(centers)))
+    labels, squares = lax.optimization_barrier(neighbors)
     total, coefficients = _terms(jnp.stack(squares), points.weights, smoothing)
-    moments = points.sums([*coefficients], labels, len(centers))
+    moments = points.sums(lax.optimization_barrier([*coefficients]), labels, len(centers))
     return axes.add(total, points.axis), moments[:, :1] * centers - moments[:, 1:]
 
 
 def memberships(squares: Array, smoothing: Smoothing) -> Array:
-    """dz_j / dtheta_ij, from the squared distances (k, n). Each column adds up to 1."""
-    slope = _solved(squares, smoothing)[2]
-    return slope / roots.sum_over_centers(slope)[None]
+    """Returns dz_j / dtheta_ij from the squared distances (k, n). Each column adds up to 1."""
+    _, _, dphi = _solved(squares, smoothing)
+    return dphi / sum_over_centers(dphi)[None]
 
 
 def _terms(squares: Array, weights: Array, smoothing: Smoothing) -> tuple[Array, Array]:
-    """f, and what multiplies each c_i - x_j in its gradient."""
-    theta, z, slope = _solved(squares, smoothing)
-    coefficients = (2 * weights * z / roots.sum_over_centers(slope))[None] * slope / theta
+    """Returns f, and what multiplies each c_i - x_j in its gradient, (k, n)."""
+    theta, z, dphi = _solved(squares, smoothing)
+    coefficients = (2 * weights * z / sum_over_centers(dphi))[None] * dphi / theta
     return jnp.sum(weights * z**2), coefficients
 
 
 def _solved(squares: Array, smoothing: Smoothing) -> tuple[Array, Array, Array]:
-    """theta, z, and phi's slopes at the root."""
+    """Returns theta (k, n), z (n,), and phi's derivatives at the root (k, n)."""
     theta = jnp.sqrt(squares + smoothing.gamma**2)
     min_theta = theta.min(axis=0)
     gaps = theta - min_theta[None]
-    u = roots.root(gaps, smoothing)
-    return theta, min_theta + u, roots.phi(u[None] - gaps, smoothing.tau)[1]
+    u = root(gaps, smoothing)
+    _, dphi = phi(u[None] - gaps, smoothing.tau)
+    return theta, min_theta + u, dphi
 
 
 # The kernel gives the value and its first derivative in the centres. The two rules below send
@@ -99,14 +107,16 @@ def _solved(squares: Array, smoothing: Smoothing) -> tuple[Array, Array, Array]:
 
 @jax.custom_jvp
 def fused(centers: Array, points: Points, smoothing: Smoothing) -> Array:
+    """Returns f from the kernel."""
     return _first_order(centers, points, smoothing)[0]
 
 
 @functools.partial(fused.defjvp, symbolic_zeros=True)
 def _fused_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     def dense(tangent: Any) -> Array:
-        zero = isinstance(tangent, SymbolicZero)
-        return jnp.zeros(tangent.shape, tangent.dtype) if zero else tangent
+        if isinstance(tangent, SymbolicZero):
+            return jnp.zeros(tangent.shape, tangent.dtype)
+        return tangent
 
     if all(isinstance(tangent, SymbolicZero) for tangent in jax.tree.leaves(tangents[1:])):
         total, gradient = _first_order(*primals)

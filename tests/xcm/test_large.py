@@ -12,8 +12,10 @@ from sklearn.preprocessing import normalize
 
 from jbrnn import Status, distributed, xcm
 from jbrnn.runtime import device, tuning
-from jbrnn.xcm import arguments, bounds, driver
+from jbrnn.xcm import arguments, bounds, program
 from jbrnn.xcm import options as settings
+from jbrnn.xcm.lloyd import LloydState
+from jbrnn.xcm.state import State
 from tests.clouds import PLAIN, UNIFORM, X, assert_consistent, blobs, cluster, same_partition
 
 KEY, QUICK = jax.random.key(0), xcm.Options.quick()
@@ -92,8 +94,8 @@ def test_awkward_rows():
         clusters = cluster(x, 60, options=QUICK)
         assert same_partition(clusters.labels, GROUPS)
         assert_consistent(clusters, x)
-    for distinct in (1, 7):
-        few = cluster(WIDE[np.arange(1500) % distinct], 60, options=QUICK)
+    for distinct in (1, 7):  # Lloyd's steps would chase the means' rounding for a while.
+        few = cluster(WIDE[np.arange(1500) % distinct], 60, options=xcm.Options.quick(iterations=9))
         assert (few.status, few.inertia) == (Status.FEW_DISTINCT_ROWS, 0)
     weights = np.arange(1500) // 60 % 3
     holed = cluster(
@@ -113,17 +115,20 @@ def test_one_cluster_and_one_for_each_row(k):
 
 
 def test_skipping_rows_ends_at_the_same_centres(monkeypatch):
-    x, options = (
-        np.random.default_rng(0).normal(size=(3000, 5)),
-        xcm.Options.quick(rounds=0, tolerance=0),
-    )
-    found = []
+    x = np.random.default_rng(0).normal(size=(3000, 5))
+    parsed = arguments.parse(x, 40, None, None, "euclidean", xcm.Options.quick(tolerance=0), None)
+
+    def descend(parsed):
+        first = State(LloydState.at(x[:40] / 2), None, None, variance=jnp.ones(()))
+        return program.descend(parsed.problem(), first, 500)[0].descent
+
+    descents = []
     monkeypatch.setattr(device, "on_cpu", lambda: True)
     for skips in (True, False):
         monkeypatch.setattr(bounds, "pays", lambda *_, skips=skips: skips)
-        parsed = arguments.parse(x, 40, None, None, "euclidean", options, None)
-        found.append(jax.jit(lambda parsed: driver.whole(KEY, parsed))(parsed))
-    np.testing.assert_allclose(found[0].centers, found[1].centers, atol=1e-12)
+        descents.append(jax.jit(lambda parsed: descend(parsed))(parsed))
+    assert descents[0].steps > 2 * bounds.FIRST_STEP
+    np.testing.assert_allclose(descents[0].best.centers, descents[1].best.centers, atol=1e-12)
 
 
 def test_a_gpus_path_finds_the_groups_too(monkeypatch):
@@ -159,12 +164,8 @@ def test_cosines_end_at_a_fixed_point_of_spherical_k_means(options):
 
 
 def test_cosines_of_few_or_opposite_directions():
-    def fit(x):
-        return cluster(
-            np.resize(x, (6, 2)) * np.arange(1.0, 7)[:, None], 3, metric="cosine", options=QUICK
-        )
-
-    assert fit([[1, 3], [2, 1]]).status == Status.FEW_DISTINCT_ROWS
+    rays = np.resize([[1, 3], [2, 1]], X.shape) * np.arange(1.0, 121)[:, None]
+    assert cluster(rays, metric="cosine", options=QUICK).status == Status.FEW_DISTINCT_ROWS
     opposite = xcm.fit(KEY, [1.0, -2.0], 1, metric="cosine", options=QUICK)
     assert (abs(float(opposite.centers[0, 0])), opposite.inertia) == (1, 4)
 

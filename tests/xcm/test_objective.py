@@ -10,7 +10,7 @@ from jbrnn import xcm
 from jbrnn.runtime import device
 from jbrnn.xcm import smooth, smooth_kernel
 from jbrnn.xcm.points import Points
-from jbrnn.xcm.roots import Smoothing
+from jbrnn.xcm.smoothed_distance import Smoothing
 from tests.clouds import inertia, squares
 from tests.xcm.marks import needs_pallas_kernels
 

@@ -17,9 +17,9 @@ from jbrnn.distributed import jaxprs
 from jbrnn.runtime import device
 from jbrnn.xcm import bounds, labelling, products, smooth, sums
 from jbrnn.xcm.points import Points
-from jbrnn.xcm.roots import Smoothing
 from jbrnn.xcm.scaled import ScaledPoints
 from jbrnn.xcm.scaling import Scaler
+from jbrnn.xcm.smoothed_distance import Smoothing
 from tests.xcm.marks import needs_pallas_kernels
 
 

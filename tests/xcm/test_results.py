@@ -79,16 +79,25 @@ def test_derivatives_agree_with_finite_differences_of_whole_fits(metric):
             + jnp.sum(found.sizes**2) / 1000
         )
 
-    both, steps = (X, WEIGHTS), (generator.normal(size=X.shape), generator.normal(size=len(X)))
-    above, below = (
-        [a + sign * 1e-6 * b for a, b in zip(both, steps, strict=True)] for sign in (1, -1)
-    )
-    gradient = jax.jit(jax.grad(summary, (0, 1)))
-    found = sum(map(np.vdot, gradient(*both), steps))
-    np.testing.assert_allclose(found, (summary(*above) - summary(*below)) / 2e-6, rtol=1e-6)
-    for ours, high, low in zip(
-        jax.jvp(gradient, both, steps)[1], gradient(*above), gradient(*below), strict=True
-    ):
+    steps = generator.normal(size=X.shape), generator.normal(size=len(X))
+
+    @jax.jit
+    def derivatives(x, weights):
+        """One program gives the value, the gradient, and its change along the steps."""
+        (value, gradient), (_, change) = jax.jvp(
+            jax.value_and_grad(summary, (0, 1)), (x, weights), steps
+        )
+        return value, gradient, change
+
+    def at(distance):
+        return jax.device_get(derivatives(X + distance * steps[0], WEIGHTS + distance * steps[1]))
+
+    _, gradient, change = at(0)
+    above, gradient_above, _ = at(1e-6)
+    below, gradient_below, _ = at(-1e-6)
+    along_steps = sum(map(np.vdot, gradient, steps))
+    np.testing.assert_allclose(along_steps, (above - below) / 2e-6, rtol=1e-6)
+    for ours, high, low in zip(change, gradient_above, gradient_below, strict=True):
         np.testing.assert_allclose(ours, (high - low) / 2e-6, atol=1e-7)
 
 

@@ -59,6 +59,22 @@ def test_a_sweep_of_settings_compiles_once():
         assert cluster(options=options).rounds == 2
 
 
+def test_a_first_call_compiles_each_part_once_and_ends_where_one_program_does(caplog):
+    """The parts are compiled ahead of their calls, and JAX must find them again."""
+    x = jax.device_put(UNIFORM[:50], jax.devices()[-1])
+    options = xcm.Options(starts=1, stages=0, rounds=3)
+    jax.config.update("jax_log_compiles", True)  # The context would not reach other threads.
+    try:
+        parts = xcm.fit(KEY, x, 3, options=options)
+    finally:
+        jax.config.update("jax_log_compiles", False)
+    for part in ("start", "relocate", "descend", "finish"):
+        assert caplog.text.count(f"Finished XLA compilation of jit({part})") == 1
+    whole = jax.jit(lambda x: xcm.fit(KEY, x, 3, options=options))(x)
+    np.testing.assert_allclose(parts.centers, whole.centers, rtol=1e-12)
+    assert parts.centers.devices() == x.devices()
+
+
 def test_the_same_key_gives_the_same_result():
     jax.tree.map(np.testing.assert_array_equal, cluster(UNIFORM), cluster(UNIFORM))
 

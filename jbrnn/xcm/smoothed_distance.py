@@ -22,7 +22,7 @@ class Smoothing(NamedTuple):
 
 
 def phi(y: Array, tau: Array) -> tuple[Array, Array]:
-    """(y + sqrt(y^2 + tau^2)) / 2 and its slope, in a form that does not cancel for y < 0."""
+    """Returns (y + sqrt(y^2 + tau^2)) / 2 and its derivative, without cancelling for y < 0."""
     length = jnp.sqrt(y * y + tau * tau)
     value = jnp.maximum(y, 0) + (tau * tau / 2) / (length + abs(y))
     return value, value / length
@@ -34,7 +34,7 @@ def newton(
     smoothing: Smoothing,
     stride: int = 1,
 ) -> Array:
-    """Solves for u = z - min_i theta_i, given the equation's left side and its slope at any u.
+    """Solves for u = z - min_i theta_i, given the equation's left side and its derivative at u.
 
     That side is convex and increasing, so Newton's method converges monotonically from above. It
     starts at the root for the nearest centre alone. A step of d leaves an error under d^2 / tau,
@@ -46,40 +46,52 @@ def newton(
     def iterate(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         u, _, steps = carry
         for _ in range(stride):
-            value, slope = left_side(u)
-            step = (value - epsilon) / slope
+            value, derivative = left_side(u)
+            step = (value - epsilon) / derivative
             u -= step
         excess = step - 8 * precision * abs(u) - 10 * precision**0.5 * tau
         return u, jnp.max(excess), steps + stride
 
+    def goes_on(carry: tuple[Array, Array, Array]) -> Array:
+        _, excess, steps = carry
+        return (excess > 0) & (steps < _MAX_STEPS)
+
     first = zeros + (epsilon - tau * tau / (4 * epsilon)), tau, jnp.int32(0)
-    return trees.loop(lambda carry: (carry[1] > 0) & (carry[2] < _MAX_STEPS), iterate, first)[0]
+    u, _, _ = trees.loop(goes_on, iterate, first)
+    return u
 
 
 def sum_over_centers(values: Array) -> Array:
     """Sums (k, n) to (n,). On a CPU a product is reliably fast, where a reduction is not."""
-    return jnp.ones_like(values[:, 0]) @ values if device.on_cpu() else values.sum(axis=0)
+    if device.on_cpu():
+        return jnp.ones_like(values[:, 0]) @ values
+    return values.sum(axis=0)
 
 
 @jax.custom_jvp
 def root(gaps: Array, smoothing: Smoothing) -> Array:
-    """Each point's z - min_i theta_i, (n,), from the gaps theta - min_i theta_i, (k, n)."""
+    """Returns each point's z - min_i theta_i, (n,), from the gaps theta - min_i theta_i, (k, n)."""
 
     def left_side(u: Array) -> tuple[Array, Array]:
         return jax.tree.map(sum_over_centers, phi(u[None] - gaps, smoothing.tau))
 
-    # A GPU loses more by checking for convergence than by an extra step.
-    return newton(left_side, jnp.zeros_like(gaps[0]), smoothing, 1 if device.on_cpu() else 4)
+    stride = 1
+    if not device.on_cpu():  # A GPU loses more by checking for convergence than by an extra step.
+        stride = 4
+    return newton(left_side, jnp.zeros_like(gaps[0]), smoothing, stride)
 
 
 @root.defjvp
 def _root_jvp(
     primals: tuple[Array, Smoothing], tangents: tuple[Array, Smoothing]
 ) -> tuple[Array, Array]:
-    """Implicit differentiation: the equation's total derivative is 0, which gives du."""
-    (gaps, smoothing), (dgaps, dsmoothing) = primals, tangents
+    """Differentiates implicitly: the equation's total derivative is 0, which gives du."""
+    gaps, smoothing = primals
+    dgaps, dsmoothing = tangents
+    tau = smoothing.tau
     u = root(gaps, smoothing)
-    y, tau = u[None] - gaps, smoothing.tau
-    slope, by_tau = phi(y, tau)[1], tau / (2 * jnp.sqrt(y * y + tau * tau))
-    numerator = sum_over_centers(slope * dgaps - by_tau * dsmoothing.tau) + dsmoothing.epsilon
-    return u, numerator / sum_over_centers(slope)
+    y = u[None] - gaps
+    _, by_y = phi(y, tau)
+    by_tau = tau / (2 * jnp.sqrt(y * y + tau * tau))
+    numerator = sum_over_centers(by_y * dgaps - by_tau * dsmoothing.tau) + dsmoothing.epsilon
+    return u, numerator / sum_over_centers(by_y)

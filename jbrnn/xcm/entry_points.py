@@ -13,15 +13,25 @@ from jbrnn.core.checks import Data
 from jbrnn.runtime import cache, compiling, device, tuning
 from jbrnn.runtime import progress as host
 from jbrnn.runtime.progress import Progress
-from jbrnn.xcm import arguments, derivatives, driver, labelling, metrics, sharing, smooth
+from jbrnn.xcm import (
+    arguments,
+    derivatives,
+    driver,
+    labelling,
+    metrics,
+    side_by_side,
+    smooth,
+    soft_labels,
+)
 from jbrnn.xcm.arguments import Arguments
 from jbrnn.xcm.options import Options
 from jbrnn.xcm.points import Points
 from jbrnn.xcm.result import Clusters
-from jbrnn.xcm.roots import Smoothing
+from jbrnn.xcm.smoothed_distance import Smoothing
 
 DEFAULTS = Options()
-_FEW = 2**22  # Values. A fit in parts compiles sooner, but holds a copy of them.
+# With the cache, a fit of fewer values runs in parts, which compile sooner but hold a copy of x.
+_FEW = 2**22
 
 
 @device.of_data
@@ -37,7 +47,7 @@ def fit(
     axis_name: Hashable | None = None,
     progress: Progress = False,
 ) -> Clusters:
-    """Finds k centres with a low sum of squared distances to the rows, as one compiled program.
+    """Finds k centres with a low sum of squared distances to the rows, on the device.
 
     Relocation searches among the local minima, smoothing finds lower ones near them, and Lloyd's
     steps make the centres their rows' means. The centres, sizes and inertia have derivatives in x
@@ -68,14 +78,11 @@ def fit(
     >>> sorted(clusters.centers.tolist()), float(clusters.inertia)
     ([[0.5, 2.0], [7.0, 0.0]], 4.5)
     """
-    key, columns = checks.key(key), checks.column_names(x)
+    key = checks.key(key)
+    columns = checks.column_names(x)
     host.check(progress)
     parsed = arguments.parse(x, k, weights, centers, metric, options, axis_name)
-    in_parts = cache.is_enabled() and parsed.x.size < _FEW and not compiling.traced(key, parsed)
-    if not (progress or in_parts):
-        return dataclasses.replace(_fit(key, parsed), columns=columns)
-    host.require_untraced(key, parsed)
-    return dataclasses.replace(driver.in_parts(key, parsed, progress), columns=columns)
+    return dataclasses.replace(_run(key, parsed, progress), columns=columns)
 
 
 @device.of_data
@@ -137,7 +144,7 @@ def objective(
     weights: Data | None = None,
     axis_name: Hashable | None = None,
 ) -> Array:
-    """The smoothed sum of squares, sum_j weights_j z_j^2.
+    """Returns the smoothed sum of squares, sum_j weights_j z_j^2.
 
     z_j solves sum_i phi(z_j - theta_ij) = epsilon, where phi(y) = (y + sqrt(y^2 + tau^2)) / 2 and
     theta_ij = sqrt(|x_j - centers_i|^2 + gamma^2). Derivatives of any order, in any argument,
@@ -171,8 +178,22 @@ def objective(
     return _objective(arguments.placed_centers(centers, x, columns), x, weights, axis, **placed)
 
 
+def _run(key: Array, parsed: Arguments, progress: Progress) -> Clusters:
+    """Runs a fit in the way that suits its caller. All ways compute the same."""
+    if progress:
+        host.require_untraced(key, parsed)
+        return driver.in_parts(key, parsed, progress)
+    if cache.is_enabled():
+        if parsed.x.size < _FEW and not compiling.traced(key, parsed):
+            return driver.in_parts(key, parsed, progress)
+    elif side_by_side.suits(key, parsed):
+        return side_by_side.fit(key, parsed)
+    return _fit(key, parsed)
+
+
 @compiling.program(tuning=tuning.CLUSTERS)
 def _fit(key: Array, parsed: Arguments) -> Clusters:
+    """Runs a fit as one program, with the derivatives that `fit` describes."""
     if not parsed.options.lloyd:  # The centres are then no means, and follow the steps taken.
         return driver.whole(key, parsed)
     x, weights, _, axis = parsed.points()
@@ -187,9 +208,8 @@ def _predict(centers: Array, x: Array, metric: str) -> Array:
 
 @compiling.program(tuning=tuning.CLUSTERS)
 def _memberships(clusters: Clusters, x: Array, tau: Array | None) -> Array:
-    return sharing.memberships(
-        clusters, metrics.stored(x).reshape(len(x), clusters.centers.shape[1]), tau
-    )
+    x = metrics.stored(x).reshape(len(x), clusters.centers.shape[1])
+    return soft_labels.memberships(clusters, x, tau)
 
 
 @compiling.program()
@@ -202,10 +222,14 @@ def _objective(
     tau: Array,
     gamma: Array | None,
 ) -> Array:
-    x, weights, _, _ = points = Points(*checks.typed_points(x, weights), axis=axis)
-    parameters = 4 * tau if epsilon is None else epsilon, tau, tau / 100 if gamma is None else gamma
+    x, weights = checks.typed_points(x, weights)
+    if epsilon is None:
+        epsilon = 4 * tau
+    if gamma is None:
+        gamma = tau / 100
+    parameters = epsilon, tau, gamma
     smoothing = Smoothing(*(jnp.where(a > 0, a.astype(x.dtype), jnp.nan) for a in parameters))
     # A row of weight 0 keeps what values it safely can, for the derivative in its weight.
     kept = (weights[:, None] != 0) | (abs(x) < float(jnp.finfo(x.dtype).max) ** 0.4)
     centers = centers.astype(x.dtype).reshape(len(centers), x.shape[1])
-    return smooth.value(centers, points._replace(x=jnp.where(kept, x, 0)), smoothing)
+    return smooth.value(centers, Points(jnp.where(kept, x, 0), weights, axis=axis), smoothing)
