@@ -71,8 +71,11 @@ def _fit(
 
     search = parts.start(placed_key, searched)
     with jax.transfer_guard_device_to_host("allow"):
-        search.variance.copy_to_host_async()  # It arrives during the rounds, so nothing waits.
-    search = search._replace(rounds=parts.relocate(searched, search))
+        search.variance.copy_to_host_async()
+    # Rounds on mini-batches are so short that waiting for the variance would cost more than they
+    # can waste, so they run while it is on its way.
+    if problem.options.search == "mini-batch" or not lacks_exact_distances(searched, search):
+        search = search._replace(rounds=parts.relocate(searched, search))
     if lacks_exact_distances(searched, search):
         del search
         return _fit(key, arguments, xla_options, fast_only=False)

@@ -61,7 +61,6 @@ def test_many_centres_move_in_a_round():
     assert same_partition(found.labels, GROUPS)
 
 
-@pytest.mark.usefixtures("optimized")
 def test_overlapping_rows_end_below_k_means_and_smoothing_lowers_them_further():
     x = np.random.default_rng(0).normal(size=(4000, 12)).astype(np.float32)
     smoothed, sharp = (

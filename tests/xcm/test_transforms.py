@@ -14,11 +14,14 @@ KEY = jax.random.key(0)
 
 
 def test_nothing_moves_implicitly_between_host_and_device():
+    wide = np.tile(X, 3)  # The host then reads whether the clusters need exact distances.
     with jax.transfer_guard("disallow"):
+        of_wide = xcm.fit(KEY, wide, 4, options=xcm.Options.quick())
         clusters = xcm.fit(KEY, X, 4, weights=ONES)
         labels = xcm.predict(clusters, X)
         value = xcm.objective(clusters.centers, X, tau=1e-9)
     assert same_partition(labels, TRUTH)
+    assert same_partition(of_wide.labels, TRUTH)
     np.testing.assert_allclose(value, clusters.inertia)
 
 
