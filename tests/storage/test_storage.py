@@ -46,11 +46,17 @@ def loaded(data, **settings):
 
 
 def assert_same(ours, theirs):
+    """Loading solves a mixed model's equations again, and a GPU adds those in no fixed order."""
+    rounding = 0
     if isinstance(ours, jbrnn.mixed.MixedModel):
         ours, theirs = ours.as_record(), theirs.as_record()
+        rounding = 1e-12 * (jax.default_backend() != "cpu")
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        np.testing.assert_array_equal(a, b, strict=True)
+        if rounding and np.asarray(a).dtype == float:
+            np.testing.assert_allclose(a, b, rounding, rounding, strict=True)
+        else:
+            np.testing.assert_array_equal(a, b, strict=True)
 
 
 def edited(change):
