@@ -17,6 +17,7 @@ def process(x, y):
     return jbrnn.fit(KEY, x, y, kernel=kernels.Matern32())
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_the_stages_give_the_one_programs_model_without_a_transfer():
     x, y = jax.device_put((X[:37], Y[:37]))
     with compilations() as seen:

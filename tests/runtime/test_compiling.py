@@ -123,6 +123,7 @@ def test_a_static_argument_may_be_a_numpy_scalar():
 
 
 @pytest.mark.parametrize("position", [None, 1])
+@pytest.mark.usefixtures("programs_stay")
 def test_programs_that_were_prepared_are_not_compiled_again(position):
     """The second one is prepared from the shapes of the first one's results, on any device."""
     holder = None if position is None else jax.devices("cpu")[position]

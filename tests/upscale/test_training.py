@@ -64,6 +64,7 @@ def test_the_learned_shrinkage_does_best_on_a_new_image():
     assert filters().status == Status.CONVERGED
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_any_number_of_images_of_any_size_share_programs_and_are_not_kept():
     seen, most = [], 0
 

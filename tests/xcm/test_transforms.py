@@ -62,6 +62,7 @@ def test_a_sweep_of_settings_compiles_once():
         assert cluster(options=options).rounds == 2
 
 
+@pytest.mark.usefixtures("programs_stay")
 def test_a_first_call_compiles_each_part_once_and_ends_where_one_program_does(caplog):
     """The parts are compiled ahead of their calls, and JAX must find them again."""
     x = jax.device_put(UNIFORM[:50], jax.devices()[-1])
@@ -71,7 +72,7 @@ def test_a_first_call_compiles_each_part_once_and_ends_where_one_program_does(ca
         parts = xcm.fit(KEY, x, 3, options=options)
     finally:
         jax.config.update("jax_log_compiles", False)
-    for part in ("start", "relocate", "descend", "finish"):
+    for part in ("_set_up", "start", "_relocate", "_descend", "finish"):
         assert caplog.text.count(f"Finished XLA compilation of jit({part})") == 1
     whole = jax.jit(lambda x: xcm.fit(KEY, x, 3, options=options))(x)
     np.testing.assert_allclose(parts.centers, whole.centers, rtol=1e-12)
