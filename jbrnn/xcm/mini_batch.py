@@ -112,7 +112,7 @@ def draw_batches(key: Array, points: ScaledPoints, count: int, size: int) -> Bat
     they repeat few rows.
     """
     weights = points.weights
-    scores = sketch.importance_scores(points)
+    scores = sketch.importance_scores(points, size)
     mass = weights * scores
 
     strata = lax.broadcasted_iota(jnp.int32, (count, size), 1)

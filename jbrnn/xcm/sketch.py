@@ -4,13 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jbrnn.core import rows
+from jbrnn.core import axes, numerics, rows
 from jbrnn.xcm import metrics
 from jbrnn.xcm.points import Points, means
 from jbrnn.xcm.scaled import ScaledPoints
 from jbrnn.xcm.scaling import Scaler
 
 _MAX_TREE_DIMENSION = 3  # In more dimensions, a cell is about as wide as a cluster.
+_MOST_DRAWS = 16  # Of one row.
+_CUTS = 3  # Each lowers the total that the next one is measured against.
 
 
 def fine(key: Array, points: ScaledPoints, k: int, per_center: int) -> ScaledPoints:
@@ -57,22 +59,32 @@ def kd_cells(points: Points, depth: int) -> Points:
     return Points(centers, sizes)
 
 
-def importance_scores(points: ScaledPoints) -> Array:
-    """Returns 1 plus each row's squared distance from the origin over the mean of those, (n,).
+def importance_scores(points: ScaledPoints, size: int) -> Array:
+    """Returns what multiplies each row's weight in `size` draws, (n,).
 
-    Rows that are drawn by their weight times this score come half by weight and half by distance.
-    The second half finds small, far clusters.
+    For an ordinary row it is 1 plus its squared distance from the origin over the mean of those.
+    So rows come half by weight and half by distance, and the second half finds small, far clusters.
+    A wild row, or one of vast weight, would take nearly all draws of a half. Its part in that half
+    is therefore cut down to a few draws.
     """
+    weights = points.weights[:, None]
     squares = points.each(lambda x: jnp.sum(x**2, axis=1))
-    total_weight = rows.count(points.weights, points.axis)
-    mean_square = rows.count(points.weights * squares, points.axis) / total_weight
-    return 1 + squares / jnp.where(mean_square > 0, mean_square, 1)
+    halves = jnp.stack([jnp.ones_like(squares), squares], axis=1)
+
+    def totals(halves: Array) -> Array:
+        return axes.add(jnp.sum(weights * halves, axis=0, keepdims=True), points.axis)
+
+    for _ in range(_CUTS):
+        most_mass = _MOST_DRAWS * totals(halves) / size
+        halves = jnp.where(weights * halves > most_mass, most_mass / weights, halves)
+    masses = totals(halves)
+    return jnp.sum(halves * masses[:, :1] / numerics.positive_or_one(masses), axis=1)
 
 
 def importance_sample(key: Array, points: ScaledPoints, size: int) -> ScaledPoints:
     """Draws `size` rows by their importance scores, and gives them inverse probability weights."""
     x, weights, _, axis = points.data
-    scores = importance_scores(points)
+    scores = importance_scores(points, size)
     mass = weights * scores
     strata = jnp.arange(size, dtype=weights.dtype) + jax.random.uniform(key, (size,), weights.dtype)
     drawn = rows.at_quantiles(x, mass, strata / size, axis)
