@@ -38,7 +38,7 @@ _RANGE_OF_PARAMETERS = 10.0  # how far a field's logarithm may move either way,
 _RANGE_OF_SIGNED_PARAMETERS = 40.0  # and how far a signed field's asinh, which may cross 0.
 _LEAST_MU = 1e-6
 _LEAST_MU_FOR_SITES = 0.2  # They lag behind long steps.
-_TOLERATED_ROUNDING = 0.25  # As a fraction of the noise.
+TOLERATED_ROUNDING = 0.25  # As a fraction of the noise.
 _KNOWN = 1e20  # The precision of a known variance's logarithm.
 
 
@@ -134,7 +134,7 @@ class LogVariances(Parametrization):
             about_start=jnp.asarray(about_start, start.dtype),
             field_priors=hyperpriors.declared(terms),
             damping=_damping(training, terms, len(start)),
-            rounding=_rounding_of_terms(training, terms),
+            rounding=_rounding_if_it_matters(training, terms),
             can_reach_zero=estimates_variances and _has_no_parameters(terms).any().item(),
             has_errors=estimates_variances,
         )
@@ -307,7 +307,7 @@ class LogVariances(Parametrization):
         """Returns the log ratio of each output's rounding to what its noise tolerates, (c,)."""
         assert self.rounding is not None
         variances = jnp.exp(logs[: self.terms.variances.size]).reshape(self.terms.variances.shape)
-        return jnp.log(self.rounding @ variances / _TOLERATED_ROUNDING) - logs[self._size :]
+        return jnp.log(self.rounding @ variances / TOLERATED_ROUNDING) - logs[self._size :]
 
     def _has_liability(self, training: Training) -> bool:
         return self.has_errors and training.likelihood.is_separable
@@ -393,12 +393,16 @@ def _damping(training: Training, terms: Terms, size: int) -> Array | None:
     return trees.total(padded)
 
 
-def _rounding_of_terms(training: Training, terms: Terms) -> Array | None:
-    """Returns the noise that a variance of 1 in each term rounds to, (T,), if that can matter."""
-    data = training.rows
+def _rounding_if_it_matters(training: Training, terms: Terms) -> Array | None:
     is_learned = training.likelihood.has_additive_noise and training.learns_beta
-    if not is_learned or data.x.dtype != jnp.float32:
+    if not is_learned or training.rows.x.dtype != jnp.float32:
         return None
+    return rounding_of_terms(training, terms)
+
+
+def rounding_of_terms(training: Training, terms: Terms) -> Array:
+    """Returns the noise that a variance of 1 in each term rounds to, (T,)."""
+    data = training.rows
     diagonals = jnp.stack(terms.diagonals(terms.features(data.x)), axis=1)
     return linalg.jitter(data.weights) @ diagonals / jnp.sign(data.weights).sum()
 

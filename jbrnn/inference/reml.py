@@ -102,10 +102,17 @@ class REML(Scheme):
         terms = self.parametrization.terms_at(training, state.values)
         data = training.rows
         fitted = evaluation.fitted
-        # The factor's jitter can exceed the noise, and z - T^-1 a omits it.
         if fitted.dtype == jnp.float32 and not terms.absorbed:
-            of_latent = self.form.multiply(terms, weights[:, :, None], data)[:, :, 0]
-            fitted = training.mean.outputs(point.params, data.x) + of_latent
+            means = training.mean.outputs(point.params, data.x)
+
+            def fitted_by(weights: Array) -> Array:
+                return means + self.form.multiply(terms, weights[:, :, None], data)[:, :, 0]
+
+            # The weights a solve m + K a = z - T^-1 a only up to the factor's rounding and jitter,
+            # which a large K multiplies. So they take a step of iterative refinement.
+            misfit = fitted - fitted_by(weights)
+            weights += factorization.solve(misfit[:, :, None])[:, :, 0]
+            fitted = fitted_by(weights)
 
         def left_out(copies: Array) -> LeftOut:
             effective = self.parametrization.effective(state.values, state.step, information)

@@ -24,7 +24,7 @@ from jbrnn.core import cells, numerics
 from jbrnn.inference import hyperpriors, newton
 from jbrnn.inference.average_information import Parametrization, Score, Sensitivity
 from jbrnn.inference.hyperpriors import FieldPriors
-from jbrnn.inference.log_variances import LogVariances
+from jbrnn.inference.log_variances import TOLERATED_ROUNDING, LogVariances, rounding_of_terms
 from jbrnn.inference.newton import UNIT
 from jbrnn.inference.training import Training
 from jbrnn.kernels import covariances
@@ -51,6 +51,8 @@ class TraitCovariances(Parametrization):
         start, limits: The first values, (k,), and their bounds, (2, k).
         units: The deviations that each matrix is measured in, (T + 1, q).
         least_noise: What is added to the noise's diagonal, (q,).
+        rounding: What each term adds to it for each unit of its variances, (T,). The rounding of
+            K would otherwise pass for noise, in any combination of the outputs that has little.
         prior: The precision of the parameters about 0, (d, d).
         field_priors: Any more that the kernels' fields declare.
     """
@@ -61,6 +63,7 @@ class TraitCovariances(Parametrization):
     limits: Array
     units: Array
     least_noise: Array
+    rounding: Array
     prior: Array
     field_priors: FieldPriors | None
 
@@ -108,6 +111,7 @@ class TraitCovariances(Parametrization):
             limits=jnp.hstack([unbounded, independent.limits[:, parameters]]),
             units=jnp.sqrt(squared_units),
             least_noise=max(1e-8, 300 * float(jnp.finfo(variance.dtype).eps)) * variance,
+            rounding=rounding_of_terms(training, terms) / TOLERATED_ROUNDING,
             prior=independent.about_zero[parameters, parameters],
             field_priors=independent.field_priors,
         )
@@ -225,7 +229,8 @@ class TraitCovariances(Parametrization):
         """Returns the matrices, (T + 1, q, q)."""
         factors, _ = self._split(values)
         matrices = covariances.from_factors(UNIT * factors * self.units[:, :, None], self._rank)
-        return matrices.at[-1].add(jnp.diag(self.least_noise))
+        of_terms = self.rounding @ jnp.diagonal(matrices[:-1], axis1=1, axis2=2)
+        return matrices.at[-1].add(jnp.diag(self.least_noise + of_terms))
 
     def _beta(self, values: Array) -> Array:
         return 1 / (2 * jnp.diagonal(self._matrices(values)[-1]))
