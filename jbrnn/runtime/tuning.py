@@ -63,6 +63,7 @@ def options(tuning: Tuning, platform: str) -> dict[str, Any]:
     chosen = {a.name: a.value for a in current if a.platform == platform and a.name not in _unknown}
     if jax.config.values["jax_disable_most_optimizations"]:
         chosen.pop(_LEVEL, None)
+        chosen.pop(_MODULES, None)
     return chosen
 
 
