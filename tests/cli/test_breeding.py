@@ -129,7 +129,8 @@ def test_repeated_records_get_a_permanent_effect_unasked(run):
     line = "fit records.csv --target milk --fixed sex --pedigree pedigree.csv --json"
     unasked, asked = run(line), run(f"{line} --random animal")
     assert "gives each a permanent effect" in unasked.err
-    assert unasked.json["model"]["variances"] == asked.json["model"]["variances"]
+    expected = asked.json["model"]["variances"]  # A GPU's last digits vary from run to run.
+    assert unasked.json["model"]["variances"] == pytest.approx(expected, rel=1e-6)
 
 
 @slow
