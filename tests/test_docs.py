@@ -45,7 +45,7 @@ def test_the_examples_run_without_any_extra(page, tmp_path):
     "page",
     [
         *("command", "tables", "genomic", "mixed", "format", "distributed", "baselines"),
-        *("api", "method", "troubleshooting"),
+        *("api", "method", "troubleshooting", "waiting"),
     ],
 )
 def test_the_examples_with_extras_run(page, tmp_path, monkeypatch):

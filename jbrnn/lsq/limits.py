@@ -43,7 +43,8 @@ def _spread(bound: Any, branch: PyTree, default: float) -> list[Any]:
         xp = np if _on_host(bound) else jnp
         return [xp.broadcast_to(bound, leaf.shape).ravel() for leaf in jax.tree.leaves(branch)]
     if isinstance(bound, Mapping) and isinstance(branch, Mapping):
-        if unknown := set(bound) - set(branch):
+        unknown = set(bound) - set(branch)
+        if unknown:
             raise ValueError(f"it has no {unknown.pop()!r}.")
         bound = jax.tree.map_with_path(
             lambda path, _: bound.get(path[0].key), branch, is_leaf=lambda a: a is not branch
