@@ -60,9 +60,9 @@ def _children(node: PyTree) -> list[Any]:
 
 
 def _require(holds: Any, start: PyTree, fault: str) -> None:
-    for path, own in jax.tree.leaves_with_path(Unravel.of(start)(holds)):
-        if not own.all():
-            index = np.argwhere(~own)[0].tolist() if own.ndim else ""
+    for path, values in jax.tree.leaves_with_path(Unravel.of(start)(holds)):
+        if not values.all():
+            index = np.argwhere(~values)[0].tolist() if values.ndim else ""
             raise ValueError(f"params{jax.tree_util.keystr(path)}{index} {fault}")
 
 

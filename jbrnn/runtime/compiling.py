@@ -55,8 +55,7 @@ class Program(Generic[T]):
             def copy(*args: Any, **kwargs: Any) -> T:
                 _require_right_sums()
                 _release_memory_maps()
-                with process.without_garbage_collection():
-                    return full_precision(function)(*args, **kwargs)
+                return full_precision(function)(*args, **kwargs)
 
             return copy
 

@@ -143,5 +143,5 @@ def test_garbage_is_collected_again_after_a_trace_that_fails():
         raise ValueError("No.")
 
     with pytest.raises(ValueError, match="No"):
-        compiling.Program(failing)(ONE)
+        compiling.Program(failing).prepare(ONE)
     assert gc.isenabled()
