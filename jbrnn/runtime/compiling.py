@@ -14,7 +14,7 @@ import jax
 import jaxlib
 import numpy as np
 from jax import Array
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding
 from jax.stages import Compiled, Lowered
 
 from jbrnn.runtime import cache, device, process
@@ -213,7 +213,7 @@ def is_on_one_device(arguments: Any) -> bool:
     if traced(arguments):
         return False
     arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, Array)]
-    return all(isinstance(each.sharding, SingleDeviceSharding) for each in arrays)
+    return all(_is_single(each.sharding) for each in arrays)
 
 
 def key(seed: int) -> Array:
@@ -261,10 +261,15 @@ def _commitment(leaf: Any) -> Sharding | None:
     return None
 
 
+def _is_single(sharding: Sharding) -> bool:
+    """Returns whether it names one device and no mesh, and so suits an array of any shape."""
+    return len(sharding.device_set) == 1 and not isinstance(sharding, NamedSharding)
+
+
 def _placed_like(shapes: T, arguments: Any) -> T:
     """Commits a call's results to the device that any of its arguments is committed to."""
     for sharding in map(_commitment, jax.tree.leaves(arguments)):
-        if isinstance(sharding, SingleDeviceSharding):
+        if sharding is not None and _is_single(sharding):
             return jax.tree.map(operator.methodcaller("update", sharding=sharding), shapes)
     return shapes
 
