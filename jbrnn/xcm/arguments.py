@@ -14,7 +14,7 @@ from jbrnn.runtime import device
 from jbrnn.xcm import metrics
 from jbrnn.xcm import options as settings
 from jbrnn.xcm.options import Options
-from jbrnn.xcm.points import Points
+from jbrnn.xcm.points import LOW_DIMENSION, Points
 from jbrnn.xcm.result import Clusters
 from jbrnn.xcm.state import Problem
 
@@ -43,6 +43,11 @@ class Arguments:
         if weights is None:
             weights = jnp.ones_like(x, dtype, len(x))
         return Points(x, weights.astype(dtype), axis=self.axis)
+
+    @property
+    def has_products(self) -> bool:
+        """Whether the rows are so wide that their distances come from a matrix product."""
+        return self.x.size > LOW_DIMENSION * len(self.x)
 
     def problem(self, key: Array | None = None) -> Problem:
         """Returns what stays fixed during the fit. Call it inside the compiled program.

@@ -19,7 +19,6 @@ from jbrnn.runtime.precision import full_precision
 from jbrnn.runtime.progress import Progress, Report, Runner
 from jbrnn.xcm import exact_steps, program, side_by_side
 from jbrnn.xcm.arguments import Arguments
-from jbrnn.xcm.points import LOW_DIMENSION
 from jbrnn.xcm.result import Clusters
 from jbrnn.xcm.state import Problem, Search, State
 
@@ -76,8 +75,7 @@ def whole(key: Array, arguments: Arguments) -> Clusters:
 def in_parts(key: Array, arguments: Arguments, progress: Progress) -> Clusters:
     """Runs the fit on one device. A small one compiles exact distances only if it needs them."""
     is_small = cache.is_enabled() and arguments.x.size * arguments.k <= _SMALL
-    has_products = arguments.x.size > LOW_DIMENSION * len(arguments.x)
-    arguments = dataclasses.replace(arguments, fast_only=is_small and has_products)
+    arguments = dataclasses.replace(arguments, fast_only=is_small and arguments.has_products)
     return in_slices(key, arguments, _Local(key, arguments, is_small), progress)
 
 

@@ -13,7 +13,7 @@ from jax import Array
 from jbrnn.runtime import compiling, tuning
 from jbrnn.xcm import exact_steps, program
 from jbrnn.xcm.arguments import Arguments
-from jbrnn.xcm.points import LOW_DIMENSION, least_variance
+from jbrnn.xcm.points import least_variance
 from jbrnn.xcm.result import Clusters
 from jbrnn.xcm.state import Problem, Rounds, Search, State
 
@@ -31,14 +31,13 @@ def suits(key: Array, arguments: Arguments) -> bool:
 
 def fit(key: Array, arguments: Arguments) -> Clusters:
     """Returns what `program.run` does."""
-    has_products = arguments.x.size > LOW_DIMENSION * len(arguments.x)
     shapes = _set_up.prepare(key, arguments)
     if shapes is not None:
         key_shape, problem_shapes = shapes
-        _prepare(key_shape, _with_rows(problem_shapes, arguments), fast_only=has_products)
+        _prepare(key_shape, _with_rows(problem_shapes, arguments), fast_only=arguments.has_products)
     placed_key, problem = _set_up(key, arguments)
     problem = _with_rows(problem, arguments)
-    state = _searched(placed_key, problem, fast_only=has_products)
+    state = _searched(placed_key, problem, fast_only=arguments.has_products)
     if state is None:
         _prepare(placed_key, problem, fast_only=False)
         state = _searched(placed_key, problem, fast_only=False)
