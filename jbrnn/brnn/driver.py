@@ -108,10 +108,12 @@ def _gains_from_stages(arguments: Arguments) -> bool:
     """Returns whether they save more compiling than is worth their millisecond of each call."""
     if cache.is_enabled():
         return not compiling.traced(arguments)
-    if arguments.terms is None or not compiling.is_on_one_device(arguments):
+    if arguments.terms is None:
         return False
     has_light_ends = device.on_cpu() and costs.has_light_ends(arguments)
-    return has_light_ends or arguments.second is not None
+    if not has_light_ends and arguments.second is None:
+        return False
+    return compiling.is_on_one_device(arguments)  # This walks all the arguments, so it comes last.
 
 
 def _programs(arguments: Arguments) -> _Programs:
